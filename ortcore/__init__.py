@@ -1,0 +1,1 @@
+"""An ONNX inference runtime in which every device is a plugin."""

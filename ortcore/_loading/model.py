@@ -1,0 +1,52 @@
+"""What loading a model gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ortcore_providers import Constant, Graph, TypeRule, Value, ValueType
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    """The session's settings that bear on loading."""
+
+    external_data_folder: str | None = None
+    external_files: Mapping[str, bytes] = field(default_factory=dict)
+    """External data held in memory, by the location that the model gives."""
+    initializers: Mapping[str, Constant] = field(default_factory=dict)
+    """Replacements for the model's own initializers."""
+    dimensions_by_name: Mapping[str, int] = field(default_factory=dict)
+    dimensions_by_denotation: Mapping[str, int] = field(default_factory=dict)
+    type_rules: Callable[[], Mapping[str, TypeRule]] = dict
+    """Called only if the model has an operator that ONNX does not define."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelMetadata:
+    """What the model's file says about itself."""
+
+    producer_name: str
+    producer_version: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A typed, normalised graph, with the interface that its file declares."""
+
+    graph: Graph
+    """Its inputs keep their declared names and types, and include those with a default."""
+    outputs: tuple[tuple[str, ValueType], ...]
+    """The name and type of each of the graph's outputs, whose values may be renamed or merged."""
+    defaults: Mapping[Value, Constant]
+    """The overridable initializers, by the input that each is the default of."""
+    metadata: ModelMetadata
+    close: Callable[[], None]
+    """Closes the model's files. Large constants that were not retained can no longer be read."""

@@ -1,0 +1,51 @@
+"""Every error that ortcore raises. The names are onnxruntime's, and all derive from `OrtError`."""
+
+from ortcore_providers import (
+    Cancelled,
+    DeviceLost,
+    Fail,
+    InvalidArgument,
+    OrtError,
+    OutOfMemory,
+    Unavailable,
+)
+
+__all__ = [
+    "Cancelled",
+    "DeviceLost",
+    "EPFail",
+    "Fail",
+    "InvalidArgument",
+    "InvalidGraph",
+    "InvalidProtobuf",
+    "InvalidType",
+    "NoSuchFile",
+    "NotImplemented",
+    "OrtError",
+    "OutOfMemory",
+    "Unavailable",
+]
+
+
+class InvalidType(InvalidArgument, TypeError):
+    """An argument is the wrong kind of Python object."""
+
+
+class NoSuchFile(OrtError):
+    """A model or its external data cannot be found or opened."""
+
+
+class InvalidProtobuf(OrtError):
+    """A file is damaged, or is not an ONNX model."""
+
+
+class InvalidGraph(OrtError):
+    """A model breaks ONNX's rules, or uses an operator or version that is not known."""
+
+
+class NotImplemented(OrtError):
+    """No provider takes a node, or ortcore does not offer a feature."""
+
+
+class EPFail(Fail):
+    """A provider raised something other than an `OrtError`, or broke the contract."""

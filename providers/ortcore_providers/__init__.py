@@ -1,0 +1,88 @@
+"""All that the author of an ortcore provider imports."""
+
+from ortcore_providers._allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
+from ortcore_providers._constant import Constant
+from ortcore_providers._contexts import CompileContext, Profiler, RunContext
+from ortcore_providers._contract import (
+    CONTRACT_VERSION,
+    Backend,
+    Claims,
+    Declined,
+    Device,
+    DeviceIdentity,
+    DeviceType,
+    Program,
+    Provider,
+    Stream,
+    TypeRule,
+    hookimpl,
+)
+from ortcore_providers._data import Data, Sparse
+from ortcore_providers._element_types import Array, ElementType
+from ortcore_providers._errors import (
+    Cancelled,
+    DeviceLost,
+    Fail,
+    InvalidArgument,
+    OrtError,
+    OutOfMemory,
+    Unavailable,
+)
+from ortcore_providers._graph import OPSET, Graph, Node, Value
+from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
+from ortcore_providers._value_types import (
+    MapType,
+    OptionalType,
+    SequenceType,
+    SparseType,
+    TensorType,
+    ValueType,
+)
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "OPSET",
+    "Allocator",
+    "Arena",
+    "ArenaConfig",
+    "Array",
+    "Backend",
+    "Buffer",
+    "Cancellation",
+    "Cancelled",
+    "Claims",
+    "CompileContext",
+    "Constant",
+    "Data",
+    "Declined",
+    "Device",
+    "DeviceIdentity",
+    "DeviceLost",
+    "DeviceType",
+    "ElementType",
+    "Fail",
+    "Graph",
+    "HostAllocator",
+    "InvalidArgument",
+    "MapType",
+    "MemoryKind",
+    "Node",
+    "OptionalType",
+    "OrtError",
+    "OutOfMemory",
+    "Profiler",
+    "Program",
+    "Provider",
+    "RunContext",
+    "SequenceType",
+    "Sparse",
+    "SparseType",
+    "Stream",
+    "Tensor",
+    "TensorType",
+    "TypeRule",
+    "Unavailable",
+    "Value",
+    "ValueType",
+    "hookimpl",
+]
