@@ -1,0 +1,189 @@
+#include "parallel/thread_pool.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace ortcore::cpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Long enough to bridge the serial steps of a run and the Python between two runs.
+constexpr auto kSpinTime = std::chrono::microseconds(500);
+// A thread that falls behind holds up the loop by one chunk at most.
+constexpr int64_t kChunksPerThread = 64;
+
+constexpr uint64_t kField = 0xffff;
+constexpr int kSlotsShift = 16, kNumberShift = 32;
+constexpr uint64_t kEndUnit = uint64_t{1} << 32;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a - 1) / b + 1; }
+
+void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+// Yields now and then, in case the thread being awaited needs this very core.
+template <typename Condition>
+bool spin_until(Condition condition) {
+  for (Clock::time_point deadline{};; std::this_thread::yield()) {
+    for (int attempt = 0; attempt < 512; ++attempt, relax()) {
+      if (condition()) return true;
+    }
+    const auto now = Clock::now();
+    if (deadline == Clock::time_point{}) deadline = now + kSpinTime;
+    if (now >= deadline) return false;
+  }
+}
+
+// Returns a chunk's index, or -1. The owner takes from the front, and helpers from the back.
+int64_t take_chunk(std::atomic<uint64_t>& share, bool owner) {
+  uint64_t seen = share.load(std::memory_order_relaxed);
+  while (true) {
+    const int64_t first = seen % kEndUnit, end = seen / kEndUnit;
+    if (first == end) return -1;
+    if (share.compare_exchange_weak(seen, owner ? seen + 1 : seen - kEndUnit,
+                                    std::memory_order_relaxed)) {
+      return owner ? first : end - 1;
+    }
+  }
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int size)
+    : size_(std::clamp<int>(size, 1, kField)), slots_(std::make_unique<Slot[]>(size_)) {}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  for (int slot = 1; slot < started_; ++slot) {
+    wake(slots_[slot]);
+    slots_[slot].thread.join();
+  }
+}
+
+void ThreadPool::run(int threads, int64_t count, int64_t grain, LoopBody body) {
+  grain = std::max<int64_t>(grain, 1);
+  const int64_t grains = divide_up(count, grain);
+  threads = static_cast<int>(std::min<int64_t>({threads, size_, grains}));
+  if (threads == 1 || busy_.exchange(true, std::memory_order_acquire)) return body(0, count, 0);
+
+  threads = start_workers(threads);
+  const int64_t chunk_size = grain * divide_up(grains, threads * kChunksPerThread);
+  const int64_t chunks = divide_up(count, chunk_size);
+  for (int slot = 0; slot < threads; ++slot) {
+    const uint64_t first = chunks * slot / threads, end = chunks * (slot + 1) / threads;
+    slots_[slot].share.store(end * kEndUnit + first, std::memory_order_relaxed);
+  }
+  loop_ = {&body, count, chunk_size, threads, float_mode()};
+  state_ = uint64_t{++loop_number_} << kNumberShift | static_cast<uint64_t>(threads) << kSlotsShift;
+  for (int slot = 1; slot < threads; ++slot) wake(slots_[slot]);
+
+  work(0);
+  wait_for_workers();
+
+  std::exception_ptr failure;
+  if (failed_.load(std::memory_order_relaxed)) {
+    failure = std::exchange(failure_, nullptr);
+    failed_ = false;
+  }
+  busy_.store(false, std::memory_order_release);
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Returns how many threads there are to use: fewer than asked if the system refuses more.
+int ThreadPool::start_workers(int threads) {
+  if (started_ >= threads) return threads;
+  // Workers inherit this mask, so that signals go to the application's own threads.
+  sigset_t blocked, previous;
+  sigfillset(&blocked);
+  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  try {
+    for (; started_ < threads; ++started_) {
+      slots_[started_].thread = std::thread(&ThreadPool::serve, this, started_);
+    }
+  } catch (const std::exception&) {
+    threads = started_;
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  return threads;
+}
+
+// The sleeper sets `asleep` and then looks for work, and the waker does the reverse, all in one
+// total order; so at least one of them sees the other.
+void ThreadPool::wake(Slot& slot) {
+  if (!slot.asleep || !slot.asleep.exchange(false)) return;
+  const std::lock_guard lock(slot.mutex);
+  slot.wakeup.notify_one();
+}
+
+void ThreadPool::serve(int slot) {
+#ifdef __linux__
+  pthread_setname_np(pthread_self(), "ortcore-cpu");
+#endif
+  Slot& own = slots_[slot];
+  uint32_t last_loop = 0;
+  while (true) {
+    bool joined = false;
+    const auto called = [&] { return (joined = join_loop(slot, last_loop)) || stopping_; };
+    if (!spin_until(called)) {
+      std::unique_lock lock(own.mutex);
+      own.asleep = true;
+      if (!called()) own.wakeup.wait(lock, [&] { return !own.asleep; });
+      own.asleep = false;
+    }
+    if (joined) {
+      if (float_mode() != loop_.mode) set_float_mode(loop_.mode);
+      work(slot);
+      state_.fetch_sub(1, std::memory_order_release);
+    } else if (stopping_) {
+      return;
+    }
+  }
+}
+
+bool ThreadPool::join_loop(int slot, uint32_t& last_loop) {
+  uint64_t state = state_;
+  while (state >> kNumberShift != last_loop &&
+         slot < static_cast<int>(state >> kSlotsShift & kField)) {
+    if (state_.compare_exchange_weak(state, state + 1)) {
+      last_loop = static_cast<uint32_t>(state >> kNumberShift);
+      return true;
+    }
+  }
+  return false;
+}
+
+void ThreadPool::work(int slot) noexcept {
+  const Loop loop = loop_;
+  try {
+    for (int offset = 0; offset < loop.threads; ++offset) {
+      auto& share = slots_[(slot + offset) % loop.threads].share;
+      for (int64_t chunk; (chunk = take_chunk(share, offset == 0)) >= 0;) {
+        const int64_t begin = chunk * loop.chunk_size;
+        (*loop.body)(begin, begin + std::min(loop.chunk_size, loop.count - begin), slot);
+      }
+    }
+  } catch (...) {
+    if (!failed_.exchange(true)) failure_ = std::current_exception();
+    for (int other = 0; other < loop.threads; ++other) slots_[other].share = 0;
+  }
+}
+
+void ThreadPool::wait_for_workers() {
+  state_.fetch_and(~(kField << kSlotsShift));
+  const auto all_left = [&] { return (state_.load(std::memory_order_acquire) & kField) == 0; };
+  if (spin_until(all_left)) return;
+  while (!all_left()) std::this_thread::sleep_for(std::chrono::microseconds(20));
+}
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,114 @@
+// Elementary functions of vectors, within a few units in the last place unless they say otherwise.
+// The polynomials are minimax fits on the stated ranges, lowest power first.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace ortcore::cpu::ORTCORE_ISA {
+
+template <typename... Higher>
+ORTCORE_INLINE Floats polynomial(Floats x, float constant, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+inline constexpr float kLog2E = 1.44269504f;
+// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+// Adding this rounds a small float to an integer, which then lies in the sum's lowest bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
+// 2^x for x in [-126, 127]. With x = -127 it gives exactly zero.
+ORTCORE_INLINE Floats exp2_in_range(Floats x) {
+  const Floats rounded = x + (kRounder + 127);
+  const Floats fraction = x - (rounded - (kRounder + 127));  // In [-0.5, 0.5].
+  return Floats(Bits(rounded) << 23) * polynomial(fraction, 1.f, 0.693147004f, 0.240222424f,
+                                                  0.0555073358f, 0.00967151299f, 0.00132647261f);
+}
+
+// e^x for x <= 0, as softmax needs it. The absolute error is below 3e-7. Results under 2^-100 are
+// flushed to zero, so that no subnormal slows the products that follow.
+ORTCORE_INLINE Floats exp_of_nonpositive(Floats x) {
+  const Floats exponent = x * kLog2E;
+  return exponent < -100.f ? Floats{} : exp2_in_range(at_least(exponent, splat(-127)));
+}
+
+ORTCORE_INLINE Floats exp(Floats x) {
+  x = clamp(x, -104.5f, 89);  // Past these, the result is zero or infinite.
+  const Floats rounded = multiply_add(x, splat(kLog2E), splat(kRounder));
+  const Floats n = rounded - kRounder;
+  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  const Floats e_to_r = polynomial(r, 1.f, 1.f, 0.49999994f, 0.166665211f, 0.041668389f,
+                                   0.0083687352f, 0.00138145592f);  // On |r| <= ln(2) / 2.
+  // 2^n as two factors, because it need not be a normal float itself.
+  const Bits twice_biased = Bits(rounded) - Bits(splat(kRounder - 2 * 127));
+  const Bits half = twice_biased >> 1;
+  return e_to_r * Floats(half << 23) * Floats((twice_biased - half) << 23);
+}
+
+ORTCORE_INLINE Floats log(Floats x) {
+  // x = m * 2^n, with m in [sqrt(1/2), sqrt(2)).
+  const Integers subnormal = x < 0x1p-126f;
+  const Bits bits = Bits(subnormal ? x * 0x1p23f : x);
+  const Integers exponent = Integers(bits - Bits(splat(0.70710678f))) >> 23;
+  const Floats m = Floats(bits - (Bits(exponent) << 23));
+  const Floats n = __builtin_convertvector(exponent - (subnormal & 23), Floats);
+  // ln m = 2 artanh s, by its series.
+  const Floats s = (m - 1) / (m + 1);
+  const Floats log_m = s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+  Floats y = multiply_add(n, splat(kLn2High), multiply_add(n, splat(kLn2Low), log_m));
+  y = x < kInfinity ? y : x;
+  y = x < 0 ? splat(__builtin_nanf("")) : y;
+  return x == 0 ? splat(-kInfinity) : y;
+}
+
+ORTCORE_INLINE Floats erf(Floats x) {
+  const Floats a = at_most(absolute(x), splat(4));
+  const Floats below_one =
+      a * polynomial(a * a, 1.12837911f, -0.37612626f, 0.112836003f, -0.0268544443f, 0.00518953567f,
+                     -0.000802084222f, 7.88912294e-05f);
+  const Floats log2_erfc =
+      polynomial(a, -0.00173509284f, -1.6210444f, -0.928845286f, -0.141765118f, 0.0282461494f,
+                 -0.00346510019f, 0.00019211309f);  // On [1, 4].
+  return with_sign_of(a < 1 ? below_one : 1 - exp2_in_range(log2_erfc), x);
+}
+
+ORTCORE_INLINE Floats tanh(Floats x) {
+  const Floats a = at_most(absolute(x), splat(10));
+  const Floats near_zero = a * polynomial(a * a, 1.f, -0.333332837f, 0.133314908f, -0.0537434965f,
+                                          0.0206505861f, -0.00571704376f);
+  return with_sign_of(a < 0.625f ? near_zero : 1 - 2 / (exp2_in_range(a * (2 * kLog2E)) + 1), x);
+}
+
+ORTCORE_INLINE Floats sigmoid(Floats x) {
+  const Floats e = exp(-absolute(x));
+  return (x < 0 ? e : splat(1)) / (1 + e);
+}
+
+ORTCORE_INLINE Floats softplus(Floats x) {
+  const Floats e = exp(-absolute(x)), sum = 1 + e;
+  // The quotient restores what rounding the sum lost.
+  return at_least(x, Floats{}) + (log(sum) + (e - (sum - 1)) / sum);
+}
+
+// Through the normal distribution's tail, so that negative inputs suffer no cancellation.
+ORTCORE_INLINE Floats gelu(Floats x) {
+  const Floats a = at_most(absolute(x), splat(6));
+  const Floats tail = exp2_in_range(polynomial(a, -1.f, -1.15110838f, -0.45917204f, -0.052627299f,
+                                               0.00727774762f, -0.000316047051f, -0.000107173495f,
+                                               2.19698595e-05f, -1.33388153e-06f));
+  return x * (x < 0 ? (x > -6 ? tail : Floats{}) : 1 - tail);
+}
+
+// (1 + tanh u) / 2 = sigmoid 2u, where u = sqrt(2 / pi) (x + 0.044715 x^3).
+ORTCORE_INLINE Floats gelu_tanh(Floats x) {
+  constexpr float kScale = -2 * 0.797884561f * kLog2E;
+  const Floats exponent = x * polynomial(x * x, kScale, kScale * 0.044715f);
+  const Floats e = exp2_in_range(clamp(exponent, -64, 64));
+  return x / (1 + (exponent > 64 ? splat(kInfinity) : e));
+}
+
+}  // namespace ortcore::cpu::ORTCORE_ISA
