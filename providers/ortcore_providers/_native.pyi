@@ -113,6 +113,8 @@ class Arena:
         """Return a tag. Until it is closed, what is freed under it is reused only under it."""
     def close_stream(self, stream: int) -> None:
         """Declare that the work under a tag is complete."""
+    def keep_idle_blocks(self, keep: bool) -> None:
+        """While this is off, a block is freed as soon as it holds no buffer."""
     def shrink(self) -> None:
         """Free every block that holds no buffer."""
     def seal(self) -> bool:
@@ -134,6 +136,18 @@ class Pages:
 class Cancellation:
     requested: bool
     def __init__(self) -> None: ...
+
+@final
+class Gate:
+    """Turns the usual feed, a dict of matching arrays, into tensors."""
+
+    def __init__(self, inputs: Sequence[tuple[str, int, Sequence[int] | None]]) -> None:
+        """Each input is a name, an element type and a shape, in which -1 allows any size."""
+    def admit(self, feed: object) -> list[Any] | None:
+        """Return a tensor for each input, or None if the feed is in any way unusual."""
+
+def fresh_arrays(results: object, element_types: tuple[ElementType, ...]) -> list[Any] | None:
+    """Return views of a list of host tensors that nothing else holds, or None for other results."""
 
 def byte_count(element_type: int, shape: Sequence[int]) -> int:
     """Return a tensor's size in bytes. Refuses a negative or overflowing shape."""

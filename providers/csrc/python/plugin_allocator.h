@@ -1,0 +1,109 @@
+// Lets the arena call an `Allocator` that is written in Python, from any thread.
+#pragma once
+
+#include "arena.h"
+#include "ortcore/error.h"
+#include "ortcore/python.h"
+
+namespace ortcore::python {
+
+namespace py = pybind11;
+
+inline size_t size_or_unlimited(const py::object& size) {
+  return size.is_none() ? kUnlimited : size.cast<size_t>();
+}
+
+inline ArenaConfig read_arena_config(const py::object& config) {
+  return {.limit = size_or_unlimited(config.attr("limit")),
+          .exact = config.attr("exact").cast<bool>(),
+          .first_block_nbytes = config.attr("first_block_nbytes").cast<size_t>(),
+          .max_growth_nbytes = config.attr("max_growth_nbytes").cast<size_t>(),
+          .max_dead_nbytes = config.attr("max_dead_nbytes").cast<size_t>(),
+          .pooled = config.attr("pooled").cast<bool>()};
+}
+
+class PluginAllocator final : public RawAllocator {
+ public:
+  PluginAllocator(const py::object& allocator, std::string name)
+      : allocator_(hold(allocator)), name_(std::move(name)) {
+    alignment = allocator.attr("alignment").cast<size_t>();
+    max_nbytes = size_or_unlimited(allocator.attr("max_nbytes"));
+    splittable = allocator.attr("splittable").cast<bool>();
+    if (alignment == 0) throw broken("has an alignment of 0, where a power of two is expected");
+  }
+
+  RawBlock allocate(size_t nbytes) override {
+    py::gil_scoped_acquire gil;
+    const py::object handle = call("allocate", nbytes);
+    if (handle.is_none()) throw broken("returned None from allocate(), not a handle");
+    RawBlock block{hold(handle)};
+    try {
+      block.address = address_of(handle, "address");
+      block.host = reinterpret_cast<std::byte*>(address_of(handle, "host_address"));
+    } catch (...) {
+      free(block);
+      throw;
+    }
+    return block;
+  }
+
+  void free(const RawBlock& block) noexcept override {
+    if (!interpreter_is_running()) return;
+    py::gil_scoped_acquire gil;
+    py::error_scope pending;  // A buffer may be dropped while an exception is on its way up.
+    try {
+      held(allocator_).attr("free")(held(block.handle));
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable(held(allocator_));
+    }
+  }
+
+  bool seal(const RawBlock& block) override {
+    py::gil_scoped_acquire gil;
+    return py::bool_(call("seal", held(block.handle)));
+  }
+
+  void empty_cache() override {
+    py::gil_scoped_acquire gil;
+    call("empty_cache");
+  }
+
+ private:
+  Error broken(const std::string& how) const {
+    return Error(ErrorKind::Fail, "The allocator of " + name_ + " " + how + ".");
+  }
+
+  template <typename... Arguments>
+  py::object call(const char* method, const Arguments&... arguments) const {
+    try {
+      return held(allocator_).attr(method)(arguments...);
+    } catch (py::error_already_set& error) {
+      const std::string message = py::str(error.value());
+      if (error.matches(PyExc_MemoryError)) {
+        throw Error(ErrorKind::OutOfMemory,
+                    message.empty() ? "the allocator has no more" : message);
+      }
+      const auto ours = py::module_::import("ortcore_providers._errors").attr("OrtError");
+      if (error.matches(ours) || !error.matches(PyExc_Exception)) throw;
+      const std::string type = py::str(error.type().attr("__name__"));
+      throw broken("raised " + type + " in " + method + "(): " + message);
+    }
+  }
+
+  uintptr_t address_of(const py::object& handle, const char* method) const {
+    const py::object given = call(method, handle);
+    if (given.is_none()) return 0;
+    py::detail::make_caster<uintptr_t> caster;
+    if (!caster.load(given, false) || uintptr_t(caster) % alignment != 0) {
+      throw broken("gave a misaligned or invalid address: " + std::string(method) + "() returned " +
+                   std::string(py::repr(given)) + ", not None or a multiple of its alignment, " +
+                   std::to_string(alignment));
+    }
+    return caster;
+  }
+
+  Opaque allocator_;
+  std::string name_;
+};
+
+}  // namespace ortcore::python
