@@ -1,0 +1,67 @@
+"""The session manager, and the default one behind the module-level functions."""
+
+from __future__ import annotations
+
+import weakref
+
+from ortcore._api.devices import OrtEpDevice
+from ortcore._discovery.registry import Registry, SetAside
+from ortcore._forking import Lock
+from ortcore_providers import Provider
+
+
+class SessionManager:
+    """A set of providers, with their devices, shared allocators and shared weights.
+
+    Most programs never make one, and use `SessionManager.default()` without knowing. Pass your own
+    as `InferenceSession(..., manager=manager)` to keep providers and statistics apart.
+    """
+
+    _default: SessionManager | None = None
+    _default_lock = Lock()
+
+    def __init__(self, *, discover: bool = True) -> None:
+        """With `discover`, load every plugin that has an entry point in the group `ortcore`."""
+        self._registry = Registry()
+        weakref.finalize(self, self._registry.retire).atexit = False
+        if discover:
+            self._registry.discover()
+
+    @staticmethod
+    def default() -> SessionManager:
+        """Return the process's own manager, discovering plugins at the first call."""
+        with SessionManager._default_lock:
+            if SessionManager._default is None:
+                SessionManager._default = SessionManager()
+            return SessionManager._default
+
+    @property
+    def set_aside(self) -> tuple[SetAside, ...]:
+        """The plugins that are not used, each with its `name`, `distribution` and `reason`."""
+        return tuple(self._registry.set_aside)
+
+    def register(self, provider: Provider) -> None:
+        """Add a provider, or raise `InvalidArgument` if it breaks the contract."""
+        self._registry.register(provider)
+
+    def unregister(self, name: str) -> None:
+        """Remove a provider, or raise `Fail` if a live session or value uses it."""
+        self._registry.unregister(name)
+
+    def get_available_providers(self) -> list[str]:
+        """Return the names of the providers that have a device, best first."""
+        return list(dict.fromkeys(device.ep_name for device in self.get_ep_devices()))
+
+    def get_ep_devices(self) -> list[OrtEpDevice]:
+        """Return every provider's devices, best first."""
+        return [OrtEpDevice(state) for state in self._registry.devices()]
+
+
+def get_available_providers() -> list[str]:
+    """Return the names of the providers that have a device, best first."""
+    return SessionManager.default().get_available_providers()
+
+
+def get_ep_devices() -> list[OrtEpDevice]:
+    """Return every provider's devices, best first."""
+    return SessionManager.default().get_ep_devices()

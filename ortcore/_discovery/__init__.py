@@ -1,0 +1,1 @@
+"""Finding providers, checking them against the contract, and reading their options."""

@@ -1,0 +1,83 @@
+"""From the settings that users write, which are often strings, to a provider's typed options."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from ortcore.errors import InvalidArgument
+from ortcore_providers import Provider
+
+_FLAGS = {"1": True, "true": True, "0": False, "false": False}
+_EXPECTED = {bool: "1, 0, true or false", int: "an integer", float: "a number", str: "text"}
+
+
+def schema_fault(schema: type) -> str | None:
+    """Say why `schema` cannot be a provider's `options`, or return None."""
+    if not (isinstance(schema, type) and dataclasses.is_dataclass(schema)):
+        return f"its options are {schema!r}, where a dataclass is expected"
+    try:
+        kinds = _kinds(schema)
+        schema()
+    except Exception as error:
+        return f"its options cannot be made from their defaults: {type(error).__name__}: {error}"
+    for name, kind in kinds.items():
+        if kind not in _EXPECTED and typing.get_origin(kind) is not Literal:
+            return f"its option {name} is {kind}, not bool, int, float, str or a Literal"
+    return None
+
+
+def parse_options(provider: Provider, settings: Mapping[str, Any]) -> tuple[Any, int | None]:
+    """Return the provider's options, and `device_id`, which every provider accepts."""
+    kinds = _kinds(provider.options)
+    accepted = {"device_id": int, **kinds}
+    values = {}
+    for name, given in settings.items():
+        if name not in accepted:
+            raise InvalidArgument(
+                f"{provider.name} has no option {name!r}. It has: {', '.join(sorted(accepted))}."
+            )
+        if given is not None:
+            values[name] = _convert(f"Option {name!r} of {provider.name}", given, accepted[name])
+    try:
+        options = provider.options(**{name: values[name] for name in kinds if name in values})
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"Bad options for {provider.name}: {error}") from error
+    return options, values.get("device_id")
+
+
+def options_as_text(options: Any) -> dict[str, str]:
+    """The inverse of `parse_options`, in the form that onnxruntime reports."""
+    return {
+        name: str(int(value) if isinstance(value, bool) else value)
+        for name, value in dataclasses.asdict(options).items()
+        if value is not None
+    }
+
+
+def _kinds(schema: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(schema)
+    return {field.name: _without_none(hints[field.name]) for field in dataclasses.fields(schema)}
+
+
+def _without_none(kind: Any) -> Any:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        members = [member for member in typing.get_args(kind) if member is not types.NoneType]
+        return members[0] if len(members) == 1 else kind
+    return kind
+
+
+def _convert(subject: str, given: object, kind: Any) -> Any:
+    text = str(given)
+    try:
+        if typing.get_origin(kind) is Literal:
+            choices = {str(choice): choice for choice in typing.get_args(kind)}
+            expected = f"one of {', '.join(choices)}"
+            return choices[text]
+        expected = _EXPECTED[kind]
+        return _FLAGS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        raise InvalidArgument(f"{subject} is {given!r}, but must be {expected}.") from None

@@ -1,0 +1,1 @@
+"""Where bytes live: memories, devices, streams, copies and weights."""

@@ -1,0 +1,163 @@
+"""All that the core keeps for one device, shared by its sessions and values."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ortcore._forking import watch_forks
+from ortcore._memory.memory import Memory
+from ortcore.errors import DeviceLost, EPFail, Fail, OrtError, OutOfMemory
+from ortcore_providers import (
+    Buffer,
+    Device,
+    DeviceType,
+    HostAllocator,
+    MemoryKind,
+    Provider,
+    Stream,
+)
+
+if TYPE_CHECKING:
+    from ortcore._memory.weights import Weight, WeightKey
+    from ortcore._memory.work import Work
+
+
+class DeviceState:
+    def __init__(self, provider: Provider, device: Device) -> None:
+        self.provider = provider
+        self.device = device
+        self.identity = device.identity
+        self.label = device.label or device.identity.type.value
+        allocators = {MemoryKind.DEFAULT: HostAllocator(), **device.allocators}
+        self.memories = {kind: Memory(self, kind, raw) for kind, raw in allocators.items()}
+        self.default = self.memories[MemoryKind.DEFAULT]
+        self.is_host = (
+            device.identity.type is DeviceType.CPU or MemoryKind.DEFAULT not in device.allocators
+        )
+        """Whether it computes in ordinary host memory."""
+        self.staging = self.memories.get(MemoryKind.HOST_ACCESSIBLE)
+        """The memory that copies pass through. Cleared if it proves to have no lasting mapping."""
+        self.weights: weakref.WeakValueDictionary[WeightKey, Weight] = weakref.WeakValueDictionary()
+        self.sessions: dict[object, str] = {}
+        """A description of each open session, by a token of its own."""
+        self.unfinished: list[Work] = []
+        """Runs whose callers chose not to wait."""
+        self.fault: tuple[type[OrtError], str] | None = None
+        """Why the device can no longer be used."""
+        self.orphaned = False
+        """Whether this is a forked child, in which the driver must not be called at all."""
+        self._idle_streams: list[Stream] = []
+        watch_forks(self)
+
+    def __str__(self) -> str:
+        return f"{self.provider.name} device {self.identity.device_id}"
+
+    def can_use(self, buffer: Buffer) -> bool:
+        """Whether programs here can be given `buffer` without a copy."""
+        if not buffer.nbytes:
+            return True
+        if self.is_host:
+            return host_can_use(buffer)
+        return buffer.memory is not None and buffer.memory.device is self
+
+    def check(self) -> None:
+        """Raise if the device can no longer be used."""
+        if self.fault is not None:
+            raise self.fault[0](self.fault[1])
+
+    def blame(self, error: Exception, doing: str) -> OrtError:
+        """Return the error to raise for one that the provider raised, and remember a loss."""
+        if isinstance(error, DeviceLost):
+            if self.fault is None:
+                self.fault = DeviceLost, f"{self} was lost while {doing}: {error}"
+            return self.fault[0](self.fault[1])
+        if isinstance(error, OrtError):
+            return error
+        if isinstance(error, MemoryError):
+            return OutOfMemory(f"{self.provider.name} ran out of memory while {doing}: {error}")
+        return EPFail(f"{self.provider.name} raised {type(error).__name__} while {doing}: {error}")
+
+    @contextlib.contextmanager
+    def calling(self, doing: str) -> Iterator[None]:
+        """Surround a call into the provider, so that only an `OrtError` comes out."""
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            blamed = self.blame(error, doing)
+            if blamed is error:
+                raise
+            raise blamed from error
+
+    def borrow_stream(self) -> Stream | None:
+        try:
+            return self._idle_streams.pop()
+        except IndexError:
+            with self.calling("creating a stream"):
+                return self.device.create_stream()
+
+    def return_stream(self, stream: Stream) -> None:
+        """Take back an idle stream."""
+        self._idle_streams.append(stream)
+        if not self.sessions:
+            self._close_idle_streams()
+
+    def settle(self) -> None:
+        """Wait for runs that nobody has waited for. Call before touching a caller's value."""
+        for work in list(self.unfinished):
+            work.finish()
+
+    def attach(self, token: object, description: str) -> None:
+        """Note a session. Memory is pooled for as long as there is one."""
+        self.sessions[token] = description
+        for memory in self.memories.values():
+            memory.keep_idle_blocks(True)
+
+    def detach(self, token: object) -> None:
+        """Forget a session, and give idle memory back to the system."""
+        self.sessions.pop(token, None)
+        for memory in self.memories.values():
+            memory.keep_idle_blocks(bool(self.sessions))
+            memory.shrink()
+        if not self.sessions:
+            self._close_idle_streams()
+
+    def retire(self) -> None:
+        """Let go of the shared arenas, once no manager offers the device."""
+        for memory in self.memories.values():
+            memory.drop_arena()
+
+    def after_fork(self) -> None:
+        self._idle_streams = []
+        if not self.device.survives_fork:
+            self.orphaned = True
+            self.unfinished = []
+            message = (
+                f"{self} cannot be used after fork. Start workers with multiprocessing's 'spawn' "
+                "method, or first use the device in the child."
+            )
+            self.fault = Fail, message
+
+    def _close_idle_streams(self) -> None:
+        idle, self._idle_streams = self._idle_streams, []
+        for stream in idle:
+            with contextlib.suppress(DeviceLost):
+                stream.close()
+
+
+def owner_of(buffer: Buffer) -> DeviceState | None:
+    """Return the device whose memory holds `buffer`; None for memory of the caller's."""
+    memory: Memory | None = buffer.memory
+    return None if memory is None else memory.device
+
+
+def host_can_use(buffer: Buffer) -> bool:
+    """Whether `buffer` is meant for the host to read and write in place."""
+    memory: Memory | None = buffer.memory
+    if memory is None or not buffer.nbytes:
+        return True
+    meant = memory.device.is_host or memory.kind is MemoryKind.HOST_ACCESSIBLE
+    return meant and buffer.host_address != 0

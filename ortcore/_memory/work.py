@@ -1,0 +1,149 @@
+"""The work that one run or copy has queued on devices, and what must live until it is done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from ortcore._forking import Lock
+from ortcore._memory.device import DeviceState
+from ortcore_providers import Arena, ElementType, Stream, Tensor
+
+Lane = tuple[Arena, Stream | None]
+"""The arena that a session uses on a device, and its own stream if it has one."""
+
+
+class Queue:
+    """One device's share of some work.
+
+    What it allocates may be dropped at any time, since the arena reuses that in the stream's order.
+    Anything else that queued work touches must be given to `keep`.
+    """
+
+    __slots__ = ("_borrowed", "_busy", "_kept", "_tag", "arena", "device", "stream")
+
+    def __init__(self, device: DeviceState, arena: Arena, stream: Stream | None) -> None:
+        device.check()
+        self.device = device
+        self.arena = arena
+        self._borrowed = stream is None
+        self.stream = device.borrow_stream() if stream is None else stream
+        self._tag = 0 if self.stream is None else arena.open_stream()
+        self._kept: list[object] = []
+        self._busy = False
+
+    def empty(
+        self, element_type: ElementType, shape: Sequence[int], lasting: bool = False
+    ) -> Tensor:
+        return self.arena.empty(element_type, shape, lasting, self._tag)
+
+    def keep(self, thing: object) -> None:
+        """Hold `thing` until the work queued so far, and the next call's, is complete."""
+        if self.stream is not None:
+            self._kept.append(thing)
+
+    def mark_busy(self) -> None:
+        """Call before anything is queued."""
+        self._busy = self.stream is not None
+
+    def wait(self) -> None:
+        if self._busy and self.stream is not None:
+            with self.device.calling("waiting for its stream"):
+                self.stream.synchronize()
+            self._busy = False
+
+    def close(self) -> None:
+        """Wait, and release everything, also if the work failed."""
+        if self.stream is None:
+            return
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            self.wait()  # The device is still using the memory, so leaving now is not safe.
+            raise
+        finally:
+            self._kept.clear()
+            self.arena.close_stream(self._tag)
+            if self._borrowed:
+                self.device.return_stream(self.stream)
+            self.stream = None
+
+
+class Work:
+    """A queue on each device that is touched. Leaving its `with` block waits for them all."""
+
+    __slots__ = ("_lanes", "_lock", "_queues", "host")
+
+    def __init__(self, host: DeviceState, lanes: Mapping[DeviceState, Lane] | None = None) -> None:
+        self.host = host
+        """Where results for the host are allocated."""
+        self._lanes = lanes or {}
+        self._queues: dict[DeviceState, Queue] = {}
+        self._lock: Lock | None = None
+
+    def queue(self, device: DeviceState) -> Queue:
+        if (queue := self._queues.get(device)) is None:
+            device.settle()
+            arena, stream = self._lanes.get(device) or (device.default.arena, None)
+            queue = self._queues[device] = Queue(device, arena, stream)
+        return queue
+
+    def wait_for(self, device: DeviceState | None) -> None:
+        """Wait until nothing that we know of is using `device`'s memory."""
+        if device is None:
+            return
+        if (queue := self._queues.get(device)) is not None:
+            queue.wait()
+        else:
+            device.check()
+            device.settle()
+
+    def defer(self, held: object) -> None:
+        """Leave the waiting to `finish`, or to whoever next touches one of the devices."""
+        self._lock = Lock()
+        for device, queue in self._queues.items():
+            if queue.stream is not None:
+                queue.keep(held)
+                device.unfinished.append(self)
+
+    def finish(self) -> None:
+        """Wait for every queue, and raise the first error that any met. Safe to repeat."""
+        if self._lock is None:
+            self._close_queues()
+            return
+        with self._lock:
+            devices = list(self._queues)
+            try:
+                self._close_queues()
+            finally:
+                for device in devices:
+                    if self in device.unfinished:
+                        device.unfinished.remove(self)
+
+    def _close_queues(self) -> None:
+        failure: BaseException | None = None
+        # One queue may keep a buffer that another is reading, so wait for all before any closes.
+        for step in (Queue.wait, Queue.close):
+            for queue in self._queues.values():
+                try:
+                    step(queue)
+                except BaseException as error:
+                    failure = failure or error
+        self._queues.clear()
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                del failure  # The traceback would otherwise hold this frame in a cycle.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None and self._lock is not None:
+            return
+        try:
+            self.finish()
+        except Exception:
+            if error is None:
+                raise

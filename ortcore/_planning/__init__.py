@@ -1,0 +1,1 @@
+"""From a graph to a plan: who runs each node, and which copies that takes."""
