@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 
 from ortcore_providers import Constant, Graph, TypeRule, Value, ValueType
+
+if TYPE_CHECKING:
+    import onnx
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +51,8 @@ class Model:
     graph: Graph
     """Its inputs keep their declared names and types, and include those with a default."""
     outputs: tuple[tuple[str, ValueType], ...]
-    """The name and type of each of the graph's outputs, whose values may be renamed or merged."""
+    """The name and type of each of the graph's outputs, whose values may be renamed or merged.
+    These shapes are the file's word, to show to users; those of `graph.outputs` are inferred."""
     defaults: Mapping[Value, Constant]
     """The overridable initializers, by the input that each is the default of."""
     metadata: ModelMetadata

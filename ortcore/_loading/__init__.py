@@ -1,0 +1,54 @@
+"""Turns an ONNX file into a typed graph at one opset, without reading its weights.
+
+    scan -> parsing -> reader -> adapters -> builder -> inference
+
+The work is imported on first use, since it needs `onnx`, which is slow to import.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ortcore._loading.model import LoadOptions, Model, ModelMetadata, ModelSource
+from ortcore_providers import Graph, Node, TypeRule
+
+__all__ = [
+    "LoadOptions",
+    "Model",
+    "ModelMetadata",
+    "ModelSource",
+    "expand_function",
+    "load_model",
+    "specialise",
+]
+
+
+def load_model(source: ModelSource, options: LoadOptions | None = None) -> Model:
+    """Load and check a model. Its files stay open until `Model.close` is called."""
+    from ortcore._loading.load import load
+
+    return load(source, options or LoadOptions())
+
+
+def expand_function(node: Node) -> Sequence[Node] | None:
+    """Return the nodes by which ONNX defines `node`, or None if it gives none for these types.
+
+    They read the node's own inputs and write its own outputs, and may be functions themselves.
+    """
+    from ortcore._loading.expansion import expand
+
+    return expand(node)
+
+
+def specialise(
+    graph: Graph,
+    shapes: Sequence[tuple[int, ...] | None],
+    type_rules: Callable[[], Mapping[str, TypeRule]] = dict,
+) -> Graph:
+    """Copy a graph for inputs of the given shapes (None: as before), inferring the rest anew.
+
+    Names, order and constants stay the same. An operator with no rule keeps the types it had.
+    """
+    from ortcore._loading.specialisation import with_shapes
+
+    return with_shapes(graph, shapes, type_rules)

@@ -1,0 +1,72 @@
+"""Resampling operators, whose conventions for coordinates changed."""
+
+from __future__ import annotations
+
+from ortcore._loading.adapters.draft import Draft, Outputs, adapter
+from ortcore._loading.facts import short_length
+from ortcore_providers import ElementType
+
+_MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+# tf_half_pixel_for_nn is half_pixel plus one half, which another rounding can take up.
+_SHIFTED_ROUNDING = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
+
+
+@adapter("Upsample")
+def upsample(node: Draft) -> Outputs:
+    node.move_to_input("scales", 1, ElementType.FLOAT)
+    return node.become("Resize", node.inputs[0], None, node.inputs[1], **_asymmetric(node, "floor"))
+
+
+@adapter("Resize", before=11)
+def resize_by_scales(node: Draft) -> Outputs:
+    """Mode nearest rounded down on an axis that grows, and up on one that shrinks."""
+    x, scales = node.required(0), node.required(1)
+    grows = shrinks = node.attributes["mode"] == "nearest"
+    if grows and scales.constant and node.element_type(1) is ElementType.FLOAT:
+        factors = scales.constant.numpy()
+        grows, shrinks = (factors > 1).any(), (factors < 1).any()
+    if grows and shrinks:
+        one = node.constant(1, ElementType.FLOAT)
+        x = node.add("Resize", x, None, node.add("Min", scales, one), **_asymmetric(node, "ceil"))
+        scales, shrinks = node.add("Max", scales, one), False
+    return node.become(
+        "Resize", x, None, scales, **_asymmetric(node, "ceil" if shrinks else "floor")
+    )
+
+
+@adapter("Resize")
+def resize_operands(node: Draft) -> None:
+    """Empty tensors stood for omitted inputs, and one coordinate mode was withdrawn."""
+    for index, value in enumerate(node.inputs[1:], 1):
+        if value is not None and short_length(value) == 0:
+            node.inputs[index] = None
+    scales, sizes = [*node.inputs, None, None, None][2:4]
+    if sizes and scales and short_length(scales) is None:
+        node.inputs[2] = None
+    attributes = node.attributes
+    if attributes["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
+        rounding = _SHIFTED_ROUNDING.get(attributes["nearest_mode"])
+        if attributes["mode"] != "nearest" or rounding is None:
+            raise node.invalid(
+                "uses tf_half_pixel_for_nn, which is supported only with mode nearest and "
+                "nearest_mode floor or round_prefer_floor. Export it at opset 13 or later"
+            )
+        attributes.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
+
+
+@adapter("GridSample", before=20)
+def grid_sample(node: Draft) -> None:
+    node.attributes["mode"] = _MODES.get(node.attributes["mode"], node.attributes["mode"])
+
+
+@adapter("RoiAlign", before=16)
+def roi_align(node: Draft) -> None:
+    node.attributes["coordinate_transformation_mode"] = "output_half_pixel"
+
+
+def _asymmetric(node: Draft, rounding: str) -> dict[str, str]:
+    return {
+        "mode": _MODES.get(node.attributes["mode"], node.attributes["mode"]),
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": rounding,
+    }

@@ -1,0 +1,14 @@
+"""What a model may ask of the loader. Each limit is far above what real models need."""
+
+MAX_NODES = 500_000
+"""In the whole model, with every call of a local function replaced by its body."""
+MAX_NESTING = 30
+"""Of subgraphs and function calls together."""
+MAX_FIELDS = 8 * MAX_NODES
+"""The protobuf fields that the scan steps over: nodes, tensors, declarations and so on."""
+MAX_STRUCTURE_BYTES = 2**31 - 1
+"""The size of a model without its raw weights; protobuf's own limit."""
+MAX_DENSIFIED_BYTES = 2**30
+"""The dense size of all the sparse initializers together."""
+MAX_RANK = 64
+"""NumPy's own limit."""

@@ -1,0 +1,64 @@
+"""A model as its file has it: values are names, and nothing is typed or normalised yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ortcore_providers import Constant, ValueType
+
+
+class Attribute(NamedTuple):
+    kind: int
+    """An `onnx.AttributeProto` type."""
+    value: Any
+    """As in `Node.attributes`, but a graph is a `RawGraph`; or a `Reference`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """Stands for an attribute of the enclosing function."""
+
+    name: str
+
+
+@dataclass(eq=False, slots=True)
+class RawNode:
+    """An omitted input or output has the name ""."""
+
+    op_type: str
+    domain: str
+    overload: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Attribute]
+    graphs: list[RawGraph]
+
+    @property
+    def operator(self) -> str:
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    def __str__(self) -> str:
+        if self.name or not self.outputs:
+            return f"{self.operator} node {self.name!r}"
+        return f"{self.operator} node with output {self.outputs[0]!r}"
+
+
+@dataclass(eq=False, slots=True)
+class RawGraph:
+    name: str
+    inputs: list[str]
+    input_types: list[ValueType | None]
+    initializers: dict[str, Constant]
+    nodes: list[RawNode]
+    outputs: list[str]
+    free: list[str]
+    """The names that it reads but does not define."""
+
+
+@dataclass(eq=False, slots=True)
+class Function:
+    body: RawGraph
+    defaults: dict[str, Attribute]
+    opsets: dict[str, int]

@@ -1,0 +1,111 @@
+"""Shapes of first outputs, where ONNX's inference gives up on operands that are partly known."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from ortcore._loading.facts import Facts, Size, Sizes, Symbol
+from ortcore_providers import Node
+
+
+def _as_size(element: Size | None) -> Size:
+    return Symbol() if element is None or (isinstance(element, int) and element < 0) else element
+
+
+def _reshape(node: Node, facts: Facts) -> Sizes | None:
+    source, target = facts.sizes(node.inputs[0]), facts.elements(node.inputs[1])
+    if target is None:
+        return None
+    sizes: list[Size] = []
+    for axis, element in enumerate(target):
+        copied = source[axis] if source is not None and axis < len(source) else None
+        if node.attributes["allowzero"]:
+            sizes.append(_as_size(element))
+        elif element == 0:
+            sizes.append(_as_size(copied))
+        elif isinstance(element, Symbol) and element is not copied:
+            sizes.append(Symbol(element.name))  # Should it be 0, it means another size.
+        else:
+            sizes.append(_as_size(element))
+    if source is not None and target.count(-1) == 1:
+        axis = target.index(-1)
+        sizes[axis] = _quotient(source, (*sizes[:axis], *sizes[axis + 1 :]))
+    return tuple(sizes)
+
+
+def _quotient(dividend: Sizes, divisor: Sizes) -> Size:
+    above, below = (Counter(s for s in x if isinstance(s, Symbol)) for x in (dividend, divisor))
+    top, bottom = (math.prod(s for s in x if isinstance(s, int)) for x in (dividend, divisor))
+    if below - above or not bottom or top % bottom or top >= 2**63:
+        return Symbol()
+    left = list((above - below).elements())
+    if not left:
+        return top // bottom
+    return left[0] if len(left) == 1 and top == bottom else Symbol()
+
+
+def _constant_of_shape(node: Node, facts: Facts) -> Sizes | None:
+    target = facts.elements(node.inputs[0])
+    return None if target is None else tuple(map(_as_size, target))
+
+
+def _expand(node: Node, facts: Facts) -> Sizes | None:
+    source, elements = facts.sizes(node.inputs[0]), facts.elements(node.inputs[1])
+    if source is None or elements is None:
+        return None
+    target, rank = tuple(map(_as_size, elements)), max(len(source), len(elements))
+    source, target = ((1,) * (rank - len(sizes)) + sizes for sizes in (source, target))
+    return tuple(map(_broadcast, source, target))
+
+
+def _broadcast(a: Size, b: Size) -> Size:
+    if a == 1 or b == 1:
+        return b if a == 1 else a
+    if isinstance(a, int) or a is b:
+        return a
+    return b if isinstance(b, int) else Symbol()
+
+
+def _slice(node: Node, facts: Facts) -> Sizes | None:
+    """Axes that are not sliced keep their size, whatever the bounds."""
+    source, starts = facts.sizes(node.inputs[0]), facts.elements(node.inputs[1])
+    axes = facts.integers(node.input(3))
+    if node.input(3) is None and starts is not None:
+        axes = tuple(range(len(starts)))
+    if not source or axes is None:
+        return None
+    sliced = {axis % len(source) for axis in axes}
+    return tuple(Symbol() if axis in sliced else size for axis, size in enumerate(source))
+
+
+def _range(node: Node, facts: Facts) -> Sizes | None:
+    start, limit, delta = map(facts.elements, node.inputs)
+    if start == (0,) and delta == (1,) and limit and isinstance(limit[0], Symbol):
+        return (limit[0],)
+    return None
+
+
+def _resize(node: Node, facts: Facts) -> Sizes | None:
+    if "axes" in node.attributes or node.attributes["keep_aspect_ratio_policy"] != "stretch":
+        return None
+    target = facts.elements(node.input(3))
+    return tuple(map(_as_size, target)) if target else None
+
+
+def _like_input(node: Node, facts: Facts) -> Sizes | None:
+    return facts.sizes(node.inputs[0])
+
+
+SHAPE_RULES: dict[str, Callable[[Node, Facts], Sizes | None]] = {
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "ai.onnx.ml.Imputer": _like_input,
+    "ai.onnx.ml.Normalizer": _like_input,
+    "ai.onnx.ml.Scaler": _like_input,
+}

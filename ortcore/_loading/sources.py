@@ -1,0 +1,138 @@
+"""Where a model's bytes come from: a file, or memory."""
+
+from __future__ import annotations
+
+import os
+import stat
+import weakref
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from ortcore.errors import Fail, NoSuchFile, OutOfMemory
+from ortcore_providers import Array
+
+_ALIGNMENT = 64  # A cache line, and the widest vector.
+
+
+class Source(ABC):
+    """Bytes that can be read at any offset, from any thread."""
+
+    label: str
+    """What to call it in a message."""
+    size: int
+
+    @abstractmethod
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Return a range that lies within `size`."""
+
+    @abstractmethod
+    def array(self, offset: int, nbytes: int, alignment: int) -> Array:
+        """Return such a range as aligned uint8, which must not be written to."""
+
+    def close(self) -> None:
+        """Release the file, if there is one."""
+
+
+class Memory(Source):
+    def __init__(self, data: bytes, label: str) -> None:
+        self._data = data
+        self.label = label
+        self.size = len(data)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return self._data[offset : offset + nbytes]
+
+    def array(self, offset: int, nbytes: int, alignment: int) -> Array:
+        view = np.frombuffer(self._data, np.uint8, nbytes, offset)
+        if view.ctypes.data % alignment == 0:
+            return view
+        copy = _aligned_bytes(nbytes, self.label)
+        copy[:] = view
+        return copy
+
+
+class File(Source):
+    """Read with `pread`, since a mapping would crash the process if the file were cut short.
+
+    With `hold`, one descriptor serves until `close`, so the file may be renamed or deleted.
+    Without, it is opened for each read, and must still be the same file.
+    """
+
+    def __init__(self, path: str, label: str, *, hold: bool = True) -> None:
+        self.label = label
+        self._path = path
+        self._closed = False
+        descriptor = self._open()
+        self._release = weakref.finalize(self, os.close, descriptor)
+        self._descriptor = descriptor if hold else None
+        status = os.fstat(descriptor)
+        self._version = _version(status)
+        self.size = status.st_size
+        if not hold:
+            self._release()
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        data = bytearray(nbytes)
+        self._fill(memoryview(data), offset)
+        return bytes(data)
+
+    def array(self, offset: int, nbytes: int, alignment: int) -> Array:
+        array = _aligned_bytes(nbytes, self.label)
+        self._fill(array.data, offset)
+        return array
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+    def _open(self) -> int:
+        try:
+            # Checked first, since merely opening a pipe or a device can block or have effects.
+            mode = os.stat(self._path).st_mode
+            if stat.S_ISREG(mode):
+                return os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except (FileNotFoundError, NotADirectoryError):
+            raise NoSuchFile(f"{self.label} does not exist (looked for {self._path!r}).") from None
+        except OSError as error:
+            raise NoSuchFile(f"{self.label} cannot be opened: {error.strerror}.") from None
+        kind = "a directory" if stat.S_ISDIR(mode) else "a pipe, socket or device"
+        raise NoSuchFile(f"{self.label} is {kind}, but must be a regular file.")
+
+    def _fill(self, target: memoryview, offset: int) -> None:
+        self._check_open()
+        descriptor = self._open() if self._descriptor is None else self._descriptor
+        try:
+            while target and (count := os.preadv(descriptor, [target], offset)):
+                target, offset = target[count:], offset + count
+            changed = bool(target) or _version(os.fstat(descriptor)) != self._version
+        except OSError as error:
+            raise Fail(f"{self.label} cannot be read: {error.strerror}.") from None
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
+        self._check_open()  # Another thread may have closed it, and its number been reused.
+        if changed:
+            raise Fail(
+                f"{self.label} changed while the model was being loaded. "
+                "Load it again when it has been written in full."
+            )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Fail(
+                f"{self.label} has been closed. A provider must read constants while it compiles."
+            )
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _aligned_bytes(nbytes: int, label: str) -> Array:
+    try:
+        block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise OutOfMemory(f"{label} holds a tensor of {nbytes} bytes: out of memory.") from None
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + nbytes]
