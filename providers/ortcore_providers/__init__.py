@@ -29,6 +29,12 @@ from ortcore_providers._errors import (
     Unavailable,
 )
 from ortcore_providers._graph import OPSET, Graph, Node, Value
+from ortcore_providers._kernels.backend import KernelBackend
+from ortcore_providers._kernels.program import KernelProgram
+from ortcore_providers._kernels.rules import shape_rule
+from ortcore_providers._kernels.rules.windows import Window
+from ortcore_providers._kernels.steps import Call
+from ortcore_providers._kernels.table import KernelTable
 from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
 from ortcore_providers._value_types import (
     MapType,
@@ -48,6 +54,7 @@ __all__ = [
     "Array",
     "Backend",
     "Buffer",
+    "Call",
     "Cancellation",
     "Cancelled",
     "Claims",
@@ -64,6 +71,9 @@ __all__ = [
     "Graph",
     "HostAllocator",
     "InvalidArgument",
+    "KernelBackend",
+    "KernelProgram",
+    "KernelTable",
     "MapType",
     "MemoryKind",
     "Node",
@@ -84,5 +94,7 @@ __all__ = [
     "Unavailable",
     "Value",
     "ValueType",
+    "Window",
     "hookimpl",
+    "shape_rule",
 ]

@@ -1,0 +1,87 @@
+"""The backend that a kernel table gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ortcore_providers._contexts import CompileContext, RunContext
+from ortcore_providers._contract import Backend, Claims, Declined, Program
+from ortcore_providers._data import Data
+from ortcore_providers._graph import Graph, Node
+from ortcore_providers._kernels.claims import choose, group
+from ortcore_providers._kernels.placement import Kernels, host_nodes, is_measure, is_view
+from ortcore_providers._kernels.program import KernelProgram
+from ortcore_providers._kernels.schedule import Schedule
+from ortcore_providers._kernels.table import Kernel, KernelTable
+
+_INCIDENTAL = "views and shape arithmetic stay with the nodes around them, which run elsewhere"
+
+
+class KernelBackend(Backend):
+    """Claims, compiles and runs whatever a table has kernels for.
+
+    Subclass it to set `Backend`'s attributes, to keep a session's state for kernels to find as
+    `call.backend`, to `decline` more, or to wrap each `run`.
+    """
+
+    def __init__(self, kernels: KernelTable) -> None:
+        self._table = kernels
+        # For each value that a claimed node writes, by name: whether it is made on the host.
+        self._homes: dict[str, bool] = {}
+
+    def run(
+        self, program: KernelProgram, inputs: Sequence[Data], context: RunContext
+    ) -> Sequence[Data]:
+        """Run one of this backend's programs. Override it to batch, record or replay launches."""
+        return program.launch(inputs, context)
+
+    def decline(self, node: Node) -> str | None:
+        found = self._table._find(node)
+        return found.reason if isinstance(found, Declined) and not is_view(node) else None
+
+    def claim(self, graph: Graph, nodes: Sequence[Node]) -> Claims:
+        kernels, reasons = self._match(nodes)
+        host = host_nodes(nodes, kernels)
+        chosen = choose(graph, nodes, kernels, host)
+        claimed = [node for node in nodes if node in chosen]
+        self._homes.update({value.name: node in host for node in claimed for value in node.writes})
+        # A measure may as well stay with the tensor that it measures, and a view with its source.
+        tied = {node for node in claimed if node in host and not is_measure(node)}
+        tied |= {
+            node
+            for node in claimed
+            if (node in host or kernels[node] is None) and graph.producer(node.reads[0]) is None
+        }
+        return Claims(
+            group(graph, claimed, tied),
+            {
+                node: _INCIDENTAL if node in host else reasons.get(node, _INCIDENTAL)
+                for node in nodes
+                if node not in chosen
+            },
+        )
+
+    def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
+        kernels, reasons = self._match(partition.nodes)
+        given = [value for value in partition.inputs if self._homes.get(value.name)]
+        wanted = [v for node in partition.nodes for v in node.writes if self._homes.get(v.name)]
+        host = host_nodes(partition.nodes, kernels, given, wanted)
+        for node, reason in reasons.items():
+            if node not in host:
+                return Declined(f"{node}: {reason}")
+        return KernelProgram(self, Schedule(partition, kernels, host, self._homes, self, context))
+
+    def _match(self, nodes: Sequence[Node]) -> tuple[Kernels, dict[Node, str]]:
+        kernels: dict[Node, Kernel | None] = {}
+        reasons = {}
+        for node in nodes:
+            found = self._table._find(node)
+            if (reason := self.decline(node)) is not None:
+                reasons[node] = reason
+            elif isinstance(found, Kernel):
+                kernels[node] = found
+            elif is_view(node):
+                kernels[node] = None
+            else:
+                reasons[node] = found.reason
+        return kernels, reasons

@@ -1,0 +1,113 @@
+"""Works out one stage for given shapes: its host values, its shapes, and the steps to replay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore_providers._element_types import Array
+from ortcore_providers._errors import InvalidArgument
+from ortcore_providers._graph import Node, Value
+from ortcore_providers._host_ops import evaluate
+from ortcore_providers._kernels.placement import is_measure
+from ortcore_providers._kernels.rules import OPERATORS, Shape
+from ortcore_providers._kernels.schedule import NOWHERE, Schedule, Stage, Task
+from ortcore_providers._kernels.steps import Launch, Result, Step, Upload, View
+from ortcore_providers._kernels.table import Kernel
+from ortcore_providers._native import byte_count
+
+
+class Plan:
+    """Every operand of a stage is checked here, before any of its kernels is launched."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        stage: Stage,
+        shapes: Mapping[Value, Shape],
+        arrays: Mapping[Value, Array],
+    ) -> None:
+        self._schedule = schedule
+        self.shapes = dict(shapes)
+        self.arrays = dict(arrays)
+        geometries = [(task, self._resolve(task)) for task in stage.tasks]
+        self.host_nbytes = sum(
+            array.nbytes for value, array in self.arrays.items() if value.constant is None
+        )
+        self.steps: list[Step] = []
+        slots = schedule.slots
+        for task, geometry in geometries:
+            self.steps += [Upload(self.arrays[value], slots[value]) for value in task.uploads]
+            if task.kernel is not None:
+                self.steps.append(self._launch(task, task.kernel, geometry))
+            elif not task.on_host:
+                source, (target,) = task.operands[0], task.node.writes
+                view = View(slots[source], slots[target], self.shapes[target], task.drops)
+                self.steps.append(view)
+
+    def _resolve(self, task: Task) -> Any:
+        """Note the shapes of a task's outputs, and return its geometry."""
+        node, kernel = task.node, task.kernel
+        if task.on_host:
+            for value, array in zip(node.outputs, self._evaluate(node), strict=False):
+                if value is not None:
+                    array.flags.writeable = False
+                    self.arrays[value], self.shapes[value] = array, array.shape
+            return None
+
+        operator = OPERATORS[node.operator] if kernel is None else kernel.operator
+        rule, by_value = operator.rule, set(operator.resolved)
+        if kernel is not None and kernel.rule is not None:
+            rule, by_value = kernel.rule, by_value | kernel.host
+        operands = [
+            value and (self.arrays[value] if index in by_value else self.shapes[value])
+            for index, value in enumerate(node.inputs)
+        ]
+        try:
+            shapes, geometry = rule(node, *operands)
+            if len(shapes) < len(node.outputs):
+                raise ValueError(f"its rule gave {len(shapes)} shapes for {len(node.outputs)}")
+            for value, shape in zip(node.outputs, shapes, strict=False):
+                if value is not None and value.element_type is not None:
+                    byte_count(value.element_type, shape)
+                    self.shapes[value] = tuple(shape)
+        except (ValueError, ArithmeticError) as error:
+            given = ", ".join("none" if v is None else str([*self.shapes[v]]) for v in node.inputs)
+            reason = str(error).rstrip(".")
+            raise InvalidArgument(
+                f"{node} cannot take inputs of shape {given}: {reason}."
+            ) from None
+        return geometry
+
+    def _evaluate(self, node: Node) -> Sequence[Array]:
+        if not is_measure(node):
+            return evaluate(node, [None if v is None else self.arrays[v] for v in node.inputs])
+        shape = self.shapes[node.reads[0]]
+        if node.op_type == "Size":
+            return [np.array(math.prod(shape), np.int64)]
+        start, end = node.attributes.get("start"), node.attributes.get("end")
+        return [np.array(shape[start:end], np.int64)]
+
+    def _launch(self, task: Task, kernel: Kernel, geometry: Any) -> Launch:
+        node, slots = task.node, self._schedule.slots
+        positions = kernel.arguments(node)
+        arguments = [slots[task.operands[i]] if i in task.operands else NOWHERE for i in positions]
+        host_arguments = [
+            (argument, self.arrays[value])
+            for argument, index in enumerate(positions)
+            if index in kernel.host and (value := node.inputs[index]) is not None
+        ]
+        has_work = any(0 not in self.shapes[value] for value in node.writes)
+        results = [None if value is None else self._result(value) for value in node.outputs]
+        function = kernel.function if has_work else None
+        return Launch(task, function, arguments, host_arguments, results, geometry)
+
+    def _result(self, value: Value) -> Result:
+        slot, shape = self._schedule.slots[value], self.shapes[value]
+        assert value.element_type is not None
+        index, output = self._schedule.destinations.get(value, (None, value))
+        # A view in a later stage has no shape yet, but its result must still not be workspace.
+        return Result(slot, value.element_type, shape, index, self.shapes.get(output, shape))

@@ -1,0 +1,156 @@
+"""What a run does, one step after another, to a list of slots that hold tensors."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from ortcore_providers._contexts import RunContext
+from ortcore_providers._element_types import Array, ElementType
+from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
+from ortcore_providers._graph import Node
+from ortcore_providers._kernels.rules import Shape
+from ortcore_providers._kernels.schedule import Task
+from ortcore_providers._native import Tensor
+
+
+@dataclass(slots=True)
+class Call:
+    """One launch of a kernel. `geometry` is what the operator's shape rule worked out:
+
+    | Operators | `geometry` |
+    | --- | --- |
+    | Conv, ConvTranspose, pools | a `Window` |
+    | MatMul, Gemm | (batch shape, m, k, n) |
+    | reductions, global pools | the reduced axes, in order |
+    | Softmax, Concat, Gather, LayerNormalization and others with an axis | it, not negative |
+    | Transpose | the permutation |
+    | Slice | for each axis, the `range` of indices taken |
+    | Split | (axis, where each output starts) |
+    | Pad | for each axis, (before, after); negative amounts crop |
+    | Tile | the repeats |
+    | Resize | for each axis, (scale, an array of each output index's input coordinate) |
+    | Trilu | the diagonal |
+    | Range | (start, delta) |
+    | ConstantOfShape | the value, as an array of no axes |
+    """
+
+    node: Node
+    outputs: Sequence[Any]
+    """Tensors on the device, allocated and uninitialised. None where the node omits one."""
+    geometry: Any
+    prepared: Any
+    """What the kernel's `prepare` returned for this node."""
+    cache: dict[Any, Any]
+    """The kernel's own, for this node at these shapes and host operands. Runs share it."""
+    backend: Any
+    """The `KernelBackend` whose program this is."""
+    context: RunContext
+
+    @property
+    def output(self) -> Tensor:
+        """The first output."""
+        tensor: Tensor = self.outputs[0]
+        return tensor
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.node.attributes
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Where to allocate one of a kernel's outputs."""
+
+    slot: int
+    element_type: ElementType
+    shape: Shape
+    output: int | None = None
+    output_shape: Shape = ()
+    """That of the partition's output, which may be a view of this result."""
+
+
+@dataclass(slots=True)
+class Launch:
+    task: Task
+    function: Any
+    arguments: Sequence[int]
+    host_arguments: Sequence[tuple[int, Array]]
+    results: Sequence[Result | None]
+    geometry: Any
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+    def __call__(self, slots: list[Any], context: RunContext, backend: Any) -> None:
+        context.check_cancelled()
+        task = self.task
+        outputs: list[Tensor | None] = []
+        for result in self.results:
+            if result is None:
+                outputs.append(None)
+                continue
+            if result.output is None:
+                tensor = context.empty(result.element_type, result.shape)
+            else:
+                tensor = context.output(result.output, result.element_type, result.output_shape)
+                tensor = tensor.reshape(result.shape)
+            slots[result.slot] = tensor
+            outputs.append(tensor)
+
+        if self.function is not None:
+            arguments = [slots[slot] for slot in self.arguments]
+            for position, array in self.host_arguments:
+                arguments[position] = array
+            node, profiler = task.node, context.profiler
+            call = Call(node, outputs, self.geometry, task.prepared, self.cache, backend, context)
+            start = 0 if profiler is None else _settled_time(context)
+            try:
+                self.function(call, *arguments)
+            except OrtError:
+                raise
+            except Exception as error:
+                raise _failure(node, error) from error
+            if profiler is not None:
+                profiler.record(node.operator, (node,), start, _settled_time(context))
+        for slot in task.drops:
+            slots[slot] = None
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    source: int
+    target: int
+    shape: Shape
+    drops: Sequence[int]
+
+    def __call__(self, slots: list[Any], context: RunContext, backend: Any) -> None:
+        slots[self.target] = slots[self.source].reshape(self.shape)
+        for slot in self.drops:
+            slots[slot] = None
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    array: Array
+    target: int
+
+    def __call__(self, slots: list[Any], context: RunContext, backend: Any) -> None:
+        slots[self.target] = context.upload(self.array)
+
+
+Step: TypeAlias = Launch | View | Upload
+
+
+def _settled_time(context: RunContext) -> int:
+    """Wait for the stream, so that a profile times a kernel and not just its launch."""
+    if context.stream is not None:
+        context.stream.synchronize()
+    return time.monotonic_ns()
+
+
+def _failure(node: Node, error: Exception) -> OrtError:
+    if isinstance(error, MemoryError):
+        return OutOfMemory(f"{node} ran out of host memory: {error}")
+    kind = InvalidArgument if isinstance(error, ValueError | IndexError) else Fail
+    return kind(f"{node} failed: {type(error).__name__}: {error}")
