@@ -1,0 +1,138 @@
+"""Elementwise operators and reductions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortcore_providers import Array, ElementType, Node
+from ortcore_providers._simulated.launch import EVERYTHING, FLOATS, NUMBERS, Op, operation
+
+
+def _each(function: Callable[[float], float], x: Array) -> Array:
+    """Apply a function that NumPy lacks."""
+    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _sigmoid(x: Array) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _fold(ufunc: np.ufunc, op: Op, *operands: Array) -> Any:
+    return ufunc(*operands) if ufunc.nin == 1 else functools.reduce(ufunc, operands)
+
+
+def _ufuncs(dtypes: Any, **ufuncs: np.ufunc) -> None:
+    for name, ufunc in ufuncs.items():
+        operation(name, dtypes=dtypes)(functools.partial(_fold, ufunc))
+
+
+_ufuncs(FLOATS, Ceil=np.ceil, Floor=np.floor, Round=np.rint, Reciprocal=np.reciprocal, Sum=np.add)
+_ufuncs(FLOATS, Cos=np.cos, Sin=np.sin, Tanh=np.tanh, Exp=np.exp, Log=np.log, Sqrt=np.sqrt)
+_ufuncs(FLOATS, IsNaN=np.isnan)
+_ufuncs(NUMBERS, Abs=np.abs, Neg=np.negative, Sign=np.sign, Max=np.maximum, Min=np.minimum)
+_ufuncs(NUMBERS, Add=np.add, Sub=np.subtract, Mul=np.multiply, Greater=np.greater, Less=np.less)
+_ufuncs(NUMBERS, GreaterOrEqual=np.greater_equal, LessOrEqual=np.less_equal)
+_ufuncs(EVERYTHING, Equal=np.equal)
+_ufuncs([bool], And=np.logical_and, Or=np.logical_or, Xor=np.logical_xor, Not=np.logical_not)
+
+operation("Cast", dtypes=EVERYTHING)(lambda op, x: x)
+operation("CastLike", dtypes=EVERYTHING)(lambda op, x, like: x)
+operation("Where", dtypes=EVERYTHING)(lambda op, condition, x, y: np.where(condition, x, y))
+operation("Mean")(lambda op, *xs: functools.reduce(np.add, xs) / len(xs))
+operation("Erf")(lambda op, x: _each(math.erf, x))
+operation("Relu", dtypes=NUMBERS)(lambda op, x: np.maximum(x, 0))
+operation("LeakyRelu")(lambda op, x: np.where(x < 0, op.attributes["alpha"] * x, x))
+operation("PRelu")(lambda op, x, slope: np.where(x < 0, slope * x, x))
+operation("Elu")(lambda op, x: np.where(x < 0, op.attributes["alpha"] * np.expm1(x), x))
+operation("Sigmoid")(lambda op, x: _sigmoid(x))
+operation("Swish")(lambda op, x: x * _sigmoid(op.attributes["alpha"] * x))
+operation("Softplus")(lambda op, x: np.logaddexp(0, x))
+operation("HardSwish")(lambda op, x: x * np.clip(x / 6 + 0.5, 0, 1))
+
+
+@operation("HardSigmoid")
+def hard_sigmoid(op: Op, x: Array) -> Any:
+    return np.clip(op.attributes["alpha"] * x + op.attributes["beta"], 0, 1)
+
+
+def _unknown_approximation(node: Node) -> str | None:
+    name = node.attributes["approximate"]
+    return None if name in ("none", "tanh") else f"the approximation {name!r} is unknown"
+
+
+@operation("Gelu", decline=_unknown_approximation)
+def gelu(op: Op, x: Array) -> Any:
+    if op.attributes["approximate"] == "tanh":
+        return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    return x / 2 * _each(math.erfc, x / -math.sqrt(2))
+
+
+@operation("Div", dtypes=NUMBERS)
+def divide(op: Op, a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    if not b.all():
+        raise ZeroDivisionError("integer division by zero")
+    # ONNX rounds an integer quotient towards zero; NumPy rounds it down.
+    return (a - np.fmod(a, b)) // b
+
+
+def _integer_base(node: Node) -> str | None:
+    base: ElementType | None = node.reads[0].element_type
+    return None if base in FLOATS else f"the Pow kernel takes a floating-point base, not {base}"
+
+
+operation("Pow", dtypes=NUMBERS, decline=_integer_base)(lambda op, x, y: np.power(x, y))
+
+
+@operation("Clip", dtypes=NUMBERS)
+def clip(op: Op, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    x = x if low is None else np.maximum(x, low.reshape(()))
+    return x if high is None else np.minimum(x, high.reshape(()))
+
+
+def _total(op: Op, x: Array) -> Any:
+    return x.sum(op.geometry, np.float64 if x.dtype.kind == "f" else x.dtype).reshape(op.shape)
+
+
+operation("ReduceSum", dtypes=NUMBERS)(_total)
+operation("ReduceL1")(lambda op, x: _total(op, np.abs(x)))
+operation("ReduceL2")(lambda op, x: np.sqrt(_total(op, np.square(x, dtype=np.float64))))
+operation("ReduceSumSquare")(lambda op, x: _total(op, np.square(x)))
+operation("ReduceProd")(lambda op, x: x.prod(op.geometry).reshape(op.shape))
+operation("ReduceMin")(lambda op, x: x.min(op.geometry, initial=np.inf).reshape(op.shape))
+
+
+@operation("ReduceMax", "GlobalMaxPool")
+def reduce_max(op: Op, x: Array) -> Any:
+    return x.max(op.geometry, initial=-np.inf).reshape(op.shape)
+
+
+@operation("ReduceMean", "GlobalAveragePool")
+def reduce_mean(op: Op, x: Array) -> Any:
+    return _total(op, x) / math.prod(x.shape[axis] for axis in op.geometry)
+
+
+def _arg_reduce(find: Callable[[Array, int], Any], op: Op, x: Array) -> Any:
+    axis = op.geometry
+    if op.attributes["select_last_index"]:
+        return np.reshape(x.shape[axis] - 1 - find(np.flip(x, axis), axis), op.shape)
+    return np.reshape(find(x, axis), op.shape)
+
+
+operation("ArgMax", dtypes=NUMBERS)(lambda op, x: _arg_reduce(np.argmax, op, x))
+operation("ArgMin", dtypes=NUMBERS)(lambda op, x: _arg_reduce(np.argmin, op, x))
+
+
+@operation("CumSum", dtypes=NUMBERS)
+def cumulative_sum(op: Op, x: Array) -> Any:
+    order = slice(None, None, -1 if op.attributes["reverse"] else 1)
+    sums = np.moveaxis(x, op.geometry, 0)[order].cumsum(0, x.dtype)
+    if op.attributes["exclusive"]:
+        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+    return np.moveaxis(sums[order], 0, op.geometry)

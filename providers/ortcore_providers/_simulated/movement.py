@@ -1,0 +1,102 @@
+"""Operators that move, select or generate elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortcore_providers import Array, Node
+from ortcore_providers._simulated.launch import EVERYTHING, NUMBERS, Op, operation
+
+operation("Transpose", dtypes=EVERYTHING)(lambda op, x: x.transpose(op.geometry))
+operation("Concat", dtypes=EVERYTHING)(lambda op, *parts: np.concatenate(parts, op.geometry))
+operation("Expand", dtypes=EVERYTHING)(lambda op, x: x)
+operation("Tile", dtypes=EVERYTHING)(lambda op, x: np.tile(x, op.geometry))
+operation("ConstantOfShape", dtypes=EVERYTHING)(lambda op: op.geometry)
+operation("Range", dtypes=NUMBERS)(
+    lambda op: op.geometry[0] + op.geometry[1] * np.arange(*op.shape)
+)
+
+
+@operation("Split", dtypes=EVERYTHING)
+def split(op: Op, x: Array) -> list[Array | None]:
+    axis, starts = op.geometry
+    return [
+        None if shape is None else x.take(np.arange(start, start + shape[axis]), axis)
+        for start, shape in zip(starts, op.shapes, strict=True)
+    ]
+
+
+@operation("Slice", dtypes=EVERYTHING)
+def slice_(op: Op, x: Array) -> Any:
+    return x[tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in op.geometry)]
+
+
+@operation("Gather", dtypes=EVERYTHING)
+def gather(op: Op, x: Array, indices: Array) -> Any:
+    return x.take(indices, op.geometry)
+
+
+@operation("GatherElements", dtypes=EVERYTHING)
+def gather_elements(op: Op, x: Array, indices: Array) -> Any:
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
+    index[op.geometry] = indices
+    return x[tuple(index)]
+
+
+@operation("Trilu", dtypes=EVERYTHING)
+def trilu(op: Op, x: Array) -> Any:
+    return (np.triu if op.attributes["upper"] else np.tril)(x, op.geometry)
+
+
+@operation("Pad", dtypes=EVERYTHING)
+def pad(op: Op, x: Array, value: Array | None = None) -> Any:
+    if op.attributes["mode"] == "constant":
+        result = np.full(op.shape, 0 if value is None else value.reshape(()), x.dtype)
+        source, target = [], []
+        for (before, _), old, new in zip(op.geometry, x.shape, op.shape, strict=True):
+            start, count = max(before, 0), max(min(old + before, new) - max(before, 0), 0)
+            source.append(slice(start - before, start - before + count))
+            target.append(slice(start, start + count))
+        result[tuple(target)] = x[tuple(source)]
+        return result
+    for axis, (before, after) in enumerate(op.geometry):
+        kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
+        x = x.take(np.pad(kept, (max(before, 0), max(after, 0)), op.attributes["mode"]), axis)
+    return x
+
+
+_NEAREST: dict[str, Callable[[Array], Any]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
+
+
+def _unusual_resize(node: Node) -> str | None:
+    attributes = node.attributes
+    if attributes["mode"] not in ("nearest", "linear") or attributes["antialias"]:
+        return "the Resize kernel has only the nearest and linear modes, without antialiasing"
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        return "the Resize kernel does not crop"
+    if attributes["nearest_mode"] not in _NEAREST:
+        return f"nearest_mode {attributes['nearest_mode']!r} is unknown"
+    return None
+
+
+@operation("Resize", decline=_unusual_resize)
+def resize(op: Op, x: Array) -> Any:
+    for axis, (scale, coordinates) in enumerate(op.geometry):
+        if scale == 1:
+            continue
+        inside = coordinates.clip(0, x.shape[axis] - 1)
+        if op.attributes["mode"] == "nearest":
+            x = x.take(_NEAREST[op.attributes["nearest_mode"]](inside).astype(np.intp), axis)
+        else:
+            low, high = (x.take(end(inside).astype(np.intp), axis) for end in (np.floor, np.ceil))
+            weight = (inside % 1).reshape(-1, *[1] * (x.ndim - axis - 1))
+            x = np.where(weight > 0, low * (1 - weight) + high * weight, low)
+    return x
