@@ -21,7 +21,7 @@ inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // Adding this rounds a small float to an integer, which then lies in the sum's lowest bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
-// 2^x for x in [-126, 127]. With x = -127 it gives exactly zero.
+// 2^x for x in [-126, 127].
 ORTCORE_INLINE Floats exp2_in_range(Floats x) {
   const Floats rounded = x + (kRounder + 127);
   const Floats fraction = x - (rounded - (kRounder + 127));  // In [-0.5, 0.5].
@@ -33,7 +33,7 @@ ORTCORE_INLINE Floats exp2_in_range(Floats x) {
 // flushed to zero, so that no subnormal slows the products that follow.
 ORTCORE_INLINE Floats exp_of_nonpositive(Floats x) {
   const Floats exponent = x * kLog2E;
-  return exponent < -100.f ? Floats{} : exp2_in_range(at_least(exponent, splat(-127)));
+  return exponent < -100.f ? Floats{} : exp2_in_range(exponent);
 }
 
 ORTCORE_INLINE Floats exp(Floats x) {
@@ -46,7 +46,8 @@ ORTCORE_INLINE Floats exp(Floats x) {
   // 2^n as two factors, because it need not be a normal float itself.
   const Bits twice_biased = Bits(rounded) - Bits(splat(kRounder - 2 * 127));
   const Bits half = twice_biased >> 1;
-  return e_to_r * Floats(half << 23) * Floats((twice_biased - half) << 23);
+  // Zero is selected, because reaching it by underflow is slow on Intel processors.
+  return (x < -104 ? Floats{} : e_to_r) * Floats(half << 23) * Floats((twice_biased - half) << 23);
 }
 
 ORTCORE_INLINE Floats log(Floats x) {

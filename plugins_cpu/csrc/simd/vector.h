@@ -15,6 +15,7 @@
 
 #define ORTCORE_INLINE [[gnu::always_inline]] inline
 #define ORTCORE_UNROLL _Pragma("GCC unroll 32")
+#define ORTCORE_DO_NOT_UNROLL _Pragma("GCC unroll 1")
 
 namespace ortcore::cpu::ORTCORE_ISA {
 

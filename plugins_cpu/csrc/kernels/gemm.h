@@ -1,0 +1,49 @@
+// Float32 matrix products on the calling thread. math/gemm.h cuts whole products into these.
+#pragma once
+
+#include "kernels/elementwise.h"
+#include "kernels/matrix.h"
+#include "simd/isa.h"
+
+namespace ortcore::cpu {
+
+// c = activation(alpha * (a @ b) + bias + addend).
+struct Epilogue {
+  float alpha = 1;
+  const float* bias = nullptr;    // One per column, or null.
+  const float* addend = nullptr;  // Row-major, or null. To accumulate, make it `c` itself.
+  int64_t addend_stride = 0;
+  Unary activation = {};
+};
+
+// `a` is rows x depth, `b` is depth x columns, and `c` is row-major.
+struct Product {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  Matrix a = {};
+  Matrix b = {};
+  float* c = nullptr;
+  int64_t c_stride = 0;
+  Epilogue epilogue = {};
+};
+
+struct GemmKernels {
+  int tile_rows;
+  int panel_width;
+
+  // For at most `panel_width` columns. The rows of `b` are contiguous, and are read up to the next
+  // whole vector. Meanwhile, `upcoming_bytes` at `upcoming` are prefetched.
+  void (*multiply_panel)(const Product& product, const void* upcoming, int64_t upcoming_bytes);
+
+  // For one row. `b.data` is the first of as many packed panels as the columns need.
+  void (*multiply_row)(const Product& product);
+
+  // By dot products, which suits few rows or columns. The rows of `a` and the columns of `b` are
+  // contiguous.
+  void (*multiply_by_dots)(const Product& product);
+};
+
+ORTCORE_KERNEL_FAMILY(GemmKernels, gemm_kernels)
+
+}  // namespace ortcore::cpu

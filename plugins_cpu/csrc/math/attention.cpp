@@ -1,0 +1,115 @@
+#include "math/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/normalization.h"
+#include "math/gemm.h"
+#include "parallel/parallel_for.h"
+
+namespace ortcore::cpu {
+namespace {
+
+// Multiply-adds below which a task is not worth handing over.
+constexpr int64_t kTaskWork = 1 << 15;
+
+// One query would leave the kernel's other lanes idle. It is what a decoder has at every token.
+bool is_decoding(const Attention& attention) {
+  const Head& head = attention.first;
+  return head.queries == 1 && head.q.column_stride == 1 && head.k.column_stride == 1 &&
+         (!head.mask.data || head.mask.column_stride == 1) && (!head.causal || head.past >= 0);
+}
+
+int64_t scratch_per_thread(const Attention& attention) {
+  const Head& head = attention.first;
+  if (is_decoding(attention)) return (attention.group * head.keys + 31) / 32 * 32;
+  return attention_kernels().scratch_size(head.depth, head.value_depth);
+}
+
+Head head_at(const Attention& attention, int64_t index) {
+  const int64_t item = index / attention.heads, number = index % attention.heads;
+  const auto offset = [&](HeadStrides strides, int64_t group = 1) {
+    return item * strides.batch + number / group * strides.head;
+  };
+  Head head = attention.first;
+  head.q.data += offset(attention.q);
+  head.k.data += offset(attention.k, attention.group);
+  head.v.data += offset(attention.v, attention.group);
+  if (head.mask.data) head.mask.data += offset(attention.mask);
+  head.output += offset(attention.output);
+  return head;
+}
+
+// The heads of a group are the rows of both products, so K and V are read once.
+void decode_group(const Attention& attention, const Head& head, float* scores) {
+  const int64_t rows = attention.group;
+  const int64_t keys = head.causal ? std::min(head.keys, head.past + 1) : head.keys;
+  gemm_kernels().multiply_by_dots({rows,
+                                   keys,
+                                   head.depth,
+                                   {head.q.data, attention.q.head},
+                                   head.k.transposed(),
+                                   scores,
+                                   keys,
+                                   {head.scale, nullptr, head.mask.data, attention.mask.head}});
+  for (float* row = scores; row < scores + rows * keys; row += keys) {
+    normalization_kernels().softmax_row(row, row, keys, false);
+    if (head.zero_nan && std::isnan(*row)) std::fill_n(row, keys, 0.f);
+  }
+  multiply(
+      {rows, head.value_depth, keys, {scores, keys}, head.v, head.output, attention.output.head},
+      1);
+}
+
+}  // namespace
+
+int64_t attention_scratch_size(const Attention& attention, int threads) {
+  return scratch_per_thread(attention) * thread_count(threads);
+}
+
+void attend(const Attention& attention, float* scratch, int threads) {
+  const Head& first = attention.first;
+  const int64_t heads = attention.batch * attention.heads;
+  if (heads == 0 || first.queries == 0 || first.value_depth == 0) return;
+  if (first.keys == 0) {
+    for (int64_t index = 0; index < heads; ++index) {
+      float* output = head_at(attention, index).output;
+      for (int64_t i = 0; i < first.queries; ++i) {
+        std::fill_n(output + i * first.output_stride, first.value_depth, 0.f);
+      }
+    }
+    return;
+  }
+
+  const int64_t per_thread = scratch_per_thread(attention);
+  const int64_t queries_per_task = kTaskWork / first.keys / (first.depth + first.value_depth);
+  if (is_decoding(attention)) {
+    const int64_t group = attention.group;
+    parallel_for(threads, heads / group, queries_per_task / group / 4 + 1,
+                 [&](int64_t begin, int64_t end, int slot) {
+                   for (int64_t index = begin; index < end; ++index) {
+                     decode_group(attention, head_at(attention, index * group),
+                                  scratch + slot * per_thread);
+                   }
+                 });
+    return;
+  }
+
+  const AttentionKernels& kernels = attention_kernels();
+  const int64_t width = kernels.max_queries, blocks = (first.queries + width - 1) / width;
+  parallel_for(threads, heads * blocks, queries_per_task / width + 1,
+               [&](int64_t begin, int64_t end, int slot) {
+                 for (int64_t task = begin; task < end; ++task) {
+                   Head head = head_at(attention, task / blocks);
+                   const int64_t top = task % blocks * width;
+                   head.queries = std::min(width, first.queries - top);
+                   head.q = head.q.from(top, 0);
+                   if (head.mask.data) head.mask = head.mask.from(top, 0);
+                   head.output += top * head.output_stride;
+                   head.past += top;
+                   kernels.attend(head, scratch + slot * per_thread);
+                 }
+               });
+}
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,180 @@
+#include "math/gemm.h"
+
+#include <algorithm>
+
+#include "kernels/packing.h"
+#include "parallel/parallel_for.h"
+
+namespace ortcore::cpu {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+// Multiply-adds that take a microsecond or two, below which a task is not worth handing over.
+constexpr int64_t kTaskWork = 1 << 16;
+// The piece of a run-time B that is packed at once, on the stack.
+constexpr int64_t kScratchFloats = 8192;
+// With no more rows or columns than this, packing or padding B costs more than it saves.
+constexpr int64_t kThin = 3;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The size of the parts when `total` is cut evenly, in multiples of `unit`, into parts of about
+// `limit` at most.
+int64_t even_part(int64_t total, int64_t limit, int64_t unit) {
+  if (total <= limit) return std::max<int64_t>(total, 1);
+  return divide_up(divide_up(total, divide_up(total, limit)), unit) * unit;
+}
+
+Product part_of(Product product, int64_t top, int64_t rows, int64_t left, int64_t columns) {
+  product.rows = std::min(rows, product.rows - top);
+  product.columns = std::min(columns, product.columns - left);
+  product.a = product.a.from(top, 0);
+  product.c += top * product.c_stride + left;
+  Epilogue& epilogue = product.epilogue;
+  if (epilogue.bias) epilogue.bias += left;
+  if (epilogue.addend) epilogue.addend += top * epilogue.addend_stride + left;
+  return product;
+}
+
+// Calls compute(slice, k) on successive slices of the depth, each adding to the one before.
+template <typename Compute>
+void for_each_depth_slice(const Product& product, int64_t slice_depth, Compute compute) {
+  Product slice = product;
+  int64_t k = 0;
+  do {
+    slice.depth = std::min(slice_depth, product.depth - k);
+    slice.a = product.a.from(0, k);
+    const bool last = k + slice.depth == product.depth;
+    slice.epilogue.activation = last ? product.epilogue.activation : Unary{};
+    compute(slice, k);
+    slice.epilogue = {product.epilogue.alpha, nullptr, product.c, product.c_stride};
+    k += slice_depth;
+  } while (k < product.depth);
+}
+
+// A task is one block of rows by one strip of columns. Strips vary fastest, so a block of A stays
+// in the level 2 cache while B streams past it.
+struct Tasks {
+  Tasks(const Product& product, int64_t strip_width, int64_t count, int threads)
+      : width(strip_width), strips(divide_up(product.columns, width)) {
+    const int64_t tile_rows = gemm_kernels().tile_rows;
+    const int64_t depth = std::max<int64_t>(product.depth, 1);
+    int64_t limit = cache_sizes().level2 / 2 / kFloat / depth;
+    // Fewer rows would not pay for fetching B, and more would spread C over too many pages.
+    limit = std::clamp(limit, 8 * tile_rows, 40 * tile_rows);
+    // A narrow product has to be cut by rows, for each thread to have a few tasks.
+    if (const int workers = thread_count(threads); workers > 1 && count * strips < 4 * workers) {
+      const int64_t wanted = divide_up(4 * workers, count * strips);
+      limit = std::clamp(divide_up(product.rows, wanted), 2 * tile_rows, limit);
+    }
+    height = even_part(product.rows, limit, tile_rows);
+    per_product = divide_up(product.rows, height) * strips;
+    // Reading B costs as much as several rows of arithmetic.
+    grain = divide_up(divide_up(kTaskWork, depth), (height + 4) * std::min(width, product.columns));
+  }
+
+  int64_t top(int64_t task) const { return task / strips * height; }
+  int64_t left(int64_t task) const { return task % strips * width; }
+
+  int64_t width, strips, height, per_product, grain;
+};
+
+bool suits_dots(const Product& product) {
+  return product.a.column_stride == 1 && product.b.row_stride == 1 && product.depth >= 16 &&
+         std::min(product.rows, product.columns) <= kThin;
+}
+
+// Computes at most one panel's columns, from a B of any strides.
+void multiply_strip(const Product& strip) {
+  const GemmKernels& kernels = gemm_kernels();
+  const int64_t width = kernels.panel_width;
+  if (strip.b.column_stride == 1 && strip.columns == width && strip.rows <= 2 * kernels.tile_rows) {
+    return kernels.multiply_panel(strip, nullptr, 0);
+  }
+  alignas(64) float panel[kScratchFloats];
+  const int64_t slice_depth = even_part(strip.depth, kScratchFloats / width, 16);
+  for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
+    packing_kernels().pack(strip.b.from(k, 0), slice.depth, slice.columns, panel);
+    slice.b = {panel, width};
+    kernels.multiply_panel(slice, nullptr, 0);
+  });
+}
+
+void multiply_packed_row(const Product& product, int threads) {
+  const GemmKernels& kernels = gemm_kernels();
+  const int64_t width = 128;  // Whole groups of panels, in every instruction set.
+  const int64_t grain = width * divide_up(kTaskWork / 4 / width, product.depth + 1);
+  parallel_for(threads, product.columns, grain, [&](int64_t left, int64_t right) {
+    Product part = part_of(product, 0, 1, left, right - left);
+    part.b.data += left * product.depth;
+    kernels.multiply_row(part);
+  });
+}
+
+}  // namespace
+
+int64_t packed_size(int64_t depth, int64_t columns) {
+  const int64_t width = gemm_kernels().panel_width;
+  return divide_up(columns, width) * width * depth;
+}
+
+void pack_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int threads) {
+  if (depth == 0) return;
+  const PackingKernels& kernels = packing_kernels();
+  const int64_t grain = 128 * divide_up(kTaskWork / 128, depth);
+  parallel_for(threads, columns, grain, [&](int64_t left, int64_t right) {
+    kernels.pack(b.from(0, left), depth, right - left, packed + left * depth);
+  });
+}
+
+void multiply_packed(const Product& product, int threads) {
+  if (product.rows == 0 || product.columns == 0) return;
+  if (product.rows == 1) return multiply_packed_row(product, threads);
+  const GemmKernels& kernels = gemm_kernels();
+  const int64_t width = kernels.panel_width;
+  const Tasks tasks(product, width, 1, threads);
+  // A slice of a panel, and the next one being prefetched, share the level 2 cache with A.
+  const int64_t slice_depth =
+      even_part(product.depth, cache_sizes().level2 / 8 / kFloat / width, 16);
+
+  parallel_for(threads, tasks.per_product, tasks.grain, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t left = tasks.left(task);
+      const float* panel = product.b.data + left * product.depth;
+      const Product strip = part_of(product, tasks.top(task), tasks.height, left, width);
+      for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
+        slice.b = {panel + k * width, width};
+        // After the last panel come either this matrix's next rows or, likely, the next weights.
+        const bool wraps = left + width >= product.columns && k + slice.depth == product.depth &&
+                           task + 1 < tasks.per_product;
+        const float* upcoming = wraps ? product.b.data : slice.b.data + slice.depth * width;
+        kernels.multiply_panel(slice, upcoming, slice_depth * width * kFloat);
+      });
+    }
+  });
+}
+
+void multiply(const Product& product, int threads) {
+  multiply_batch(product, 1, [](int64_t, Product&) {}, threads);
+}
+
+void multiply_batch(const Product& first, int64_t count,
+                    const std::function<void(int64_t, Product&)>& locate, int threads) {
+  if (count == 0 || first.rows == 0 || first.columns == 0) return;
+  const GemmKernels& kernels = gemm_kernels();
+  const auto compute = suits_dots(first) ? kernels.multiply_by_dots : multiply_strip;
+  const Tasks tasks(first, kernels.panel_width, count, threads);
+
+  parallel_for(threads, count * tasks.per_product, tasks.grain, [&](int64_t begin, int64_t end) {
+    Product product;
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t task = index % tasks.per_product, left = tasks.left(task);
+      if (index == begin || task == 0) locate(index / tasks.per_product, product = first);
+      Product strip = part_of(product, tasks.top(task), tasks.height, left, tasks.width);
+      strip.b = product.b.from(0, left);
+      compute(strip);
+    }
+  });
+}
+
+}  // namespace ortcore::cpu
