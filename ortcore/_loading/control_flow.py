@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # Finding the shapes that a loop keeps takes several passes over its body, and so over the loops
 # within it. These bound that product.
-_REFINED_DEPTH = 3
+_REFINED_DEPTH = 2
 _REFINING_PASSES = 3
 
 
@@ -45,7 +45,7 @@ def _if(builder: Builder, node: Node, attributes: dict[str, Any], count: int) ->
         branches.append([value.type for value in branch.outputs])
     for index, (a, b) in enumerate(zip(*branches, strict=True)):
         if not hints.same_kind(a, b):
-            raise InvalidGraph(f"{node} gives output {index} type {a} in one branch, {b} in one.")
+            raise InvalidGraph(f"{node} gives output {index} type {a} if true, but {b} if not.")
     types = list(map(hints.either, *branches))
     if condition := builder.inference.facts.integers(node.inputs[0]):
         taken = branches[0 if condition[0] else 1]

@@ -46,7 +46,10 @@ def expand(node: Node) -> list[Node] | None:
         name: Attribute(operator.kinds[name], value)
         for name, value in {**operator.defaults, **node.attributes}.items()
     }
-    names = ["" if value is None else value.name for value in node.outputs]
+    wanted = [formal for formal, value in zip(proto.output, node.outputs, strict=False) if value]
+    del proto.output[:]
+    proto.output.extend(wanted)
+    names = [value.name for value in node.writes]
     # A value's name is unique in its model, so those made from it are too.
     prefix = f"{node.writes[0].name}::{node.op_type}::"
     builder = Builder(Inference(dict), existing={value.name: value for value in node.writes})
@@ -61,8 +64,8 @@ def expand(node: Node) -> list[Node] | None:
         )
     except InvalidGraph:  # Some bodies do not hold for every type that their operator takes.
         return None
-    for result, output in zip(results, node.outputs, strict=True):
-        if output is not None and result is not output:
+    for result, output in zip(results, node.writes, strict=True):
+        if result is not output:
             builder.add("Identity", [result], [output.name], {}, "", prefix + output.name)
     return _needed(builder.nodes, node.writes)
 

@@ -13,6 +13,7 @@ from ortcore.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuc
 
 # Some exporters write a file per tensor, and a process may often open only 1,024.
 _MAX_HELD_FILES = 128
+_LONGEST_PATH = 4096
 
 
 class ExternalData:
@@ -70,7 +71,8 @@ class ExternalData:
 
     def _resolve(self, what: str, location: str) -> str:
         path = PurePath(location)
-        if not location or "\0" in location or path.is_absolute() or ".." in path.parts:
+        malformed = not 0 < len(location) < _LONGEST_PATH or "\0" in location
+        if malformed or path.is_absolute() or ".." in path.parts:
             raise InvalidGraph(
                 f"{what} has its external data at {location!r}, but a location must be a relative "
                 "path without '..': nothing outside the model's folder is read."

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
 from ortcore._loading import hints, limits
-from ortcore._loading.facts import TRACKED_TYPES, Facts, Sizes, Symbol, short_length
+from ortcore._loading.facts import Facts, Sizes, Symbol
 from ortcore._loading.operators import NEWEST, Operator
 from ortcore._loading.protos import add_attributes, type_from, type_to_proto
 from ortcore._loading.shape_rules import SHAPE_RULES
@@ -24,11 +24,23 @@ from ortcore_providers import ElementType, Node, TensorType, TypeRule, Value, Va
 Inferred: TypeAlias = tuple[ValueType | None, Sizes | None]
 """An output's type, and for a tensor of known rank the sizes that replace the type's shape."""
 
-_Tensor: TypeAlias = tuple[ElementType, tuple[int | str, ...] | None, tuple[Any, ...] | None]
+
+class _Tensor(NamedTuple):
+    element_type: ElementType
+    shape: tuple[int | str, ...] | None = None
+    data: tuple[int, ...] | None = None
+
+
 _Operand: TypeAlias = _Tensor | ValueType | None
 
-# Operators whose output shapes depend on the value of an operand that need not be an integer.
-_READ_FLOATS = frozenset({"OneHot", "Range", "Resize"})
+# For some operators ONNX reads an unknown size as 0, and so refuses a node that is right. Where a
+# size is unknown, its refusal is believed only of these.
+_REFUSED_RIGHTLY = frozenset(
+    {"Add", "Concat", "Conv", "Div", "Flatten", "Gather", "Gemm", "MatMul", "Mul", "Softmax"}
+    | {"Split", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where"}
+)
+# And for these, it gives shapes that are wrong in other ways too.
+_NEED_EVERY_SIZE = frozenset({"Attention"})
 
 
 class _Refused(Exception):
@@ -46,15 +58,18 @@ class Inference:
     ) -> list[Inferred]:
         """Infer for an operator of ONNX's. Unless `strict`, faults of shape are left to the run."""
         symbols: dict[Symbol, str] = {}
-        floats = node.op_type in _READ_FLOATS
-        operands = tuple([self._operand(value, symbols, floats) for value in node.inputs])
+        operands = tuple([self._operand(value, symbols) for value in node.inputs])
         key = (operator, operands, output_count, *node.attributes.items())
         types = self._answers.get(key)
         if types is None:
+            exact = not symbols and all(o.shape is not None for o in operands if type(o) is _Tensor)
             try:
-                types = self._answers[key] = _ask(node, operator, operands, output_count)
+                types = _ask(node, operator, operands, output_count)
             except _Refused as refusal:
-                types = _without_shapes(node, operator, output_count, refusal if strict else None)
+                believed = strict and (exact or node.op_type in _REFUSED_RIGHTLY)
+                types = _without_shapes(node, operator, output_count, refusal if believed else None)
+            else:
+                types = self._answers[key] = types if exact else [_doubt(node, t) for t in types]
         by_name = {name: symbol for symbol, name in symbols.items()}
         inferred = [(entry, _sizes(entry, by_name)) for entry in types]
         if rule := SHAPE_RULES.get(node.operator):
@@ -77,7 +92,7 @@ class Inference:
             )
         return [(entry, None) for entry in types[:output_count]]
 
-    def _operand(self, value: Value | None, symbols: dict[Symbol, str], floats: bool) -> _Operand:
+    def _operand(self, value: Value | None, symbols: dict[Symbol, str]) -> _Operand:
         """Describe an input, with its symbols numbered so that like nodes ask the same question."""
         if value is None:
             return None
@@ -85,16 +100,12 @@ class Inference:
             return hints.without_shape(value.type)
         element_type, sizes = value.type.element_type, self.facts.sizes(value)
         if sizes is None:
-            return element_type, None, None
+            return _Tensor(element_type)
         shape = [
             s if isinstance(s, int) else symbols.setdefault(s, str(len(symbols))) for s in sizes
         ]
-        data = None
-        if element_type in TRACKED_TYPES:
-            data = self.facts.integers(value)
-        elif floats and value.constant and short_length(value) is not None:
-            data = tuple(value.constant.numpy().ravel().tolist())
-        return element_type, tuple(shape), data
+        data = self.facts.integers(value) if element_type is ElementType.INT64 else None
+        return _Tensor(element_type, tuple(shape), data)
 
 
 def merge(first: Sizes | None, second: Sizes | None) -> Sizes | None:
@@ -112,6 +123,15 @@ def _sizes(value_type: ValueType | None, symbols: Mapping[Any, Symbol]) -> Sizes
     )
 
 
+def _doubt(node: Node, answer: ValueType | None) -> ValueType | None:
+    """Drop what ONNX may have concluded from taking an unknown size for 0."""
+    if not isinstance(answer, TensorType) or answer.shape is None:
+        return answer
+    if node.op_type in _NEED_EVERY_SIZE:
+        return hints.without_shape(answer)
+    return TensorType(answer.element_type, tuple(size or None for size in answer.shape))
+
+
 def _without_shapes(
     node: Node, operator: Operator, output_count: int, fatal: _Refused | None
 ) -> list[ValueType | None]:
@@ -122,7 +142,7 @@ def _without_shapes(
         fatal = refusal
     if fatal:
         raise InvalidGraph(f"{node} is invalid, given {_describe(node)}: {fatal}")
-    return types
+    return [None if entry is None else hints.without_shape(entry) for entry in types]
 
 
 def _ask(
@@ -136,7 +156,7 @@ def _ask(
     for index, operand in enumerate(operands):
         name = "" if operand is None else f"input{index}"
         proto.input.append(name)
-        if isinstance(operand, tuple):
+        if isinstance(operand, _Tensor):
             element_type, shape, elements = operand
             types[name] = type_to_proto(TensorType(element_type, shape))
             if elements is not None:

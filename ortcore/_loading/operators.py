@@ -15,8 +15,7 @@ from ortcore.errors import InvalidGraph
 from ortcore_providers import OPSET, TensorType, ValueType
 from ortcore_providers._graph import ML_OPSET
 
-ML = "ai.onnx.ml"
-NEWEST = {"": OPSET, ML: ML_OPSET, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
+NEWEST = {"": OPSET, "ai.onnx.ml": ML_OPSET, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The opset that each of ONNX's domains is normalised to."""
 
 _OPTION = defs.OpSchema.FormalParameterOption

@@ -33,7 +33,6 @@ class Scope:
     reserved: Mapping[str, str] = field(default_factory=dict)
     """The final names that have been set aside for some of its values."""
     prefix: str = ""
-    depth: int = 0
 
     def find(self, name: str, reader: object) -> Value | None:
         scope: Scope | None = self
@@ -62,10 +61,11 @@ class Reader:
         self._value_names = value_names
         self._node_names = Names()
         self._nodes = 0
+        self._depth = 0
 
     def read(self, graph: RawGraph, scope: Scope, builder: Builder) -> list[Value]:
         """Add the nodes of a graph whose inputs are in `scope`, and return its outputs."""
-        if scope.depth > limits.MAX_NESTING:
+        if self._depth > limits.MAX_NESTING:
             raise too_deep()
         self._nodes += len(graph.nodes)
         if self._nodes > limits.MAX_NODES:
@@ -73,9 +73,11 @@ class Reader:
         for name, constant in graph.initializers.items():
             if name not in scope.values:
                 scope.values[name] = constant_value(self._name(name, scope), constant)
+        self._depth += 1
         for node in graph.nodes:
             values = self.read_node(node, scope, builder)
             scope.values.update(zip(node.outputs, values, strict=False))
+        self._depth -= 1
         what = f"An output of graph {graph.name!r}"
         outputs = [scope.find(name, what) if name else None for name in graph.outputs]
         if None in outputs:
@@ -98,7 +100,6 @@ class Reader:
             dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False)),
             reserved=dict(zip(body.outputs, outputs, strict=False)),
             prefix=caller.prefix,
-            depth=caller.depth + 1,
         )
         scope.arguments = {**_resolve(function.defaults, scope), **attributes}
         return self.read(replace(body, outputs=body.outputs[: len(outputs)]), scope, builder)
@@ -114,9 +115,11 @@ class Reader:
                     f"{node} has {len(inputs)} inputs and {len(outputs)} outputs, but the function "
                     f"has {len(function.body.inputs)} and {len(function.body.outputs)}."
                 )
-            caller = replace(scope, prefix=f"{name}/")
+            caller = replace(scope, prefix=f"{name[-_LONGEST_NAME:]}/")
             return self.call(function, inputs, outputs, attributes, caller, builder)
-        opset = scope.opsets.get(node.domain, 1 if node.domain == operators.ML else None)
+        opset = scope.opsets.get(
+            node.domain, operators.NEWEST.get(node.domain) if node.domain else None
+        )
         operator = operators.find(node.domain, node.op_type, opset or 0)
         if operator is None:
             check_opset(node.domain, opset)
@@ -136,8 +139,7 @@ class Reader:
                 outputs[index] = self._value_names.unique(f"{name}/unused")
         if node.op_type == "Constant":
             return [constant_value(outputs[0], _literal(node, values))]
-        if node.graphs or scope.depth:
-            values = self._with_bodies(values)
+        values = self._with_bodies(values)
         names = self._value_names, self._node_names
         draft = Draft(node.op_type, node.domain, name, inputs, outputs, values, builder, *names)
         return normalise(draft, operator.version)
@@ -151,7 +153,7 @@ class Reader:
     def _body(self, closure: _Closure) -> Body:
         graph = closure.graph
         outer = closure.scope
-        scope = replace(outer, values={}, outer=outer, reserved={}, depth=outer.depth + 1)
+        scope = replace(outer, values={}, outer=outer, reserved={})
         # Before IR version 4, every initializer had to be listed as an input too.
         declared = dict(zip(graph.inputs, graph.input_types, strict=True))
         names = [name for name in graph.inputs if name not in graph.initializers]
@@ -174,7 +176,7 @@ def check_opset(domain: str, version: int | None) -> None:
 
 
 def _prefixed(name: str, scope: Scope) -> str:
-    return (scope.prefix + name[-_LONGEST_NAME:])[-_LONGEST_NAME:] if scope.prefix else name
+    return scope.prefix + name[-_LONGEST_NAME:] if scope.prefix else name
 
 
 def _resolve(attributes: Mapping[str, Attribute], scope: Scope) -> dict[str, Attribute]:

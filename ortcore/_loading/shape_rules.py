@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
+
 from ortcore._loading.facts import Facts, Size, Sizes, Symbol
 from ortcore_providers import Node
 
@@ -88,10 +90,41 @@ def _range(node: Node, facts: Facts) -> Sizes | None:
 
 
 def _resize(node: Node, facts: Facts) -> Sizes | None:
-    if "axes" in node.attributes or node.attributes["keep_aspect_ratio_policy"] != "stretch":
+    source, scales = facts.sizes(node.inputs[0]), node.input(2)
+    if not source or node.attributes["keep_aspect_ratio_policy"] != "stretch":
         return None
-    target = facts.elements(node.input(3))
-    return tuple(map(_as_size, target)) if target else None
+    axes = [axis % len(source) for axis in node.attributes.get("axes") or range(len(source))]
+    resized: list[Size] = [Symbol() for _ in axes]
+    if (target := facts.elements(node.input(3))) and len(target) == len(axes):
+        resized = list(map(_as_size, target))
+    elif scales and scales.constant and scales.shape == (len(axes),):
+        if node.attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+            return None
+        resized = list(map(_scaled, (source[axis] for axis in axes), scales.constant.numpy()))
+    by_axis = dict(zip(axes, resized, strict=True))
+    return tuple(by_axis.get(axis, size) for axis, size in enumerate(source))
+
+
+def _scaled(size: Size, scale: np.float32) -> Size:
+    """Runtimes multiply in single or double precision, so a size is known only if both agree."""
+    if scale == 1:
+        return size
+    if isinstance(size, int) and 0 < size * float(scale) < 2**24:
+        single, double = int(np.float32(size) * scale), int(size * float(scale))
+        return single if single == double else Symbol()
+    return Symbol()
+
+
+def _attention(node: Node, facts: Facts) -> Sizes | None:
+    query, value = facts.sizes(node.inputs[0]), facts.sizes(node.inputs[2])
+    if query is None or value is None or len(query) != len(value) or len(query) not in (3, 4):
+        return None
+    width = value[-1]
+    if len(query) == 3:
+        heads, kv_heads = (node.attributes.get(f"{key}_num_heads", 0) for key in ("q", "kv"))
+        known = isinstance(width, int) and min(heads, kv_heads) > 0 and width * heads < 2**63
+        width = width // kv_heads * heads if known else Symbol()
+    return (*query[:-1], width)
 
 
 def _like_input(node: Node, facts: Facts) -> Sizes | None:
@@ -99,6 +132,7 @@ def _like_input(node: Node, facts: Facts) -> Sizes | None:
 
 
 SHAPE_RULES: dict[str, Callable[[Node, Facts], Sizes | None]] = {
+    "Attention": _attention,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Range": _range,
