@@ -28,6 +28,7 @@ from ortcore_providers._errors import (
     OutOfMemory,
     Unavailable,
 )
+from ortcore_providers._export import to_onnx
 from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._kernels.backend import KernelBackend
 from ortcore_providers._kernels.program import KernelProgram
@@ -36,6 +37,7 @@ from ortcore_providers._kernels.rules.windows import Window
 from ortcore_providers._kernels.steps import Call
 from ortcore_providers._kernels.table import KernelTable
 from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
+from ortcore_providers._rewrites import STANDARD_REWRITES, RewriteContext, apply_rewrites, rewrite
 from ortcore_providers._value_types import (
     MapType,
     OptionalType,
@@ -48,6 +50,7 @@ from ortcore_providers._value_types import (
 __all__ = [
     "CONTRACT_VERSION",
     "OPSET",
+    "STANDARD_REWRITES",
     "Allocator",
     "Arena",
     "ArenaConfig",
@@ -83,6 +86,7 @@ __all__ = [
     "Profiler",
     "Program",
     "Provider",
+    "RewriteContext",
     "RunContext",
     "SequenceType",
     "Sparse",
@@ -95,6 +99,9 @@ __all__ = [
     "Value",
     "ValueType",
     "Window",
+    "apply_rewrites",
     "hookimpl",
+    "rewrite",
     "shape_rule",
+    "to_onnx",
 ]

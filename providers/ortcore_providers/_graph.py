@@ -58,6 +58,8 @@ class Node:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     domain: str = ""
     name: str = ""
+    origins: tuple[Node, ...] = field(default=(), repr=False)
+    """The nodes that `apply_rewrites` replaced with this one; empty for one of the model's own."""
 
     def input(self, index: int) -> Value | None:
         """Return an input, or None if it is omitted."""

@@ -1,0 +1,150 @@
+"""Layer and RMS normalisation. The core is fused first, and then takes in its scale and bias.
+
+A fused node's scale and bias are constants with exactly the shape of the normalised axes.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ortcore_providers._constant import Constant
+from ortcore_providers._contract import Declined
+from ortcore_providers._element_types import ElementType
+from ortcore_providers._graph import Node, Value
+from ortcore_providers._rewrites.driver import Replacement, RewriteContext, rewrite
+from ortcore_providers._shape_analysis import static
+from ortcore_providers._value_types import TensorType
+
+# The operators take their statistics in float32, which would cost float64 its precision.
+_TYPES = (ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16)
+_MAX_ONES = 1 << 20  # A scale of ones has to be stored, whatever size the model declares.
+
+
+@rewrite("Div", "Mul")
+def fuse_normalization(node: Node, context: RewriteContext) -> Replacement:
+    """d / Sqrt(Mean(d * d) + e) -> RMSNormalization(d), or layer norm if d = x - Mean(x)."""
+    for d, other in _orders(node):
+        if node.op_type == "Div":
+            variance = _under_root(other, context)
+        else:
+            variance = _under_inverse_root(other, context)
+        if (found := _mean_square(variance, d, context)) is not None:
+            break
+    else:
+        return None
+    mean, epsilon = found
+    x, op_type, count = d, "RMSNormalization", _trailing_axes(mean, context)
+    if count is None:
+        return Declined("the mean is not over the last axes, kept")
+    if (source := _centred(d, count, context)) is not None:
+        x, op_type = source, "LayerNormalization"
+    shape = static((context.shape(x) or (None,))[-count:])
+    if shape is None or not 0 < math.prod(shape) <= _MAX_ONES:
+        return Declined("the normalised axes have no known, moderate size")
+    if x.element_type is None or x.element_type not in _TYPES:
+        return Declined(f"the element type is {x.element_type}")
+    ones = context.new_constant(f"{x.name}.ones", np.ones(shape, x.element_type.dtype))
+    attributes = {"axis": -count, "epsilon": epsilon, "stash_type": 1}
+    return Node(op_type, (x, ones), node.outputs, attributes)
+
+
+@rewrite("Mul", "Add")
+def absorb_scale_or_bias(node: Node, context: RewriteContext) -> Replacement:
+    """Norm(x, ones) * w -> Norm(x, w), and LayerNormalization(x, w) + b -> one node."""
+    operators = ["LayerNormalization"] + ["RMSNormalization"] * (node.op_type == "Mul")
+    for y, weight in _orders(node):
+        norm = context.private_producer(y, *operators)
+        if norm is None or norm.writes != (y,) or norm.input(2) or weight.constant is None:
+            continue
+        x, scale = norm.inputs[:2]
+        sizes = context.shape(x)
+        if sizes is None or scale is None or scale.constant is None:
+            continue
+        shape = scale.constant.shape
+        if shape != sizes[norm.attributes["axis"] :]:
+            continue
+        padding = len(weight.constant.shape) - len(shape)
+        if weight.constant.shape != (1,) * padding + shape or padding > len(sizes) - len(shape):
+            return Declined(f"{weight.name!r} does not have the shape of the normalised axes")
+        if padding:
+            weight = _reshaped(weight, weight.constant, shape, context)
+        if node.op_type == "Add":
+            return Node(norm.op_type, (x, scale, weight), node.outputs, norm.attributes)
+        if (scale.constant.numpy() == 1).all():
+            return Node(norm.op_type, (x, weight), node.outputs, norm.attributes)
+    return None
+
+
+def _reshaped(
+    value: Value, constant: Constant, shape: tuple[int, ...], context: RewriteContext
+) -> Value:
+    view = Constant(constant.element_type, shape, lambda: constant.read().reshape(shape))
+    return Value(context.new_value(value).name, TensorType(view.element_type, shape), view)
+
+
+def _orders(node: Node) -> list[tuple[Value, Value]]:
+    """Return a binary node's operands, in both orders if it commutes."""
+    a, b = node.inputs
+    if a is None or b is None:
+        return []
+    return [(a, b), (b, a)] if node.op_type in ("Add", "Mul") else [(a, b)]
+
+
+def _under_root(value: Value | None, context: RewriteContext) -> Value | None:
+    """Return v, from sqrt(v)."""
+    node = context.private_producer(value, "Sqrt", "Pow")
+    if node is None or (node.op_type == "Pow" and _exponent(node, context) != 0.5):
+        return None
+    return node.inputs[0]
+
+
+def _under_inverse_root(value: Value, context: RewriteContext) -> Value | None:
+    """Return v, from 1 / sqrt(v)."""
+    node = context.private_producer(value, "Reciprocal", "Div", "Pow")
+    if node is None:
+        return None
+    if node.op_type == "Pow":
+        return node.inputs[0] if _exponent(node, context) == -0.5 else None
+    if node.op_type == "Div" and context.scalar(node.inputs[0], node.inputs[1]) != 1:
+        return None
+    return _under_root(node.inputs[-1], context)
+
+
+def _exponent(power: Node, context: RewriteContext) -> float | None:
+    return context.scalar(power.inputs[1], power.inputs[0])
+
+
+def _mean_square(
+    value: Value | None, d: Value, context: RewriteContext
+) -> tuple[Node, float] | None:
+    """Return the ReduceMean and e, from Mean(d * d) + e."""
+    add = context.private_producer(value, "Add")
+    for variance, addend in _orders(add) if add else ():
+        mean = context.private_producer(variance, "ReduceMean")
+        square = mean and context.private_producer(mean.inputs[0], "Pow", "Mul")
+        epsilon = context.scalar(addend, d)
+        if mean is None or square is None or epsilon is None or square.inputs[0] is not d:
+            continue
+        if square.inputs[1] is d if square.op_type == "Mul" else _exponent(square, context) == 2:
+            return mean, epsilon
+    return None
+
+
+def _trailing_axes(mean: Node, context: RewriteContext) -> int | None:
+    """Count the axes of a mean, if they are the last ones and are kept."""
+    axes, shape = static(context.contents(mean.input(1))), context.shape(mean.inputs[0])
+    if not axes or shape is None or len(axes) > len(shape) or not mean.attributes["keepdims"]:
+        return None
+    from_end = sorted(axis - len(shape) if axis >= 0 else axis for axis in axes)
+    return len(axes) if from_end == list(range(-len(axes), 0)) else None
+
+
+def _centred(d: Value, count: int, context: RewriteContext) -> Value | None:
+    """Return x, from d = x - Mean(x), if only the square and the quotient read d."""
+    difference = context.producer(d, "Sub")
+    if difference is None or context.readers(d) != 2:
+        return None
+    x, mean = difference.inputs[0], context.private_producer(difference.inputs[1], "ReduceMean")
+    return x if mean and mean.inputs[0] is x and _trailing_axes(mean, context) == count else None
