@@ -19,7 +19,8 @@ operation("MatMul")(lambda op, a, b: np.matmul(a, b))
 @operation("Gemm")
 def gemm(op: Op, a: Array, b: Array, c: Array | None = None) -> Any:
     attributes = op.attributes
-    product = (a.T if attributes["transA"] else a) @ (b.T if attributes["transB"] else b)
+    a = a.mT if attributes["transA"] and a.ndim > 1 else a
+    product = a @ (b.T if attributes["transB"] else b)
     product *= attributes["alpha"]
     return product if c is None or not attributes["beta"] else product + attributes["beta"] * c
 
@@ -64,7 +65,14 @@ def max_pool(op: Op, x: Array) -> Any:
     return functools.reduce(np.maximum, _taps(op, _padded(x, op.geometry, -np.inf), -np.inf))
 
 
-@operation("AveragePool")
+def _disputed_divisor(node: Node) -> str | None:
+    # ONNX's own tests count what lies beyond the padding; onnxruntime and PyTorch do not.
+    if node.attributes["ceil_mode"] and node.attributes["count_include_pad"]:
+        return "runtimes disagree on the divisor under both ceil_mode and count_include_pad"
+    return None
+
+
+@operation("AveragePool", decline=_disputed_divisor)
 def average_pool(op: Op, x: Array) -> Any:
     ones = np.ones((1, 1, *x.shape[2:]), x.dtype)
     counted = _padded(ones, op.geometry, 1 if op.attributes["count_include_pad"] else 0)
@@ -80,7 +88,10 @@ def softmax(op: Op, x: Array) -> Any:
 @operation("LogSoftmax")
 def log_softmax(op: Op, x: Array) -> Any:
     shifted = x - x.max(op.geometry, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(op.geometry, keepdims=True))
+    # With one largest term left out of the sum, log1p keeps the digits of a result near zero.
+    largest = shifted == 0
+    others = np.where(largest, 0, np.exp(shifted)).sum(op.geometry, keepdims=True)
+    return shifted - np.log1p(others + (largest.sum(op.geometry, keepdims=True) - 1))
 
 
 def _mean(x: Array, first_axis: int) -> Any:

@@ -64,13 +64,13 @@ def matmul(node: Node, a: Shape, b: Shape) -> Resolved:
 
 @rule("Gemm")
 def gemm(node: Node, a: Shape, b: Shape, c: Shape | None = None) -> Resolved:
-    """Geometry: ((), m, k, n)."""
-    require(len(a) == len(b) == 2, "A and B must be matrices")
-    m, k = a[::-1] if node.attributes["transA"] else a
-    inner, n = b[::-1] if node.attributes["transB"] else b
-    require(k == inner, f"the inner sizes {k} and {inner} differ")
-    require_broadcast(c, (m, n), "C")
-    return [(m, n)], ((), m, k, n)
+    """Geometry: as for MatMul, after the transposes. A may be a vector or a batch of matrices."""
+    require(a and len(b) == 2, "A must have at least one axis, and B exactly two")
+    if node.attributes["transA"]:
+        a = a[:-2] + a[-2:][::-1]
+    shapes, geometry = matmul(node, a, b[::-1] if node.attributes["transB"] else b)
+    require_broadcast(c, shapes[0], "C")
+    return shapes, geometry
 
 
 @rule("Hardmax LogSoftmax LpNormalization Softmax")

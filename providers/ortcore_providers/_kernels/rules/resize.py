@@ -38,7 +38,8 @@ def resize(
         require(x[axis] or not size, f"axis {axis} has no elements to sample")
         require(size <= _MAX_SIZE, f"axis {axis} would have {size} elements")
         start, end = bounds[index :: len(axes)]
-        geometry[axis] = scale, _coordinates(mode, x[axis], size, scale, start, end)
+        # Rounded, so that an exact tie between two neighbours stays one for the nearest modes.
+        geometry[axis] = scale, _coordinates(mode, x[axis], size, scale, start, end).round(9)
     samples = tuple(
         geometry.get(axis) or (1.0, np.arange(size, dtype=np.float64))
         for axis, size in enumerate(x)

@@ -14,7 +14,7 @@ class Window:
 
     Output `i` reads inputs `i * stride - before + j * dilation`, for `j` in `range(kernel)`; in
     ConvTranspose, input `i` writes those outputs. Under `ceil_mode`, the last window may reach
-    beyond `after`, and what lies there never counts.
+    beyond `after`.
     """
 
     kernel: tuple[int, ...]
