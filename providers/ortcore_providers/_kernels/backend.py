@@ -13,6 +13,7 @@ from ortcore_providers._kernels.placement import Kernels, host_nodes, is_measure
 from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.schedule import Schedule
 from ortcore_providers._kernels.table import Kernel, KernelTable
+from ortcore_providers._rewrites.driver import Rule, apply_rewrites
 
 _INCIDENTAL = "views and shape arithmetic stay with the nodes around them, which run elsewhere"
 
@@ -21,8 +22,11 @@ class KernelBackend(Backend):
     """Claims, compiles and runs whatever a table has kernels for.
 
     Subclass it to set `Backend`'s attributes, to keep a session's state for kernels to find as
-    `call.backend`, to `decline` more, or to wrap each `run`.
+    `call.backend`, to fuse with `rewrites`, to `decline` more, or to wrap each `run`.
     """
+
+    rewrites: Sequence[Rule] = ()
+    """Applied to each partition unless optimisation is off, wherever the results have kernels."""
 
     def __init__(self, kernels: KernelTable) -> None:
         self._table = kernels
@@ -62,6 +66,8 @@ class KernelBackend(Backend):
         )
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
+        if self.rewrites and context.optimize:
+            partition = apply_rewrites(partition, self.rewrites, lambda new: not self.decline(new))
         kernels, reasons = self._match(partition.nodes)
         given = [value for value in partition.inputs if self._homes.get(value.name)]
         wanted = [v for node in partition.nodes for v in node.writes if self._homes.get(v.name)]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ortcore_providers._constant import Constant
 from ortcore_providers._contexts import CompileContext
 from ortcore_providers._element_types import Array
 from ortcore_providers._graph import Graph, Node, Value
@@ -91,6 +92,9 @@ class Schedule:
 
         on_host, on_device = set(from_host), set(graph.inputs).difference(from_host)
         for node in graph.nodes:
+            for attribute in node.attributes.values():
+                if isinstance(attribute, Constant):
+                    attribute.retain()
             for value in node.reads:
                 if value.constant is not None:
                     self.shapes[value] = value.constant.shape

@@ -24,6 +24,7 @@ class Call:
     | --- | --- |
     | Conv, ConvTranspose, pools | a `Window` |
     | MatMul, Gemm | (batch shape, m, k, n) |
+    | ortcore.Attention | (batch, heads, queries, keys, head size, value head size) |
     | reductions, global pools | the reduced axes, in order |
     | Softmax, Concat, Gather, LayerNormalization and others with an axis | it, not negative |
     | Transpose | the permutation |
@@ -112,7 +113,8 @@ class Launch:
             except Exception as error:
                 raise _failure(node, error) from error
             if profiler is not None:
-                profiler.record(node.operator, (node,), start, _settled_time(context))
+                end = _settled_time(context)
+                profiler.record(node.operator, node.origins or (node,), start, end)
         for slot in task.drops:
             slots[slot] = None
 

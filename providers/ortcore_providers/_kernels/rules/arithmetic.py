@@ -73,6 +73,31 @@ def gemm(node: Node, a: Shape, b: Shape, c: Shape | None = None) -> Resolved:
     return shapes, geometry
 
 
+def _heads(x: Shape, head_size: int) -> Shape:
+    """Return [batch, heads, length, head size], whether or not the heads are joined."""
+    require(len(x) == (3 if head_size else 4), "Q, K and V have the wrong rank")
+    if not head_size:
+        return x
+    require(x[2] % head_size == 0, f"a width of {x[2]} is not made of heads of {head_size}")
+    return x[0], x[2] // head_size, x[1], head_size
+
+
+@rule("ortcore.Attention")
+def attention(node: Node, q: Shape, k: Shape, v: Shape, mask: Shape | None = None) -> Resolved:
+    """Geometry: (batch, heads, queries, keys, head size, value head size)."""
+    joined = node.attributes["head_size"]
+    q, k, v = _heads(q, joined), _heads(k, joined), _heads(v, node.attributes["value_head_size"])
+    require(q[3] == k[3], f"the heads of Q and K have sizes {q[3]} and {k[3]}")
+    require(k[2] == v[2], f"there are {k[2]} keys but {v[2]} values")
+    scores = (q[2], k[2])
+    require(len(mask or ()) <= 4, "the mask has more than four axes")
+    mask = (1,) * (4 - len(mask or ())) + (mask or ())
+    require_broadcast(mask[2:], scores, "the mask")
+    batch, heads = broadcast(q[:2], k[:2], v[:2], mask[:2])
+    shape = (batch, q[2], heads * v[3]) if joined else (batch, heads, q[2], v[3])
+    return [shape], (batch, heads, *scores, q[3], v[3])
+
+
 @rule("Hardmax LogSoftmax LpNormalization Softmax")
 def along_axis(node: Node, x: Shape) -> Resolved:
     return [x], axis_of(node.attributes["axis"], len(x))
