@@ -15,6 +15,7 @@ __all__ = [
     "DeviceLost",
     "EPFail",
     "Fail",
+    "FallbackWarning",
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
@@ -49,3 +50,7 @@ class NotImplemented(OrtError):
 
 class EPFail(Fail):
     """A provider raised something other than an `OrtError`, or broke the contract."""
+
+
+class FallbackWarning(UserWarning):
+    """A session runs on something other than what was asked for, or on the reference provider."""

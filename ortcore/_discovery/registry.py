@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import gc
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ from ortcore._discovery.validation import devices_fault, provider_fault
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
 from ortcore.errors import Fail, InvalidArgument, Unavailable
-from ortcore_providers import Backend, Device, Provider
+from ortcore_providers import Backend, Device, Provider, TypeRule
 
 # The two providers that sessions fall back on. The core knows nothing of them but their names.
 CPU = "CPUExecutionProvider"
@@ -50,6 +52,15 @@ class Registration:
     def absence(self) -> str | None:
         """Why there is no device, if there is none."""
         return None if self.devices else self._absence
+
+    def type_rules(self) -> Mapping[str, TypeRule]:
+        """Every provider is asked, so one that fails must not stop the others' models."""
+        try:
+            return self.provider.type_rules()
+        except Exception as error:
+            message = f"{self.provider.name} raised {type(error).__name__} in type_rules(): {error}"
+            warnings.warn(message, stacklevel=2)
+            return {}
 
     def _find_devices(self) -> str | None:
         try:

@@ -58,7 +58,6 @@ def bring_tensor(tensor: Tensor, device: DeviceState, work: Work, lasting: bool 
         return clone(tensor, device.default, work, lasting)
     if (owner := owner_of(buffer)) is not device:
         work.wait_for(owner)
-        work.queue(device).keep(buffer)
     return tensor
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from ortcore._forking import watch_forks
 from ortcore._memory.memory import Memory
@@ -69,16 +69,23 @@ class DeviceState:
             raise self.fault[0](self.fault[1])
 
     def blame(self, error: Exception, doing: str) -> OrtError:
-        """Return the error to raise for one that the provider raised, and remember a loss."""
+        """Name the provider in a foreign error or a loss, and remember a loss."""
         if isinstance(error, DeviceLost):
             if self.fault is None:
                 self.fault = DeviceLost, f"{self} was lost while {doing}: {error}"
             return self.fault[0](self.fault[1])
-        if isinstance(error, OrtError):
-            return error
         if isinstance(error, MemoryError):
             return OutOfMemory(f"{self.provider.name} ran out of memory while {doing}: {error}")
         return EPFail(f"{self.provider.name} raised {type(error).__name__} while {doing}: {error}")
+
+    def reraise(self, error: Exception, doing: str) -> NoReturn:
+        """Call in the handler of a provider's error."""
+        try:
+            if isinstance(error, OrtError) and not isinstance(error, DeviceLost):
+                raise error
+            raise self.blame(error, doing) from error
+        finally:
+            del error  # The traceback would otherwise hold this frame, and so buffers, in a cycle.
 
     @contextlib.contextmanager
     def calling(self, doing: str) -> Iterator[None]:
@@ -87,10 +94,7 @@ class DeviceState:
         try:
             yield
         except Exception as error:
-            blamed = self.blame(error, doing)
-            if blamed is error:
-                raise
-            raise blamed from error
+            self.reraise(error, doing)
 
     def borrow_stream(self) -> Stream | None:
         try:

@@ -38,7 +38,7 @@ class Queue:
         return self.arena.empty(element_type, shape, lasting, self._tag)
 
     def keep(self, thing: object) -> None:
-        """Hold `thing` until the work queued so far, and the next call's, is complete."""
+        """Hold `thing` for the call that is about to queue work on it."""
         if self.stream is not None:
             self._kept.append(thing)
 
@@ -52,6 +52,10 @@ class Queue:
                 self.stream.synchronize()
             self._busy = False
 
+    def release_kept(self) -> None:
+        """Call when every queue of the work is idle."""
+        self._kept.clear()
+
     def close(self) -> None:
         """Wait, and release everything, also if the work failed."""
         if self.stream is None:
@@ -62,7 +66,7 @@ class Queue:
             self.wait()  # The device is still using the memory, so leaving now is not safe.
             raise
         finally:
-            self._kept.clear()
+            self.release_kept()
             self.arena.close_stream(self._tag)
             if self._borrowed:
                 self.device.return_stream(self.stream)
@@ -97,6 +101,12 @@ class Work:
         else:
             device.check()
             device.settle()
+
+    def catch_up(self) -> None:
+        """Wait for everything queued so far, and let go of what it kept."""
+        for step in (Queue.wait, Queue.release_kept):
+            for queue in self._queues.values():
+                step(queue)
 
     def defer(self, held: object) -> None:
         """Leave the waiting to `finish`, or to whoever next touches one of the devices."""

@@ -214,9 +214,9 @@ void bind_runs(py::module_& module) {
              }
              return Gate(std::move(inputs));
            }),
-           "inputs"_a)
-      .def("admit", &Gate::admit, "feed"_a);
-  module.def("fresh_arrays", &fresh_arrays, "results"_a, "element_types"_a);
+           "declarations"_a)
+      .def("admit", &Gate::admit, "feed"_a)
+      .def("release", &Gate::release, "results"_a);
 }
 
 }  // namespace

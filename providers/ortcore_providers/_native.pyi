@@ -139,15 +139,14 @@ class Cancellation:
 
 @final
 class Gate:
-    """Turns the usual feed, a dict of matching arrays, into tensors."""
+    """The usual way into and out of a run. Anything unusual, right or wrong, gives None."""
 
-    def __init__(self, inputs: Sequence[tuple[str, int, Sequence[int] | None]]) -> None:
-        """Each input is a name, an element type and a shape, in which -1 allows any size."""
+    def __init__(self, declarations: Sequence[tuple[str, int, Sequence[int] | None]]) -> None:
+        """Each is a name, an element type and a shape, in which -1 allows any size."""
     def admit(self, feed: object) -> list[Any] | None:
-        """Return a tensor for each input, or None if the feed is in any way unusual."""
-
-def fresh_arrays(results: object, element_types: tuple[ElementType, ...]) -> list[Any] | None:
-    """Return views of a list of host tensors that nothing else holds, or None for other results."""
+        """Return tensors for a dict of matching arrays."""
+    def release(self, results: object) -> list[Any] | None:
+        """Return arrays for a list of matching host tensors that nothing else holds."""
 
 def byte_count(element_type: int, shape: Sequence[int]) -> int:
     """Return a tensor's size in bytes. Refuses a negative or overflowing shape."""

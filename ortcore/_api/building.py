@@ -1,0 +1,148 @@
+"""A session's way from its arguments to an executor: load, simplify, open devices, plan."""
+
+from __future__ import annotations
+
+import collections
+import os
+from dataclasses import dataclass
+
+from ortcore._api.options import (
+    GraphOptimizationLevel,
+    Request,
+    SessionOptions,
+    as_count,
+    as_member,
+)
+from ortcore._api.recipe import Recipe
+from ortcore._api.selection import resolve, select
+from ortcore._api.signature import Signature
+from ortcore._api.warning import warn
+from ortcore._discovery.registry import CPU, REFERENCE, Registry
+from ortcore._execution.executor import Executor
+from ortcore._loading import LoadOptions, Model, ModelMetadata, load_model
+from ortcore._planning.compiling import CompileSettings
+from ortcore._planning.preparation import Preparation
+from ortcore.errors import Unavailable
+from ortcore_providers import TypeRule
+
+NO_CPU = "session.disable_cpu_ep_fallback"
+NO_REFERENCE = "session.disable_reference_fallback"
+EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    executor: Executor
+    signature: Signature
+    metadata: ModelMetadata
+    providers: dict[str, dict[str, str]]
+    """The options of each provider, in order."""
+
+
+def build(recipe: Recipe, registry: Registry) -> Built:
+    options = recipe.options
+    level = options.graph_optimization_level
+    level = as_member(GraphOptimizationLevel, level, "graph_optimization_level")
+    settings = CompileSettings(
+        threads=as_count(options.intra_op_num_threads, "intra_op_num_threads"),
+        optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
+        config=dict(options._config),
+    )
+    loaded = load_model(recipe.source, _load_options(recipe, registry))
+    try:
+        model = loaded
+        preparation = Preparation(
+            registry, _describe(recipe.source, model), pool_host=options.enable_cpu_mem_arena
+        )
+        try:
+            requests = select(registry, recipe.requests, options, model.metadata)
+            _open_backends(preparation, registry, requests, recipe)
+            preparation.plan_model(model, settings, _why_no_reference(options, requests))
+            _report_reference(preparation)
+            signature = Signature(model)
+            executor = Executor(preparation, signature.output_names)
+        except BaseException:
+            preparation.close()
+            raise
+    finally:
+        loaded.close()
+    providers: dict[str, dict[str, str]] = {}
+    for backend in preparation.backends:
+        providers.setdefault(backend.name, dict(backend.options))
+    return Built(executor, signature, model.metadata, providers)
+
+
+def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:
+    def type_rules() -> dict[str, TypeRule]:
+        rules: dict[str, TypeRule] = {}
+        for entry in reversed(registry.registrations.values()):
+            rules.update(entry.type_rules())
+        return rules
+
+    options = recipe.options
+    return LoadOptions(
+        external_data_folder=options._config.get(EXTERNAL_FOLDER),
+        external_files=options._files,
+        initializers=recipe.initializers,
+        dimensions_by_name=options._dimensions_by_name,
+        dimensions_by_denotation=options._dimensions_by_denotation,
+        type_rules=type_rules,
+    )
+
+
+def _describe(source: object, model: Model) -> str:
+    if isinstance(source, str | os.PathLike):
+        return f"the session of {os.fspath(source)!r}"
+    return f"the session of the model {model.metadata.graph_name!r}"
+
+
+def _open_backends(
+    preparation: Preparation, registry: Registry, requests: list[Request], recipe: Recipe
+) -> None:
+    """Open what was asked for, then the CPU. The reference waits its turn unless it is first."""
+    problems: list[str] = []
+    for request in requests:
+        try:
+            choice = resolve(registry, request)
+            if any(backend.device is choice.device for backend in preparation.backends):
+                warn(f"{choice.device} is listed twice; the first counts.", UserWarning)
+            elif request.name != REFERENCE or request is not requests[-1] or len(requests) == 1:
+                preparation.open(choice)
+        except Unavailable as error:
+            problems.append(str(error))
+
+    cpu_allowed = not recipe.options._flag(NO_CPU)
+    nothing_works = requests and len(problems) == len(requests)
+    if nothing_works and not (len(requests) > 1 and recipe.may_fall_back and cpu_allowed):
+        raise Unavailable(" ".join(problems))
+    wants_cpu = not requests or (cpu_allowed and CPU in registry.registrations)
+    if wants_cpu and all(backend.name != CPU for backend in preparation.backends):
+        preparation.open(resolve(registry, Request(CPU)))
+    if problems:
+        instead = ", ".join(map(str, preparation.backends)) or REFERENCE
+        warn(f"{' '.join(problems)} The session runs on {instead} instead.")
+
+
+def _why_no_reference(options: SessionOptions, requests: list[Request]) -> str | None:
+    # The reference computes on the CPU, so whoever rules that out has ruled it out too.
+    asked = any(request.name == REFERENCE for request in requests)
+    for key in (NO_REFERENCE,) if asked else (NO_REFERENCE, NO_CPU):
+        if options._flag(key):
+            return f"The fallback is off: {key} is set."
+    return None
+
+
+def _report_reference(preparation: Preparation) -> None:
+    """Say what the reference provider runs, unless it was the caller's first choice."""
+    counts = collections.Counter(
+        node.operator
+        for step in preparation.plan.program_steps()
+        if step.backend.name == REFERENCE and step.backend is not preparation.backends[0]
+        for node in step.partition.nodes
+    )
+    if counts:
+        operators = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+        warn(
+            f"{REFERENCE}, which is slow, runs what the other providers declined: {operators}. "
+            f"session.explain() gives their reasons; set {NO_REFERENCE} to make this an error."
+        )

@@ -1,0 +1,87 @@
+"""The state of one run, and the view of it that a program gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ortcore._memory.copies import clone, to_host
+from ortcore._memory.memory import Memory
+from ortcore._memory.work import Queue, Work
+from ortcore.errors import Cancelled
+from ortcore_providers import Array, Cancellation, ElementType, Profiler, Tensor
+
+Destination: TypeAlias = Tensor | Memory | None
+"""Where an output is wanted: in a given tensor, new in a given memory, or new on the host."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunSettings:
+    cancellation: Cancellation | None = None
+    config: Mapping[str, str] = field(default_factory=dict)
+    profiler: Profiler | None = None
+
+    def check_cancelled(self) -> None:
+        if self.cancellation is not None and self.cancellation.requested:
+            raise Cancelled("The run was stopped because RunOptions.terminate is set.")
+
+
+class Context:
+    """The core's side of `RunContext`."""
+
+    __slots__ = (
+        "_destinations",
+        "_queue",
+        "_work",
+        "arena",
+        "bound_outputs",
+        "cancellation",
+        "check_cancelled",
+        "config",
+        "profiler",
+        "stream",
+    )
+
+    def __init__(
+        self, work: Work, queue: Queue, settings: RunSettings, destinations: Sequence[Destination]
+    ) -> None:
+        """`destinations` is empty, or has for each output a place that the device can write."""
+        self._work = work
+        self._queue = queue
+        self._destinations = destinations
+        self.stream = queue.stream
+        self.arena = queue.arena
+        self.config = settings.config
+        self.profiler = settings.profiler
+        self.cancellation = settings.cancellation
+        self.check_cancelled = settings.check_cancelled
+        self.bound_outputs = [
+            place if isinstance(place, Tensor) else None for place in destinations
+        ]
+
+    def output(self, index: int, element_type: ElementType, shape: Sequence[int]) -> Tensor:
+        place = self._destinations[index] if self._destinations else None
+        if isinstance(place, Tensor):
+            if place.element_type == element_type and place.shape == tuple(shape):
+                return place
+        elif place is not None and place is not self._queue.device.default:
+            tensor = place.arena.empty(element_type, shape, True)
+            if self._queue.device.can_use(tensor.buffer):
+                self._queue.keep(tensor)
+                return tensor
+        return self._queue.empty(element_type, shape, True)
+
+    def empty(self, element_type: ElementType, shape: Sequence[int]) -> Tensor:
+        return self._queue.empty(element_type, shape)
+
+    def upload(self, array: Array) -> Tensor:
+        # The copy may be queued, and the caller is free to change its array meanwhile.
+        source = Tensor.from_numpy(array if self.stream is None else array.copy())
+        return clone(source, self._queue.device.default, self._work, lasting=False)
+
+    def download(self, tensor: Tensor) -> Array:
+        self._queue.mark_busy()
+        array = to_host(tensor, self._work).numpy()
+        self._queue.mark_busy()
+        return array

@@ -1,0 +1,129 @@
+"""Getting a run's results to where the caller wants them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ortcore._execution.context import Destination
+from ortcore._execution.results import describe_data
+from ortcore._memory.copies import clone, copy_buffer, map_tensors, tensors_in
+from ortcore._memory.device import host_can_use, owner_of
+from ortcore._memory.memory import Memory
+from ortcore._memory.work import Work
+from ortcore.errors import InvalidArgument
+from ortcore_providers import Array, Buffer, Data, Tensor
+
+
+class Delivery:
+    """One run's outputs. Whatever is not bound comes in memory that nothing else shares."""
+
+    def __init__(self, inputs: list[Data], destinations: Mapping[str, Destination]) -> None:
+        self._destinations = destinations
+        self._taken = {tensor.buffer for tensor in tensors_in(inputs)}
+        self._bound = {
+            name: place for name, place in destinations.items() if isinstance(place, Tensor)
+        }
+        self.over_inputs: set[str] = self._check_bound() if self._bound else set()
+        """The outputs bound over an input, which can be written only when the run is over."""
+
+    def deliver(self, results: Mapping[str, Data], work: Work) -> list[Data]:
+        for name, target in self._bound.items():
+            _check_fit(name, results[name], target)
+            self._taken.add(target.buffer)
+        if self.over_inputs:
+            results = {name: self._rescue(data, work) for name, data in results.items()}
+            work.catch_up()
+        return [
+            self._deliver(results[name], place, work) for name, place in self._destinations.items()
+        ]
+
+    def _check_bound(self) -> set[str]:
+        buffers: list[tuple[str | None, Buffer]] = [(None, buffer) for buffer in self._taken]
+        for name, target in self._bound.items():
+            if target.buffer.read_only:
+                raise InvalidArgument(f"Output {name!r} is bound to read-only memory.")
+            buffers.append((name, target.buffer))
+        over_inputs = set()
+        for first, second in _overlaps(buffers):
+            if first is not None and second is not None:
+                raise InvalidArgument(
+                    f"Outputs {first!r} and {second!r} are bound to memory that overlaps."
+                )
+            over_inputs.update(name for name in (first, second) if name is not None)
+        return over_inputs
+
+    def _rescue(self, data: Data, work: Work) -> Data:
+        """Copy any view of an input that an output is about to be written over."""
+
+        def rescue(tensor: Tensor) -> Tensor:
+            buffer = tensor.buffer
+            if not any(buffer.overlaps(self._bound[name].buffer) for name in self.over_inputs):
+                return tensor
+            return clone(tensor, (owner_of(buffer) or work.host).default, work)
+
+        return map_tensors(data, rescue)
+
+    def _deliver(self, data: Data, place: Destination, work: Work) -> Data:
+        if not isinstance(place, Tensor):
+            return map_tensors(data, lambda tensor: self._fresh(tensor, place, work))
+        if isinstance(data, Tensor) and not _same_bytes(data.buffer, place.buffer):
+            copy_buffer(data.buffer, place.buffer, work)
+        return place
+
+    def _fresh(self, tensor: Tensor, memory: Memory | None, work: Work) -> Tensor:
+        buffer = tensor.buffer
+        if memory is None:
+            owner = owner_of(buffer)
+            placed = owner is not None and owner.is_host and host_can_use(buffer)
+        else:
+            placed = buffer.memory is memory
+        if placed and not (buffer.borrowed or buffer.read_only or buffer in self._taken):
+            self._taken.add(buffer)
+            return tensor
+        return clone(tensor, memory or work.host.default, work)
+
+
+def writable_array(tensor: Tensor) -> Array:
+    """Return a delivered host tensor as an array that is the caller's own."""
+    array = tensor.numpy()
+    return array if array.flags.writeable else array.copy()
+
+
+def _check_fit(name: str, result: Data, target: Tensor) -> None:
+    if not (
+        isinstance(result, Tensor)
+        and result.element_type is target.element_type
+        and result.shape == target.shape
+    ):
+        raise InvalidArgument(
+            f"Output {name!r} is {describe_data(result)}, but is bound to a buffer of "
+            f"{describe_data(target)}. Bind one of that shape, or bind the output to a device "
+            "so that it can change size."
+        )
+
+
+def _start(buffer: Buffer) -> tuple[int, int]:
+    """An address space, and the buffer's place in it."""
+    if address := buffer.host_address:
+        return 0, address
+    if address := buffer.address:
+        return id(owner_of(buffer)), address
+    return id(buffer.handle), buffer.offset
+
+
+def _same_bytes(first: Buffer, second: Buffer) -> bool:
+    return first is second or _start(first) == _start(second)
+
+
+def _overlaps(
+    buffers: Sequence[tuple[str | None, Buffer]],
+) -> Iterator[tuple[str | None, str | None]]:
+    """Yield the names of each two that share a byte. Sorting keeps a large KV cache cheap."""
+    spans = [(_start(buffer), buffer.nbytes, name) for name, buffer in buffers if buffer.nbytes]
+    spans.sort(key=lambda span: span[0])
+    reaching: list[tuple[tuple[int, int], str | None]] = []
+    for start, nbytes, name in spans:
+        reaching = [(end, other) for end, other in reaching if end > start]
+        for _, other in reaching:
+            yield other, name
+        reaching.append(((start[0], start[1] + nbytes), name))

@@ -1,0 +1,166 @@
+"""Offering a graph's nodes to each backend in turn."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ortcore._loading import expand_function
+from ortcore._planning.backends import OpenBackend
+from ortcore.errors import EPFail
+from ortcore_providers import Claims, Graph, Node
+
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+
+# Function bodies use other functions, but no real one goes deeper than a few levels.
+_MAX_EXPANSION_DEPTH = 6
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Group:
+    """Nodes that stay together. With no backend, one control-flow node that the core runs."""
+
+    backend: OpenBackend | None
+    nodes: Sequence[Node]
+
+
+@dataclass(slots=True)
+class Assignment:
+    graph: Graph
+    """The graph that was offered, with the bodies of expanded functions in place of their nodes."""
+    groups: dict[Node, Group] = field(default_factory=dict)
+
+    @property
+    def free(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node not in self.groups]
+
+
+class Assigner:
+    """Decides who runs each node of a model, and remembers why the earlier backends did not."""
+
+    def __init__(
+        self, backends: Sequence[OpenBackend], last_resort: Callable[[], OpenBackend | str]
+    ) -> None:
+        """`last_resort` opens the backend for what is left, or says why there is none."""
+        self._backends = backends
+        self._last_resort = last_resort
+        self._given_back: set[tuple[OpenBackend, Node]] = set()
+        self._bodies: dict[Node, Graph | None] = {}
+        self.reasons: defaultdict[Node, dict[str, str]] = defaultdict(dict)
+        """For each node, the reason of each backend that declined it."""
+        self.functions: dict[Node, Node] = {}
+        """For a node of a function's body, the model's node that it is a part of."""
+
+    def give_back(self, backend: OpenBackend, nodes: Sequence[Node], reason: str) -> None:
+        """Never offer `nodes` to `backend` again."""
+        for node in nodes:
+            self._given_back.add((backend, node))
+            self.reasons[node][str(backend)] = reason
+
+    def assign(self, graph: Graph) -> Assignment:
+        assignment = self._assign(graph, _MAX_EXPANSION_DEPTH)
+        if free := assignment.free:
+            last = self._last_resort()
+            if isinstance(last, OpenBackend):
+                self._offer(last, assignment, free)
+            if free := assignment.free:
+                raise NotImplementedError(
+                    self._refusal(free, last if isinstance(last, str) else "")
+                )
+        return assignment
+
+    def _assign(self, graph: Graph, depth: int) -> Assignment:
+        assignment = Assignment(graph)
+        for backend in self._backends:
+            self._offer(backend, assignment, assignment.free)
+            for node in assignment.free:
+                # A later backend that took the node whole would take its bodies from this one.
+                is_last = backend is self._backends[-1]
+                if node.operator in CONTROL_FLOW and (is_last or self._wants_part(backend, node)):
+                    assignment.groups[node] = Group(None, [node])
+        if depth:
+            self._expand_functions(assignment, depth - 1)
+        return assignment
+
+    def _wants_part(self, backend: OpenBackend, node: Node) -> bool:
+        for body in node.subgraphs:
+            if self._claim(backend, body, body.nodes).groups:
+                return True
+            if any(self._wants_part(backend, inner) for inner in body.nodes):
+                return True
+        return False
+
+    def _expand_functions(self, assignment: Assignment, depth: int) -> None:
+        """Replace each free node with its function's body, if the backends take all of that."""
+        nodes: list[Node] = []
+        for node in assignment.graph.nodes:
+            body = None if node in assignment.groups else self._body(node)
+            inner = None if body is None else self._assign(body, depth)
+            if inner is None or inner.free:
+                nodes.append(node)
+                continue
+            nodes += inner.graph.nodes
+            assignment.groups.update(inner.groups)
+            self.functions.update(dict.fromkeys(inner.graph.nodes, node))
+        if tuple(nodes) != assignment.graph.nodes:
+            assignment.graph = dataclasses.replace(assignment.graph, nodes=tuple(nodes))
+
+    def _body(self, node: Node) -> Graph | None:
+        if node not in self._bodies:
+            nodes = expand_function(node)
+            inputs = tuple(value for value in node.reads if value.constant is None)
+            body = None if nodes is None else Graph(tuple(nodes), inputs, node.writes, node.name)
+            self._bodies[node] = body and without_dead_nodes(body)
+        return self._bodies[node]
+
+    def _offer(self, backend: OpenBackend, assignment: Assignment, free: Sequence[Node]) -> None:
+        offered = [node for node in free if (backend, node) not in self._given_back]
+        claims = self._claim(backend, assignment.graph, offered)
+        remaining = set(offered)
+        for nodes in claims.groups:
+            group = Group(backend, tuple(nodes))
+            for node in group.nodes:
+                if node not in remaining:
+                    raise EPFail(
+                        f"{backend.name} claimed {node} twice, or without being offered it."
+                    )
+                remaining.remove(node)
+                assignment.groups[node] = group
+        for node in remaining:
+            self.reasons[node][str(backend)] = str(claims.reasons.get(node) or "it gave no reason")
+
+    def _claim(self, backend: OpenBackend, graph: Graph, nodes: Sequence[Node]) -> Claims:
+        if not nodes:
+            return Claims([])
+        with backend.device.calling("choosing its nodes"):
+            claims = backend.backend.claim(graph, nodes)
+        if not isinstance(claims, Claims):
+            raise EPFail(f"{backend.name} returned {claims!r:.80} from claim(), not Claims.")
+        return claims
+
+    def _refusal(self, free: Sequence[Node], missing_last_resort: str) -> str:
+        first = free[0]
+        types = ", ".join(str(value.type) for value in first.inputs if value) or "no inputs"
+        lines = [f"No provider takes {first}, with {types}."]
+        lines += [f"  {name} declined: {reason}" for name, reason in self.reasons[first].items()]
+        if missing_last_resort:
+            lines.append(f"  {missing_last_resort}")
+        if len(free) > 1:
+            operators = ", ".join(sorted({node.operator for node in free}))
+            lines.append(f"In all, {len(free)} nodes have no provider: {operators}.")
+        return "\n".join(lines)
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Drop what no output needs, so that every partition has an output."""
+    needed = set(graph.outputs)
+    live = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.writes):
+            live.append(node)
+            needed.update(node.reads)
+    if len(live) == len(graph.nodes):
+        return graph
+    return dataclasses.replace(graph, nodes=tuple(reversed(live)))

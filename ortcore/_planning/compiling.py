@@ -1,0 +1,113 @@
+"""Asking a backend to compile a partition, and placing the weights that it wants."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ortcore._discovery.validation import role_fault
+from ortcore._memory.device import DeviceState
+from ortcore._memory.weights import Pack, Slabs
+from ortcore._planning.backends import OpenBackend
+from ortcore._planning.plan import PlacedWeight, describe
+from ortcore.errors import EPFail
+from ortcore_providers import (
+    Buffer,
+    Constant,
+    Declined,
+    ElementType,
+    Graph,
+    Program,
+    Tensor,
+    Value,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class CompileSettings:
+    threads: int
+    optimize: bool
+    config: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    backend: OpenBackend
+    program: Program
+    weights: list[PlacedWeight]
+
+
+def compile_partition(
+    backend: OpenBackend, partition: Graph, settings: CompileSettings, slabs: Slabs
+) -> Compiled | Declined:
+    context = _Context(backend, settings, slabs)
+    try:
+        with backend.device.calling(f"compiling {describe(partition)}"):
+            program = backend.backend.compile(partition, context)
+    finally:
+        weights = context.end()
+    if isinstance(program, Declined):
+        return program
+    if fault := role_fault(program, Program):
+        raise EPFail(f"{backend.name} broke the contract compiling {describe(partition)}: {fault}.")
+    return Compiled(backend, program, weights)
+
+
+def place(
+    name: str, constant: Constant, device: DeviceState, slabs: Slabs, held: list[PlacedWeight]
+) -> Tensor:
+    """Return `constant` on `device`, and add what keeps it shared to `held`."""
+    if constant.element_type is ElementType.STRING:
+        strings = constant.read()
+        frozen = strings.buffer.slice(0, 0, read_only=True)
+        return Tensor(frozen, strings.element_type, strings.shape)
+    weight = slabs.plain(device, constant)
+    held.append(PlacedWeight((name,), None, device, weight))
+    return Tensor(weight.buffer, constant.element_type, constant.shape)
+
+
+class _Context:
+    """The core's side of `CompileContext`."""
+
+    def __init__(self, backend: OpenBackend, settings: CompileSettings, slabs: Slabs) -> None:
+        self.threads = settings.threads
+        self.optimize = settings.optimize
+        self.config = settings.config
+        self.arena = backend.arena
+        self._device = backend.device
+        self._slabs: Slabs | None = slabs
+        self._weights: list[PlacedWeight] = []
+
+    def weight(self, value: Value) -> Tensor:
+        return place(value.name, self._constant(value), self._device, self._open(), self._weights)
+
+    def packed_weight(
+        self, sources: Sequence[Value], layout: str, nbytes: int, pack: Pack
+    ) -> Buffer:
+        constants = [self._constant(value) for value in sources]
+        weight = self._open().packed(self._device, constants, layout, nbytes, pack)
+        names = tuple(value.name for value in sources)
+        self._weights.append(PlacedWeight(names, layout, self._device, weight))
+        return weight.buffer
+
+    def end(self) -> list[PlacedWeight]:
+        """Return the weights that were asked for, once each, and refuse any more."""
+        weights = list({(placed.names, placed.weight): placed for placed in self._weights}.values())
+        self._slabs, self._weights = None, []
+        return weights
+
+    def _open(self) -> Slabs:
+        if self._slabs is None:
+            raise EPFail(
+                f"{self._device.provider.name} asked for a weight after compile() had returned, "
+                "when read-only memory is sealed."
+            )
+        return self._slabs
+
+    def _constant(self, value: Value) -> Constant:
+        if value.constant is None:
+            raise EPFail(
+                f"{self._device.provider.name} asked for {value.name!r} as a weight, but it is "
+                "not a constant."
+            )
+        return value.constant

@@ -1,0 +1,103 @@
+"""Merging claimed groups into few partitions, in an order that can run."""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass
+
+from ortcore._planning.backends import OpenBackend
+from ortcore._planning.claims import Assignment, Group
+from ortcore.errors import EPFail
+from ortcore_providers import Graph, Node
+
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    backend: OpenBackend | None
+    """None for one control-flow node that the core runs."""
+    graph: Graph
+
+
+def partition(assignment: Assignment) -> list[Partition]:
+    """Stay with one backend while it has a group that is ready, then turn to the earliest other.
+
+    The result is a sequence, so it has no cycle. Who goes first matters, so each is tried.
+    """
+    graph = assignment.graph
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    groups = list(dict.fromkeys(assignment.groups[node] for node in graph.nodes))
+    backends = list(dict.fromkeys(group.backend for group in groups))
+    if len(backends) == 1 and backends[0] is not None:
+        return [Partition(backends[0], _cut(graph, list(graph.nodes)))]
+    followers = _followers(assignment, groups)
+    runs = min((_schedule(groups, followers, first) for first in backends), key=len, default=[])
+    return [
+        Partition(backend, _cut(graph, sorted(nodes, key=order.__getitem__)))
+        for backend, nodes in runs
+    ]
+
+
+def _followers(assignment: Assignment, groups: list[Group]) -> list[set[int]]:
+    """For each group, by position, the groups that read what it writes."""
+    position = {group: index for index, group in enumerate(groups)}
+    return [
+        {
+            position[assignment.groups[reader]]
+            for node in group.nodes
+            for value in node.writes
+            for reader in assignment.graph.consumers(value)
+        }
+        - {index}
+        for index, group in enumerate(groups)
+    ]
+
+
+def _schedule(
+    groups: list[Group], followers: list[set[int]], backend: OpenBackend | None
+) -> list[tuple[OpenBackend | None, list[Node]]]:
+    waiting = [0] * len(groups)
+    for indices in followers:
+        for index in indices:
+            waiting[index] += 1
+    ready: dict[OpenBackend | None, list[int]] = {group.backend: [] for group in groups}
+    for index, group in enumerate(groups):
+        if not waiting[index]:
+            ready[group.backend].append(index)
+
+    runs: list[tuple[OpenBackend | None, list[Node]]] = []
+    while any(ready.values()):
+        if not ready[backend]:
+            backend = groups[min(heap[0] for heap in ready.values() if heap)].backend
+        index = heapq.heappop(ready[backend])
+        if backend is None or not runs or runs[-1][0] is not backend:
+            runs.append((backend, []))
+        runs[-1][1].extend(groups[index].nodes)
+        for follower in followers[index]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready[groups[follower].backend], follower)
+
+    for group, count in zip(groups, waiting, strict=True):
+        if count and len(group.nodes) > 1:
+            raise EPFail(
+                f"{group.backend} claimed {group.nodes[0]} in a group that a path through other "
+                "nodes leaves and returns to, so the group cannot run as one."
+            )
+    return runs
+
+
+def _cut(graph: Graph, nodes: list[Node]) -> Graph:
+    inside = set(nodes)
+    inputs = dict.fromkeys(
+        value
+        for node in nodes
+        for value in node.reads
+        if value.constant is None and graph.producer(value) not in inside
+    )
+    outputs = [
+        value
+        for node in nodes
+        for value in node.writes
+        if graph.is_output(value) or not inside.issuperset(graph.consumers(value))
+    ]
+    return Graph(tuple(nodes), tuple(inputs), tuple(outputs), graph.name)

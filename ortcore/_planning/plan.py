@@ -1,0 +1,103 @@
+"""What a session runs: steps that read and write numbered slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ortcore._memory.device import DeviceState
+from ortcore._memory.weights import Weight
+from ortcore._planning.backends import OpenBackend
+from ortcore_providers import Data, Graph, Node, Program, Tensor, Value
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedWeight:
+    """One session's hold on a weight."""
+
+    names: tuple[str, ...]
+    layout: str | None
+    """None if it is held as the model has it."""
+    device: DeviceState
+    weight: Weight
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ProgramStep:
+    backend: OpenBackend
+    partition: Graph
+    program: Program
+    weights: list[PlacedWeight]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return describe(self.partition)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class CopyStep:
+    """Makes a value ready for `device`. It copies nothing that the device can use where it is."""
+
+    value: Value
+    origin: DeviceState | None
+    """None where only the run can tell: an input, a capture or the result of control flow."""
+    device: DeviceState
+    reader: Node | None
+    """The first node that needs it there; None for the graph's outputs."""
+    source: int
+    target: int
+    default: Tensor | None = None
+    """An overridable initializer, already on the device, for runs that do not feed it."""
+    captured: bool = False
+    """Whether it is the same at every turn of a loop, and so is copied at the first only."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ControlStep:
+    """An If, Loop or Scan that the core runs."""
+
+    node: Node
+    bodies: Mapping[str, Plan]
+    """By attribute name."""
+    reads: Mapping[Value, int]
+    writes: Mapping[Value, int]
+
+
+Step: TypeAlias = ProgramStep | CopyStep | ControlStep
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Plan:
+    graph: Graph
+    steps: tuple[Step, ...]
+    releases: tuple[tuple[int, ...], ...]
+    """For each step, the slots that no later one reads."""
+    slots: tuple[Data, ...]
+    """As a run finds them. The first are for the graph's inputs, then its captures."""
+    outputs: tuple[int, ...]
+    weights: tuple[PlacedWeight, ...]
+    """Those that no program holds: defaults, constant outputs and operands of control flow."""
+
+    def walk(self) -> Iterator[Plan]:
+        """Yield this plan and those of its bodies."""
+        yield self
+        for step in self.steps:
+            if isinstance(step, ControlStep):
+                for body in step.bodies.values():
+                    yield from body.walk()
+
+    def program_steps(self) -> list[ProgramStep]:
+        """Return those of this plan and of its bodies."""
+        return [
+            step for plan in self.walk() for step in plan.steps if isinstance(step, ProgramStep)
+        ]
+
+
+def describe(partition: Graph) -> str:
+    """Name a partition in an error."""
+    nodes = partition.nodes
+    if len(nodes) == 1:
+        return str(nodes[0])
+    return f"the {len(nodes)} nodes from {nodes[0]} to {nodes[-1]}"
