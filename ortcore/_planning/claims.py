@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ortcore._loading import expand_function
 from ortcore._planning.backends import OpenBackend
-from ortcore.errors import EPFail
+from ortcore.errors import EPFail, NotImplemented
 from ortcore_providers import Claims, Graph, Node
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
@@ -66,9 +66,7 @@ class Assigner:
             if isinstance(last, OpenBackend):
                 self._offer(last, assignment, free)
             if free := assignment.free:
-                raise NotImplementedError(
-                    self._refusal(free, last if isinstance(last, str) else "")
-                )
+                raise NotImplemented(self._refusal(free, last if isinstance(last, str) else ""))
         return assignment
 
     def _assign(self, graph: Graph, depth: int) -> Assignment:

@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx.helper import make_node as node
 
-__all__ = ["node"]
+node = helper.make_node
 
 
 def tensor(name, shape=None, element_type=TensorProto.FLOAT):
