@@ -1,0 +1,160 @@
+"""The operators that onnx.reference gets wrong, or fails on where they are valid.
+
+Each takes the node and then its operands, and returns one result or a tuple.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortcore_providers._element_types import Array, ElementType
+from ortcore_providers._graph import Node
+from ortcore_providers._reference import conversions, pooling, recurrent, transposed_convolution
+
+
+def find_override(node: Node) -> Callable[..., Any] | None:
+    result = node.writes[0].element_type if node.writes else None
+    if node.operator in ("Cast", "CastLike"):
+        if result is ElementType.STRING:
+            return conversions.to_text
+        if result is ElementType.BOOL and node.reads[0].element_type is ElementType.STRING:
+            return lambda node, x, like=None: x.astype(np.float64) != 0
+    if node.operator == "QuantizeLinear" and "int" in str(result):
+        return conversions.quantize
+    return _OVERRIDES.get(node.operator)
+
+
+def unsupported(node: Node) -> str | None:
+    """Say why onnx.reference would accept a node, and then fail or ignore a part of it."""
+    if node.operator == "ImageDecoder" and importlib.util.find_spec("PIL") is None:
+        return "it needs Pillow: pip install pillow"
+    if node.operator == "ai.onnx.ml.TreeEnsemble" and node.attributes["post_transform"]:
+        return "onnx.reference ignores its post_transform"
+    return None
+
+
+def _optional_get_element(node: Node, optional: Any) -> Any:
+    if optional is None:
+        raise ValueError("the optional is empty")
+    return optional
+
+
+def _position(position: Array, length: int, last: int) -> int:
+    index = int(position.item())
+    if not -length <= index <= last:
+        raise IndexError(f"position {index} is out of range for a sequence of {length}")
+    return index + length if index < 0 else index
+
+
+def _sequence_insert(node: Node, items: list[Any], x: Array, position: Array | None = None) -> Any:
+    index = len(items) if position is None else _position(position, len(items), len(items))
+    return [*items[:index], x, *items[index:]]
+
+
+def _sequence_at(node: Node, items: list[Any], position: Array) -> Any:
+    return items[_position(position, len(items), len(items) - 1)]
+
+
+def _sequence_erase(node: Node, items: list[Any], position: Array | None = None) -> Any:
+    index = _position(np.array(-1) if position is None else position, len(items), len(items) - 1)
+    return items[:index] + items[index + 1 :]
+
+
+def _split_to_sequence(node: Node, x: Array, split: Array | None = None) -> Any:
+    axis = node.attributes["axis"]
+    size = x.shape[axis]
+    if split is None or split.ndim == 0:
+        step = 1 if split is None else int(split)
+        if step < 1:
+            raise ValueError(f"split is {step}, not a positive size")
+        sizes = [min(step, size - start) for start in range(0, size, step)]
+    else:
+        sizes = split.tolist()
+    if sum(sizes) != size or min(sizes, default=0) < 0:
+        raise ValueError(f"a size of {size} cannot be split as {sizes}")
+    parts = np.split(x, np.cumsum(sizes, dtype=np.int64), axis)[:-1]
+    keep = split is not None or node.attributes["keepdims"]
+    return parts if keep else [part.squeeze(axis) for part in parts]
+
+
+def _dropout(
+    node: Node, x: Array, ratio: Array | None = None, training: Array | None = None
+) -> Any:
+    rate = 0.5 if ratio is None else float(ratio.item())
+    if training is None or not training.item():
+        return x, np.ones(x.shape, np.bool_)
+    if not 0 <= rate < 1:
+        raise ValueError(f"the ratio is {rate}, outside [0, 1)")
+    seed = node.attributes.get("seed")
+    # The legacy generator, which ONNX's own test cases were drawn from.
+    mask = np.random.RandomState(seed and seed % 2**32).uniform(0, 1, x.shape) >= rate
+    return x * mask / (1 - rate), mask
+
+
+def _erf(x: Array) -> Any:
+    """In float64: onnx.reference rounds to float32, whatever the type."""
+    return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64))
+
+
+def _gelu(node: Node, x: Array) -> Any:
+    x = x.astype(np.float64)
+    if node.attributes["approximate"] == "tanh":
+        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return x / 2 * (1 + _erf(x / math.sqrt(2)))
+
+
+def _normalize_strings(node: Node, x: Array) -> Any:
+    if x.ndim not in (1, 2) or x.shape[:-1] not in ((), (1,)):
+        raise ValueError("the shape must be [C] or [1, C]")
+    fold = str if node.attributes["is_case_sensitive"] else str.lower
+    change = {"LOWER": str.lower, "UPPER": str.upper}.get(
+        node.attributes["case_change_action"], str
+    )
+    stopwords = set(map(fold, node.attributes.get("stopwords", ())))
+    words = [change(word) for word in x.flat if fold(word) not in stopwords] or [""]
+    return np.array(words, object).reshape(*x.shape[:-1], -1)
+
+
+def _normalize_rows(node: Node, x: Array) -> Any:
+    x = x.astype(np.float64)
+    if node.attributes["norm"] == "MAX":
+        norms = x.max(-1, keepdims=True)
+    else:
+        norms = np.linalg.norm(x, {"L1": 1, "L2": 2}[node.attributes["norm"]], -1, keepdims=True)
+    return x / np.where(norms == 0, 1, norms)
+
+
+def _scale(node: Node, x: Array) -> Any:
+    offset, scale = (np.array(node.attributes[name], np.float32) for name in ("offset", "scale"))
+    return (x - offset) * scale
+
+
+_OVERRIDES: dict[str, Callable[..., Any]] = {
+    "AveragePool": pooling.average_pool,
+    "ConvTranspose": transposed_convolution.run,
+    "Dropout": _dropout,
+    "Erf": lambda node, x: _erf(x),
+    "GRU": recurrent.run,
+    "Gelu": _gelu,
+    "Identity": lambda node, x: x,
+    "LSTM": recurrent.run,
+    "LpPool": pooling.lp_pool,
+    "MaxPool": pooling.max_pool,
+    "Optional": lambda node, x=None: x,
+    "OptionalGetElement": _optional_get_element,
+    "OptionalHasElement": lambda node, x=None: np.array(x is not None),
+    "RNN": recurrent.run,
+    "SequenceAt": _sequence_at,
+    "SequenceErase": _sequence_erase,
+    "SequenceInsert": _sequence_insert,
+    "Softsign": lambda node, x: x / (1 + np.abs(x)),
+    "SplitToSequence": _split_to_sequence,
+    "StringNormalizer": _normalize_strings,
+    "ai.onnx.ml.Normalizer": _normalize_rows,
+    "ai.onnx.ml.Scaler": _scale,
+}
