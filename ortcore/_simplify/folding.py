@@ -1,0 +1,187 @@
+"""Computes nodes whose inputs are all constant, within limits that no model can raise.
+
+Work is counted in bytes read and written, not in seconds, so that the same model always gives the
+same graph. A node that is over a limit, or that fails, is left to be run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortcore_providers import (
+    Array,
+    Constant,
+    Graph,
+    Node,
+    OrtError,
+    Tensor,
+    TensorType,
+    Value,
+    _host_ops,
+    to_onnx,
+)
+
+MAX_RESULT_BYTES = 1 << 20
+"""The largest result that is computed at once and kept."""
+WORK_BYTES = 64 << 20
+WORK_PER_WEIGHT_BYTE = 16
+"""All folding may move `WORK_BYTES`, and this many more for each byte of the model that it uses."""
+
+_WEIGHT_BYTES = 16 << 10  # A result of anything larger is computed only when it is read.
+_MAX_GROWTH = 4  # Of such a result over its inputs: a Cast from int8 to float32.
+_MAX_PASSES = 24  # The work of reading one, in units of its size. It also bounds the recursion.
+
+_VIEWS = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+_ELEMENTWISE = ("Abs", "Add", "Cast", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
+
+# What onnx.reference may fold: deterministic, and quick for the size of its inputs and outputs.
+# Quantisation is left out, because providers fuse it with what follows.
+_REFERENCE_OPERATORS = """Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd
+    BitwiseNot BitwiseOr BitwiseXor Cast CastLike Cosh CumSum DepthToSpace Elu Erf EyeLike
+    GatherElements GatherND Gelu Gemm HardSigmoid HardSwish IsInf LeakyRelu LogSoftmax
+    LpNormalization MatMul Mean OneHot PRelu Pad ReduceL1 ReduceL2 ReduceMean ReduceSumSquare Relu
+    ScatterElements ScatterND Sigmoid Sinh Softmax Softplus Softsign SpaceToDepth Tan"""
+_BY_REFERENCE = frozenset(_REFERENCE_OPERATORS.split())
+
+
+class Folder:
+    """Folds the nodes of one model."""
+
+    def __init__(self) -> None:
+        self._allowance = WORK_BYTES
+        self._costs: dict[Constant, int] = {}  # The work of reading each constant met so far.
+
+    def fold(self, node: Node) -> list[Value | None] | None:
+        """Return constants for a node's outputs, or None to keep the node."""
+        sources = [value.constant for value in node.reads if value.constant is not None]
+        if len(sources) < len(node.reads) or node.operator in ("Shape", "SequenceMap"):
+            return None
+        on_host = _host_ops.can_evaluate(node)
+        if not on_host and node.operator not in _BY_REFERENCE:
+            return None
+        for source in sources:
+            if source not in self._costs:
+                self._costs[source] = _footprint(source)
+                self._allowance += WORK_PER_WEIGHT_BYTE * _footprint(source)
+        cost = sum(self._costs[source] for source in sources)
+        largest = max(map(_footprint, sources), default=0)
+        try:
+            results = None
+            if on_host and largest > _WEIGHT_BYTES:
+                results = self._defer(node, cost, sum(map(_footprint, sources)))
+            if results is None and (on_host or largest <= MAX_RESULT_BYTES) and self._spend(cost):
+                results = self._compute(node, on_host)
+        except OrtError:
+            return None
+        if results is None:
+            return None
+        return [
+            value and Value(value.name, TensorType(result.element_type, result.shape), result)
+            for value, result in zip(node.outputs, results, strict=True)
+        ]
+
+    def _spend(self, nbytes: int) -> bool:
+        if nbytes > self._allowance:
+            return False
+        self._allowance -= nbytes
+        return True
+
+    def _compute(self, node: Node, on_host: bool) -> list[Constant] | None:
+        operands = _operands(node)
+        size = _host_ops.result_size(node, operands) if on_host else _inferred_size(node)
+        width = max(v.element_type.dtype.itemsize for v in node.writes if v.element_type)
+        if size is None or size * width > MAX_RESULT_BYTES or not self._spend(size * width):
+            return None
+        arrays = _host_ops.evaluate(node, operands) if on_host else _run_reference(node)
+        if arrays is None:
+            return None
+        # A view would keep the whole of its source in memory.
+        results = [Constant.from_numpy(array.copy()) for array in arrays]
+        self._costs.update({result: _footprint(result) for result in results})
+        return results
+
+    def _defer(self, node: Node, cost: int, source_bytes: int) -> list[Constant] | None:
+        """Return constants that are computed at each read, so that no weight is held twice."""
+        shapes, element_type = _result_shapes(node), node.writes[0].element_type
+        if shapes is None or element_type is None:
+            return None
+
+        def deferred(index: int) -> Constant:
+            def read() -> Tensor:
+                return Tensor.from_numpy(_host_ops.evaluate(node, _operands(node))[index])
+
+            return Constant(element_type, shapes[index], read)
+
+        results = [deferred(index) for index in range(len(shapes))]
+        total = sum(map(_footprint, results))
+        if not _WEIGHT_BYTES < total <= _MAX_GROWTH * source_bytes or cost > _MAX_PASSES * total:
+            return None
+        if not self._spend(cost * len(results) + total):
+            return None
+        self._costs.update({result: cost + _footprint(result) for result in results})
+        return results
+
+
+def _footprint(constant: Constant) -> int:
+    return constant.size * constant.element_type.dtype.itemsize
+
+
+def _operands(node: Node) -> list[Array | None]:
+    arrays = {value: value.constant.numpy() for value in node.reads if value.constant}
+    return [None if value is None else arrays[value] for value in node.inputs]
+
+
+def _result_shapes(node: Node) -> list[tuple[int, ...]] | None:
+    """Return the shapes of a node's results without reading a weight, if it is sure to succeed."""
+    constants = [None if value is None else value.constant for value in node.inputs]
+    shapes = [constant.shape for constant in constants if constant]
+    if node.op_type in _VIEWS:
+        # These make a view, and so cost nothing on a stand-in that has one element.
+        arguments = [None if c is None else c.numpy() for c in constants[1:]]
+        stand_in = np.broadcast_to(False, shapes[0])
+        return [view.shape for view in _host_ops.evaluate(node, [stand_in, *arguments])]
+    if node.op_type == "Concat" and -len(shapes[0]) <= node.attributes["axis"] < len(shapes[0]):
+        axis = node.attributes["axis"] % len(shapes[0])
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1:
+            length = sum(shape[axis] for shape in shapes)
+            return [(*shapes[0][:axis], length, *shapes[0][axis + 1 :])]
+    floating = (element_type := node.writes[0].element_type) and element_type.dtype.kind == "f"
+    if node.op_type in _ELEMENTWISE or (node.op_type == "Div" and floating):
+        try:
+            return [np.broadcast_shapes(*shapes)]
+        except ValueError:
+            return None
+    return None
+
+
+def _inferred_size(node: Node) -> int | None:
+    """Count a node's output elements by ONNX's inference, trusting no shape that a model gives."""
+    import onnx
+
+    result = node.writes[0].element_type
+    if len(node.outputs) != 1 or result is None:
+        return None
+    output = Value("", TensorType(result))
+    alone = Node(node.op_type, node.inputs, (output,), node.attributes)
+    try:
+        model = to_onnx(Graph((alone,), (), (output,)))
+        graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    except (onnx.shape_inference.InferenceError, RuntimeError, ValueError):
+        return None
+    tensor = graph.output[0].type.tensor_type
+    if not tensor.HasField("shape") or not all(d.HasField("dim_value") for d in tensor.shape.dim):
+        return None
+    # An empty result may still have been made from large intermediates.
+    return math.prod(max(1, abs(dimension.dim_value)) for dimension in tensor.shape.dim)
+
+
+def _run_reference(node: Node) -> Sequence[Array] | None:
+    from ortcore_providers._reference.interpreter import Interpreter, decline
+
+    if decline(node) is not None:
+        return None
+    tensors = {value: value.constant.read() for value in node.reads if value.constant}
+    return Interpreter(Graph((node,), (), node.writes), tensors.__getitem__).run([])

@@ -1,0 +1,154 @@
+"""One pass forwards that folds, inlines and merges nodes, and one backwards that drops the dead."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore._loading.model import Model
+from ortcore._simplify.folding import Folder
+from ortcore_providers import Constant, Graph, Node, Value
+from ortcore_providers._shape_analysis import ShapeAnalysis, static
+
+# Two of these with the same inputs are still two nodes: they draw random numbers, or a provider
+# fuses each with its own neighbour.
+_NEVER_MERGED = frozenset(
+    [
+        *("Bernoulli", "Dropout", "Multinomial"),
+        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+        *("QuantizeLinear", "DequantizeLinear"),
+    ]
+)
+_MAX_COMPARED_SIZE = 64  # Elements. Larger constants are equal only if they are the same one.
+
+
+def simplify(model: Model) -> Model:
+    """Return a model that gives the same results from the same inputs, in linear time."""
+    return dataclasses.replace(model, graph=_Simplifier(model.graph).simplify(model.graph))
+
+
+class _Simplifier:
+    def __init__(self, root: Graph) -> None:
+        self._replacements: dict[Value, Value] = {}
+        self._keys: dict[Constant, Hashable] = {}
+        self._folder = Folder()
+        # Only the inputs' sizes are checked at every run, so no others may be folded.
+        self._facts = ShapeAnalysis(trusted=set(root.inputs))
+
+    def simplify(self, graph: Graph) -> Graph:
+        kept: dict[Hashable, Node] = {}
+        outputs = self._add_graph(graph, kept)
+        nodes = _live_nodes(list(kept.values()), outputs)
+        return dataclasses.replace(graph, nodes=nodes, outputs=outputs)
+
+    def _add_graph(self, graph: Graph, kept: dict[Hashable, Node]) -> tuple[Value, ...]:
+        """Add what remains of a graph's nodes to `kept`, and return its outputs."""
+        for node in _live_nodes(graph.nodes, graph.outputs):
+            inputs = tuple(value and self._replacements.get(value, value) for value in node.inputs)
+            if inputs != node.inputs:
+                node = dataclasses.replace(node, inputs=inputs)
+            results = self._without(node, graph, kept)
+            if results is None:
+                node = self._with_simple_bodies(node)
+                results = kept.setdefault(self._key(node), node).outputs
+            for old, new in zip(node.outputs, results, strict=False):
+                if old is not None and new is not None:
+                    self._replacements[old] = new
+        return tuple(self._replacements.get(value, value) for value in graph.outputs)
+
+    def _without(
+        self, node: Node, graph: Graph, kept: dict[Hashable, Node]
+    ) -> Sequence[Value | None] | None:
+        """Return values that can stand for a node's outputs, if the node is not needed."""
+        if _passes_through(node, graph):
+            return node.inputs[:1]
+        if node.operator == "If" and (condition := _flag(node.inputs[0])) is not None:
+            branch = node.attributes["then_branch" if condition else "else_branch"]
+            return self._add_graph(branch, kept)
+        if (folded := self._folder.fold(node)) is not None:
+            return folded
+        self._facts.visit(node)
+        if len(node.outputs) == 1 and (known := self._known_integers(node.writes[0])):
+            return [known]
+        return None
+
+    def _known_integers(self, value: Value) -> Value | None:
+        """Return a constant for shape arithmetic whose result is the same in every run."""
+        integers = self._facts.integers(value)
+        if not integers or value.element_type is None:
+            return None
+        shape = static(self._facts.shape(value))
+        if shape is None:
+            return None
+        array = np.array(integers, value.element_type.dtype).reshape(shape)
+        return Value.from_numpy(value.name, array)
+
+    def _with_simple_bodies(self, node: Node) -> Node:
+        if not node.subgraphs:
+            return node
+        attributes = {
+            name: self.simplify(value) if isinstance(value, Graph) else value
+            for name, value in node.attributes.items()
+        }
+        return dataclasses.replace(node, attributes=attributes)
+
+    def _key(self, node: Node) -> Hashable:
+        """Return something that is equal for nodes that give the same results."""
+        if node.domain or node.subgraphs or node.op_type in _NEVER_MERGED:
+            return node
+        return (
+            node.op_type,
+            tuple(value and (self._content(value.constant) or value) for value in node.inputs),
+            tuple(value is None for value in node.outputs),
+            frozenset((name, self._content(value)) for name, value in node.attributes.items()),
+        )
+
+    def _content(self, item: Any) -> Any:
+        if isinstance(item, float):
+            return item.hex()  # 0.0 == -0.0, but they give different results.
+        if isinstance(item, tuple):
+            return tuple(map(self._content, item))
+        if not isinstance(item, Constant):
+            return item
+        if item.size > _MAX_COMPARED_SIZE or not item.element_type.bits:
+            return item
+        if item not in self._keys:
+            self._keys[item] = (item.element_type, item.shape, item.numpy().tobytes())
+        return self._keys[item]
+
+
+def _flag(value: Value | None) -> bool | None:
+    """Return the truth of a one-element constant."""
+    if value is None or value.constant is None or value.constant.size != 1:
+        return None
+    return bool(value.constant.numpy().item())
+
+
+def _passes_through(node: Node, graph: Graph) -> bool:
+    """Whether all that is used of a node is its first input, unchanged."""
+    match node.operator:
+        case "Identity":
+            return True
+        case "Cast" | "CastLike":
+            # To 8 bits, `saturate` may change an infinity even where the type stays.
+            element_type = node.writes[0].element_type
+            same = element_type is not None and element_type is node.reads[0].element_type
+            return same and not str(element_type).startswith("float8")
+        case "Dropout":
+            masks = (value for value in node.outputs[1:] if value is not None)
+            if any(graph.consumers(mask) or graph.is_output(mask) for mask in masks):
+                return False
+            return node.input(2) is None or _flag(node.input(2)) is False
+    return False
+
+
+def _live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
+    needed, live = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.writes):
+            needed.update(node.reads)
+            live.append(node)
+    return tuple(reversed(live))
