@@ -40,7 +40,7 @@ _ELEMENTWISE = ("Abs", "Add", "Cast", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
 # What onnx.reference may fold: deterministic, and quick for the size of its inputs and outputs.
 # Quantisation is left out, because providers fuse it with what follows.
 _REFERENCE_OPERATORS = """Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd
-    BitwiseNot BitwiseOr BitwiseXor Cast CastLike Cosh CumSum DepthToSpace Elu Erf EyeLike
+    BitwiseNot BitwiseOr BitwiseXor Cast Cosh CumSum DepthToSpace Elu Erf EyeLike
     GatherElements GatherND Gelu Gemm HardSigmoid HardSwish IsInf LeakyRelu LogSoftmax
     LpNormalization MatMul Mean OneHot PRelu Pad ReduceL1 ReduceL2 ReduceMean ReduceSumSquare Relu
     ScatterElements ScatterND Sigmoid Sinh Softmax Softplus Softsign SpaceToDepth Tan"""

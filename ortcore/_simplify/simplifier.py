@@ -6,12 +6,10 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ortcore._loading.model import Model
 from ortcore._simplify.folding import Folder
+from ortcore._simplify.sizes import SizeFolder
 from ortcore_providers import Constant, Graph, Node, Value
-from ortcore_providers._shape_analysis import ShapeAnalysis, static
 
 # Two of these with the same inputs are still two nodes: they draw random numbers, or a provider
 # fuses each with its own neighbour.
@@ -35,8 +33,7 @@ class _Simplifier:
         self._replacements: dict[Value, Value] = {}
         self._keys: dict[Constant, Hashable] = {}
         self._folder = Folder()
-        # Only the inputs' sizes are checked at every run, so no others may be folded.
-        self._facts = ShapeAnalysis(trusted=set(root.inputs))
+        self._sizes = SizeFolder(root.inputs)
 
     def simplify(self, graph: Graph) -> Graph:
         kept: dict[Hashable, Node] = {}
@@ -50,6 +47,8 @@ class _Simplifier:
             inputs = tuple(value and self._replacements.get(value, value) for value in node.inputs)
             if inputs != node.inputs:
                 node = dataclasses.replace(node, inputs=inputs)
+            if node.operator == "CastLike":
+                node = _as_cast(node)
             results = self._without(node, graph, kept)
             if results is None:
                 node = self._with_simple_bodies(node)
@@ -68,23 +67,7 @@ class _Simplifier:
         if node.operator == "If" and (condition := _flag(node.inputs[0])) is not None:
             branch = node.attributes["then_branch" if condition else "else_branch"]
             return self._add_graph(branch, kept)
-        if (folded := self._folder.fold(node)) is not None:
-            return folded
-        self._facts.visit(node)
-        if len(node.outputs) == 1 and (known := self._known_integers(node.writes[0])):
-            return [known]
-        return None
-
-    def _known_integers(self, value: Value) -> Value | None:
-        """Return a constant for shape arithmetic whose result is the same in every run."""
-        integers = self._facts.integers(value)
-        if not integers or value.element_type is None:
-            return None
-        shape = static(self._facts.shape(value))
-        if shape is None:
-            return None
-        array = np.array(integers, value.element_type.dtype).reshape(shape)
-        return Value.from_numpy(value.name, array)
+        return self._folder.fold(node) or self._sizes.fold(node)
 
     def _with_simple_bodies(self, node: Node) -> Node:
         if not node.subgraphs:
@@ -120,6 +103,12 @@ class _Simplifier:
         return self._keys[item]
 
 
+def _as_cast(node: Node) -> Node:
+    """CastLike needs only the type of its second input, and so need not wait for its value."""
+    attributes = {**node.attributes, "to": int(node.writes[0].element_type or 0)}
+    return dataclasses.replace(node, op_type="Cast", inputs=node.inputs[:1], attributes=attributes)
+
+
 def _flag(value: Value | None) -> bool | None:
     """Return the truth of a one-element constant."""
     if value is None or value.constant is None or value.constant.size != 1:
@@ -132,7 +121,7 @@ def _passes_through(node: Node, graph: Graph) -> bool:
     match node.operator:
         case "Identity":
             return True
-        case "Cast" | "CastLike":
+        case "Cast":
             # To 8 bits, `saturate` may change an infinity even where the type stays.
             element_type = node.writes[0].element_type
             same = element_type is not None and element_type is node.reads[0].element_type

@@ -293,6 +293,12 @@ def _apply(ufunc: np.ufunc, node: Node, *operands: Array) -> Any:
     return ufunc(*operands) if ufunc.nin == 1 else functools.reduce(ufunc, operands)
 
 
+def _in_float64(ufunc: np.ufunc, node: Node, x: Array) -> Any:
+    """Round once, so that the result does not depend on which of NumPy's kernels this CPU gets."""
+    return ufunc(x, dtype=np.float64).astype(x.dtype)
+
+
+_TRANSCENDENTALS = {"Cos": np.cos, "Exp": np.exp, "Log": np.log, "Sin": np.sin, "Tanh": np.tanh}
 _REDUCTIONS: dict[str, np.ufunc] = {
     "ReduceMax": np.maximum,
     "ReduceMin": np.minimum,
@@ -328,3 +334,4 @@ _ELEMENTWISE: dict[str, np.ufunc] = {
 _BROADCASTS = {*_ELEMENTWISE, "Div", "Mod", "Pow", "Where"}
 _COMPUTES.update({name: functools.partial(_reduce, f) for name, f in _REDUCTIONS.items()})
 _COMPUTES.update({name: functools.partial(_apply, f) for name, f in _ELEMENTWISE.items()})
+_COMPUTES.update({name: functools.partial(_in_float64, f) for name, f in _TRANSCENDENTALS.items()})

@@ -11,17 +11,16 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from ortcore_providers import _host_ops
-from ortcore_providers._element_types import Array, ElementType
+from ortcore_providers._element_types import ElementType
 from ortcore_providers._graph import Node, Value
 
 Size: TypeAlias = int | frozenset[int]
 """A number, or the broadcast of a set of unknown sizes. Equal ones are equal in every run."""
 Sizes: TypeAlias = tuple[Size, ...]
 _Partial: TypeAlias = Sequence[Size | None]
+_Contents: TypeAlias = tuple[Size | None, ...]
 
+_INTEGERS = (ElementType.INT64, ElementType.INT32)
 _MAX_RANK = 64  # NumPy's own limit, and so the length of the longest shape.
 _MAX_SYMBOLS = 8  # In one size. It keeps a long chain of broadcasts linear.
 
@@ -36,19 +35,33 @@ class ShapeAnalysis:
     def __init__(self, trusted: Container[Value] | None = None) -> None:
         self._trusted = trusted
         self._shapes: dict[Value, Sizes | None] = {}
-        self._contents: dict[Value, Array] = {}
+        self._contents: dict[Value | None, _Contents] = {}
         self._symbols = itertools.count()
 
     def shape(self, value: Value | None) -> Sizes | None:
         """Return a tensor's sizes, or None if its rank is unknown."""
-        if value is not None and value not in self._shapes:
+        if value is None:
+            return None
+        if value.constant is not None:
+            return value.constant.shape
+        if value not in self._shapes:
             self._record(value, None)
-        return None if value is None else self._shapes[value]
+        return self._shapes[value]
 
-    def contents(self, value: Value | None) -> tuple[Size | None, ...] | None:
+    def contents(self, value: Value | None) -> _Contents | None:
         """Return the elements of a short list of integers, with None for those unknown."""
-        array = self._array(value)
-        return None if array is None else tuple(array.ravel().tolist())
+        if value in self._contents:
+            return self._contents[value]
+        if value is None or value.element_type not in _INTEGERS:
+            return None
+        shape = self.shape(value)
+        length = None if shape is None or len(shape) > 1 else shape[0] if shape else 1
+        if not isinstance(length, int) or not 0 <= length <= _MAX_RANK:
+            return None
+        if value.constant is None:
+            return (None,) * length
+        self._contents[value] = tuple(value.constant.numpy().ravel().tolist())
+        return self._contents[value]
 
     def integers(self, value: Value | None) -> tuple[int, ...] | None:
         """Return the elements of a short list of integers, if all are known."""
@@ -56,78 +69,81 @@ class ShapeAnalysis:
 
     def visit(self, node: Node) -> None:
         """Learn what can be known of a node's outputs."""
-        shapes: Sequence[_Partial | None] = ()
+        if not node.writes or (rule := _RULES.get(node.operator)) is None:
+            return
+        first = node.writes[0]
         try:
-            if rule := _RULES.get(node.operator):
-                found = rule(self, node)
-                shapes = found if node.op_type == "Split" else [found]
-            self._follow_contents(node)
+            if node.op_type == "Split":
+                for value, shape in zip(node.outputs, rule(self, node), strict=False):
+                    if value is not None:
+                        self._record(value, shape)
+                return
+            self._record(first, shape := rule(self, node))
+            if shape is not None and len(shape) <= 1 and first.element_type in _INTEGERS:
+                contents = self._follow(node)
+                if contents is not None and len(contents) <= _MAX_RANK:
+                    self._contents[first] = contents
         except (_Unknown, ValueError, LookupError, ZeroDivisionError):
             pass  # A node that makes no sense is reported when it runs.
-        for value, shape in itertools.zip_longest(node.outputs, shapes):
-            if value is not None:
-                self._record(value, shape)
 
     def _record(self, value: Value, found: _Partial | None) -> None:
-        hint = value.shape if value.constant is None else value.constant.shape
+        hint = value.shape
         if found is None and hint is not None:
             found = [None] * len(hint)
         if found is None or len(found) > _MAX_RANK:
             self._shapes[value] = None
             return
-        trusted = self._trusted is None or value in self._trusted or value.constant is not None
-        if trusted and hint is not None and len(hint) == len(found):
-            pairs = zip(found, hint, strict=True)
-            found = [h if isinstance(h, int) and not isinstance(f, int) else f for f, h in pairs]
-        self._shapes[value] = tuple(
-            frozenset([next(self._symbols)]) if size is None else size for size in found
-        )
+        trusted = self._trusted is None or value in self._trusted
+        if not trusted or hint is None or len(hint) != len(found):
+            hint = (None,) * len(found)
+        sizes = []
+        for size, hinted in zip(found, hint, strict=True):
+            if isinstance(hinted, int) and not isinstance(size, int):
+                size = hinted
+            sizes.append(frozenset([next(self._symbols)]) if size is None else size)
+        self._shapes[value] = tuple(sizes)
 
-    def _array(self, value: Value | None) -> Array | None:
-        if value is None or value.element_type not in (ElementType.INT64, ElementType.INT32):
+    def _follow(self, node: Node) -> _Contents | None:
+        """Return the elements of a node's output, which is a scalar or a list of integers."""
+        if node.op_type == "Shape":
+            return _shape_part(self, node)
+        if (x := self.contents(node.input(0))) is None:
             return None
-        if value not in self._contents:
-            shape = static(self.shape(value))
-            if shape is None or len(shape) > 1 or not 0 <= math.prod(shape) <= _MAX_RANK:
-                return None
-            if value.constant is None:
-                return np.full(shape, None)
-            self._contents[value] = value.constant.numpy().astype(object)
-        return self._contents[value]
-
-    def _follow_contents(self, node: Node) -> None:
-        if node.operator == "Shape":
-            sizes = _known(self.shape(node.input(0)))
-            part = sizes[node.attributes.get("start") : node.attributes.get("end")]
-            self._contents[node.writes[0]] = np.array(part, object)
-        elif node.operator in ("Concat", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"):
-            data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-            operands: list[Array | None] = [_known(self._array(value)) for value in data]
-            for value in node.inputs[len(data) :]:
-                if value is not None:
-                    _known(self.integers(value))
-                array = self._array(value)
-                operands.append(None if array is None else array.astype(np.int64))
-            (result,) = _host_ops.evaluate(node, operands)
-            if result.ndim <= 1 and result.size <= _MAX_RANK:
-                self._contents[node.writes[0]] = result
+        match node.op_type:
+            case "Identity" | "Reshape" | "Squeeze" | "Unsqueeze":
+                return x
+            case "Concat":
+                return tuple(item for value in node.inputs for item in _known(self.contents(value)))
+            case "Gather":
+                return tuple(x[index] for index in _known(self.integers(node.input(1))))
+            case "Slice":
+                (start,), (end,) = (_known(self.integers(node.input(i))) for i in (1, 2))
+                (step,) = _known(self.integers(node.input(4))) if node.input(4) else (1,)
+                return x[max(start, -len(x)) : end : step]
+        return None
 
 
 def static(sizes: _Partial | None) -> tuple[int, ...] | None:
     """Return sizes if all are numbers."""
-    numbers = tuple(size for size in sizes or () if isinstance(size, int))
-    return numbers if sizes is not None and len(numbers) == len(sizes) else None
+    numbers = [size for size in sizes or () if isinstance(size, int)]
+    return tuple(numbers) if sizes is not None and len(numbers) == len(sizes) else None
 
 
 def broadcast(*shapes: _Partial) -> list[Size | None]:
     """Return the shape that these broadcast to."""
-    result: list[Size | None] = []
-    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        numbers = [size for size in column if isinstance(size, int) and size != 1]
-        symbols = frozenset().union(*(size for size in column if isinstance(size, frozenset)))
-        unknown = None in column or len(symbols) > _MAX_SYMBOLS
-        result.append(numbers[0] if numbers else None if unknown else symbols or 1)
-    return result[::-1]
+    result: list[Size | None] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, -len(shape)):
+            known = result[axis]
+            if size == 1 or size == known or (isinstance(known, int) and known != 1):
+                continue
+            if known == 1 or isinstance(size, int):
+                result[axis] = size
+            elif isinstance(known, frozenset) and size and len(known | size) <= _MAX_SYMBOLS:
+                result[axis] = known | size
+            else:
+                result[axis] = None
+    return result
 
 
 class _Unknown(Exception):
@@ -142,6 +158,10 @@ def _known(fact: Any) -> Any:
 
 def _operand(facts: ShapeAnalysis, node: Node, index: int = 0) -> list[Any]:
     return list(_known(facts.shape(node.input(index))))
+
+
+def _shape_part(facts: ShapeAnalysis, node: Node) -> Sizes:
+    return tuple(_operand(facts, node)[node.attributes.get("start") : node.attributes.get("end")])
 
 
 def _broadcast(facts: ShapeAnalysis, node: Node) -> _Partial:
@@ -285,9 +305,7 @@ _RULES: dict[str, Callable[[ShapeAnalysis, Node], Any]] = {
     "MatMulInteger": _matmul,
     "Range": lambda facts, node: [None],
     "Reshape": _reshape,
-    "Shape": lambda facts, node: [
-        len(_operand(facts, node)[node.attributes.get("start") : node.attributes.get("end")])
-    ],
+    "Shape": lambda facts, node: [len(_shape_part(facts, node))],
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,

@@ -39,6 +39,10 @@ def test_constants_fold_on_the_host_and_in_the_reference():
     assert simplified(body, w=normal(2, 4)).nodes[0].inputs[1].shape == (4, 4)
 
 
+def test_a_constant_cast_like_a_variable_folds():
+    assert remaining("k = CastLike(two, x) e = Exp(k) y = Mul(x, e)", two=2) == {"Mul": 1}
+
+
 def test_dead_duplicate_and_idle_nodes_go():
     body = """dead = Exp(x) i = Identity(x) d = Dropout(i) f = Cast<to = 1>(d)
         a = Add(f, one) b = Add(x, also_one) y = Mul(a, b)"""

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -128,6 +130,12 @@ def test_results_are_those_of_onnxruntime(op_type, arrays, outputs, attributes):
 def test_bad_operands_are_refused_by_name(op_type, arrays, outputs, attributes):
     with pytest.raises(InvalidArgument, match=f"{op_type} node 'it' failed on inputs of shape"):
         evaluate(view_of(op_type, arrays, outputs, attributes), arrays)
+
+
+def test_a_transcendental_is_the_nearest_float():
+    x = ramp(50) / 7
+    (y,) = evaluate(view_of("Sin", [x], 1, {}), [x])
+    np.testing.assert_array_equal(y, np.float32([math.sin(v) for v in x.tolist()]), strict=True)
 
 
 def test_a_huge_result_is_sized_without_being_made():

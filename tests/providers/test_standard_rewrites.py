@@ -144,6 +144,13 @@ def test_layer_norm_takes_only_weights_of_its_own_shape(changes, rest):
     assert on_x(f"{NORM} {AFFINE}", **changes) == {"LayerNormalization": 1} | rest
 
 
+@pytest.mark.parametrize(("shifted", "fused"), [("m", True), ("other", False)])
+def test_tensorflows_layer_norm_is_one_node(shifted, fused):
+    body = f"""{CENTRE} {VARIANCE} s = Sqrt(e) r = Reciprocal(s) f = Mul(r, w) u = Mul(x, f)
+        other = ReduceMax(x, last) o = Mul({shifted}, f) h = Sub(b, o) y = Add(u, h)"""
+    assert (on_x(body) == {"LayerNormalization": 1}) == fused
+
+
 def test_a_second_scale_is_not_taken_for_the_first():
     assert on_x(f"{NORM} u = Mul(n, w) y = Mul(u, b)") == {"LayerNormalization": 1, "Mul": 1}
 

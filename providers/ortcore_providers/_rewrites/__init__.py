@@ -9,6 +9,7 @@ STANDARD_REWRITES = (
     layout.unfold_batched_transpose,
     layout.simplify_reshape,
     normalization.fuse_normalization,
+    normalization.fuse_tensorflow_layer_norm,
     normalization.absorb_scale_or_bias,
     activation.fuse_gated_activation,
     attention.fuse_attention,

@@ -10,6 +10,8 @@ import math
 from collections import defaultdict
 from typing import TypeAlias
 
+import numpy as np
+
 from ortcore_providers._contract import Declined
 from ortcore_providers._element_types import ElementType
 from ortcore_providers._graph import Node, Value
@@ -51,7 +53,12 @@ def fuse_gated_activation(node: Node, context: RewriteContext) -> Replacement:
             continue
         if gate.op_type == "Sigmoid":
             if whole == {(1, 1): 1.0} and argument.keys() == {(1, 0)}:
-                return Node("Swish", (x,), node.outputs, {"alpha": argument[1, 0]})
+                alpha = argument[1, 0]
+                if abs(alpha) > 1e30 or not math.isclose(
+                    np.float32(alpha), alpha, rel_tol=tolerance
+                ):
+                    return Declined("Swish's alpha is a float32, which cannot hold the factor")
+                return Node("Swish", (x,), node.outputs, {"alpha": alpha})
             continue
         # Both gates are odd, and a spelling through erfc negates the argument.
         sign = math.copysign(1, argument.get((1, 0), 1))

@@ -35,11 +35,52 @@ def fuse_normalization(node: Node, context: RewriteContext) -> Replacement:
     else:
         return None
     mean, epsilon = found
-    x, op_type, count = d, "RMSNormalization", _trailing_axes(mean, context)
+    count = _trailing_axes(mean, context)
     if count is None:
         return Declined("the mean is not over the last axes, kept")
-    if (source := _centred(d, count, context)) is not None:
-        x, op_type = source, "LayerNormalization"
+    if context.readers(d) == 2 and (centring := _centring(d, count, context)):
+        x, centre = centring
+        if context.readers(centre) == 1:
+            return _plain("LayerNormalization", x, node.writes[0], count, epsilon, context)
+    return _plain("RMSNormalization", d, node.writes[0], count, epsilon, context)
+
+
+@rewrite("Add")
+def fuse_tensorflow_layer_norm(node: Node, context: RewriteContext) -> Replacement:
+    """x * k + (b - Mean(x) * k), where k = w / Sqrt(variance + e) -> LayerNormalization(x) * w + b.
+
+    `absorb_scale_or_bias` then takes in w and b.
+    """
+    for scaled, shift in _orders(node):
+        product = context.private_producer(scaled, "Mul")
+        difference = context.private_producer(shift, "Sub")
+        offset = difference and context.private_producer(difference.inputs[1], "Mul")
+        if product is None or difference is None or offset is None:
+            continue
+        for x, k in _orders(product):
+            centre = next((other for other, own in _orders(offset) if own is k), None)
+            factor = context.producer(k, "Mul") if context.readers(k) == 2 else None
+            for inverse, w in _orders(factor) if factor and context.readers(centre) == 2 else ():
+                found = _mean_square(_under_inverse_root(inverse, context), None, context)
+                count = found and _trailing_axes(found[0], context)
+                square = found and context.producer(found[0].inputs[0])
+                if not found or not count or not square or context.readers(square.reads[0]) != 1:
+                    continue
+                if _centring(square.reads[0], count, context) != (x, centre):
+                    continue
+                unit, weighted = context.new_value(x), context.new_value(x)
+                norm = _plain("LayerNormalization", x, unit, count, found[1], context)
+                if isinstance(norm, Declined):
+                    return norm
+                bias = Node("Add", (weighted, difference.inputs[0]), node.outputs)
+                return [norm, Node("Mul", (unit, w), (weighted,)), bias]
+    return None
+
+
+def _plain(
+    op_type: str, x: Value, y: Value, count: int, epsilon: float, context: RewriteContext
+) -> Node | Declined:
+    """Make a normalisation of the last `count` axes, with a scale of ones."""
     shape = static((context.shape(x) or (None,))[-count:])
     if shape is None or not 0 < math.prod(shape) <= _MAX_ONES:
         return Declined("the normalised axes have no known, moderate size")
@@ -47,7 +88,7 @@ def fuse_normalization(node: Node, context: RewriteContext) -> Replacement:
         return Declined(f"the element type is {x.element_type}")
     ones = context.new_constant(f"{x.name}.ones", np.ones(shape, x.element_type.dtype))
     attributes = {"axis": -count, "epsilon": epsilon, "stash_type": 1}
-    return Node(op_type, (x, ones), node.outputs, attributes)
+    return Node(op_type, (x, ones), (y,), attributes)
 
 
 @rewrite("Mul", "Add")
@@ -117,17 +158,18 @@ def _exponent(power: Node, context: RewriteContext) -> float | None:
 
 
 def _mean_square(
-    value: Value | None, d: Value, context: RewriteContext
+    value: Value | None, d: Value | None, context: RewriteContext
 ) -> tuple[Node, float] | None:
-    """Return the ReduceMean and e, from Mean(d * d) + e."""
+    """Return the ReduceMean and e, from Mean(d * d) + e. If `d` is None, any value will do."""
     add = context.private_producer(value, "Add")
     for variance, addend in _orders(add) if add else ():
         mean = context.private_producer(variance, "ReduceMean")
         square = mean and context.private_producer(mean.inputs[0], "Pow", "Mul")
-        epsilon = context.scalar(addend, d)
-        if mean is None or square is None or epsilon is None or square.inputs[0] is not d:
+        if mean is None or square is None or d not in (None, square.inputs[0]):
             continue
-        if square.inputs[1] is d if square.op_type == "Mul" else _exponent(square, context) == 2:
+        base, other = square.inputs
+        squares = other is base if square.op_type == "Mul" else _exponent(square, context) == 2
+        if squares and (epsilon := context.scalar(addend, base)) is not None:
             return mean, epsilon
     return None
 
@@ -141,10 +183,11 @@ def _trailing_axes(mean: Node, context: RewriteContext) -> int | None:
     return len(axes) if from_end == list(range(-len(axes), 0)) else None
 
 
-def _centred(d: Value, count: int, context: RewriteContext) -> Value | None:
-    """Return x, from d = x - Mean(x), if only the square and the quotient read d."""
+def _centring(d: Value, count: int, context: RewriteContext) -> tuple[Value, Value] | None:
+    """Return x and its mean, from d = x - Mean(x)."""
     difference = context.producer(d, "Sub")
-    if difference is None or context.readers(d) != 2:
-        return None
-    x, mean = difference.inputs[0], context.private_producer(difference.inputs[1], "ReduceMean")
-    return x if mean and mean.inputs[0] is x and _trailing_axes(mean, context) == count else None
+    for x, centre in _orders(difference) if difference else ():
+        mean = context.producer(centre, "ReduceMean")
+        if mean and mean.inputs[0] is x and _trailing_axes(mean, context) == count:
+            return x, centre
+    return None
