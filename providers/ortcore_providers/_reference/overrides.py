@@ -14,7 +14,13 @@ import numpy as np
 
 from ortcore_providers._element_types import Array, ElementType
 from ortcore_providers._graph import Node
-from ortcore_providers._reference import conversions, pooling, recurrent, transposed_convolution
+from ortcore_providers._reference import (
+    conversions,
+    cubic_sampling,
+    pooling,
+    recurrent,
+    transposed_convolution,
+)
 
 
 def find_override(node: Node) -> Callable[..., Any] | None:
@@ -26,6 +32,9 @@ def find_override(node: Node) -> Callable[..., Any] | None:
             return lambda node, x, like=None: x.astype(np.float64) != 0
     if node.operator == "QuantizeLinear" and "int" in str(result):
         return conversions.quantize
+    sampling = node.attributes.get("mode"), node.attributes.get("padding_mode")
+    if node.operator == "GridSample" and sampling == ("cubic", "border"):
+        return cubic_sampling.run
     return _OVERRIDES.get(node.operator)
 
 

@@ -169,3 +169,9 @@ ML = {"domain": "ai.onnx.ml"}
 )
 def test_conversions_and_small_operators(op_type, inputs, attributes):
     check_operator(op_type, *inputs, **attributes)
+
+
+@pytest.mark.parametrize("align_corners", [0, 1])
+def test_cubic_sampling_beyond_the_border(align_corners):
+    settings = {"mode": "cubic", "padding_mode": "border", "align_corners": align_corners}
+    check_operator("GridSample", normal(2, 3, 5, 6), normal(2, 4, 3, 2), **settings)
