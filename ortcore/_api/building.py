@@ -22,6 +22,7 @@ from ortcore._execution.executor import Executor
 from ortcore._loading import LoadOptions, Model, ModelMetadata, load_model
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
+from ortcore._simplify import simplify
 from ortcore.errors import Unavailable
 from ortcore_providers import TypeRule
 
@@ -50,7 +51,7 @@ def build(recipe: Recipe, registry: Registry) -> Built:
     )
     loaded = load_model(recipe.source, _load_options(recipe, registry))
     try:
-        model = loaded
+        model = simplify(loaded) if level else loaded
         preparation = Preparation(
             registry, _describe(recipe.source, model), pool_host=options.enable_cpu_mem_arena
         )
