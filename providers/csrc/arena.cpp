@@ -203,9 +203,11 @@ void Arena::close_stream(StreamTag stream) {
 
 size_t Arena::next_block_nbytes(size_t rounded) const {
   if (!splits_ || config_.exact) return rounded;
-  const size_t wanted =
-      std::min({std::max(growth_nbytes_, std::bit_ceil(rounded)), config_.max_growth_nbytes,
-                allocator_->max_nbytes, config_.limit - std::min(config_.limit, reserved_)});
+  // A block serves one lifetime, so one that took all the room under a limit would starve the
+  // other.
+  const size_t spare = (config_.limit - std::min(config_.limit, reserved_)) / 4;
+  const size_t wanted = std::min({std::max(growth_nbytes_, std::bit_ceil(rounded)),
+                                  config_.max_growth_nbytes, allocator_->max_nbytes, spare});
   return std::max(rounded, wanted / allocator_->alignment * allocator_->alignment);
 }
 

@@ -162,3 +162,9 @@ def test_threads_get_buffers_of_their_own():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(fill_and_check, range(16)))
+
+
+def test_small_workspace_leaves_room_under_a_limit_for_lasting_buffers():
+    limited = Arena(HostAllocator(), ArenaConfig(limit=1 << 16), Statistics())
+    workspace, lasting = limited.allocate(8), limited.allocate(1 << 15, True)
+    assert not workspace.overlaps(lasting)
