@@ -31,7 +31,7 @@ class SimulatedBackend(KernelBackend):
         allowed = options.operator_names
         self._excluded = set() if allowed is None else set(KERNELS.operators) - allowed
         if options.memory_limit is not None:
-            self.arena = ArenaConfig(limit=options.memory_limit)
+            self.arena = ArenaConfig(limit=options.memory_limit, exact=True)
 
     def decline(self, node: Node) -> str | None:
         if node.operator in self._excluded:
