@@ -95,3 +95,20 @@ def test_bad_operands_are_refused(operator, operands, attributes, message):
 def test_asking_for_a_rule_that_is_not_there_gives_the_remedy():
     with pytest.raises(InvalidArgument, match=r"'acme\.Magic'.*rule="):
         shape_rule("acme.Magic")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "size", "before", "after"),
+    [
+        ({}, 7, 0, 0),
+        ({"pads": (1, 2), "output_padding": (1,)}, 5, 1, 2),
+        ({"auto_pad": "SAME_UPPER"}, 6, 0, 1),
+        ({"output_shape": (4,)}, 4, 2, 1),
+    ],
+)
+def test_a_transposed_window_has_its_padding_resolved(attributes, size, before, after):
+    found, window = apply(
+        "ConvTranspose", (1, 4, 3), (4, 5, 3), strides=(2,), group=2, **attributes
+    )
+    assert found == [(1, 10, size)]
+    assert (window.before, window.after) == ((before,), (after,))
