@@ -56,7 +56,7 @@ def _if(builder: Builder, node: Node, attributes: dict[str, Any], count: int) ->
 def _loop(builder: Builder, node: Node, attributes: dict[str, Any], count: int) -> list[ValueType]:
     _expect(node, "trip count", node.input(0), ElementType.INT64)
     _expect(node, "condition", node.input(1), ElementType.BOOL)
-    before = [TensorType(ElementType.INT64, ()), TensorType(ElementType.BOOL)]
+    before = [TensorType(ElementType.INT64, ()), TensorType(ElementType.BOOL, ())]
     body, state = _iterate(builder, node, attributes["body"], before, _types(node)[2:], [], 1)
     attributes["body"] = body
     _expect_count(node, "outputs in its body", len(body.outputs), 1 + count)

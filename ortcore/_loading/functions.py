@@ -13,8 +13,6 @@ from ortcore._loading.parsing import Parser, canonical_domain
 from ortcore._loading.records import Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
 
-_ENTRIES_PER_NODE = 64  # This many inputs, outputs or list entries cost about what a node does.
-
 
 class Functions:
     """Parses each function when it is first called, so that an unused one cannot fail a load."""
@@ -47,7 +45,7 @@ class Functions:
         """Count the nodes after inlining, and the uses of graphs that a caller passes in."""
         if depth > limits.MAX_NESTING:
             raise too_deep()
-        nodes, uses = len(graph.initializers) + len(graph.inputs) // _ENTRIES_PER_NODE, 0
+        nodes, uses = len(graph.initializers) + len(graph.inputs) // limits.ENTRIES_PER_NODE, 0
         for node in graph.nodes:
             function = self.called_by(node)
             inlined, repeats = self._function_size(function, depth) if function else (0, 1)
@@ -59,9 +57,7 @@ class Functions:
                     uses += repeats * inner_uses
                 elif isinstance(value, Reference) and kind in (0, AttributeProto.GRAPH):
                     uses += repeats
-                elif isinstance(value, tuple) and depth:
-                    entries += len(value)
-            nodes += 1 + inlined + entries // _ENTRIES_PER_NODE
+            nodes += 1 + inlined + entries // limits.ENTRIES_PER_NODE
         return nodes, uses
 
     def _function_size(self, function: Function, depth: int) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 
 from ortcore._loading import hints, limits
+from ortcore._loading.corrections import CORRECTIONS
 from ortcore._loading.facts import Facts, Sizes, Symbol
 from ortcore._loading.operators import NEWEST, Operator
 from ortcore._loading.protos import add_attributes, type_from, type_to_proto
@@ -72,6 +73,8 @@ class Inference:
                 types = self._answers[key] = types if exact else [_doubt(node, t) for t in types]
         by_name = {name: symbol for symbol, name in symbols.items()}
         inferred = [(entry, _sizes(entry, by_name)) for entry in types]
+        if correct := CORRECTIONS.get(node.operator):
+            inferred = [(t, sizes and correct(node, self.facts, sizes)) for t, sizes in inferred]
         if rule := SHAPE_RULES.get(node.operator):
             inferred[0] = types[0], merge(inferred[0][1], rule(node, self.facts))
         return inferred

@@ -2,6 +2,8 @@
 
 MAX_NODES = 500_000
 """In the whole model, with every call of a local function replaced by its body."""
+ENTRIES_PER_NODE = 64
+"""In a function, this many inputs, outputs or entries of an attribute count as one more node."""
 MAX_NESTING = 30
 """Of subgraphs and function calls together."""
 MAX_FIELDS = 8 * MAX_NODES

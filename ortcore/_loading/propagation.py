@@ -77,8 +77,7 @@ def _concat(node: Node, facts: Facts) -> Elements | None:
 
 
 def _constant_of_shape(node: Node, facts: Facts) -> Elements | None:
-    fill = node.attributes["value"]
-    return (fill.numpy().item(),) * (short_length(node.writes[0]) or 0)
+    return (node.attributes["value"].numpy().item(),) * (short_length(node.writes[0]) or 0)
 
 
 def _elementwise(combine: Callable[..., Size | None]) -> Callable[[Node, Facts], Elements | None]:

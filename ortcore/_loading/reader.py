@@ -67,9 +67,7 @@ class Reader:
         """Add the nodes of a graph whose inputs are in `scope`, and return its outputs."""
         if self._depth > limits.MAX_NESTING:
             raise too_deep()
-        self._nodes += len(graph.nodes)
-        if self._nodes > limits.MAX_NODES:
-            raise InvalidGraph(f"The model expands past the limit of {limits.MAX_NODES:,} nodes.")
+        self._count(len(graph.nodes))
         for name, constant in graph.initializers.items():
             if name not in scope.values:
                 scope.values[name] = constant_value(self._name(name, scope), constant)
@@ -108,6 +106,9 @@ class Reader:
         inputs = [scope.find(name, node) if name else None for name in node.inputs]
         outputs = [name and self._name(name, scope) for name in node.outputs]
         attributes = _resolve(node.attributes, scope)
+        if scope.prefix:
+            entries = sum(len(v) for _, v in attributes.values() if isinstance(v, tuple))
+            self._count(entries // limits.ENTRIES_PER_NODE)
         name = self._node_names.unique(_prefixed(node.name or node.op_type, scope))
         if function := self._functions.called_by(node):
             if len(inputs) > len(function.body.inputs) or len(outputs) > len(function.body.outputs):
@@ -143,6 +144,11 @@ class Reader:
         names = self._value_names, self._node_names
         draft = Draft(node.op_type, node.domain, name, inputs, outputs, values, builder, *names)
         return normalise(draft, operator.version)
+
+    def _count(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > limits.MAX_NODES:
+            raise InvalidGraph(f"The model expands past the limit of {limits.MAX_NODES:,} nodes.")
 
     def _name(self, name: str, scope: Scope) -> str:
         return scope.reserved.get(name) or self._value_names.unique(_prefixed(name, scope))

@@ -12,22 +12,23 @@ from ortcore_providers import TensorType, Value
 
 @adapter("Loop")
 def scalar_counters(node: Draft) -> None:
-    """Some exporters' bodies take the iteration number and condition as vectors of one element."""
+    """The iteration number and condition are scalars, where some exporters have vectors of one."""
     body: Body = node.attributes["body"]
-    vectors = [
-        index
-        for index, declared in enumerate(body.declared[:2])
-        if isinstance(declared, TensorType) and len(declared.shape or ()) == 1
-    ]
 
     def fill(builder: Builder, inputs: Sequence[Value]) -> Sequence[Value]:
         inner, values = replace(node, builder=builder), list(inputs)
-        for index in vectors:
-            values[index] = inner.add("Reshape", values[index], inner.constant([1]))
-        return body.fill(builder, values)
+        for index, declared in enumerate(body.declared[:2]):
+            if isinstance(declared, TensorType) and len(declared.shape or ()) == 1:
+                values[index] = inner.add("Reshape", values[index], inner.constant([1]))
+        outputs = body.fill(builder, values)
+        return [_scalar(inner, condition) for condition in outputs[:1]] + list(outputs[1:])
 
-    if vectors:
-        node.attributes["body"] = replace(body, fill=fill)
+    node.attributes["body"] = replace(body, fill=fill)
+    node.inputs[:2] = [value and _scalar(node, value) for value in node.inputs[:2]]
+
+
+def _scalar(node: Draft, value: Value) -> Value:
+    return value if value.shape == () else node.add("Reshape", value, node.constant([]))
 
 
 @adapter("Scan", before=9)

@@ -1,0 +1,57 @@
+"""Withdraws the sizes that ONNX's inference gets wrong, or on which runtimes disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ortcore._loading.facts import Facts, Sizes, Symbol
+from ortcore_providers import Node
+
+
+def _without_spatial(sizes: Sizes, rank: int) -> Sizes:
+    return (*sizes[:2], *(Symbol() for _ in range(rank - 2)))
+
+
+def _pool(node: Node, facts: Facts, sizes: Sizes) -> Sizes:
+    """Disputed: SAME padding with dilations, and a window that is wider than its input."""
+    kernel = node.attributes["kernel_shape"]
+    dilations = node.attributes.get("dilations") or (1,) * len(kernel)
+    extents = (facts.sizes(node.inputs[0]) or ())[2:]
+    overhangs = any(
+        isinstance(extent, int) and extent <= (width - 1) * dilation and size in (0, 1)
+        for extent, width, dilation, size in zip(
+            extents, kernel, dilations, sizes[2:], strict=False
+        )
+    )
+    dilated = node.attributes["auto_pad"].startswith("SAME") and set(dilations) != {1}
+    return _without_spatial(sizes, len(sizes)) if overhangs or dilated else sizes
+
+
+def _conv_transpose(node: Node, facts: Facts, sizes: Sizes) -> Sizes:
+    """ONNX drops axes for a small output_shape, and adds output_padding on top of SAME."""
+    rank = len(facts.sizes(node.inputs[0]) or sizes)
+    if len(sizes) != rank or node.attributes["auto_pad"].startswith("SAME"):
+        return _without_spatial(sizes, rank)
+    return sizes
+
+
+def _einsum(node: Node, facts: Facts, sizes: Sizes) -> Sizes:
+    """ONNX takes a label's first size, though that may be 1 and broadcast."""
+    return tuple(size if isinstance(size, int) and size != 1 else Symbol() for size in sizes)
+
+
+def _slice(node: Node, facts: Facts, sizes: Sizes) -> Sizes:
+    """Going backwards, onnxruntime reads the largest integer as "to the start", and ONNX not."""
+    if node.input(4) is None or min(facts.integers(node.input(4)) or (-1,)) > 0:
+        return sizes
+    return tuple(size or Symbol() for size in sizes)
+
+
+CORRECTIONS: dict[str, Callable[[Node, Facts, Sizes], Sizes]] = {
+    "AveragePool": _pool,
+    "ConvTranspose": _conv_transpose,
+    "Einsum": _einsum,
+    "LpPool": _pool,
+    "MaxPool": _pool,
+    "Slice": _slice,
+}
