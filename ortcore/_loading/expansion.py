@@ -82,7 +82,7 @@ def _definition(node: Node, operator: Operator) -> onnx.FunctionProto | None:
                 _describe(node, operator).SerializeToString(),
                 [entry.SerializeToString() for entry in types],
             )
-        except (onnx.checker.ValidationError, RuntimeError, ValueError):
+        except Exception:  # ONNX refuses these operands, with any of several unrelated classes.
             return None
     else:
         return None

@@ -13,7 +13,7 @@ from onnx.reference.op_run import OpRun
 
 from ortcore._loading import expand_function, load_model
 from ortcore_providers import Graph, to_onnx
-from tests.support.models import unary
+from tests.support.models import model, node, tensor, unary
 
 # CastLike is replaced below. Range is a Loop of scalars, which the evaluator stacks as a column.
 BEYOND_THE_EVALUATOR = {"CastLike", "Range"}
@@ -102,3 +102,10 @@ def test_function_bodies_compute_what_their_operators_do(cases):
 
 def test_an_operator_with_no_body_does_not_expand():
     assert expand_function(load_model(unary("Neg")).graph.nodes[0]) is None
+
+
+def test_a_node_whose_body_onnx_refuses_to_build_does_not_expand():
+    inputs = [tensor("x", [], onnx.TensorProto.UINT8), tensor("n", None, onnx.TensorProto.INT64)]
+    nodes = [node("Unpack", ["x", "n"], ["y"], axis=3, bits=3)]
+    proto = model(nodes, inputs, [onnx.helper.make_empty_tensor_value_info("y")], 29)
+    assert expand_function(load_model(proto).graph.nodes[0]) is None
