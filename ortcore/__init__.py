@@ -1,8 +1,25 @@
 """An ONNX inference runtime in which every device is a plugin."""
 
 from ortcore import errors
-from ortcore._api.devices import OrtEpDevice
+from ortcore._api.allocators import (
+    OrtArenaCfg,
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
+)
+from ortcore._api.binding import IOBinding
+from ortcore._api.devices import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
+from ortcore._api.enums import (
+    OrtAllocatorType,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtHardwareDeviceType,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+    OrtSparseFormat,
+)
+from ortcore._api.external import OrtExternalAllocation
 from ortcore._api.manager import SessionManager, get_available_providers, get_ep_devices
+from ortcore._api.memory_info import OrtDevice, OrtMemoryInfo
 from ortcore._api.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -13,6 +30,9 @@ from ortcore._api.options import (
 )
 from ortcore._api.session import InferenceSession
 from ortcore._api.signature import NodeArg
+from ortcore._api.sparse import SparseTensor
+from ortcore._api.value import OrtValue
+from ortcore._api.value_lists import OrtValueVector, copy_tensors
 from ortcore._loading import ModelMetadata
 from ortcore._memory.counting import count_transfers
 from ortcore.errors import OrtError
@@ -21,16 +41,36 @@ __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
     "OrtEpDevice",
     "OrtError",
     "OrtExecutionProviderDevicePolicy",
+    "OrtExternalAllocation",
+    "OrtHardwareDevice",
+    "OrtHardwareDeviceType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
+    "OrtSparseFormat",
+    "OrtSyncStream",
+    "OrtValue",
+    "OrtValueVector",
     "RunOptions",
     "SessionManager",
     "SessionOptions",
+    "SparseTensor",
+    "copy_tensors",
     "count_transfers",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "errors",
     "get_available_providers",
     "get_ep_devices",

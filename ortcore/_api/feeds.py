@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ortcore._api.dlpack import from_dlpack_object, is_dlpack_object
+from ortcore._api.locating import default_registry
 from ortcore._api.signature import Signature
+from ortcore._api.sparse import SparseTensor
+from ortcore._api.value import OrtValue
 from ortcore._discovery.registry import Registry
 from ortcore._execution.delivery import writable_array
+from ortcore._memory.device import owner_of
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import (
     Array,
@@ -18,6 +23,7 @@ from ortcore_providers import (
     MapType,
     OptionalType,
     SequenceType,
+    Sparse,
     Tensor,
     TensorType,
     ValueType,
@@ -46,6 +52,8 @@ def to_python(data: Data) -> Any:
         return writable_array(data)
     if isinstance(data, list):
         return [to_python(item) for item in data]
+    if isinstance(data, Sparse):
+        return SparseTensor(data, owner_of(data.values.buffer) or default_registry().host)
     return dict(data) if isinstance(data, dict) else data
 
 
@@ -56,6 +64,10 @@ def _to_data(given: Any, declared: ValueType, registry: Registry) -> Data:
         if type(given).__name__ == "MaskedArray" and np.ma.is_masked(given):
             raise InvalidArgument("It has masked elements. Give them a value with .filled().")
         return Tensor.from_numpy(given)
+    if isinstance(given, OrtValue | SparseTensor):
+        return given._data if isinstance(given, OrtValue) else given._checked()
+    if is_dlpack_object(given):
+        return from_dlpack_object(given, registry)
     match declared:
         case OptionalType(element):
             return _to_data(given, element, registry)

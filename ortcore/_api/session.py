@@ -9,17 +9,25 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from ortcore._api.arguments import instance_of
+from ortcore._api.binding import IOBinding
 from ortcore._api.building import build
+from ortcore._api.devices import OrtEpDevice
 from ortcore._api.feeds import read_feed, to_python
+from ortcore._api.locating import described_device, named_device
 from ortcore._api.manager import SessionManager
+from ortcore._api.memory_info import OrtDevice, OrtMemoryInfo
 from ortcore._api.options import RunOptions, SessionOptions, read_flag
 from ortcore._api.recipe import Recipe
 from ortcore._api.selection import read_providers
 from ortcore._api.signature import NodeArg, node_arg
+from ortcore._api.value import OrtValue
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._loading import ModelMetadata
+from ortcore._memory.device import DeviceState
 from ortcore._memory.work import Work
-from ortcore.errors import InvalidType
+from ortcore._planning.endpoints import input_devices, output_devices
+from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Data
 
 if TYPE_CHECKING:
@@ -102,6 +110,100 @@ class InferenceSession:
             return [to_python(data) for data in results]
         by_name = dict(zip(outputs, results, strict=True))
         return [copy.deepcopy(to_python(by_name[name])) for name in names]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Return the named outputs, or all of them, as new values in host memory."""
+        names = self._signature.requested(output_names)
+        return self._run_values(input_dict_ort_values, names, dict.fromkeys(names), run_options)
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: Sequence[OrtValue],
+        fetch_names: Sequence[str],
+        fetches: list[OrtValue],
+        fetch_devices: Sequence[OrtDevice] | None,
+    ) -> None:
+        """Replace what `fetches` holds with new values, on `fetch_devices` or else on the host."""
+        names = self._signature.requested(fetch_names)
+        instance_of(list, fetches, "fetches")
+        if len(feed_names) != len(feeds) or (fetch_devices and len(fetch_devices) != len(names)):
+            raise InvalidArgument(
+                f"There are {len(feed_names)} feed names for {len(feeds)} feeds, and "
+                f"{len(fetch_devices or ())} devices for {len(names)} fetches."
+            )
+        places: dict[str, Destination] = dict.fromkeys(names)
+        for name, device in zip(names, fetch_devices or (), strict=False):
+            places[name] = described_device(self._registry, device, self._devices()).default
+        feed = dict(zip(feed_names, feeds, strict=True))
+        fetches[:] = self._run_values(feed, names, places, run_options)
+
+    def _run_values(
+        self,
+        feed: Mapping[str, OrtValue],
+        names: Sequence[str],
+        places: Mapping[str, Destination],
+        run_options: RunOptions | None,
+    ) -> list[OrtValue]:
+        inputs = read_feed(feed, self._signature, self._registry)
+        results = dict(zip(places, self._execute(inputs, places, run_options)[0], strict=True))
+        host, types = self._registry.host, self._signature.outputs
+        return [OrtValue._wrap(results[name], host, types[name]) for name in names]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Run on a binding, and return when its outputs are complete.
+
+        With the run config entry `disable_synchronize_execution_providers` at "1", return once the
+        work is queued. `synchronize_outputs` then waits, as does any use of an output's OrtValue.
+        """
+        if instance_of(IOBinding, iobinding, "iobinding")._session is not self:
+            raise InvalidArgument("The IOBinding belongs to another session.")
+        iobinding._run(run_options)
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        """Allocate an uninitialised tensor from the session's own arena for a device."""
+        arenas = {each.device: each.arena for each in self._executor.preparation.backends}
+        device = named_device(self._registry, device_type, device_id, vendor_id, arenas)
+        return OrtValue._empty(shape, element_type, device.default, arenas.get(device))
+
+    def get_input_epdevices(self) -> list[OrtEpDevice | None]:
+        """Return the device that first reads each of `get_inputs()`, or None if none does."""
+        devices = input_devices(self._executor.preparation.plan)
+        readers = [devices[argument.name] for argument in self.get_inputs()]
+        return [None if device is None else OrtEpDevice(device) for device in readers]
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        """Return where each of `get_inputs()` should be for its first reader to need no copy."""
+        devices = input_devices(self._executor.preparation.plan)
+        return [self._memory_info(devices[argument.name]) for argument in self.get_inputs()]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        """Return the memory that each output is computed in."""
+        return [*map(self._memory_info, output_devices(self._executor.preparation.plan))]
+
+    def _memory_info(self, device: DeviceState | None) -> OrtMemoryInfo:
+        return OrtMemoryInfo._of((device or self._registry.host).default)
+
+    def _devices(self) -> list[DeviceState]:
+        return [backend.device for backend in self._executor.preparation.backends]
 
     def _execute(
         self,

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ortcore._execution.context import Context, RunSettings
+from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.delivery import Delivery, writable_array
 from ortcore._execution.results import check_results
 from ortcore._memory.copies import tensors_in
+from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
-from ortcore_providers import Data, TensorType, Value
+from ortcore_providers import Data, Tensor, TensorType, Value
 from ortcore_providers._native import Gate
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """Bound inputs and outputs, with all that can be checked once for many runs."""
+
+    token: object
+    """Says which `DirectRun` made it, without keeping that one's weights alive."""
+    inputs: tuple[Data, ...]
+    outputs: Mapping[str, Destination]
+    positions: Mapping[str, int]
+    """Of each output among the program's."""
+    context: Context
+    devices: frozenset[DeviceState]
 
 
 class DirectRun:
@@ -32,6 +48,7 @@ class DirectRun:
         # With no stream there is nothing to wait for, so one context serves every run.
         work = Work(self._host, {backend.device: (backend.arena, None)})
         self._context = Context(work, work.queue(backend.device), RunSettings(), ())
+        self._work = work
 
     @staticmethod
     def of(preparation: Preparation) -> DirectRun | None:
@@ -62,12 +79,73 @@ class DirectRun:
         arrays = self._release(results) or self._release_slowly(results)
         return arrays if self._order is None else [arrays[index] for index in self._order]
 
+    def prepare(
+        self,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, Destination],
+        order: Mapping[str, int],
+    ) -> Prepared | None:
+        """Take a binding that has been checked. `order` gives the model's outputs' positions."""
+        given = [inputs.get(value.name) for value in self._step.partition.inputs]
+        bound = [place for place in outputs.values() if place is not None]
+        tensors = [each for each in (*given, *bound) if isinstance(each, Tensor)]
+        if len(tensors) < len(given) + len(bound) or Delivery(given, outputs).over_inputs:
+            return None
+        if not all(host_can_use(tensor.buffer) for tensor in tensors):
+            return None
+        positions = {
+            name: self._order[order[name]] if self._order else order[name] for name in outputs
+        }
+        places: list[Destination] = [None] * len(self._step.outputs)
+        for name, position in positions.items():
+            places[position] = outputs[name]
+        context = Context(
+            self._work, self._work.queue(self._device), RunSettings(), places if bound else ()
+        )
+        owners = (owner_of(tensor.buffer) or self._device for tensor in tensors)
+        devices = frozenset([self._device, *owners])
+        return Prepared(self._work, tuple(given), dict(outputs), positions, context, devices)
+
+    def run_prepared(self, prepared: Prepared) -> dict[str, Data] | None:
+        if prepared.token is not self._work:
+            return None
+        for device in prepared.devices:
+            if device.unfinished or device.fault is not None:
+                return None
+        try:
+            results = self._run([*prepared.inputs], prepared.context)
+        except Exception as error:
+            self._device.reraise(error, f"running {self._step}")
+        places = prepared.context.bound_outputs
+        if _are_in(results, places) if places else self._release(results):
+            return {name: results[position] for name, position in prepared.positions.items()}
+        check_results(self._step, results)
+        wanted = {name: results[position] for name, position in prepared.positions.items()}
+        with Work(self._host) as work:
+            delivered = Delivery([*prepared.inputs], prepared.outputs).deliver(wanted, work)
+        return dict(zip(wanted, delivered, strict=True))
+
     def _release_slowly(self, results: Sequence[Data]) -> list[Any]:
         check_results(self._step, results)
         named = {str(index): data for index, data in enumerate(results)}
         with Work(self._host) as work:
             delivered = Delivery([], dict.fromkeys(named)).deliver(named, work)
         return [writable_array(tensor) for tensor in tensors_in(delivered)]
+
+
+def _are_in(results: Sequence[Data], places: Sequence[Tensor | None]) -> bool:
+    if type(results) is not list or len(results) != len(places):
+        return False
+    for result, place in zip(results, places, strict=True):
+        if place is None or not isinstance(result, Tensor):
+            return False
+        if result is not place and (
+            result.buffer is not place.buffer
+            or result.shape != place.shape
+            or result.element_type is not place.element_type
+        ):
+            return False
+    return True
 
 
 def _gate(values: Sequence[Value]) -> Gate:

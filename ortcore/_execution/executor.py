@@ -10,7 +10,7 @@ from typing import Any
 
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.delivery import Delivery
-from ortcore._execution.direct import DirectRun
+from ortcore._execution.direct import DirectRun, Prepared
 from ortcore._execution.steps import NOT_FED, execute
 from ortcore._forking import Lock, watch_forks
 from ortcore._memory.work import Work
@@ -58,6 +58,23 @@ class Executor:
         try:
             direct = self._direct
             return None if direct is None else direct.run(feed)
+        finally:
+            self._running.remove(thread)
+
+    def prepare(
+        self, inputs: Mapping[str, Data], outputs: Mapping[str, Destination]
+    ) -> Prepared | None:
+        """Return what `run_prepared` takes, if the model and a checked binding allow."""
+        direct = self._direct
+        return None if direct is None else direct.prepare(inputs, outputs, self._positions)
+
+    def run_prepared(self, prepared: Prepared) -> dict[str, Data] | None:
+        """`run_plain` for a binding. Returns None, having done nothing, if it needs `run`."""
+        thread = get_ident()
+        self._running.append(thread)
+        try:
+            direct = self._direct
+            return None if direct is None else direct.run_prepared(prepared)
         finally:
             self._running.remove(thread)
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "pages.h"
+#include "python/dlpack.h"
 #include "python/gate.h"
 #include "python/plugin_allocator.h"
 
@@ -219,6 +220,13 @@ void bind_runs(py::module_& module) {
       .def("release", &Gate::release, "results"_a);
 }
 
+void bind_dlpack(py::module_& module) {
+  module.def("export_dlpack", &dlpack::export_tensor, "tensor"_a, "address"_a, "device"_a,
+             py::kw_only(), "versioned"_a, "copied"_a);
+  module.def("describe_dlpack", &dlpack::describe, "capsule"_a);
+  module.def("consume_dlpack", &dlpack::consume, "capsule"_a);
+}
+
 }  // namespace
 }  // namespace ortcore::python
 
@@ -228,4 +236,5 @@ PYBIND11_MODULE(_native, module) {
   ortcore::python::bind_tensor(module);
   ortcore::python::bind_arena(module);
   ortcore::python::bind_runs(module);
+  ortcore::python::bind_dlpack(module);
 }

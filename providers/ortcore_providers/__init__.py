@@ -29,6 +29,7 @@ from ortcore_providers._errors import (
     Unavailable,
 )
 from ortcore_providers._export import to_onnx
+from ortcore_providers._external_allocator import ExternalAllocator
 from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._kernels.backend import KernelBackend
 from ortcore_providers._kernels.program import KernelProgram
@@ -70,6 +71,7 @@ __all__ = [
     "DeviceLost",
     "DeviceType",
     "ElementType",
+    "ExternalAllocator",
     "Fail",
     "Graph",
     "HostAllocator",

@@ -150,3 +150,19 @@ class Gate:
 
 def byte_count(element_type: int, shape: Sequence[int]) -> int:
     """Return a tensor's size in bytes. Refuses a negative or overflowing shape."""
+
+def export_dlpack(
+    tensor: Tensor, address: int, device: tuple[int, int], *, versioned: bool, copied: bool
+) -> object:
+    """Return a capsule that keeps the tensor alive until its consumer, or nobody, holds it."""
+
+def describe_dlpack(
+    capsule: object,
+) -> tuple[ElementType, list[int], list[int] | None, int, tuple[int, int], bool] | None:
+    """Return the element type, shape, strides (None if dense), address, device and read-only flag.
+
+    Anything but an unconsumed DLPack capsule gives None.
+    """
+
+def consume_dlpack(capsule: object) -> object:
+    """Mark a capsule as used, and return an object whose collection releases its tensor."""

@@ -1,0 +1,88 @@
+"""Reading and writing a caller's values, outside any run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortcore._memory.copies import clone, copy_buffer
+from ortcore._memory.device import DeviceState, host_can_use, owner_of
+from ortcore._memory.memory import Memory
+from ortcore._memory.work import Work
+from ortcore.errors import InvalidArgument, InvalidType
+from ortcore_providers import Array, Buffer, ElementType, Tensor
+
+
+def settle(buffer: Buffer) -> None:
+    """Wait for any run that may still be using `buffer`."""
+    if (device := owner_of(buffer)) is not None:
+        device.check()
+        device.settle()
+
+
+def synchronize(device: DeviceState) -> None:
+    """Wait for all work on a device, other frameworks' included."""
+    device.settle()
+    with device.calling("synchronising"):
+        device.device.synchronize()
+
+
+def can_share(array: Array) -> bool:
+    """Whether a tensor can lie over the array's own memory."""
+    flags, element_type = array.flags, ElementType.of(array.dtype)
+    dense = flags.c_contiguous and flags.aligned and array.dtype.isnative
+    return dense and element_type.bits >= 8
+
+
+def host_copy(tensor: Tensor, host: DeviceState) -> Tensor:
+    """Return a copy in NumPy's own memory, so that holding it holds nothing of any arena."""
+    if tensor.element_type is ElementType.STRING:
+        return Tensor.from_numpy(tensor.numpy())
+    words = np.empty(-(-tensor.nbytes // 16), np.complex128)  # Aligned for every element type.
+    copy = Tensor(Tensor.from_numpy(words).buffer, tensor.element_type, tensor.shape)
+    with Work(host) as work:
+        copy_buffer(tensor.buffer, copy.buffer, work)
+    return copy
+
+
+def device_copy(tensor: Tensor, memory: Memory, host: DeviceState) -> Tensor:
+    with Work(host) as work:
+        return clone(tensor, memory, work)
+
+
+def as_array(tensor: Tensor, host: DeviceState) -> Array:
+    """Return a view if the host can use the tensor in place, else a copy."""
+    if not is_viewable(tensor):
+        return copied_array(tensor, host)
+    settle(tensor.buffer)
+    return tensor.numpy()
+
+
+def copied_array(tensor: Tensor, host: DeviceState) -> Array:
+    """Return a writable array that shares nothing with `tensor`."""
+    array = host_copy(tensor, host).numpy()
+    return array if array.flags.writeable else array.copy()
+
+
+def is_viewable(tensor: Tensor) -> bool:
+    return host_can_use(tensor.buffer) and tensor.element_type.bits >= 8
+
+
+def plain_array(given: object) -> Array:
+    if not isinstance(given, np.ndarray | np.generic) or hasattr(given, "mask"):
+        raise InvalidType(
+            f"The data is of type {type(given).__name__}, where a plain NumPy array is expected. "
+            "For another framework's tensor, use OrtValue.from_dlpack."
+        )
+    return np.asarray(given)
+
+
+def fitted_strings(strings: Array, dtype: np.dtype[Any]) -> Array:
+    text = strings.astype(str)
+    fitted = np.strings.encode(text) if dtype.kind == "S" else text
+    if fitted.itemsize > dtype.itemsize:
+        raise InvalidArgument(
+            f"The strings are too long for an array of {dtype}. Use dtype=object."
+        )
+    return fitted
