@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ortcore._api.options import (
     GraphOptimizationLevel,
@@ -19,13 +20,18 @@ from ortcore._api.signature import Signature
 from ortcore._api.warning import warn
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore._execution.executor import Executor
-from ortcore._loading import LoadOptions, Model, ModelMetadata, load_model
+from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
+from ortcore._memory.weights import Sharing
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
 from ortcore.errors import Unavailable
 from ortcore_providers import TypeRule
 
+if TYPE_CHECKING:
+    from ortcore._cache import CachedLoad
+
+CACHE_DIR = "session.cache_dir"
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_REFERENCE = "session.disable_reference_fallback"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -49,16 +55,20 @@ def build(recipe: Recipe, registry: Registry) -> Built:
         optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
         config=dict(options._config),
     )
-    loaded = load_model(recipe.source, _load_options(recipe, registry))
+    files = ModelFiles(recipe.source, _load_options(recipe, registry))
     try:
-        model = simplify(loaded) if level else loaded
+        cache = _open_cache(options, files, registry, bool(level))
+        model = cache.model if cache else _load(files, bool(level))
         preparation = Preparation(
             registry, _describe(recipe.source, model), pool_host=options.enable_cpu_mem_arena
         )
         try:
             requests = select(registry, recipe.requests, options, model.metadata)
             _open_backends(preparation, registry, requests, recipe)
-            preparation.plan_model(model, settings, _why_no_reference(options, requests))
+            sharing = cache.sharing if cache else Sharing()
+            preparation.plan_model(model, settings, _why_no_reference(options, requests), sharing)
+            if cache:
+                cache.save()
             _report_reference(preparation)
             signature = Signature(model)
             executor = Executor(preparation, signature.output_names)
@@ -66,11 +76,28 @@ def build(recipe: Recipe, registry: Registry) -> Built:
             preparation.close()
             raise
     finally:
-        loaded.close()
+        files.close()
     providers: dict[str, dict[str, str]] = {}
     for backend in preparation.backends:
         providers.setdefault(backend.name, dict(backend.options))
     return Built(executor, signature, model.metadata, providers)
+
+
+def _load(files: ModelFiles, simplified: bool) -> Model:
+    return simplify(load_files(files)) if simplified else load_files(files)
+
+
+def _open_cache(
+    options: SessionOptions, files: ModelFiles, registry: Registry, simplified: bool
+) -> CachedLoad | None:
+    if not (path := options._config.get(CACHE_DIR, os.environ.get("ORTCORE_CACHE_DIR"))):
+        return None
+    from ortcore._cache import CachedLoad, Folder
+
+    folder = Folder(os.path.expanduser(path), lambda message: warn(message, UserWarning))
+    # Providers bear on the graph through the types that they give their own operators.
+    variant = [simplified, sorted(registry.registrations)]
+    return CachedLoad(folder, files, variant, lambda: _load(files, simplified))
 
 
 def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:

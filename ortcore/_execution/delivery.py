@@ -23,7 +23,7 @@ class Delivery:
         self._bound = {
             name: place for name, place in destinations.items() if isinstance(place, Tensor)
         }
-        self.over_inputs: set[str] = self._check_bound() if self._bound else set()
+        self.over_inputs = self._check_bound() if self._bound else set[str]()
         """The outputs bound over an input, which can be written only when the run is over."""
 
     def deliver(self, results: Mapping[str, Data], work: Work) -> list[Data]:
@@ -43,7 +43,7 @@ class Delivery:
             if target.buffer.read_only:
                 raise InvalidArgument(f"Output {name!r} is bound to read-only memory.")
             buffers.append((name, target.buffer))
-        over_inputs = set()
+        over_inputs: set[str] = set()
         for first, second in _overlaps(buffers):
             if first is not None and second is not None:
                 raise InvalidArgument(

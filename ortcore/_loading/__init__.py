@@ -9,15 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from ortcore._loading.files import ModelFiles
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata, ModelSource
 from ortcore_providers import Graph, Node, TypeRule
 
 __all__ = [
     "LoadOptions",
     "Model",
+    "ModelFiles",
     "ModelMetadata",
     "ModelSource",
     "expand_function",
+    "load_files",
     "load_model",
     "specialise",
 ]
@@ -25,9 +28,19 @@ __all__ = [
 
 def load_model(source: ModelSource, options: LoadOptions | None = None) -> Model:
     """Load and check a model. Its files stay open until `Model.close` is called."""
+    files = ModelFiles(source, options or LoadOptions())
+    try:
+        return load_files(files)
+    except BaseException:
+        files.close()
+        raise
+
+
+def load_files(files: ModelFiles) -> Model:
+    """Like `load_model`, for files that the caller has opened, and closes on an error."""
     from ortcore._loading.load import load
 
-    return load(source, options or LoadOptions())
+    return load(files)
 
 
 def expand_function(node: Node) -> Sequence[Node] | None:

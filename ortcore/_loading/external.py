@@ -42,15 +42,23 @@ class ExternalData:
                 f"{what} needs {nbytes} bytes for its declared shape, but its external data "
                 f"has a length of {length}."
             )
-        if location not in self._sources:
-            self._sources[location] = self._open(what, location)
-        source = self._sources[location]
+        source = self.source(what, location)
         if offset + nbytes > source.size:
             raise InvalidProtobuf(
                 f"{source.label} is too short: it has {source.size} bytes, but {what} needs "
                 f"{nbytes} from offset {offset}. If it is truncated, download it again."
             )
         return source, offset
+
+    @property
+    def locations(self) -> list[str]:
+        """Those that have been opened."""
+        return list(self._sources)
+
+    def source(self, what: str, location: str) -> Source:
+        if location not in self._sources:
+            self._sources[location] = self._open(what, location)
+        return self._sources[location]
 
     def close(self) -> None:
         for source in self._sources.values():

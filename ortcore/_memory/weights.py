@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self, TypeAlias
+from dataclasses import dataclass, field
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 from blake3 import blake3
@@ -14,13 +14,26 @@ from ortcore._forking import Lock
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.device import DeviceState, host_can_use
 from ortcore._memory.work import Work
-from ortcore_providers import Arena, ArenaConfig, Array, Buffer, Constant, MemoryKind, Tensor
+from ortcore_providers import (
+    Arena,
+    ArenaConfig,
+    Array,
+    Buffer,
+    Constant,
+    HostAllocator,
+    MemoryKind,
+    Tensor,
+)
+from ortcore_providers._native import Pages
 
 WeightKey: TypeAlias = tuple[object, ...]
 Pack: TypeAlias = Callable[[Sequence[Array], Array], None]
 
 # A shared weight pins the block that it lies in, so blocks stop growing at a modest size.
 _SLAB = ArenaConfig(first_block_nbytes=64 << 10, max_growth_nbytes=32 << 20)
+
+# Smaller weights are not worth a file and a mapping each.
+SMALLEST_SHARED_NBYTES = 16 << 10
 
 # Loads take turns: the second of two that hold the same weights then finds the first's.
 _loading = Lock()
@@ -34,18 +47,38 @@ class Weight:
     sealed: bool = False
 
 
+class WeightFiles(Protocol):
+    """Weights in their packed form, kept between processes."""
+
+    def holds(self, key: WeightKey) -> bool: ...
+
+    def read(self, key: WeightKey, nbytes: int) -> Buffer | None:
+        """Map a weight, if it is there and sound. The buffer's handle is its `Pages`."""
+
+    def write(self, key: WeightKey, content: Buffer) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Sharing:
+    """What lets a load find weights that other processes have prepared."""
+
+    files: WeightFiles | None = None
+    digests: dict[Constant, bytes] = field(default_factory=dict)
+    """Those known so far, which spare reading the constants. Loading adds to them."""
+
+
 class Slabs:
     """One load's new weights, a slab on each device.
 
     Leaving the `with` block seals them, and only then offers them to other loads.
     """
 
-    def __init__(self, host: DeviceState) -> None:
+    def __init__(self, host: DeviceState, sharing: Sharing | None = None) -> None:
         self._host = host
+        self._sharing = sharing or Sharing()
         self._arenas: dict[DeviceState, Arena] = {}
         self._new: weakref.WeakValueDictionary[tuple[DeviceState, WeightKey], Weight]
         self._new = weakref.WeakValueDictionary()
-        self._digests: dict[Constant, bytes] = {}
 
     def plain(self, device: DeviceState, constant: Constant) -> Weight:
         return self._place(device, [constant], None, constant.nbytes, None)
@@ -63,24 +96,60 @@ class Slabs:
         nbytes: int,
         pack: Pack | None,
     ) -> Weight:
-        read = {source: source.read() for source in sources if source not in self._digests}
-        self._digests.update({source: _digest(tensor) for source, tensor in read.items()})
-        key = (layout, nbytes, *(self._digests[source] for source in sources))
-        if weight := device.weights.get(key) or self._new.get((device, key)):
-            return weight
+        digests = self._sharing.digests
+        read = {source: source.read() for source in sources if source not in digests}
+        digests.update({source: digest_of(tensor) for source, tensor in read.items()})
+        key = (layout, nbytes, *(digests[source] for source in sources))
 
-        tensors = [read.get(source) or source.read() for source in sources]
-        buffer = self._arena(device).allocate(nbytes, lasting=True)
-        if pack is None:
-            self._upload(tensors[0].buffer, buffer)
-        elif host_can_use(buffer):
-            pack(_frozen_arrays(tensors), buffer.numpy())
+        def content(target: Buffer | None = None) -> Buffer:
+            """Return the bytes on the host, packed straight into `target` if that is there."""
+            tensors = [read.get(source) or source.read() for source in sources]
+            if pack is None:
+                return tensors[0].buffer
+            if target is None or not host_can_use(target):
+                target = Tensor.from_numpy(np.empty(nbytes, np.uint8)).buffer
+            pack(_frozen_arrays(tensors), target.numpy())
+            return target
+
+        files = self._sharing.files if nbytes >= SMALLEST_SHARED_NBYTES else None
+        if weight := device.weights.get(key) or self._new.get((device, key)):
+            if files is not None and not files.holds(key):
+                files.write(key, content())
+            return weight
+        if files is None:
+            weight = self._in_slab(device, nbytes, content)
         else:
-            packed = np.empty(nbytes, np.uint8)
-            pack(_frozen_arrays(tensors), packed)
-            self._upload(Tensor.from_numpy(packed).buffer, buffer)
-        weight = self._new[device, key] = Weight(buffer.slice(0, nbytes, read_only=True))
+            weight = self._through_file(device, files, key, nbytes, content)
+        self._new[device, key] = weight
         return weight
+
+    def _in_slab(
+        self, device: DeviceState, nbytes: int, content: Callable[[Buffer], Buffer]
+    ) -> Weight:
+        buffer = self._arena(device).allocate(nbytes, lasting=True)
+        if (source := content(buffer)) is not buffer:
+            with Work(self._host) as work:
+                copy_buffer(source, buffer, work)
+        return Weight(buffer.slice(0, nbytes, read_only=True))
+
+    def _through_file(
+        self,
+        device: DeviceState,
+        files: WeightFiles,
+        key: WeightKey,
+        nbytes: int,
+        content: Callable[[], Buffer],
+    ) -> Weight:
+        if (mapped := files.read(key, nbytes)) is None:
+            made = content()
+            files.write(key, made)
+            if (mapped := files.read(key, nbytes)) is None:
+                return self._in_slab(device, nbytes, lambda _: made)
+        memory = device.memories.get(MemoryKind.READ_ONLY, device.default)
+        if not device.is_host or type(memory.allocator) is not HostAllocator:
+            return self._in_slab(device, nbytes, lambda _: mapped)
+        arena = memory.create_arena(ArenaConfig(pooled=False, allocator=_Mapped(mapped.handle)))
+        return Weight(arena.allocate(nbytes).slice(0, nbytes, read_only=True), sealed=True)
 
     def _arena(self, device: DeviceState) -> Arena:
         if (memory := device.memories.get(MemoryKind.READ_ONLY)) is None:
@@ -89,17 +158,13 @@ class Slabs:
             self._arenas[device] = memory.create_arena(_SLAB)
         return self._arenas[device]
 
-    def _upload(self, source: Buffer, target: Buffer) -> None:
-        with Work(self._host) as work:
-            copy_buffer(source, target, work)
-
     def _seal(self) -> None:
         enforced = {}
         for device, arena in self._arenas.items():
             with device.calling("sealing weights"):
                 enforced[device] = arena.seal()
         for (device, key), weight in self._new.items():
-            weight.sealed = enforced.get(device, False)
+            weight.sealed = weight.sealed or enforced.get(device, False)
             device.weights[key] = weight
         for device in {device for device, _ in self._new}:
             if device.staging is not None:
@@ -115,11 +180,20 @@ class Slabs:
                 self._seal()
         finally:
             self._arenas.clear()
-            self._digests.clear()
             _loading.__exit__()
 
 
-def _digest(tensor: Tensor) -> bytes:
+class _Mapped(HostAllocator):
+    """Hands a mapped file to an arena, so that it counts in its memory's statistics."""
+
+    def __init__(self, pages: Pages) -> None:
+        self._pages = pages
+
+    def allocate(self, nbytes: int) -> Pages:
+        return self._pages
+
+
+def digest_of(tensor: Tensor) -> bytes:
     """A cryptographic hash, so that a crafted model cannot pass for another's weights."""
     hasher = blake3(f"{tensor.element_type}{tensor.shape}".encode())
     if tensor.element_type.bits:

@@ -10,7 +10,7 @@ from typing import Any
 from ortcore._discovery.registry import REFERENCE, Registry
 from ortcore._loading import Model
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Slabs
+from ortcore._memory.weights import Sharing, Slabs
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
@@ -54,10 +54,12 @@ class Preparation:
         self.backends.append(OpenBackend(choice.device, choice.options, pooled))
         return self.backends[-1]
 
-    def plan_model(self, model: Model, settings: CompileSettings, no_reference: str | None) -> None:
+    def plan_model(
+        self, model: Model, settings: CompileSettings, no_reference: str | None, sharing: Sharing
+    ) -> None:
         """`no_reference` says why the reference provider may not take what is left over."""
         assigner = Assigner(list(self.backends), lambda: no_reference or self._open_fallback())
-        with Slabs(self.host) as slabs:
+        with Slabs(self.host, sharing) as slabs:
             planner = Planner(assigner, settings, self.host, slabs)
             self._programs = planner.programs
             self.plan = planner.plan(model.graph, model.defaults)

@@ -192,6 +192,7 @@ void bind_arena(py::module_& module) {
 
   py::class_<Pages>(module, "Pages", py::is_final())
       .def(py::init<size_t>(), "nbytes"_a)
+      .def(py::init<size_t, int>(), "nbytes"_a, "descriptor"_a)
       .def_property_readonly(
           "address", [](const Pages& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def_property_readonly("nbytes", &Pages::nbytes)

@@ -49,6 +49,13 @@ Pages::Pages(size_t nbytes) {
   }
 }
 
+Pages::Pages(size_t nbytes, int descriptor) {
+  void* mapped = mmap(nullptr, nbytes, PROT_READ, MAP_SHARED, descriptor, 0);
+  if (mapped == MAP_FAILED) throw Error(ErrorKind::Fail, "mmap failed: " + last_error());
+  data_ = static_cast<std::byte*>(mapped);
+  nbytes_ = nbytes;
+}
+
 void Pages::protect(bool read, bool write) {
   if (!data_) throw Error(ErrorKind::InvalidArgument, "These pages have been released.");
   if (mprotect(data_, nbytes_, (read ? PROT_READ : 0) | (write ? PROT_WRITE : 0)) != 0) {

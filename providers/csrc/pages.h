@@ -9,6 +9,8 @@ class Pages {
  public:
   // Maps zeroed pages, or throws ErrorKind::OutOfMemory.
   explicit Pages(size_t nbytes);
+  // Maps the start of a file for reading, shared with every process that maps it.
+  Pages(size_t nbytes, int descriptor);
   ~Pages() { release(); }
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;

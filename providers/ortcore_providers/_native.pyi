@@ -124,7 +124,8 @@ class Arena:
 class Pages:
     """Zeroed pages of host memory, mapped until they are released or collected."""
 
-    def __init__(self, nbytes: int) -> None: ...
+    def __init__(self, nbytes: int, descriptor: int = ...) -> None:
+        """With `descriptor`, map that file instead, read-only, without keeping it open."""
     @property
     def address(self) -> int: ...
     @property

@@ -1,0 +1,67 @@
+"""A model's open files: what is hashed and what is loaded are the same bytes."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from blake3 import blake3
+
+from ortcore._loading.external import ExternalData
+from ortcore._loading.model import LoadOptions, ModelSource
+from ortcore._loading.sources import File, Memory, Source
+from ortcore.errors import InvalidArgument, InvalidType, NoSuchFile
+
+_HASH_CHUNK = 1 << 20  # Small enough to stay in cache between being read and being hashed.
+
+
+class ModelFiles:
+    def __init__(self, given: ModelSource, options: LoadOptions) -> None:
+        path = os.fsdecode(given) if isinstance(given, str | os.PathLike) else None
+        self.options = options
+        self.external = ExternalData(path, options)
+        self.source = _in_memory(given) if path is None else _open(path)
+
+    def digest(self, location: str | None = None) -> str:
+        """Hash the model's own bytes, or the external data file at `location`."""
+        source = self.source if location is None else self.external.source("A tensor", location)
+        hasher = blake3()
+        for offset in range(0, source.size, _HASH_CHUNK):
+            hasher.update(source.array(offset, min(_HASH_CHUNK, source.size - offset), 1).data)
+        return hasher.hexdigest()
+
+    def close(self) -> None:
+        self.source.close()
+        self.external.close()
+
+
+def _open(path: str) -> Source:
+    try:
+        real = os.path.realpath(path)
+    except ValueError:
+        raise NoSuchFile(
+            f"{path[:80]!r} is not a valid path. Give a model's data as bytes."
+        ) from None
+    return File(real, f"Model file {path!r}")
+
+
+def _in_memory(given: object) -> Source:
+    """Take a copy of whatever the caller could change later."""
+    if (onnx := sys.modules.get("onnx")) and isinstance(given, onnx.ModelProto):
+        from google.protobuf.message import EncodeError
+
+        try:
+            return Memory(given.SerializeToString(), "The ModelProto")
+        except (EncodeError, ValueError) as error:
+            raise InvalidArgument(
+                f"The ModelProto cannot be serialised ({error}). If it is past 2 GB, save it with "
+                "external data and load it by its path."
+            ) from None
+    if isinstance(given, bytes):
+        return Memory(given, "The model given as bytes")
+    try:
+        return _in_memory(memoryview(given).tobytes())  # type: ignore[arg-type]
+    except TypeError:
+        raise InvalidType(
+            f"A model must be a path, bytes or an onnx.ModelProto, not {type(given).__name__}."
+        ) from None
