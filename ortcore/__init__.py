@@ -37,6 +37,8 @@ from ortcore._loading import ModelMetadata
 from ortcore._memory.counting import count_transfers
 from ortcore.errors import OrtError
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",

@@ -1,0 +1,85 @@
+# Every target sets up what it needs in .venv, and rebuilds what has changed.
+
+PYTHON ?= python3
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/dev \
+	-Ccmake.define.ORTCORE_WERROR=$(WERROR) --editable
+PACKAGES := ortcore providers $(wildcard plugins_*)
+CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt \
+	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake')
+FORMATTED = $(shell find $(PACKAGES) tests examples -name build -prune -o $(CXX_FILES) -print)
+
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+.PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+
+build: .venv/built ## Build ortcore and install it in .venv, editable
+
+dev: .venv/dev ## The same, with the development tools
+
+demo: build ## Run the built-in demo, then rank sentences with MiniLM
+	@$(BIN)/ortcore demo
+	@$(BIN)/python examples/rank_sentences.py
+
+test: dev test-native ## Run the tests
+	$(BIN)/python -m pytest
+
+test-native: .venv/tools ## Test the C++ kernels on each instruction set that this machine has
+	cmake -S tests/native -B build/native -G Ninja -DCMAKE_BUILD_TYPE=Release
+	cmake --build build/native
+	ctest --test-dir build/native --output-on-failure
+
+test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qemu-user
+	cmake -S tests/native -B build/neon -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		--toolchain $(CURDIR)/tests/native/aarch64.cmake
+	cmake --build build/neon
+	ctest --test-dir build/neon --output-on-failure
+
+test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
+	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
+
+lint: dev ## Check formatting, types and the layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+format: dev ## Format Python and C++
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(FORMATTED)
+
+clean: ## Remove .venv and all that was built
+	rm -rf .venv build dist
+
+.venv/tools:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) install 'pip>=23.1'
+	$(PIP) install 'scikit-build-core>=0.11' 'pybind11>=3.0' cmake ninja
+	@touch $@
+
+# An editable install records where each module is, so adding or removing one needs another.
+.venv/manifest: .venv/tools FORCE
+	@{ echo $(WERROR) $(sort $(BUILD_INPUTS)); find $(PACKAGES) -name '*.py' | sort; } > $@.new
+	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+
+.venv/built: .venv/manifest $(BUILD_INPUTS)
+	@echo "Building ortcore. The first time, this takes a few minutes."
+	@$(INSTALL) '.[examples]'
+	@touch $@
+
+.venv/dev: pyproject.toml | .venv/built
+	@echo "Installing the development tools."
+	@$(INSTALL) '.[dev]'
+	@touch $@
