@@ -1,0 +1,371 @@
+// ortcore_cpu._native, documented in _native.pyi. No other file of the provider touches Python.
+#include <cxxabi.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include "engine/helper.h"
+#include "engine/step_list.h"
+#include "ortcore/python.h"
+#include "parallel/float_mode.h"
+#include "parallel/parallel_for.h"
+#include "simd/isa.h"
+
+namespace ortcore::cpu {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+// Python ends a daemon thread at exit by unwinding it, which would drop objects without the GIL.
+[[noreturn]] void sleep_until_exit() {
+  for (;;) pause();
+}
+
+class PythonCaller final : public Caller {
+ public:
+  void release_gil() { thread_ = PyEval_SaveThread(); }
+  void take_gil() {
+    try {
+      PyEval_RestoreThread(thread_);
+    } catch (const abi::__forced_unwind&) {
+      sleep_until_exit();
+    }
+  }
+
+  template <typename Work>
+  void with_gil(const Work& work) {
+    take_gil();
+    try {
+      work();
+    } catch (const abi::__forced_unwind&) {
+      sleep_until_exit();
+    } catch (...) {
+      release_gil();
+      throw;
+    }
+    release_gil();
+  }
+
+  void handle_signals() override {
+    with_gil([] {
+      if (PyErr_CheckSignals()) throw py::error_already_set();
+    });
+  }
+
+  // Keeps a string alive until the run ends, each distinct one once, and returns its handle.
+  PyObject* handle_for(py::handle text) {
+    if (!strings_) strings_ = py::dict();
+    PyObject* kept = PyDict_SetDefault(strings_.ptr(), text.ptr(), text.ptr());
+    if (!kept) throw py::error_already_set();
+    return kept;
+  }
+
+  py::object python_arena;
+
+ private:
+  PyThreadState* thread_ = nullptr;
+  py::object strings_;
+};
+
+PythonCaller& caller_of(Frame& frame) { return static_cast<PythonCaller&>(frame.caller()); }
+
+// Null if `data` is something else.
+const Tensor* as_tensor(py::handle data) {
+  static const auto* const type = py::detail::get_type_info(typeid(Tensor));
+  if (Py_TYPE(data.ptr()) != type->type) return nullptr;
+  return reinterpret_cast<py::detail::instance*>(data.ptr())
+      ->get_value_and_holder(type)
+      .value_ptr<Tensor>();
+}
+
+py::list strings_of(py::handle tensor) {
+  return tensor.attr("numpy")().attr("ravel")().attr("tolist")();
+}
+
+void store_strings(Frame& frame, py::handle tensor, Slot& slot) {
+  auto* handles = reinterpret_cast<PyObject**>(slot.bytes);
+  for (py::handle text : strings_of(tensor)) *handles++ = caller_of(frame).handle_for(text);
+}
+
+void store_input(Frame& frame, py::handle data, Slot& slot) {
+  const Tensor* tensor = as_tensor(data);
+  if (!tensor) return frame.hold_object(slot, hold(py::reinterpret_borrow<py::object>(data)));
+  if (tensor->element_type != ElementType::String) return frame.hold_input(slot, *tensor);
+  frame.allocate(slot, ElementType::String, tensor->shape, Layout::Plain);
+  store_strings(frame, data, slot);
+}
+
+py::object wrap(const Slot& slot, std::shared_ptr<Buffer> buffer) {
+  return py::cast(Tensor{std::move(buffer), slot.type, {slot.shape.begin(), slot.shape.end()}});
+}
+
+// A dense tensor is a read-only view, whose contents are good only until the slot is released.
+py::object view_of(Frame& frame, const Slot& slot) {
+  if (slot.layout == Layout::Opaque) return held(slot.storage->object);
+  if (slot.type == ElementType::String) {
+    py::list strings(slot.size);
+    const py::str empty;
+    for (int64_t index = 0; index < slot.size; ++index) {
+      PyObject* handle = reinterpret_cast<PyObject**>(slot.bytes)[index];
+      strings[index] = py::handle(handle ? handle : empty.ptr());
+    }
+    const py::object array = py::module_::import("numpy").attr("array")(strings, "object");
+    const std::vector<int64_t> shape(slot.shape.begin(), slot.shape.end());
+    return py::type::of<Tensor>().attr("from_numpy")(array.attr("reshape")(shape));
+  }
+  auto buffer = std::make_shared<Buffer>();
+  buffer->nbytes = slot.nbytes();
+  buffer->host = slot.bytes;
+  buffer->address = reinterpret_cast<uintptr_t>(slot.bytes);
+  buffer->read_only = buffer->borrowed = true;
+  if (Opaque keeper = frame.keeper(slot)) {
+    const auto drop = [](void* pointer) { delete static_cast<Opaque*>(pointer); };
+    buffer->owner = hold(py::capsule(new Opaque(std::move(keeper)), +drop));
+  }
+  return wrap(slot, std::move(buffer));
+}
+
+class PythonStep final : public Step {
+ public:
+  explicit PythonStep(py::object function) : function_(std::move(function)) {}
+
+  void run(Call& call) const override {
+    caller_of(call.frame()).with_gil([&] {
+      py::list inputs;
+      for (size_t index = 0; index < call.input_count(); ++index) inputs.append(load(call, index));
+      const py::list outputs = function_(inputs, caller_of(call.frame()).python_arena);
+      for (size_t index = 0; index < call.output_count(); ++index) {
+        if (call.has_output(index)) store(call, index, py::object(outputs[index]));
+      }
+    });
+  }
+
+ private:
+  static py::object load(Call& call, size_t index) {
+    if (!call.has_input(index)) return py::none();
+    const Slot& slot = call.input_as_is(index);
+    return view_of(call.frame(), slot.layout == Layout::Opaque ? slot : call.input(index));
+  }
+
+  static void store(Call& call, size_t index, const py::object& data) {
+    const Tensor* tensor = as_tensor(data);
+    if (!tensor) {
+      Slot& slot = call.frame().temporary();
+      call.frame().hold_object(slot, hold(data));
+      return call.pass(index, slot);
+    }
+    Slot& slot = call.output(index, tensor->element_type, tensor->shape);
+    if (slot.type == ElementType::String) return store_strings(call.frame(), data, slot);
+    if (!slot.size) return;
+    if (!tensor->buffer->host) refuse("a result is in memory that the host cannot address");
+    std::memcpy(slot.bytes, tensor->buffer->host, slot.nbytes());
+  }
+
+  py::object function_;
+};
+
+void read_attribute(py::handle value, Attributes::Entry& entry) {
+  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
+    for (py::handle item : value) read_attribute(item, entry);
+  } else if (PyUnicode_Check(value.ptr()) || PyBytes_Check(value.ptr())) {
+    entry.texts.push_back(value.cast<std::string>());
+  } else {
+    if (PyIndex_Check(value.ptr())) entry.integers.push_back(value.cast<int64_t>());
+    entry.reals.push_back(value.cast<double>());
+  }
+}
+
+class Plan {
+ public:
+  Plan(int threads, bool subnormals_as_zero)
+      : threads_(thread_count(threads)), subnormals_as_zero_(subnormals_as_zero) {}
+
+  void add_weight(int slot, const py::object& tensor) {
+    const auto& weight = tensor.cast<const Tensor&>();
+    const bool is_text = weight.element_type == ElementType::String;
+    weights_.push_back({slot, weight, is_text ? py::object(strings_of(tensor)) : py::object()});
+  }
+
+  size_t add_list(const py::list& steps, std::vector<int> inputs, std::vector<int> outputs) {
+    std::vector<StepList::Entry> entries;
+    for (py::handle step : steps) entries.push_back(read_step(step.cast<py::tuple>()));
+    lists_.emplace_back(std::move(entries), std::move(inputs), std::move(outputs));
+    return lists_.size() - 1;
+  }
+
+  void finish(std::vector<int> destinations, py::object report) {
+    destinations_ = std::move(destinations);
+    report_ = std::move(report);
+  }
+
+  py::list run(py::handle inputs, py::handle context) {
+    static const py::handle kArena = intern("arena"), kCancellation = intern("cancellation"),
+                            kBound = intern("bound_outputs"), kProfiler = intern("profiler");
+    PythonCaller caller;
+    caller.python_arena = context.attr(kArena);
+    caller.arena = &caller.python_arena.cast<BufferSource&>();
+    const py::object cancellation = context.attr(kCancellation), profiler = context.attr(kProfiler);
+    if (!cancellation.is_none()) caller.cancellation = &cancellation.cast<const Cancellation&>();
+    const py::tuple bound(context.attr(kBound));
+    for (py::handle tensor : bound) caller.bound_outputs.push_back(as_tensor(tensor));
+    if (!bound.empty()) caller.bound_outputs.resize(lists_.back().outputs().size(), nullptr);
+    std::vector<StepTiming> timings;
+    if (!profiler.is_none()) caller.timings = &timings;
+
+    Lease lease(*this, caller);
+    py::list outputs =
+        run_frame(*lease.frame, py::tuple(py::reinterpret_borrow<py::object>(inputs)));
+    lease.failed = false;
+    for (const StepTiming& timing : timings) {
+      report_(profiler, timing.step, timing.start_ns, timing.end_ns);
+    }
+    return outputs;
+  }
+
+ private:
+  struct Weight {
+    int slot;
+    Tensor tensor;
+    py::object strings;
+  };
+
+  // The GIL guards the idle frames, so a fork can never find them locked.
+  struct Lease {
+    Lease(Plan& owner, Caller& caller) : plan(owner), frame(plan.take_frame()) {
+      frame->open(caller);
+    }
+    ~Lease() {
+      frame->close(failed);
+      plan.idle_frames_.push_back(std::move(frame));
+    }
+
+    Plan& plan;
+    std::unique_ptr<Frame> frame;
+    bool failed = true;
+  };
+
+  static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
+
+  StepList::Entry read_step(const py::tuple& fields) {
+    StepList::Entry entry;
+    entry.id = fields[0].cast<int>();
+    entry.label = fields[1].cast<std::string>();
+    entry.wiring.inputs = fields[3].cast<std::vector<int>>();
+    entry.wiring.outputs = fields[4].cast<std::vector<int>>();
+    if (!py::isinstance<py::str>(fields[2])) {
+      entry.step = std::make_unique<PythonStep>(fields[2]);
+      return entry;
+    }
+    Attributes attributes;
+    for (auto [name, value] : fields[5].cast<py::dict>()) {
+      read_attribute(value, attributes.add(name.cast<std::string>()));
+    }
+    for (auto [name, list] : fields[6].cast<py::dict>()) {
+      const StepList& body = lists_.at(list.cast<size_t>());
+      attributes.add(name.cast<std::string>()).body = &body;
+      entry.captures.insert(entry.captures.end(), body.captures().begin(), body.captures().end());
+    }
+    try {
+      entry.step.reset(Registration::create(fields[2].cast<std::string>(), attributes));
+    } catch (const Error& error) {
+      throw Error(error.kind(), entry.label + " cannot run: " + error.what() + ".");
+    }
+    return entry;
+  }
+
+  std::unique_ptr<Frame> take_frame() {
+    if (!idle_frames_.empty()) {
+      std::unique_ptr<Frame> frame = std::move(idle_frames_.back());
+      idle_frames_.pop_back();
+      return frame;
+    }
+    auto frame = std::make_unique<Frame>(destinations_, lists_.back().outputs().size(), threads_);
+    for (const auto& [slot, tensor, strings] : weights_) {
+      auto* bytes = strings ? reinterpret_cast<std::byte*>(PySequence_Fast_ITEMS(strings.ptr()))
+                            : tensor.buffer->host;
+      frame->hold_weight(frame->slots()[slot], tensor.element_type, tensor.shape, bytes);
+    }
+    return frame;
+  }
+
+  py::list run_frame(Frame& frame, const py::tuple& inputs) const {
+    const StepList& steps = lists_.back();
+    if (inputs.size() != steps.inputs().size()) {
+      refuse("The program takes ", steps.inputs().size(), " inputs, not ", inputs.size(), ".");
+    }
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      store_input(frame, PyTuple_GET_ITEM(inputs.ptr(), index),
+                  frame.slots()[steps.inputs()[index]]);
+    }
+    run_without_gil(frame);
+    py::list outputs(steps.outputs().size());
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      const Slot& slot = frame.slots()[steps.outputs()[index]];
+      const bool dense = slot.layout != Layout::Opaque && slot.type != ElementType::String;
+      py::object output = dense ? wrap(slot, slot.storage->buffer) : view_of(frame, slot);
+      PyList_SET_ITEM(outputs.ptr(), index, output.release().ptr());
+    }
+    steps.release_outputs(frame);
+    return outputs;
+  }
+
+  void run_without_gil(Frame& frame) const {
+    const StepList& steps = lists_.back();
+    const FloatMode mode = subnormals_as_zero_ ? float_mode() : 0;
+    std::exception_ptr failure;
+    caller_of(frame).release_gil();
+    if (subnormals_as_zero_) set_float_mode(mode | kSubnormalsAsZero);
+    try {
+      steps.run(frame);
+      for (size_t index = 0; index < steps.outputs().size(); ++index) {
+        frame.settle_output(frame.slots()[steps.outputs()[index]], index);
+      }
+    } catch (const abi::__forced_unwind&) {
+      sleep_until_exit();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    if (subnormals_as_zero_) set_float_mode(mode);
+    caller_of(frame).take_gil();
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  const int threads_;
+  const bool subnormals_as_zero_;
+  std::vector<Weight> weights_;
+  std::deque<StepList> lists_;  // Bodies first, the partition last.
+  std::vector<int> destinations_;
+  py::object report_;
+  std::vector<std::unique_ptr<Frame>> idle_frames_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  import_ortcore();
+  py::class_<Plan>(module, "Plan", py::is_final())
+      .def(py::init<int, bool>(), "threads"_a, "subnormals_as_zero"_a)
+      .def("add_weight", &Plan::add_weight, "slot"_a, "tensor"_a)
+      .def("add_list", &Plan::add_list, "steps"_a, "inputs"_a, "outputs"_a)
+      .def("finish", &Plan::finish, "destinations"_a, "report"_a)
+      .def("run", &Plan::run);
+  module.def("instruction_set", [] { return name_of(active_isa()); });
+  module.def("thread_count", &thread_count, "threads"_a);
+  module.def("call_helper", [](std::string_view name, const py::sequence& arrays,
+                               const py::dict& settings) {
+    std::vector<py::buffer_info> views;
+    std::vector<std::span<std::byte>> spans;
+    for (py::handle array : arrays) {
+      const py::buffer_info& view = views.emplace_back(array.cast<py::buffer>().request());
+      if (!PyBuffer_IsContiguous(view.view(), 'C')) refuse("An array is not contiguous.");
+      spans.emplace_back(static_cast<std::byte*>(view.ptr), view.size * view.itemsize);
+    }
+    Attributes attributes;
+    for (auto [key, value] : settings)
+      read_attribute(value, attributes.add(key.cast<std::string>()));
+    const py::gil_scoped_release release;
+    return Helper::call(name, spans, attributes);
+  });
+}
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,104 @@
+// The state of one run. A program keeps one frame for each run that it has had in progress at once.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "engine/step.h"
+#include "engine/workspace.h"
+#include "ortcore/cancellation.h"
+#include "ortcore/tensor.h"
+
+namespace ortcore::cpu {
+
+struct StepTiming {
+  int step;
+  int64_t start_ns, end_ns;
+};
+
+// What the caller of a run supplies. The bindings derive from it, and keep their own state there.
+struct Caller {
+  // Runs the process's pending signal handlers, and throws what they raise.
+  virtual void handle_signals() = 0;
+
+  BufferSource* arena = nullptr;
+  const Cancellation* cancellation = nullptr;
+  SmallVector<const Tensor*> bound_outputs;  // Empty, or one for each output.
+  std::vector<StepTiming>* timings = nullptr;
+
+ protected:
+  ~Caller() = default;
+};
+
+class Frame {
+ public:
+  // `destinations` gives, for each slot, the partition's output that its bytes will end as.
+  Frame(const std::vector<int>& destinations, size_t output_count, int threads);
+
+  void open(Caller& caller);
+  // Gives all workspace back. After a failure, slots may hold anything, and are swept.
+  void close(bool failed);
+
+  Caller& caller() { return *caller_; }
+  int threads() const { return threads_; }
+  Slot* slots() { return slots_.data(); }
+  int destination(int slot) const { return destinations_[slot]; }
+
+  // These fill a slot that holds nothing.
+  void allocate(Slot& slot, ElementType type, Dimensions shape, Layout layout,
+                int destination = kOmitted);
+  void share(Slot& slot, const Slot& source, Dimensions shape) {
+    if (source.storage) ++source.storage->users;
+    slot.type = source.type;
+    slot.layout = source.layout;
+    slot.size = source.size;
+    slot.bytes = source.bytes;
+    slot.storage = source.storage;
+    slot.shape.assign(shape);
+  }
+  void hold_weight(Slot& slot, ElementType type, Dimensions shape, std::byte* bytes);
+  void hold_input(Slot& slot, const Tensor& tensor);
+  void hold_object(Slot& slot, Opaque object);
+
+  void release(Slot& slot) {
+    if (!slot.storage) return;
+    workspace_.release(slot.storage);
+    slot.storage = nullptr;
+  }
+  // Gives `to` what `from` holds, in place of what it held.
+  void move(Slot& from, Slot& to);
+
+  // A slot that holds nothing yet, and is released when the current step ends.
+  Slot& temporary();
+  size_t temporary_count() const { return temporary_count_; }
+  void release_temporaries(size_t kept) {
+    while (temporary_count_ > kept) release(temporaries_[--temporary_count_].slot);
+  }
+  const Slot& reordered(const Slot& slot, Layout layout);
+
+  // Makes a tensor of numbers row-major, and the whole of a buffer that is not workspace.
+  void settle_output(Slot& slot, int index);
+  Opaque keeper(const Slot& slot) const;
+
+  void poll();
+
+ private:
+  struct Temporary {
+    Slot slot;
+    const Slot* original;  // Set if `slot` is the same tensor in another layout.
+  };
+
+  Storage* allocate_output(int index, ElementType type, Dimensions shape, bool exact);
+
+  const std::vector<int>& destinations_;
+  const int threads_;
+  std::vector<Slot> slots_;
+  std::deque<Temporary> temporaries_;
+  size_t temporary_count_ = 0;
+  std::vector<char> bound_in_use_;
+  Workspace workspace_;
+  Caller* caller_ = nullptr;
+  int64_t next_signal_check_ns_ = 0;
+};
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,65 @@
+"""The provider and its one device. Discovery imports this, so kernels load only on `open`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ortcore_providers import (
+    ArenaConfig,
+    Backend,
+    Device,
+    HostAllocator,
+    MemoryKind,
+    Provider,
+    TypeRule,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class CpuOptions:
+    arena_extend_strategy: Literal["kNextPowerOfTwo", "kSameAsRequested"] = "kNextPowerOfTwo"
+    """With the second, the session has an arena of its own, which grows only by what it needs."""
+
+
+class CpuProvider(Provider):
+    """Runs models on the host's processors."""
+
+    name = "CPUExecutionProvider"
+    contract_version = 1
+    vendor = "ortcore"
+    options = CpuOptions
+
+    def devices(self) -> list[Device]:
+        return [CpuDevice()]
+
+    def type_rules(self) -> Mapping[str, TypeRule]:
+        from ortcore_cpu._table import load_table
+
+        return load_table().type_rules
+
+
+class CpuDevice(Device):
+    def __init__(self) -> None:
+        self.name = _processor_name()
+        # Apart, so that weights can be sealed and what a caller keeps never pins workspace.
+        self.allocators = {kind: HostAllocator() for kind in MemoryKind}
+
+    def open(self, options: CpuOptions) -> Backend:
+        from ortcore_cpu._backend import CpuBackend
+
+        exact = options.arena_extend_strategy == "kSameAsRequested"
+        return CpuBackend(ArenaConfig(exact=True) if exact else None)
+
+
+def _processor_name() -> str:
+    try:
+        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+            for line in lines:
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
+    except OSError:
+        pass
+    return platform.machine()

@@ -1,0 +1,26 @@
+"""The sets of element types that operators accept."""
+
+from collections.abc import Set
+from typing import TypeAlias
+
+from ortcore_providers import ElementType
+
+Types: TypeAlias = Set[ElementType]
+
+FLOAT32 = frozenset({ElementType.FLOAT})
+FLOATS = FLOAT32 | {ElementType.DOUBLE}
+HALVES = frozenset({ElementType.FLOAT16, ElementType.BFLOAT16})
+SIGNED = frozenset({ElementType.INT8, ElementType.INT16, ElementType.INT32, ElementType.INT64})
+UNSIGNED = frozenset(
+    {ElementType.UINT8, ElementType.UINT16, ElementType.UINT32, ElementType.UINT64}
+)
+INTEGERS = SIGNED | UNSIGNED
+NUMBERS = FLOATS | INTEGERS
+"""As `kNumbers` in C++. With `widen=True`, an operator that takes float32 takes `HALVES` too."""
+BOOL = frozenset({ElementType.BOOL})
+STRING = frozenset({ElementType.STRING})
+ANY = frozenset(ElementType)
+PACKED = frozenset(type_ for type_ in ANY if 0 < type_.bits < 8)
+"""Those whose elements share bytes."""
+MOVABLE = ANY - PACKED
+"""Those that a step can move by their width, strings included."""
