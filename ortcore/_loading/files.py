@@ -19,8 +19,8 @@ class ModelFiles:
     def __init__(self, given: ModelSource, options: LoadOptions) -> None:
         path = os.fsdecode(given) if isinstance(given, str | os.PathLike) else None
         self.options = options
-        self.external = ExternalData(path, options)
         self.source = _in_memory(given) if path is None else _open(path)
+        self.external = ExternalData(path, options)
 
     def digest(self, location: str | None = None) -> str:
         """Hash the model's own bytes, or the external data file at `location`."""
