@@ -192,8 +192,8 @@ def cuda_array_interface(data: Data) -> dict[str, Any]:
 def _lend(tensor: Tensor) -> Tensor:
     """Return a view of a device's tensor for another framework, whose streams we cannot see."""
     buffer = tensor.buffer
-    view = borrowed_buffer(
-        buffer.memory, buffer.address, buffer.nbytes, _Loan(buffer), buffer.read_only
+    view = Buffer.borrow(
+        buffer.nbytes, address=buffer.address, owner=_Loan(buffer), read_only=buffer.read_only
     )
     return Tensor(view, tensor.element_type, tensor.shape)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,10 @@ from ortcore._api.arguments import dimensions, instance_of, integer
 from ortcore._api.memory_info import OrtMemoryInfo
 from ortcore._memory.memory import Memory
 from ortcore.errors import InvalidArgument
-from ortcore_providers import Allocator, Buffer, ElementType, MemoryKind, Tensor
+from ortcore_providers import Allocator, Buffer, ElementType, Tensor
 from ortcore_providers._native import byte_count
+
+_addressable: weakref.WeakKeyDictionary[Memory, bool] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +107,19 @@ def has_addresses(memory: Memory) -> bool:
 
 
 def host_can_address(memory: Memory) -> bool:
-    meant = memory.device.is_host or memory.kind is MemoryKind.HOST_ACCESSIBLE
-    return meant and _defines(memory, "host_address")
+    """Whether a pointer into `memory` is good on the host too. Only a real block can tell."""
+    if memory.device.is_host or not _defines(memory, "host_address"):
+        return _defines(memory, "host_address")
+    if memory not in _addressable:
+        allocator = memory.allocator
+        with memory.device.calling("allocating"):
+            block = allocator.allocate(allocator.alignment)
+            try:
+                address = allocator.host_address(block)
+                _addressable[memory] = bool(address) and address == allocator.address(block)
+            finally:
+                allocator.free(block)
+    return _addressable[memory]
 
 
 def _defines(memory: Memory, method: str) -> bool:

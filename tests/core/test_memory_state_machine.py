@@ -158,7 +158,9 @@ class Memory(RuleBasedStateMachine):
         registry = self.manager._registry
         for device in [registry.host, *registry.usable(SIMULATED).devices]:
             for memory in device.memories.values():
-                assert (memory.stats().bytes_in_use, memory.stats().bytes_reserved) == (0, 0), memory
+                assert (memory.stats().bytes_in_use, memory.stats().bytes_reserved) == (0, 0), (
+                    memory
+                )
 
 
 TestMemory = Memory.TestCase

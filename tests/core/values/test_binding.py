@@ -111,7 +111,9 @@ def test_arrays_of_any_layout_are_read_and_written_at_every_run(device, view):
         np.testing.assert_array_equal(y, -x)
 
 
-@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4, object])
+@pytest.mark.parametrize(
+    "dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4, object]
+)
 def test_unusual_element_types_bind(dtype):
     x = np.array(["1", "2", "3"], object) if dtype is object else ramp(3, dtype=dtype)
     session, y = load(unary("Identity", from_numpy(x).element_type())), x.copy()

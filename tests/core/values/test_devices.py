@@ -86,7 +86,9 @@ def test_an_ep_device_describes_its_hardware(manager):
 def test_host_accessible_memory_exists_on_the_host_and_is_never_faked_elsewhere(manager):
     identity = DeviceIdentity(DeviceType.NPU, 9)
     manager.register(Toy())
-    manager.register(Toy(name="N", identity=identity, allocators={MemoryKind.DEFAULT: HostAllocator()}))
+    manager.register(
+        Toy(name="N", identity=identity, allocators={MemoryKind.DEFAULT: HostAllocator()})
+    )
     same(value_in(device_of(manager, TOY).memory_info(HOST_ACCESSIBLE), ramp(2)).numpy(), ramp(2))
     with pytest.raises(InvalidArgument, match="no host-accessible memory"):
         device_of(manager, "N").memory_info(HOST_ACCESSIBLE)
@@ -123,7 +125,12 @@ def test_device_names_never_lead_to_the_cpu_or_to_another_provider(manager):
 @pytest.mark.parametrize("on_stream", [False, True])
 def test_copy_tensors_goes_between_any_memories(manager, on_stream):
     stream = device_of(manager, SIMULATED).create_sync_stream() if on_stream else None
-    infos = [CPU_INFO, simulated_info(), simulated_info(HOST_ACCESSIBLE), simulated_info(device_id=1)]
+    infos = [
+        CPU_INFO,
+        simulated_info(),
+        simulated_info(HOST_ACCESSIBLE),
+        simulated_info(device_id=1),
+    ]
     sources = [value_in(info, ramp(3) * n) for n, info in enumerate(infos) for _ in infos]
     targets = [empty([3], np.float32, memory_info=info) for _ in infos for info in infos]
     with ortcore.count_transfers() as count:
@@ -160,16 +167,18 @@ def test_arena_settings_are_checked():
 
 @pytest.mark.parametrize(("strategy", "reserved"), [(0, 4096), (1, 2304)])
 def test_a_registered_arena_grows_as_told_up_to_its_limit(manager, strategy, reserved):
-    ortcore.create_and_register_allocator(simulated_info(), OrtArenaCfg(8192, strategy, 1024, -1))
+    ortcore.create_and_register_allocator(simulated_info(), OrtArenaCfg(65536, strategy, 1024, -1))
     _value = empty([2304], np.uint8, "simulated")
     assert device_of(manager, SIMULATED).allocator_stats()["default"].bytes_reserved == reserved
     session = InferenceSession(unary("Neg"), providers=[SIMULATED])
-    with pytest.raises(OutOfMemory, match="8192"):
-        session.run(None, {"x": ramp(4096)})
+    with pytest.raises(OutOfMemory, match="65536"):
+        session.run(None, {"x": ramp(20000)})
     same(session.run(None, {"x": ramp(4)})[0], -ramp(4))
 
 
-def test_a_callers_functions_stand_in_for_the_allocator_even_if_misaligned():
+def test_a_callers_functions_stand_in_for_the_allocator_even_if_misaligned(manager):
+    manager.register(Toy())
+    info = device_of(manager, TOY).memory_info(DEFAULT)
     live, emptied = {}, []
 
     def alloc(nbytes):
@@ -179,9 +188,9 @@ def test_a_callers_functions_stand_in_for_the_allocator_even_if_misaligned():
         return address
 
     ortcore.create_and_register_allocator(
-        CPU_INFO, None, alloc=alloc, free=live.pop, empty_cache=lambda: emptied.append(True)
+        info, None, alloc=alloc, free=live.pop, empty_cache=lambda: emptied.append(True)
     )
-    with InferenceSession(unary("Neg")) as session:
+    with InferenceSession(unary("Neg"), providers=[TOY]) as session:
         (y,) = session.run(None, {"x": ramp(5)})
     same(y, -ramp(5))
     assert y.ctypes.data % 64 == 0
@@ -210,7 +219,9 @@ def test_faulty_external_functions_are_named(manager):
     with pytest.raises(InvalidArgument, match="address of a C function"):
         register(CPU_INFO, None, alloc="1", free=id)
     with pytest.raises(InvalidArgument, match="'gpu_external_malloc'"):
-        ortcore.create_and_register_allocator_v2(SIMULATED, simulated_info(), {"gpu_external_malloc": 1})
+        ortcore.create_and_register_allocator_v2(
+            SIMULATED, simulated_info(), {"gpu_external_malloc": 1}
+        )
     manager.register(Unmapped())
     with pytest.raises(InvalidArgument, match="no addresses"):
         register(device_of(manager, Unmapped.name).memory_info(DEFAULT), alloc=id, free=id)

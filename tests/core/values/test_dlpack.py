@@ -172,7 +172,10 @@ def test_only_cuda_memory_has_the_cuda_array_interface(manager):
     described = {"shape": (2, 3), "typestr": "<f4", "data": (value.data_ptr(), False), "version": 3}
     assert value.__cuda_array_interface__ == {**described, "strides": None, "stream": None}
     pinned = value_in(device_of(manager, CudaLike.name).memory_info(HOST_ACCESSIBLE), ramp(2))
-    assert (pinned.__dlpack_device__()[0], np.from_dlpack(pinned).ctypes.data) == (3, pinned.data_ptr())
+    assert (pinned.__dlpack_device__()[0], np.from_dlpack(pinned).ctypes.data) == (
+        3,
+        pinned.data_ptr(),
+    )
     brain = from_numpy(ramp(2, dtype=ml_dtypes.bfloat16), "cudalike", 7)
     for other in (pinned, brain, from_numpy(ramp(2))):
         assert not hasattr(other, "__cuda_array_interface__")

@@ -17,7 +17,9 @@ def coo(indices, values=None):
 
 
 def csr(inner, outer):
-    return SparseTensor.sparse_csr_from_numpy([2, 3], ramp(2), np.array(inner), np.array(outer), HOST)
+    return SparseTensor.sparse_csr_from_numpy(
+        [2, 3], ramp(2), np.array(inner), np.array(outer), HOST
+    )
 
 
 def blocks(indices, shape=(4, 6)):
@@ -39,7 +41,10 @@ def test_arrays_are_shared_kept_alive_and_come_back_read_only():
 def test_each_format_has_its_own_view():
     rows = csr([1, 2], [0, 1, 2])
     assert rows.format() == OrtSparseFormat.ORT_SPARSE_CSRC
-    assert (rows.as_csrc_view().inner().tolist(), rows.as_csrc_view().outer().tolist()) == ([1, 2], [0, 1, 2])
+    assert (rows.as_csrc_view().inner().tolist(), rows.as_csrc_view().outer().tolist()) == (
+        [1, 2],
+        [0, 1, 2],
+    )
     same(blocks([[1], [2]]).as_blocksparse_view().indices(), np.array([[1], [2]], np.int32))
     same(coo(np.array([0, 5], np.int32)).as_coo_view().indices(), np.array([0, 5]))
     same(coo([0, 5], np.array(["a", "bc"])).values(), np.array(["a", "bc"], object))

@@ -8,7 +8,9 @@ from tests.support.models import ramp, unary
 
 torch = pytest.importorskip("torch")
 
-TYPES = "bool uint8 int64 float16 bfloat16 float32 complex64 float8_e4m3fn float8_e5m2 float8_e5m2fnuz"
+TYPES = (
+    "bool uint8 int64 float16 bfloat16 float32 complex64 float8_e4m3fn float8_e5m2 float8_e5m2fnuz"
+)
 
 
 @pytest.mark.parametrize("name", TYPES.split())
@@ -46,6 +48,8 @@ def test_torch_memory_binds_by_pointer():
     session, x, y = InferenceSession(unary("Neg")), torch.ones(2, 3), torch.zeros(2, 3)
     (info,), binding = session.get_output_memory_infos(), session.io_binding()
     binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.data_ptr())
-    binding.bind_external_output("y", OrtExternalAllocation(info, y.shape, 1, y.data_ptr(), y.nbytes, y))
+    binding.bind_external_output(
+        "y", OrtExternalAllocation(info, y.shape, 1, y.data_ptr(), y.nbytes, y)
+    )
     session.run_with_iobinding(binding)
     assert torch.equal(y, -x)

@@ -166,10 +166,15 @@ def test_strings_stay_on_the_host_and_are_never_cut_short():
 
 def test_sequences_and_optionals_pass_through_a_session():
     floats = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
-    kinds = {"s": helper.make_sequence_type_proto(floats), "o": helper.make_optional_type_proto(floats)}
+    kinds = {
+        "s": helper.make_sequence_type_proto(floats),
+        "o": helper.make_optional_type_proto(floats),
+    }
     inputs = [helper.make_value_info(name, kind) for name, kind in kinds.items()]
     outputs = [helper.make_value_info(name * 2, kind) for name, kind in kinds.items()]
-    session = InferenceSession(model([node("Identity", [n], [n * 2]) for n in kinds], inputs, outputs))
+    session = InferenceSession(
+        model([node("Identity", [n], [n * 2]) for n in kinds], inputs, outputs)
+    )
     items = OrtValue.ortvalue_from_sequence([ramp(2), from_numpy(ramp(3), "simulated")])
     sequence, nothing = session.run_with_ort_values(None, {"s": items})
     assert (sequence.is_tensor_sequence(), sequence.data_type()) == (True, "seq(tensor(float))")
