@@ -71,7 +71,7 @@ class IOBinding:
         self._results: dict[str, Data] = {}
         self._unfinished: Work | None = None
         self._prepared: Prepared | None = None
-        self._unchanged_runs = 0
+        self._changed = True
         self._in_use = threading.Lock()
         watch_forks(self)
 
@@ -204,6 +204,10 @@ class IOBinding:
             self._finish()
         self._results = {}  # First, so that the run can reuse what the caller does not hold.
         session = self._session
+        if self._changed and run_options is None:
+            if self._outputs and not (self._reread or self._rewritten):
+                self._prepared = session._executor.prepare(self._inputs, self._outputs)
+            self._changed = False
         if run_options is None and self._prepared is not None:
             results = session._executor.run_prepared(self._prepared)
             if results is not None:
@@ -218,10 +222,6 @@ class IOBinding:
             self._inputs, self._outputs, run_options, may_defer=True
         )
         self._results = self._write_back(dict(zip(self._outputs, outputs, strict=True)))
-        # Preparing pays only if the binding is used again as it is, so wait until it has been.
-        self._unchanged_runs += 1
-        if self._unchanged_runs == 2 and not (self._reread or self._rewritten):
-            self._prepared = session._executor.prepare(self._inputs, self._outputs)
 
     def _write_back(self, results: dict[str, Data]) -> dict[str, Data]:
         for name, value in self._rewritten.items():
@@ -259,9 +259,11 @@ class IOBinding:
         self._note_change()
 
     def _note_change(self) -> None:
-        self._prepared, self._unchanged_runs = None, 0
+        self._prepared, self._changed = None, True
 
     def _memory(self, device_type: str, device_id: int, info: OrtMemoryInfo | None) -> Memory:
+        if info is None and device_type == "cpu":
+            return self._host.default
         registry, own = self._session._registry, self._session._devices()
         if info is not None:
             return described_memory(registry, info, own)

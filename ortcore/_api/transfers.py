@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ortcore._memory.copies import clone, copy_buffer
+from ortcore._memory.counting import note_copy
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.memory import Memory
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument, InvalidType
-from ortcore_providers import Array, Buffer, ElementType, Tensor
+from ortcore_providers import Array, Buffer, Data, ElementType, Tensor
+
+_WHOLE_BYTES = frozenset(each.dtype for each in ElementType if each.bits >= 8)
 
 
 def settle(buffer: Buffer) -> None:
@@ -30,9 +33,21 @@ def synchronize(device: DeviceState) -> None:
 
 def can_share(array: Array) -> bool:
     """Whether a tensor can lie over the array's own memory."""
-    flags, element_type = array.flags, ElementType.of(array.dtype)
-    dense = flags.c_contiguous and flags.aligned and array.dtype.isnative
-    return dense and element_type.bits >= 8
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype in _WHOLE_BYTES
+
+
+def overwrite(target: Data, array: Array) -> bool:
+    """Copy an array into a tensor if that is one plain copy on the host. Return whether it was."""
+    if not isinstance(target, Tensor) or array.dtype is not target.dtype or not can_share(array):
+        return False
+    buffer = target.buffer
+    if not 0 < buffer.nbytes == array.nbytes or buffer.read_only or not host_can_use(buffer):
+        return False
+    settle(buffer)
+    buffer.copy_from(Tensor.from_numpy(array).buffer)
+    note_copy(array.nbytes)
+    return True
 
 
 def host_copy(tensor: Tensor, host: DeviceState) -> Tensor:
@@ -66,7 +81,7 @@ def copied_array(tensor: Tensor, host: DeviceState) -> Array:
 
 
 def is_viewable(tensor: Tensor) -> bool:
-    return host_can_use(tensor.buffer) and tensor.element_type.bits >= 8
+    return host_can_use(tensor.buffer) and tensor.dtype in _WHOLE_BYTES
 
 
 def plain_array(given: object) -> Array:

@@ -21,6 +21,7 @@ from ortcore._api.transfers import (
     device_copy,
     fitted_strings,
     is_viewable,
+    overwrite,
     plain_array,
     settle,
 )
@@ -269,6 +270,8 @@ class OrtValue:
 
     def update_inplace(self, data: Array | OrtValue) -> None:
         """Overwrite the tensor, at its address, with as many elements of the same type."""
+        if type(data) is np.ndarray and overwrite(self._content, data):
+            return
         source = data if isinstance(data, OrtValue) else self._over(plain_array(data), self._host)
         self._check_assignable(source, "update_inplace")
         with Work(self._host) as work:

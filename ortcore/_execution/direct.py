@@ -17,18 +17,18 @@ from ortcore_providers import Data, Tensor, TensorType, Value
 from ortcore_providers._native import Gate
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Prepared:
     """Bound inputs and outputs, with all that can be checked once for many runs."""
 
     token: object
     """Says which `DirectRun` made it, without keeping that one's weights alive."""
-    inputs: tuple[Data, ...]
+    inputs: list[Data]
     outputs: Mapping[str, Destination]
     positions: Mapping[str, int]
     """Of each output among the program's."""
     context: Context
-    devices: frozenset[DeviceState]
+    devices: set[DeviceState]
 
 
 class DirectRun:
@@ -85,26 +85,28 @@ class DirectRun:
         outputs: Mapping[str, Destination],
         order: Mapping[str, int],
     ) -> Prepared | None:
-        """Take a binding that has been checked. `order` gives the model's outputs' positions."""
+        """Take a binding of checked types. `order` gives the model's outputs' positions."""
         given = [inputs.get(value.name) for value in self._step.partition.inputs]
         bound = [place for place in outputs.values() if place is not None]
-        tensors = [each for each in (*given, *bound) if isinstance(each, Tensor)]
-        if len(tensors) < len(given) + len(bound) or Delivery(given, outputs).over_inputs:
-            return None
-        if not all(host_can_use(tensor.buffer) for tensor in tensors):
-            return None
-        positions = {
-            name: self._order[order[name]] if self._order else order[name] for name in outputs
-        }
-        places: list[Destination] = [None] * len(self._step.outputs)
-        for name, position in positions.items():
-            places[position] = outputs[name]
-        context = Context(
-            self._work, self._work.queue(self._device), RunSettings(), places if bound else ()
-        )
-        owners = (owner_of(tensor.buffer) or self._device for tensor in tensors)
-        devices = frozenset([self._device, *owners])
-        return Prepared(self._work, tuple(given), dict(outputs), positions, context, devices)
+        devices = {self._device}
+        for tensor in (*given, *bound):
+            if not isinstance(tensor, Tensor):
+                return None
+            if (owner := owner_of(buffer := tensor.buffer)) is not None:
+                if not host_can_use(buffer):
+                    return None
+                devices.add(owner)
+        moved = self._order
+        positions = {name: moved[order[name]] if moved else order[name] for name in outputs}
+        context = self._context
+        if bound:
+            if Delivery(given, outputs).over_inputs:
+                return None
+            places: list[Destination] = [None] * len(self._step.outputs)
+            for name, position in positions.items():
+                places[position] = outputs[name]
+            context = Context(self._work, self._work.queue(self._device), RunSettings(), places)
+        return Prepared(self._work, given, dict(outputs), positions, context, devices)
 
     def run_prepared(self, prepared: Prepared) -> dict[str, Data] | None:
         if prepared.token is not self._work:

@@ -21,7 +21,7 @@ from tests.support.providers import (
 )
 
 from_numpy = OrtValue.ortvalue_from_numpy
-RUNS = range(4)  # An unchanged binding takes a shorter way from its third run.
+RUNS = range(4)
 
 
 @pytest.fixture(params=["cpu", "simulated"])
@@ -89,6 +89,17 @@ def test_results_that_the_caller_holds_never_change(device, op):
     for value, want in held:
         assert value.device_name() == device
         same(value.numpy(), want)
+
+
+@pytest.mark.parametrize("op", ["Identity", "Flatten"])
+def test_a_result_is_never_a_view_of_an_allocated_input(device, op):
+    session = load(unary(op), device)
+    x, binding = value_in(session.get_input_memory_infos()[0], ramp(2, 3)), session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_output("y", device)
+    session.run_with_iobinding(binding)
+    x.update_inplace(-ramp(2, 3))
+    same(binding.get_outputs()[0].numpy(), ramp(2, 3))
 
 
 def test_an_output_bound_to_a_device_follows_the_inputs_shape(device):
