@@ -12,9 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from ortcore import InferenceSession, OrtValue, RunOptions, SessionManager
 from tests.support.memories import HOST_ACCESSIBLE, same, simulated_info, value_in
 from tests.support.models import model, node, tensor
-from tests.support.providers import SIMULATED
+from tests.support.providers import SIMULATED, simulated
 
-# Reversing shows a run that reads what it has already overwritten.
 REVERSE = np.eye(4, dtype=np.float32)[::-1]
 NODES = [node("MatMul", ["x", "w"], ["t"]), node("Neg", ["t"], ["y"])]
 MODEL = model(NODES, [tensor("x", ["n", 4])], [tensor("y")], w=REVERSE)
@@ -37,7 +36,7 @@ class Memory(RuleBasedStateMachine):
         self.manager = SessionManager()
         self.sessions = [
             InferenceSession(MODEL, providers=providers, manager=self.manager)
-            for providers in (None, [SIMULATED])
+            for providers in (None, [simulated(latency_ms=1)])
         ]
         self.infos = {
             "host": self.sessions[0].get_output_memory_infos()[0],
@@ -61,7 +60,7 @@ class Memory(RuleBasedStateMachine):
         self.allocate("shared", 2)
         for session in (0, 1):
             self.bind_input(session, 0)
-            self.bind_output_to_memory(session, "host")
+            self.bind_output_to_memory(session, "shared")
 
     @rule(place=places | st.just("numpy"), rows=st.sampled_from([0, 2, 2, 2, 40]))
     def allocate(self, place, rows):
@@ -129,6 +128,7 @@ class Memory(RuleBasedStateMachine):
             self.sessions[session].run_with_iobinding(self.bindings[session], options)
             if isinstance(y, str):
                 (value,) = self.bindings[session].get_outputs()
+                assert (value.device_name() == "cpu") == (y == "host")
                 self.values.append(Held(value, -x[:, ::-1], y != "device"))
             else:
                 y[...] = -x[:, ::-1]
@@ -146,7 +146,8 @@ class Memory(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_stale(self):
-        for held in self.values:
+        # Newest first, since reading any value on a device waits for all the work there.
+        for held in reversed(self.values):
             same(held.thing.numpy(), held.expected)
         for held in self.views:
             same(held.thing, held.expected)
