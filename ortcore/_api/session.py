@@ -33,6 +33,8 @@ from ortcore_providers import Data
 if TYPE_CHECKING:
     import onnx
 
+    from ortcore._explain.records import Explanation
+
 NO_WAIT = "disable_synchronize_execution_providers"
 SHRINK = "memory.enable_memory_arena_shrinkage"
 
@@ -267,6 +269,16 @@ class InferenceSession:
         self._start(dataclasses.replace(self._recipe, requests=requests))
         executor.close()
         finalizer.detach()
+
+    def explain(self, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Explanation:
+        """Say who took each node and why, where each weight lies, and what a plain `run` copies.
+
+        Print the result, or read its `nodes`, `partitions`, `weights` and `copies`. Where the
+        model's shapes are dynamic, `input_shapes` lets it give the bytes of each copy.
+        """
+        from ortcore._explain.survey import explain
+
+        return explain(self._executor.preparation, self._signature, input_shapes)
 
     def enable_fallback(self) -> None:
         self._recipe = dataclasses.replace(self._recipe, may_fall_back=True)

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ortcore import OrtError, __version__
-from ortcore._cli import devices
+from ortcore._cli import devices, explain
 from ortcore._cli.terminal import complain
 
 app = typer.Typer(
@@ -69,3 +69,4 @@ def _add(command: Callable[..., None], *examples: str) -> None:
 
 
 _add(devices.devices, "", "--json")
+_add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")

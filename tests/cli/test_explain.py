@@ -1,0 +1,83 @@
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.support.cli import ortcore, ortcore_json, refusal
+from tests.support.models import model, node, ramp, save, tensor
+from tests.support.providers import SIMULATED
+
+HOSTILE = '"><script>alert(1)</script>[red]\x1b[2J\u202e'
+SHOWN = '"><script>alert(1)</script>[red]\\x1b[2J\\u202e'
+SPLIT = ["-p", "simulated:operators=Add", "-p", "simulated:device_id=1"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    nodes = [node("Add", ["x", "w"], [HOSTILE], HOSTILE), node("Neg", [HOSTILE], ["y"])]
+    proto = model(nodes, [tensor("x", ["n", 3])], [tensor("y")], w=ramp(3))
+    return save(proto, tmp_path / "<b>.onnx")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("sizes", [["--dim", "n=5"], ["--shape", "x=5x3"], ["--shape", "x=[5, 3]"]])
+def test_sizes_give_each_copy_its_bytes(path, sizes):
+    report = ortcore_json("explain", path, *SPLIT, *sizes)
+    assert [copy["nbytes"] for copy in report["copies"]] == [60, 60, 60]
+    assert report["nodes"][0]["name"] == HOSTILE
+    assert list(report["nodes"][1]["declined"]) == [SIMULATED]
+
+
+def test_names_stay_text_in_the_terminal(path):
+    printed = ortcore("explain", path, *SPLIT).stdout
+    assert SHOWN in printed
+    assert "\x1b" not in printed
+    assert "--shape or --dim" in printed
+
+
+def test_the_page_draws_the_plan_and_keeps_names_as_text(path, tmp_path):
+    assert ortcore("explain", path, *SPLIT, "--html", tmp_path / "plan.html").exit_code == 0
+    page = Page(tmp_path / "plan.html")
+    classes = [attributes.get("class") for _, attributes in page.tags]
+    assert (classes.count("box"), classes.count("copy")) == (4, 3)
+    assert SHOWN in page.text
+    assert "<b>.onnx" in page.text
+    assert not [tag for tag, each in page.tags if tag == "script" or {"src", "href"} & set(each)]
+
+
+def test_a_large_model_is_summarised_unless_all_is_asked_for(tmp_path):
+    nodes = [node("Exp", [f"v{i}"], [f"v{i + 1}"], f"step{i}") for i in range(50)]
+    path = save(model(nodes, [tensor("v0")], [tensor("v50")]), tmp_path / "long.onnx")
+    assert "step0 and 49 more" in ortcore("explain", path, "-p", "simulated").stdout
+    assert "step49" in ortcore("explain", path, "-p", "simulated", "--all").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--dim", "m=1"], "no dimension named 'm'. They have: 'n'"),
+        (["--dim", "n=-1"], "must be a size"),
+        (["--dim", "n"], "must be a name, '=' and a value"),
+        (["--shape", "x=2x4"], "declares float32[n, 3]"),
+        (["--shape", "z=2"], "no input 'z'"),
+        (["-p", "simulated:colour=red"], "no option 'colour'"),
+        (["--html", "."], "Is a directory"),
+    ],
+)
+def test_mistakes_are_messages(path, arguments, message):
+    assert message in refusal("explain", path, "-p", "simulated:device_id=1", *arguments)
+
+
+def test_a_missing_model_is_a_message(tmp_path):
+    assert "nothing.onnx" in refusal("explain", tmp_path / "nothing.onnx")
