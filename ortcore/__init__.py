@@ -1,11 +1,14 @@
 """An ONNX inference runtime in which every device is a plugin."""
 
+import typing as _typing
+
 from ortcore import errors
 from ortcore._api.allocators import (
     OrtArenaCfg,
     create_and_register_allocator,
     create_and_register_allocator_v2,
 )
+from ortcore._api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
 from ortcore._api.binding import IOBinding
 from ortcore._api.devices import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
 from ortcore._api.enums import (
@@ -17,7 +20,13 @@ from ortcore._api.enums import (
     OrtMemType,
     OrtSparseFormat,
 )
+from ortcore._api.environment import get_device
 from ortcore._api.external import OrtExternalAllocation
+from ortcore._api.logs import (
+    set_default_logger_callback,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
 from ortcore._api.manager import SessionManager, get_available_providers, get_ep_devices
 from ortcore._api.memory_info import OrtDevice, OrtMemoryInfo
 from ortcore._api.options import (
@@ -33,6 +42,7 @@ from ortcore._api.signature import NodeArg
 from ortcore._api.sparse import SparseTensor
 from ortcore._api.value import OrtValue
 from ortcore._api.value_lists import OrtValueVector, copy_tensors
+from ortcore._compat.standing_in import install_as_onnxruntime
 from ortcore._loading import ModelMetadata
 from ortcore._memory.counting import count_transfers
 from ortcore.errors import OrtError
@@ -52,6 +62,8 @@ __all__ = [
     "OrtDevice",
     "OrtDeviceMemoryType",
     "OrtDeviceVendorId",
+    "OrtEpAssignedNode",
+    "OrtEpAssignedSubgraph",
     "OrtEpDevice",
     "OrtError",
     "OrtExecutionProviderDevicePolicy",
@@ -75,5 +87,21 @@ __all__ = [
     "create_and_register_allocator_v2",
     "errors",
     "get_available_providers",
+    "get_device",
     "get_ep_devices",
+    "install_as_onnxruntime",
+    "set_default_logger_callback",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Serve the rest of onnxruntime's names, to `import ortcore as onnxruntime`."""
+        if not name.startswith("_"):
+            from ortcore._compat.modules import module
+
+            if name in (names := vars(module("onnxruntime"))):
+                return names[name]
+        raise AttributeError(f"module 'ortcore' has no attribute {name!r}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
 import os
-import threading
 import weakref
 from typing import Protocol
 
@@ -28,21 +28,15 @@ def _notify() -> None:
 os.register_at_fork(after_in_child=_notify)
 
 
-class Lock:
-    """A re-entrant lock that a forked child finds open, whichever thread held it."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that a forked child finds open, whichever thread held it.
+
+    Entering and leaving stay native, so Ctrl-C cannot land between acquiring it and the `with`.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         watch_forks(self)
 
     def after_fork(self) -> None:
-        if self._lock.acquire(blocking=False):
-            self._lock.release()  # Open already, or held by the forking thread, which lives on.
-        else:
-            self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+        if not self._is_owned():  # type: ignore[attr-defined]
+            self._at_fork_reinit()  # type: ignore[attr-defined]

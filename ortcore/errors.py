@@ -20,6 +20,7 @@ __all__ = [
     "InvalidGraph",
     "InvalidProtobuf",
     "InvalidType",
+    "ModelLoadCanceled",
     "NoSuchFile",
     "NotImplemented",
     "OrtError",
@@ -50,6 +51,10 @@ class NotImplemented(OrtError):
 
 class EPFail(Fail):
     """A provider raised something other than an `OrtError`, or broke the contract."""
+
+
+class ModelLoadCanceled(Cancelled):
+    """`SessionOptions.set_load_cancellation_flag` stopped a session from being created."""
 
 
 class FallbackWarning(UserWarning):

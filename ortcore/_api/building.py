@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import collections
 import os
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ortcore._api.assignment import log_assignment
+from ortcore._api.environment import NO_REFERENCE_VARIABLE, process, variable_is_set
+from ortcore._api.logs import Log
 from ortcore._api.options import (
     GraphOptimizationLevel,
     Request,
@@ -20,12 +25,14 @@ from ortcore._api.signature import Signature
 from ortcore._api.warning import warn
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore._execution.executor import Executor
+from ortcore._execution.trace import Trace
 from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
+from ortcore._loading.fingerprints import Fingerprints
 from ortcore._memory.weights import Sharing
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
-from ortcore.errors import Unavailable
+from ortcore.errors import ModelLoadCanceled, Unavailable
 from ortcore_providers import TypeRule
 
 if TYPE_CHECKING:
@@ -36,6 +43,8 @@ NO_CPU = "session.disable_cpu_ep_fallback"
 NO_REFERENCE = "session.disable_reference_fallback"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
 
 @dataclass(frozen=True, slots=True)
 class Built:
@@ -44,24 +53,36 @@ class Built:
     metadata: ModelMetadata
     providers: dict[str, dict[str, str]]
     """The options of each provider, in order."""
+    files: Fingerprints
+    log: Log
 
 
-def build(recipe: Recipe, registry: Registry) -> Built:
+def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] = bool) -> Built:
+    def check_cancelled() -> None:
+        if is_cancelled():
+            raise ModelLoadCanceled("Loading was stopped by set_load_cancellation_flag(True).")
+
+    check_cancelled()
     options = recipe.options
+    log = Log(options)
+    trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+    started_ns = time.monotonic_ns()
+    threads = 0 if options.use_per_session_threads else process.threads
     level = options.graph_optimization_level
     level = as_member(GraphOptimizationLevel, level, "graph_optimization_level")
     settings = CompileSettings(
-        threads=as_count(options.intra_op_num_threads, "intra_op_num_threads"),
+        threads=as_count(threads or options.intra_op_num_threads, "intra_op_num_threads"),
         optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
         config=dict(options._config),
+        check_cancelled=check_cancelled,
     )
     files = ModelFiles(recipe.source, _load_options(recipe, registry))
     try:
         cache = _open_cache(options, files, registry, bool(level))
         model = cache.model if cache else _load(files, bool(level))
-        preparation = Preparation(
-            registry, _describe(recipe.source, model), pool_host=options.enable_cpu_mem_arena
-        )
+        check_cancelled()
+        description = _describe(recipe.source, model)
+        preparation = Preparation(registry, description, pool_host=options.enable_cpu_mem_arena)
         try:
             requests = select(registry, recipe.requests, options, model.metadata)
             _open_backends(preparation, registry, requests, recipe)
@@ -69,9 +90,20 @@ def build(recipe: Recipe, registry: Registry) -> Built:
             preparation.plan_model(model, settings, _why_no_reference(options, requests), sharing)
             if cache:
                 cache.save()
+            check_cancelled()
+            fingerprints = files.fingerprints()
+            if options.optimized_model_filepath:
+                from ortcore._api.saving import save_model
+
+                save_model(model, options.optimized_model_filepath, options._config)
             _report_reference(preparation)
+            _report_unseeded(model)
+            log_assignment(log, preparation, description, time.monotonic_ns() - started_ns)
+            if trace is not None:
+                trace.learn_providers(preparation.plan)
+                trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
             signature = Signature(model)
-            executor = Executor(preparation, signature.output_names)
+            executor = Executor(preparation, signature.output_names, trace)
         except BaseException:
             preparation.close()
             raise
@@ -80,7 +112,7 @@ def build(recipe: Recipe, registry: Registry) -> Built:
     providers: dict[str, dict[str, str]] = {}
     for backend in preparation.backends:
         providers.setdefault(backend.name, dict(backend.options))
-    return Built(executor, signature, model.metadata, providers)
+    return Built(executor, signature, model.metadata, providers, fingerprints, log)
 
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
@@ -157,7 +189,15 @@ def _why_no_reference(options: SessionOptions, requests: list[Request]) -> str |
     for key in (NO_REFERENCE,) if asked else (NO_REFERENCE, NO_CPU):
         if options._flag(key):
             return f"The fallback is off: {key} is set."
+    if not asked and NO_REFERENCE not in options._config and variable_is_set(NO_REFERENCE_VARIABLE):
+        return f"The fallback is off: the environment variable {NO_REFERENCE_VARIABLE} is set."
     return None
+
+
+def _report_unseeded(model: Model) -> None:
+    for node in model.graph.walk() if process.is_seeded else ():
+        if node.operator.startswith(_RANDOM) and "seed" not in node.attributes:
+            warn(f"set_seed() does not reach {node}. Give it a `seed` attribute.", UserWarning)
 
 
 def _report_reference(preparation: Preparation) -> None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ortcore._api.devices import OrtEpDevice
+from ortcore._api.value import OrtValue
+from ortcore._compat.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
 from ortcore._execution.context import RunSettings
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Cancellation
+
+PICKLE_VERSION = 1
 
 SelectionDelegate: TypeAlias = Callable[
     [list[OrtEpDevice], dict[str, str], dict[str, str], int], Sequence[OrtEpDevice]
@@ -56,6 +61,11 @@ class Request:
     settings: Mapping[str, Any] = field(default_factory=dict)
     device: OrtEpDevice | None = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """In another process, a device is known by its provider and its number."""
+        selecting = {} if self.device is None else {"device_id": self.device.device.device_id}
+        return Request, (self.name, {**selecting, **self.settings})
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions:
@@ -89,6 +99,7 @@ class SessionOptions:
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
     _dimensions_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _dimensions_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _load_cancelled: bool = field(default=False, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         _set_entry(self._config, key, value)
@@ -158,9 +169,42 @@ class SessionOptions:
         subject = f"The size of dimension {denotation!r}"
         self._dimensions_by_denotation[denotation] = as_count(size, subject)
 
+    def set_load_cancellation_flag(self, value: bool) -> None:
+        """From any thread, stop the sessions that are being created with these options."""
+        self._load_cancelled = bool(value)
+
+    def clear_ep_context_data_read_func(self) -> None:
+        """There is never one to clear."""
+
+    set_ep_context_data_read_func = unsupported_method("set_ep_context_data_read_func", COMPILED)
+    register_custom_ops_library = unsupported_method("register_custom_ops_library", PLUGINS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = {
+            name: value.numpy() if isinstance(value, OrtValue) else value
+            for name, value in self._initializers.items()
+        }
+        fields = {name: getattr(self, name) for name in SessionOptions.__slots__}
+        return {"version": PICKLE_VERSION, "fields": {**fields, "_initializers": arrays}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_version(state, "SessionOptions")
+        SessionOptions.__init__(self)
+        for name, value in state["fields"].items():
+            setattr(self, name, value)
+        self._initializers = {
+            name: OrtValue.ortvalue_from_numpy(array) for name, array in self._initializers.items()
+        }
+
+    def _with(self, **changes: Any) -> SessionOptions:
+        twin = copy.copy(self)
+        for name, value in changes.items():
+            setattr(twin, name, value)
+        return twin
+
     def __copy__(self) -> SessionOptions:
         twin = SessionOptions()
-        for name in self.__slots__:
+        for name in SessionOptions.__slots__:
             value = getattr(self, name)
             setattr(twin, name, value.copy() if isinstance(value, dict | list) else value)
         return twin
@@ -204,6 +248,28 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return _get_entry(self._config, key, "RunOptions")
+
+    add_active_adapter = unsupported_method("add_active_adapter", ADAPTERS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        public = [name for name in (*RunOptions.__slots__, "terminate") if name[0] != "_"]
+        fields = {name: getattr(self, name) for name in public}
+        return {"version": PICKLE_VERSION, "fields": fields, "config": dict(self._config)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_version(state, "RunOptions")
+        RunOptions.__init__(self)
+        self._config.update(state["config"])
+        for name, value in state["fields"].items():
+            setattr(self, name, value)
+
+
+def check_pickle_version(state: Mapping[str, Any], subject: str) -> None:
+    if (version := state.get("version")) != PICKLE_VERSION:
+        raise InvalidArgument(
+            f"The pickled {subject} has the format version {version!r}, but this ortcore reads "
+            f"{PICKLE_VERSION}. Use one release of ortcore on both sides."
+        )
 
 
 def read_flag(config: Mapping[str, str], key: str) -> bool:

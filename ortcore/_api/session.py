@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from ortcore._api import pickling
 from ortcore._api.arguments import instance_of
+from ortcore._api.assignment import OrtEpAssignedSubgraph, assigned_subgraphs
+from ortcore._api.asynchronous import Callback, run_later
 from ortcore._api.binding import IOBinding
-from ortcore._api.building import build
+from ortcore._api.building import Built, build
 from ortcore._api.devices import OrtEpDevice
 from ortcore._api.feeds import read_feed, to_python
 from ortcore._api.locating import described_device, named_device
+from ortcore._api.logs import logged_run
 from ortcore._api.manager import SessionManager
 from ortcore._api.memory_info import OrtDevice, OrtMemoryInfo
 from ortcore._api.options import RunOptions, SessionOptions, read_flag
@@ -22,8 +27,11 @@ from ortcore._api.recipe import Recipe
 from ortcore._api.selection import read_providers
 from ortcore._api.signature import NodeArg, node_arg
 from ortcore._api.value import OrtValue
+from ortcore._api.warning import warn_of_keywords
+from ortcore._compat.unsupported import unsupported_method
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._loading import ModelMetadata
+from ortcore._loading.fingerprints import Fingerprints, check_unchanged
 from ortcore._memory.device import DeviceState
 from ortcore._memory.work import Work
 from ortcore._planning.endpoints import input_devices, output_devices
@@ -46,6 +54,22 @@ _NO_SETTINGS = RunSettings()
 class InferenceSession:
     """Any number of threads may run one session at once."""
 
+    # What a subclass or a caller adds lies apart, in `__dict__`, and is pickled as it is.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_executor",
+        "_files",
+        "_finalizer",
+        "_log",
+        "_manager",
+        "_metadata",
+        "_providers",
+        "_recipe",
+        "_registry",
+        "_signature",
+    )
+
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
@@ -60,8 +84,9 @@ class InferenceSession:
         """Load a model and give each node to the first of `providers` that takes it.
 
         The CPU and then the reference provider take what is left. With `enable_fallback` off, it
-        is an error if none of `providers` has a device. Other keywords are accepted and ignored.
+        is an error if none of `providers` has a device.
         """
+        warn_of_keywords(kwargs)
         if not isinstance(sess_options, SessionOptions | None):
             raise InvalidType(
                 f"sess_options is {sess_options!r}, but must be a SessionOptions or None. "
@@ -71,25 +96,31 @@ class InferenceSession:
         self._registry = self._manager._registry
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
-        self._start(
-            Recipe.of(
-                path_or_bytes,
-                sess_options or SessionOptions(),
-                read_providers(providers, provider_options),
-                bool(enable_fallback),
-                self._registry,
-            )
-        )
+        options = sess_options or SessionOptions()
+        requests = read_providers(providers, provider_options)
+        recipe = Recipe.of(path_or_bytes, options, requests, bool(enable_fallback), self._registry)
+        self._adopt(recipe, build(recipe, self._registry, lambda: options._load_cancelled))
 
-    def _start(self, recipe: Recipe) -> None:
+    def _restart(self, recipe: Recipe, check_files: Callable[[Fingerprints], None]) -> None:
+        """Load again what was loaded before, refusing files that now hold something else."""
         built = build(recipe, self._registry)
+        try:
+            check_files(built.files)
+        except BaseException:
+            built.executor.close()
+            raise
+        self._adopt(recipe, built)
+
+    def _adopt(self, recipe: Recipe, built: Built) -> None:
         self._recipe = recipe
         self._executor = built.executor
         self._signature = built.signature
         self._metadata = built.metadata
         self._providers = built.providers
-        # A daemon thread may be in a run when the interpreter exits, so this never waits.
-        self._finalizer = weakref.finalize(self, built.executor.close, wait=False)
+        self._files = built.files
+        self._log = built.log
+        self._finalizer = weakref.finalize(self, built.executor.close)
+        self._finalizer.atexit = False
 
     def run(
         self,
@@ -112,6 +143,23 @@ class InferenceSession:
             return [to_python(data) for data in results]
         by_name = dict(zip(outputs, results, strict=True))
         return [copy.deepcopy(to_python(by_name[name])) for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callback,
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Check the feed now, then run on another thread, which reads the arrays in place.
+
+        That thread calls `callback(results, user_data, error)`, where `error` is "" on success.
+        """
+        names = self._signature.requested(output_names)
+        self._signature.check_complete(read_feed(input_feed, self._signature, self._registry))
+        run = functools.partial(self.run, names, dict(input_feed), run_options)
+        run_later(run, callback, user_data, self._log)
 
     def run_with_ort_values(
         self,
@@ -225,7 +273,8 @@ class InferenceSession:
         to_shrink = self._executor.preparation.arenas_named(config.get(SHRINK, ""))
         defer = may_defer and read_flag(config, NO_WAIT)
         try:
-            return self._executor.run(inputs, outputs, run_options._settings, defer)
+            with logged_run(run_options, self._log, inputs):
+                return self._executor.run(inputs, outputs, run_options._settings, defer)
         finally:
             for arena in to_shrink:
                 arena.shrink()
@@ -266,7 +315,8 @@ class InferenceSession:
         """Load the model again, on other providers. If that fails, nothing changes."""
         executor, finalizer = self._executor, self._finalizer
         requests = read_providers(providers, provider_options)
-        self._start(dataclasses.replace(self._recipe, requests=requests))
+        recipe = dataclasses.replace(self._recipe, requests=requests)
+        self._restart(recipe, functools.partial(check_unchanged, self._files))
         executor.close()
         finalizer.detach()
 
@@ -280,6 +330,22 @@ class InferenceSession:
 
         return explain(self._executor.preparation, self._signature, input_shapes)
 
+    def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
+        """Return each partition's provider and nodes. `explain` also gives the reasons."""
+        return assigned_subgraphs(self._executor.preparation.plan)
+
+    def end_profiling(self) -> str:
+        """Write the Chrome trace that `enable_profiling` began, and return its path or ""."""
+        return self._executor.end_trace()
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Return the time that the trace counts from, as `time.time_ns` gave it, or 0."""
+        return 0 if self._executor.trace is None else self._executor.trace.started_at_ns
+
+    set_ep_dynamic_options = unsupported_method(
+        "set_ep_dynamic_options", "Give the options to set_providers."
+    )
+
     def enable_fallback(self) -> None:
         self._recipe = dataclasses.replace(self._recipe, may_fall_back=True)
 
@@ -290,6 +356,17 @@ class InferenceSession:
     def close(self) -> None:
         """Wait for runs in progress, then free weights and workspace. Results stay valid."""
         self._executor.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model given in memory travels whole. One from a file is a path and its digest."""
+        self._executor.preparation  # noqa: B018 (A closed session raises.)
+        return {**pickling.to_state(self._recipe, self._files), "attributes": vars(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._manager = SessionManager.default()
+        self._registry = self._manager._registry
+        self._restart(pickling.to_recipe(state), functools.partial(pickling.check_digests, state))
+        vars(self).update(state["attributes"])
 
     def __enter__(self) -> Self:
         return self

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
 import sys
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 
 from ortcore.errors import FallbackWarning
+
+_KEYWORDS = ("sess_options", "providers", "provider_options", "manager", "enable_fallback")
+_IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")
 
 
 def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
@@ -16,3 +21,12 @@ def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
     warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def warn_of_keywords(names: Iterable[str]) -> None:
+    """onnxruntime takes any keyword, and wrappers pass theirs on, so a stray one is no error."""
+    for name in names:
+        if name not in _IGNORED_KEYWORDS:
+            near = difflib.get_close_matches(name, _KEYWORDS, 1)
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            warn(f"InferenceSession has no argument {name!r}, so it is ignored.{hint}", UserWarning)

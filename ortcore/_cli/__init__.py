@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ortcore import OrtError, __version__
-from ortcore._cli import devices, explain
+from ortcore._cli import devices, exec, explain
 from ortcore._cli.terminal import complain
 
 app = typer.Typer(
@@ -49,7 +49,7 @@ def _root(
     """Run, time and explain ONNX models on any installed provider."""
 
 
-def _add(command: Callable[..., None], *examples: str) -> None:
+def _add(command: Callable[..., None], *examples: str, **parsing: Any) -> None:
     """Add a command whose errors and warnings are messages on stderr."""
 
     @functools.wraps(command)
@@ -65,8 +65,9 @@ def _add(command: Callable[..., None], *examples: str) -> None:
                 raise typer.Exit(1) from None
 
     lines = "".join(f"\n  ortcore {command.__name__} {example}".rstrip() for example in examples)
-    app.command(epilog=f"\b\nExamples:{lines}")(guarded)
+    app.command(epilog=f"\b\nExamples:{lines}", context_settings=parsing)(guarded)
 
 
 _add(devices.devices, "", "--json")
 _add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")
+_add(exec.exec, "embed.py --batch 32", "--no-reference -m pytest tests", **exec.PARSING)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import dataclasses
+import sys
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from threading import get_ident
 from typing import Any
@@ -12,6 +16,7 @@ from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.delivery import Delivery
 from ortcore._execution.direct import DirectRun, Prepared
 from ortcore._execution.steps import NOT_FED, execute
+from ortcore._execution.trace import Trace
 from ortcore._forking import Lock, watch_forks
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
@@ -20,11 +25,15 @@ from ortcore_providers import Data
 
 _CLOSE_POLL_S = 0.001
 
+_executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+
 
 class Executor:
     """Runs a plan from any number of threads, until it is closed."""
 
-    def __init__(self, preparation: Preparation, output_names: Sequence[str]) -> None:
+    def __init__(
+        self, preparation: Preparation, output_names: Sequence[str], trace: Trace | None = None
+    ) -> None:
         self._preparation: Preparation | None = preparation
         plan = preparation.plan
         self._positions = {name: index for index, name in enumerate(output_names)}
@@ -33,14 +42,19 @@ class Executor:
         exclusive = any(not each.backend.concurrent or each.backend.stream for each in backends)
         self._turn = Lock() if exclusive else contextlib.nullcontext()
         self._may_defer = all(each.backend.concurrent for each in backends)
-        self._direct = None if exclusive else DirectRun.of(preparation)
+        self.trace = trace
+        self._untraced = None if exclusive else DirectRun.of(preparation)
+        self._direct = None if trace else self._untraced
+        self._closing = Lock()
         # What each input holds if it is not fed: its default, or else an empty optional.
         self._unfed = {
             value.name: NOT_FED if value in preparation.overridable else None
             for value in plan.graph.inputs
         }
-        self._running: list[int] = []  # The threads. Appending and removing are atomic.
+        # The threads. Appending and removing are atomic, and Ctrl-C strikes only after a call.
+        self._running: list[int] = []
         watch_forks(self)
+        _executors.add(self)
 
     @property
     def preparation(self) -> Preparation:
@@ -54,8 +68,8 @@ class Executor:
         Returns None, having done nothing, for any other model or feed. Results are arrays.
         """
         thread = get_ident()
-        self._running.append(thread)
         try:
+            self._running.append(thread)
             direct = self._direct
             return None if direct is None else direct.run(feed)
         finally:
@@ -71,8 +85,8 @@ class Executor:
     def run_prepared(self, prepared: Prepared) -> dict[str, Data] | None:
         """`run_plain` for a binding. Returns None, having done nothing, if it needs `run`."""
         thread = get_ident()
-        self._running.append(thread)
         try:
+            self._running.append(thread)
             direct = self._direct
             return None if direct is None else direct.run_prepared(prepared)
         finally:
@@ -87,11 +101,15 @@ class Executor:
     ) -> tuple[list[Data], Work]:
         """Return the outputs, in order. With `defer`, they are complete once the work finishes."""
         thread = get_ident()
-        self._running.append(thread)
         try:
+            self._running.append(thread)
             preparation = self.preparation
             plan = preparation.plan
             settings.check_cancelled()
+            trace = self.trace if self.trace is not None and self.trace.is_open else None
+            if trace is not None:
+                settings = dataclasses.replace(settings, profiler=settings.profiler or trace)
+                start_ns = time.monotonic_ns()
             given = [inputs.get(name, unfed) for name, unfed in self._unfed.items()]
             delivery = Delivery(given, outputs)
             destinations = {
@@ -100,31 +118,55 @@ class Executor:
                 if place is not None and name not in delivery.over_inputs
             }
             with self._turn, Work(preparation.host, self._lanes) as work:
+                work.trace = trace
                 results = execute(plan, given, work, settings, destinations, {})
                 wanted = {name: results[self._positions[name]] for name in outputs}
                 delivered = delivery.deliver(wanted, work)
                 if defer and self._may_defer:
                     work.defer((given, results, delivered))
+            if trace is not None:
+                trace.span("Session", "model_run", start_ns, time.monotonic_ns())
             return delivered, work
         finally:
             self._running.remove(thread)
 
-    def close(self, wait: bool = True) -> None:
+    def end_trace(self) -> str:
+        """Write the profile, if one is being taken, and return its path."""
+        path = "" if self.trace is None else self.trace.end()
+        with self._closing:
+            self._direct = self._untraced
+        return path
+
+    def close(self) -> None:
         """Refuse new runs, and release everything once those in progress have ended."""
         if get_ident() in self._running:
             raise Fail("A session cannot be closed from inside its own run.")
-        preparation, self._preparation, self._direct = self._preparation, None, None
-        try:
-            while self._running:
-                if not wait:
-                    return
-                time.sleep(_CLOSE_POLL_S)
-        except KeyboardInterrupt:
-            self._preparation = preparation
-            raise
-        self._lanes = {}
-        if preparation is not None:
-            preparation.close()
+        with self._closing:
+            before = self._preparation, self._direct
+            self._preparation = self._direct = None
+            try:
+                while self._running:
+                    time.sleep(_CLOSE_POLL_S)
+            except BaseException:
+                self._preparation, self._direct = before
+                raise
+            preparation, self._untraced, self._lanes = before[0], None, {}
+            del before
+            if preparation is not None:
+                preparation.close()
+            self.end_trace()
 
     def after_fork(self) -> None:
         self._running[:] = [thread for thread in self._running if thread == get_ident()]
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Daemon threads run on until the very end, so with any about, sessions are left to them."""
+    is_alone = len(sys._current_frames()) == 1
+    with contextlib.ExitStack() as later:
+        for executor in list(_executors):
+            if is_alone:
+                later.callback(executor.close)
+            elif executor.trace is not None:
+                later.callback(executor.trace.end)

@@ -68,6 +68,7 @@ def _run_program(
     if destinations:
         places = [_if_writable(destinations.get(slot), device, work) for slot in step.outputs]
     inputs = [slots[slot] for slot in step.inputs]
+    start_ns = 0 if work.trace is None else work.settled_time_ns()
     if queue.stream is not None:
         queue.mark_busy()
         tensors = tensors_in(inputs)
@@ -76,6 +77,10 @@ def _run_program(
         results = step.program.run(inputs, Context(work, queue, settings, places))
     except Exception as error:
         device.reraise(error, f"running {step}")
+    if work.trace is not None:
+        queue.mark_busy()
+        end_ns = work.settled_time_ns()
+        work.trace.span("Program", str(step.backend), start_ns, end_ns, partition=str(step))
     check_results(step, results)
     for slot, result in zip(step.outputs, results, strict=True):
         slots[slot] = result

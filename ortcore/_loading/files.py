@@ -5,14 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
-from blake3 import blake3
-
 from ortcore._loading.external import ExternalData
+from ortcore._loading.fingerprints import Fingerprint, Fingerprints
 from ortcore._loading.model import LoadOptions, ModelSource
 from ortcore._loading.sources import File, Memory, Source
 from ortcore.errors import InvalidArgument, InvalidType, NoSuchFile
-
-_HASH_CHUNK = 1 << 20  # Small enough to stay in cache between being read and being hashed.
 
 
 class ModelFiles:
@@ -25,10 +22,16 @@ class ModelFiles:
     def digest(self, location: str | None = None) -> str:
         """Hash the model's own bytes, or the external data file at `location`."""
         source = self.source if location is None else self.external.source("A tensor", location)
-        hasher = blake3()
-        for offset in range(0, source.size, _HASH_CHUNK):
-            hasher.update(source.array(offset, min(_HASH_CHUNK, source.size - offset), 1).data)
-        return hasher.hexdigest()
+        return source.digest()
+
+    def fingerprints(self) -> Fingerprints:
+        """Identify each file on disk that has been opened so far."""
+        sources = {each: self.external.source("A tensor", each) for each in self.external.locations}
+        return {
+            location: Fingerprint.of(source)
+            for location, source in {"": self.source, **sources}.items()
+            if isinstance(source, File)
+        }
 
     def close(self) -> None:
         self.source.close()

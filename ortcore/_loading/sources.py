@@ -8,11 +8,13 @@ import weakref
 from abc import ABC, abstractmethod
 
 import numpy as np
+from blake3 import blake3
 
 from ortcore.errors import Fail, NoSuchFile, OutOfMemory
 from ortcore_providers import Array
 
 _ALIGNMENT = 64  # A cache line, and the widest vector.
+_HASH_CHUNK = 1 << 20  # Small enough to stay in cache between being read and being hashed.
 
 
 class Source(ABC):
@@ -29,6 +31,12 @@ class Source(ABC):
     @abstractmethod
     def array(self, offset: int, nbytes: int, alignment: int) -> Array:
         """Return such a range as aligned uint8, which must not be written to."""
+
+    def digest(self) -> str:
+        hasher = blake3()
+        for offset in range(0, self.size, _HASH_CHUNK):
+            hasher.update(self.array(offset, min(_HASH_CHUNK, self.size - offset), 1).data)
+        return hasher.hexdigest()
 
     def close(self) -> None:
         """Release the file, if there is one."""
@@ -61,13 +69,15 @@ class File(Source):
 
     def __init__(self, path: str, label: str, *, hold: bool = True) -> None:
         self.label = label
-        self._path = path
+        self.path = path
         self._closed = False
         descriptor = self._open()
         self._release = weakref.finalize(self, os.close, descriptor)
         self._descriptor = descriptor if hold else None
         status = os.fstat(descriptor)
         self._version = _version(status)
+        self.stamp = (*self._version, status.st_ctime_ns)
+        """Changes with the content, even if the writer then sets the old times."""
         self.size = status.st_size
         if not hold:
             self._release()
@@ -89,11 +99,11 @@ class File(Source):
     def _open(self) -> int:
         try:
             # Checked first, since merely opening a pipe or a device can block or have effects.
-            mode = os.stat(self._path).st_mode
+            mode = os.stat(self.path).st_mode
             if stat.S_ISREG(mode):
-                return os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+                return os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         except (FileNotFoundError, NotADirectoryError):
-            raise NoSuchFile(f"{self.label} does not exist (looked for {self._path!r}).") from None
+            raise NoSuchFile(f"{self.label} does not exist (looked for {self.path!r}).") from None
         except OSError as error:
             raise NoSuchFile(f"{self.label} cannot be opened: {error.strerror}.") from None
         kind = "a directory" if stat.S_ISDIR(mode) else "a pipe, socket or device"

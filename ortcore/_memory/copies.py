@@ -27,7 +27,15 @@ def copy_buffer(source: Buffer, target: Buffer, work: Work) -> None:
         return
     if target.read_only:
         raise InvalidArgument("Cannot copy into a read-only buffer.")
-    _route(source, target, work)
+    if work.trace is None:
+        _route(source, target, work)
+    else:
+        start_ns = work.settled_time_ns()
+        _route(source, target, work)
+        ends = {"source": str(source.memory or "host"), "target": str(target.memory or "host")}
+        work.trace.span(
+            "Copy", "copy", start_ns, work.settled_time_ns(), nbytes=target.nbytes, **ends
+        )
     note_copy(target.nbytes)
 
 

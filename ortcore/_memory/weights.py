@@ -171,7 +171,7 @@ class Slabs:
                 device.staging.shrink()
 
     def __enter__(self) -> Self:
-        _loading.__enter__()
+        _loading.acquire()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -180,7 +180,7 @@ class Slabs:
                 self._seal()
         finally:
             self._arenas.clear()
-            _loading.__exit__()
+            _loading.release()
 
 
 class _Mapped(HostAllocator):

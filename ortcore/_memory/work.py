@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
 from ortcore_providers import Arena, ElementType, Stream, Tensor
+
+if TYPE_CHECKING:
+    from ortcore._execution.trace import Trace
 
 Lane = tuple[Arena, Stream | None]
 """The arena that a session uses on a device, and its own stream if it has one."""
@@ -76,11 +80,12 @@ class Queue:
 class Work:
     """A queue on each device that is touched. Leaving its `with` block waits for them all."""
 
-    __slots__ = ("_lanes", "_lock", "_queues", "host")
+    __slots__ = ("_lanes", "_lock", "_queues", "host", "trace")
 
     def __init__(self, host: DeviceState, lanes: Mapping[DeviceState, Lane] | None = None) -> None:
         self.host = host
         """Where results for the host are allocated."""
+        self.trace: Trace | None = None
         self._lanes = lanes or {}
         self._queues: dict[DeviceState, Queue] = {}
         self._lock: Lock | None = None
@@ -101,6 +106,12 @@ class Work:
         else:
             device.check()
             device.settle()
+
+    def settled_time_ns(self) -> int:
+        """Wait for everything queued so far, and return the time."""
+        for queue in self._queues.values():
+            queue.wait()
+        return time.monotonic_ns()
 
     def catch_up(self) -> None:
         """Wait for everything queued so far, and let go of what it kept."""

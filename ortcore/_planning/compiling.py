@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ortcore._discovery.validation import role_fault
@@ -28,6 +28,8 @@ class CompileSettings:
     threads: int
     optimize: bool
     config: Mapping[str, str]
+    check_cancelled: Callable[[], None] | None = None
+    """Raises if the caller no longer wants the session."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,7 @@ class _Context:
         self.config = settings.config
         self.arena = backend.arena
         self._device = backend.device
+        self._check_cancelled = settings.check_cancelled
         self._slabs: Slabs | None = slabs
         self._weights: list[PlacedWeight] = []
 
@@ -102,6 +105,8 @@ class _Context:
                 f"{self._device.provider.name} asked for a weight after compile() had returned, "
                 "when read-only memory is sealed."
             )
+        if self._check_cancelled is not None:
+            self._check_cancelled()
         return self._slabs
 
     def _constant(self, value: Value) -> Constant:

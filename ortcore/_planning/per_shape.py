@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ class PerShapeProgram(Program):
     ) -> None:
         self._backend = backend
         self._partition = partition
-        self._settings = settings
+        self._settings = dataclasses.replace(settings, check_cancelled=None)
         self._host = host
         self._entries: OrderedDict[Shapes, _Entry] = OrderedDict()
         self._lock = Lock()

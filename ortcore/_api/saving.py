@@ -1,0 +1,97 @@
+"""Writing the simplified model, for `SessionOptions.optimized_model_filepath`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+
+import onnx
+
+from ortcore._loading import Model
+from ortcore.errors import Fail, InvalidArgument, NotImplemented
+from ortcore_providers import TensorType, ValueType, to_onnx
+
+DATA_FILE = "session.optimized_model_external_initializers_file_name"
+DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
+
+_MAX_INLINE_NBYTES = 1800 << 20  # protobuf stops at 2 GiB, and the nodes need some of that.
+
+
+def save_model(model: Model, given: str | os.PathLike[str], config: Mapping[str, str]) -> None:
+    """Write `model` with the inputs, outputs and metadata that its own file declares."""
+    path = os.fsdecode(given)
+    if path.endswith(".ort") or config.get("session.save_model_format", "ONNX") != "ONNX":
+        raise NotImplemented("The ORT format is not supported by ortcore. Save a .onnx file.")
+    folder, name = os.path.split(os.path.abspath(path))
+    data_file, threshold = config.get(DATA_FILE), config.get(DATA_THRESHOLD, "1024")
+    if data_file and (os.path.basename(data_file) != data_file or data_file == name):
+        raise InvalidArgument(
+            f"{DATA_FILE} is {data_file!r}, but must name a file beside {name!r}."
+        )
+    if not threshold.isdecimal():
+        raise InvalidArgument(f"{DATA_THRESHOLD} is {threshold!r}, but must be a byte count.")
+    if not data_file and _weight_nbytes(model) > _MAX_INLINE_NBYTES:
+        data_file = f"{name}.data"
+    proto = _to_proto(model)
+    try:
+        # Other processes may be loading the files, so each appears whole or not at all.
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            if data_file:
+                _move_weights(proto, draft, data_file, int(threshold))
+                os.replace(os.path.join(draft, data_file), os.path.join(folder, data_file))
+            onnx.save(proto, os.path.join(draft, name), "protobuf")
+            os.replace(os.path.join(draft, name), path)
+    except OSError as error:
+        raise Fail(f"Cannot write optimized_model_filepath {path!r}: {error.strerror}.") from None
+
+
+def _weight_nbytes(model: Model) -> int:
+    constants = {value.constant for node in model.graph.walk() for value in node.reads}
+    return sum(each.nbytes for each in constants.union(model.defaults.values()) if each)
+
+
+def _move_weights(proto: onnx.ModelProto, folder: str, location: str, threshold: int) -> None:
+    with open(os.path.join(folder, location), "wb") as file:
+        graphs = [proto.graph]
+        for graph in graphs:
+            graphs += [
+                each.g for node in graph.node for each in node.attribute if each.HasField("g")
+            ]
+            for tensor in graph.initializer:
+                if len(content := tensor.raw_data) >= max(threshold, 1):
+                    onnx.external_data_helper.set_external_data(
+                        tensor, location, file.tell(), len(content)
+                    )
+                    file.write(content)
+                    tensor.ClearField("raw_data")
+
+
+def _to_proto(model: Model) -> onnx.ModelProto:
+    proto = to_onnx(model.graph)
+    graph, metadata = proto.graph, model.metadata
+    for value, constant in model.defaults.items():
+        graph.initializer.append(onnx.numpy_helper.from_array(constant.numpy(), value.name))
+    for value, info in zip(model.graph.inputs, graph.input, strict=True):
+        _declare_shape(info, value.type)
+    defined = {each.name for each in graph.input} | {each.name for each in graph.initializer}
+    defined.update(name for node in graph.node for name in node.output)
+    for (name, declared), info in zip(model.outputs, graph.output, strict=True):
+        if name not in defined:
+            graph.node.add(op_type="Identity", input=[info.name], output=[name])
+            defined.add(name)
+        info.name = name
+        _declare_shape(info, declared)
+    proto.domain, proto.doc_string = metadata.domain, metadata.description
+    proto.producer_name, proto.producer_version = metadata.producer_name, metadata.producer_version
+    proto.model_version, graph.doc_string = metadata.version, metadata.graph_description
+    onnx.helper.set_model_props(proto, metadata.custom_metadata_map)
+    return proto
+
+
+def _declare_shape(info: onnx.ValueInfoProto, declared: ValueType) -> None:
+    """Put back the names of dimensions, which `to_onnx` leaves out."""
+    if isinstance(declared, TensorType) and declared.shape is not None:
+        info.type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(declared.element_type, declared.shape)
+        )

@@ -1,0 +1,115 @@
+"""The modules that stand in for onnxruntime's, made from ortcore's own objects."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import ortcore
+from ortcore import errors
+from ortcore._api import enums, sparse
+from ortcore._compat import vestiges
+from ortcore._compat.type_helper import TypeHelper
+from ortcore._compat.unsupported import NATIVE, TOOLS, placeholders
+from ortcore._compat.vestiges import VERSION
+
+
+def _exported(module: ModuleType) -> dict[str, object]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def _build() -> dict[str, object]:
+    return {"__version__": VERSION, "package_name": "onnxruntime"}
+
+
+def _api() -> dict[str, object]:
+    return {
+        **vestiges.NAMES,
+        **_exported(ortcore),
+        **_build(),
+        "version": VERSION,
+        "cuda_version": "",
+    }
+
+
+@functools.cache
+def _native() -> dict[str, object]:
+    return {
+        **_api(),
+        **placeholders(NATIVE),
+        **_exported(errors),
+        **vestiges.ERRORS,
+        **enums.ArenaExtendStrategy.__members__,
+        "ArenaExtendStrategy": enums.ArenaExtendStrategy,
+        "SparseBlockSparseView": sparse.IndexView,
+        "SparseCooView": sparse.IndexView,
+        "SparseCsrView": sparse.CsrView,
+        "get_default_session_options": ortcore.SessionOptions,
+    }
+
+
+def _backend() -> dict[str, object]:
+    backend = importlib.import_module("ortcore.backend")
+    aliases = {"OnnxRuntimeBackend": backend.Backend, "OnnxRuntimeBackendRep": backend.BackendRep}
+    return {**_exported(backend), **aliases}
+
+
+def _binding_helpers() -> dict[str, object]:
+    refused = ["CudaSession", "GpuBinding", "GpuBindingManager", "IOBindingHelper"]
+    remedies = dict.fromkeys(refused, "Use session.io_binding().")
+    return {"TypeHelper": TypeHelper, **placeholders(remedies)}
+
+
+CONTENTS: dict[str, Callable[[], dict[str, object]]] = {
+    "onnxruntime": _api,
+    "onnxruntime.backend": _backend,
+    "onnxruntime.backend.backend": _backend,
+    "onnxruntime.backend.backend_rep": _backend,
+    "onnxruntime.capi": dict,
+    "onnxruntime.capi._pybind_state": _native,
+    "onnxruntime.capi.build_and_package_info": _build,
+    "onnxruntime.capi.onnxruntime_inference_collection": lambda: {
+        **_api(),
+        "Session": ortcore.InferenceSession,
+    },
+    "onnxruntime.capi.onnxruntime_pybind11_state": _native,
+    "onnxruntime.transformers": dict,
+    "onnxruntime.transformers.io_binding_helper": _binding_helpers,
+}
+
+_REFUSED = {
+    "datasets": "Give the path of a model of your own.",
+    "quantization": TOOLS,
+    "tools": TOOLS,
+    "transformers": TOOLS,
+}
+
+
+def remedy_for(name: str) -> str | None:
+    """Return what to do without a submodule of the real package that has no stand-in."""
+    parts = name.split(".")
+    if name in CONTENTS or parts[0] != "onnxruntime" or len(parts) < 2:
+        return None
+    return _REFUSED.get(parts[1])
+
+
+def children(name: str) -> list[str]:
+    return [other for other in CONTENTS if other.rpartition(".")[0] == name]
+
+
+@functools.cache
+def module(name: str) -> ModuleType:
+    """Return one of `CONTENTS`. It is not added to `sys.modules`."""
+    made = ModuleType(name, f"ortcore, standing in for {name}.")
+    vars(made).update(CONTENTS[name](), __file__=ortcore.__file__)
+    made.__spec__ = ModuleSpec(name, None, is_package=bool(children(name)))
+    if children(name):
+        made.__path__ = []
+    for child in children(name):
+        # As in the real package, these come with their parent and the rest must be imported.
+        if child.startswith("onnxruntime.capi"):
+            setattr(made, child.rpartition(".")[2], module(child))
+    return made

@@ -1,0 +1,77 @@
+"""onnxruntime's names that ortcore refuses, each with what to use instead.
+
+They can be imported, so that a library which merely mentions one still loads. Using one raises.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ortcore.errors import NotImplemented
+
+PLUGINS = "Providers and custom operators are Python plugins: install one, or see `ortcore new`."
+ADAPTERS = "Feed the adapter's weights as inputs, or with SessionOptions.add_initializer."
+COMPILED = "Load the ONNX model itself; the config entry session.cache_dir speeds that up."
+_PACKAGES = "Give InferenceSession the path of the package's .onnx file."
+_DEVICES = "Use get_ep_devices(), and session.explain() for why a provider declines a node."
+_OPERATORS = "Use onnx.defs for schemas, and session.explain() for what each provider takes."
+TOOLS = "Prepare the model with the real onnxruntime in a process of its own, then load it here."
+
+TOP_LEVEL = {
+    **dict.fromkeys(["AdapterFormat", "LoraAdapter"], ADAPTERS),
+    **dict.fromkeys(["ModelCompiler", "OrtCompileApiFlags"], COMPILED),
+    **dict.fromkeys(["OrtEpContextData", "OrtEpContextDataBuffer"], COMPILED),
+    "OrtExternalInitializerInfo": COMPILED,
+    **dict.fromkeys(["ModelPackage", "ModelPackageComponentContext"], _PACKAGES),
+    **dict.fromkeys(["ModelPackageContext", "ModelPackageOptions"], _PACKAGES),
+    "ModelPackageWriteMode": _PACKAGES,
+    "SessionIOBinding": "Use session.io_binding().",
+    "register_execution_provider_library": PLUGINS,
+    "unregister_execution_provider_library": "Use SessionManager.default().unregister(name).",
+}
+
+NATIVE = {
+    **dict.fromkeys(
+        ["OrtCompiledModelCompatibility", "get_compatibility_info_from_model"], COMPILED
+    ),
+    "get_compatibility_info_from_model_bytes": COMPILED,
+    "get_model_compatibility_for_ep_devices": COMPILED,
+    **dict.fromkeys(["OrtDeviceEpIncompatibilityReason", "get_hardware_devices"], _DEVICES),
+    "get_hardware_device_ep_incompatibility_details": _DEVICES,
+    **dict.fromkeys(["get_all_operator_schema", "get_all_opkernel_def"], _OPERATORS),
+    **dict.fromkeys(["get_registered_ep_kernel_defs", "opkernel", "schemadef"], _OPERATORS),
+    **dict.fromkeys(["SessionObjectInitializer", "get_session_initializer"], "Use SessionOptions."),
+    **{f"quantize_matmul_{kind}": TOOLS for kind in ("2bits", "4bits", "8bits", "bnb4")},
+    **{f"quantize_qdq_matmul_{kind}": TOOLS for kind in ("2bits", "4bits")},
+    "pack_fp4_weights_for_cuda_moe_gemm": TOOLS,
+}
+
+
+def refusal(name: str, remedy: str) -> str:
+    return f"{name} is not supported by ortcore. {remedy}"
+
+
+def unsupported_method(name: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplemented(refusal(name, remedy))
+
+    refuse.__name__, refuse.__doc__ = name, refusal(name, remedy)
+    return refuse
+
+
+class Unsupported(type):
+    """A class, so that it serves in annotations and `isinstance`, that cannot be used."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplemented(cls.__doc__)
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else NotImplemented(cls.__doc__)
+
+
+def placeholders(remedies: dict[str, str]) -> dict[str, Unsupported]:
+    return {
+        name: Unsupported(name, (), {"__doc__": refusal(name, remedy)})
+        for name, remedy in remedies.items()
+    }

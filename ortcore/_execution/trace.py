@@ -1,0 +1,113 @@
+"""A session's profile, written in Chrome's trace format with onnxruntime's event names."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ortcore._forking import Lock, watch_forks
+from ortcore._planning.plan import Plan
+from ortcore.errors import Fail, InvalidArgument
+from ortcore_providers import Node
+
+FORMAT_VERSION = 1
+MAX_EVENTS = 1_000_000  # About 200 MB of JSON, which is near the most that viewers open.
+
+_serials = itertools.count()
+
+
+class Trace:
+    """Collects events from any thread. It is also the `Profiler` that programs are given."""
+
+    def __init__(self, prefix: str | os.PathLike[str]) -> None:
+        self._prefix = os.path.join(os.getcwd(), os.fsdecode(prefix))
+        if not os.path.isdir(folder := os.path.dirname(self._prefix)):
+            raise InvalidArgument(f"profile_file_prefix is in {folder!r}, which is not a folder.")
+        self.started_at_ns = time.time_ns()
+        self.origin_ns = time.monotonic_ns()
+        self.is_open = True
+        self._events: list[tuple[str, str, int, int, int, Mapping[str, Any]]] = []
+        self._dropped = 0
+        self._providers: dict[str, str] = {}
+        self._lock = Lock()
+        watch_forks(self)
+
+    def learn_providers(self, plan: Plan) -> None:
+        """Providers report copies of nodes too, so a node is known by the value that it writes."""
+        for step in plan.program_steps():
+            written = [value.name for node in step.partition.walk() for value in node.writes]
+            self._providers.update(dict.fromkeys(written, step.backend.name))
+
+    def record(self, name: str, nodes: Sequence[Node], start_ns: int, end_ns: int) -> None:
+        written = [value.name for node in nodes for value in node.writes]
+        names = [node.name or node.op_type for node in nodes]
+        provider = next(filter(None, map(self._providers.get, written)), "")
+        details = {"op_name": name, "provider": provider, "nodes": names}
+        self._add("Node", f"{names[-1] if names else name}_kernel_time", start_ns, end_ns, details)
+
+    def span(self, category: str, name: str, start_ns: int, end_ns: int, **details: Any) -> None:
+        """Note something that the core did."""
+        self._add(category, name, start_ns, end_ns, details)
+
+    def end(self) -> str:
+        """Write the file and return its path, or "" if that has been done or there is nothing."""
+        with self._lock:
+            if not self.is_open or not self._events:
+                self.is_open = False
+                return ""
+            moment = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+            path = f"{self._prefix}_{moment}_{os.getpid()}-{next(_serials)}.json"
+            try:
+                self._write(path)
+            except OSError as error:
+                raise Fail(f"Cannot write the profile {path!r}: {error.strerror}.") from None
+            self.is_open, self._events = False, []
+            return path
+
+    def after_fork(self) -> None:
+        self._events, self._dropped = [], 0  # Those so far are the parent's to write.
+
+    def _add(
+        self, category: str, name: str, start_ns: int, end_ns: int, details: Mapping[str, Any]
+    ) -> None:
+        if len(self._events) >= MAX_EVENTS:
+            self._dropped += 1
+        elif self.is_open:
+            thread = threading.get_native_id()
+            self._events.append((category, name, thread, start_ns, end_ns, details))
+
+    def _write(self, path: str) -> None:
+        # Scripts expect a bare list, so the version travels in a metadata event.
+        about = {"name": "ortcore", "version": FORMAT_VERSION, "dropped_events": self._dropped}
+        header = self._event("Session", "process_name", 0, self.origin_ns, self.origin_ns, about)
+        with open(path, "x", encoding="ascii") as file:
+            file.write("[\n" + json.dumps({**header, "ph": "M"}))
+            for event in list(self._events):
+                file.write(",\n" + json.dumps(self._event(*event)))
+            file.write("\n]\n")
+
+    def _event(
+        self,
+        category: str,
+        name: str,
+        thread: int,
+        start_ns: int,
+        end_ns: int,
+        details: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        return {
+            "cat": category,
+            "name": name,
+            "ph": "X",
+            "pid": os.getpid(),
+            "tid": thread,
+            "ts": (start_ns - self.origin_ns) / 1000,
+            "dur": (end_ns - start_ns) / 1000,
+            "args": details,
+        }

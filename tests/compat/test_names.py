@@ -1,0 +1,142 @@
+"""Every public name of the real onnxruntime has a counterpart that works, or that says why not."""
+
+import enum
+import inspect
+import pkgutil
+
+import onnxruntime
+import pytest
+
+import ortcore
+from ortcore import errors
+from ortcore._compat import modules, unsupported
+from ortcore._compat.type_helper import TypeHelper
+from tests.support.models import unary
+
+NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
+# What the real package's own imports leave behind.
+ACCIDENTS = {"contextlib", "import_capi_exception", "onnxruntime_validation"}
+FOR_CUDA = {"get_tuning_results", "release_captured_graph", "set_tuning_results"}
+
+
+def public(thing):
+    return [name for name in dir(thing) if not name.startswith("_")]
+
+
+def is_refused(thing):
+    return isinstance(thing, unsupported.Unsupported)
+
+
+CLASSES = [
+    name
+    for name in public(onnxruntime)
+    if inspect.isclass(getattr(onnxruntime, name)) and not is_refused(getattr(ortcore, name, None))
+]
+
+
+def test_every_top_level_name_is_there():
+    wanted = set(public(onnxruntime)) - ACCIDENTS
+    wanted -= {each.name for each in pkgutil.iter_modules(onnxruntime.__path__)} - {"capi"}
+    assert {name for name in wanted if not hasattr(ortcore, name)} == set()
+    assert wanted - set(dir(modules.module("onnxruntime"))) == set()
+
+
+def test_every_native_name_is_there():
+    real = onnxruntime.capi.onnxruntime_pybind11_state
+    assert set(public(real)) - set(dir(modules.module(NATIVE))) == set()
+
+
+def test_every_subpackage_is_served_or_refused():
+    for each in pkgutil.iter_modules(onnxruntime.__path__, "onnxruntime."):
+        assert each.name in modules.CONTENTS or modules.remedy_for(each.name), each.name
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_member_of_a_class_is_there(name):
+    real, ours = getattr(onnxruntime, name), getattr(ortcore, name)
+    if issubclass(ours, enum.Enum):
+        numbers = {member: int(value) for member, value in real.__members__.items()}
+        assert numbers.items() <= dict(ours.__members__).items()
+        return
+    declared = {field for base in ours.__mro__ for field in inspect.get_annotations(base)}
+    assert set(public(real)) - set(dir(ours)) - declared - FOR_CUDA == set()
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_python_methods_take_the_same_arguments(name):
+    real, ours = getattr(onnxruntime, name), getattr(ortcore, name)
+    for member in set(public(real)) - FOR_CUDA:
+        if not inspect.isfunction(function := getattr(real, member)):
+            continue
+        theirs = list(inspect.signature(function).parameters)
+        mine = list(inspect.signature(getattr(ours, member)).parameters)
+        assert mine[: len(theirs)] == theirs or mine == ["arguments", "keywords"], member
+
+
+@pytest.mark.parametrize("name", [*unsupported.TOP_LEVEL, *unsupported.NATIVE])
+def test_an_unsupported_name_imports_but_raises_with_a_remedy(name):
+    thing = getattr(modules.module(NATIVE), name)
+    assert not isinstance(3, thing | None)
+    for use in (thing, lambda: thing.anything):
+        with pytest.raises(
+            errors.NotImplemented, match=rf"{name} is not supported by ortcore\. \w"
+        ):
+            use()
+    assert name not in [*ortcore.__all__, *dir(ortcore)]
+
+
+def test_unsupported_methods_raise_with_a_remedy():
+    for method in (
+        ortcore.SessionOptions().register_custom_ops_library,
+        ortcore.SessionOptions().set_ep_context_data_read_func,
+        ortcore.RunOptions().add_active_adapter,
+        ortcore.InferenceSession(unary("Neg")).set_ep_dynamic_options,
+    ):
+        with pytest.raises(errors.NotImplemented, match=r"is not supported by ortcore\. \w"):
+            method("anything")
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    assert not hasattr(ortcore, "InferenceSesion")
+
+
+def test_the_fifteen_exceptions_are_ortcores_own():
+    real = vars(onnxruntime.capi.onnxruntime_pybind11_state)
+    names = [name for name in real if inspect.isclass(real[name])]
+    names = [name for name in names if issubclass(real[name], Exception)]
+    ours = ortcore.capi.onnxruntime_pybind11_state
+    assert len(names) == 15
+    assert all(issubclass(getattr(ours, name), ortcore.OrtError) for name in names)
+    with pytest.raises(ours.NoSuchFile):
+        ortcore.InferenceSession("absent.onnx")
+
+
+def test_the_functions_that_describe_the_build(capsys):
+    ortcore.print_debug_info()
+    assert ortcore.get_build_info() in capsys.readouterr().out
+    assert set(ortcore.get_available_providers()) <= set(ortcore.get_all_providers())
+    has_cuda = "CUDAExecutionProvider" in ortcore.get_available_providers()
+    assert ortcore.get_device() == ("GPU" if has_cuda else "CPU")
+
+
+@pytest.mark.parametrize("element", ["float", "float16", "double", "int64", "uint8", "bool"])
+def test_type_helper_agrees_with_the_real_one(element):
+    pytest.importorskip("torch")
+    from onnxruntime.transformers.io_binding_helper import TypeHelper as Real
+
+    assert public(TypeHelper) == public(Real)
+    text = f"tensor({element})"
+    for method, argument in {
+        "ort_type_to_numpy_type": text,
+        "ort_type_to_torch_type": text,
+        "ort_type_to_onnx_type": text,
+        "numpy_type_to_torch_type": Real.ort_type_to_numpy_type(text),
+        "torch_type_to_numpy_type": Real.ort_type_to_torch_type(text),
+    }.items():
+        assert getattr(TypeHelper, method)(argument) == getattr(Real, method)(argument)
+    session = ortcore.InferenceSession(unary("Identity", Real.ort_type_to_onnx_type(text)))
+    for method in ("get_io_numpy_type_map", "get_io_torch_type_map", "get_io_onnx_type_map"):
+        assert getattr(TypeHelper, method)(session) == getattr(Real, method)(session)
+    assert (
+        TypeHelper.get_input_type(session, "x") == TypeHelper.get_output_type(session, "y") == text
+    )

@@ -1,0 +1,129 @@
+"""`import onnxruntime` gives ortcore, after `install_as_onnxruntime` and under `ortcore exec`."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.cli import ortcore_process, refusal
+from tests.support.models import model, node, save, tensor
+from tests.support.processes import printed, python
+
+# Hides the real package from every way of finding it, as if it were not installed.
+HIDE = """
+import importlib.machinery, importlib.metadata, importlib.util, sys
+class Hidden(importlib.machinery.PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        spec = super().find_spec(name, path, target)
+        return None if name == "onnxruntime" and spec.submodule_search_locations else spec
+    @staticmethod
+    def find_distributions(*arguments):
+        found = importlib.machinery.PathFinder.find_distributions(*arguments)
+        return [each for each in found if each.name != "onnxruntime" or not each.requires]
+sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = Hidden
+assert importlib.util.find_spec("onnxruntime") is None
+assert not list(importlib.metadata.distributions(name="onnxruntime"))
+"""
+
+CLIENT = """
+import importlib.metadata, importlib.util, sys
+assert importlib.util.find_spec("onnxruntime") is not None
+assert "ortcore" in importlib.metadata.metadata("onnxruntime")["Summary"]
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, RuntimeException
+from onnxruntime.capi import _pybind_state, build_and_package_info
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+from onnxruntime import *
+import onnxruntime, onnxruntime.backend, ortcore, ortcore.backend
+assert InferenceSession is ortcore.InferenceSession is _pybind_state.InferenceSession
+assert InvalidArgument is ortcore.errors.InvalidArgument
+assert onnxruntime.backend.Backend is ortcore.backend.Backend
+assert onnxruntime.__version__ == importlib.metadata.version("onnxruntime") == "1.32.0"
+assert importlib.util.find_spec("onnxruntime") is not None
+assert importlib.util.find_spec("onnxruntime.training") is None
+disable_telemetry_events()
+try:
+    from onnxruntime import quantization
+except ImportError as error:
+    print(error)
+assert "onnxruntime_pybind11_state" not in open("/proc/self/maps").read()
+"""
+REFUSED = "onnxruntime.quantization is not supported by ortcore. Prepare"
+INSTALL = "import ortcore; ortcore.install_as_onnxruntime(); ortcore.install_as_onnxruntime()\n"
+
+
+@pytest.mark.parametrize("setting", ["", HIDE], ids=["installed", "absent"])
+def test_a_client_gets_ortcore_whether_or_not_the_real_package_is_there(setting, tmp_path):
+    assert printed(python(setting + INSTALL + CLIENT, folder=tmp_path)).startswith(REFUSED)
+
+
+def test_it_is_an_error_once_the_real_package_is_imported():
+    import onnxruntime
+
+    import ortcore
+
+    with pytest.raises(ortcore.errors.Fail, match=r"already been imported.*ortcore exec"):
+        ortcore.install_as_onnxruntime()
+    assert sys.modules["onnxruntime"] is onnxruntime
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_child_processes_get_ortcore_too(method, tmp_path):
+    code = """
+        import multiprocessing, sys
+        def child():
+            import onnxruntime
+            print(onnxruntime.InferenceSession.__module__, flush=True)
+        if __name__ == "__main__":
+            import ortcore
+            ortcore.install_as_onnxruntime()
+            multiprocessing.get_context(sys.argv[1]).Process(target=child).start()
+    """
+    assert printed(python(code, method, folder=tmp_path)).startswith("ortcore.")
+
+
+def test_exec_runs_an_unmodified_client(tmp_path):
+    (tmp_path / "client.py").write_text(CLIENT)
+    assert printed(ortcore_process("exec", "client.py", cwd=tmp_path)).startswith(REFUSED)
+
+
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        (["tool/show.py", "--help", "--no-reference", "--", "-m", "é x"], "sys.exit(7)"),
+        (["-m", "tool.show", "-h", "--no-reference"], "1 / 0"),
+        (["-mtool.show"], "import os; os.kill(os.getpid(), 15)"),
+        (["absent.py"], ""),
+    ],
+    ids=["script", "module", "signal", "missing"],
+)
+def test_exec_behaves_as_python_does(command, ending, tmp_path):
+    (tmp_path / "tool").mkdir()
+    shown = "import sys\nprint(sys.argv, sys.path[0], __name__, __file__, flush=True)\n"
+    (tmp_path / "tool/show.py").write_text(shown + ending)
+    got = ortcore_process("exec", *command, cwd=tmp_path)
+    want = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+    assert (got.returncode, got.stdout) == (want.returncode, want.stdout)
+    assert got.stderr.split(": ")[1:] == want.stderr.split(": ")[1:]
+    assert got.returncode in (7, 1, -signal.SIGTERM, 2)
+
+
+def test_exec_refuses_options_that_would_let_the_real_package_through():
+    assert "-I is not an option" in refusal("exec", "-I", "script.py")
+
+
+def test_exec_can_turn_the_reference_off(tmp_path):
+    save(model([node("Neg", ["x"], ["y"])], [tensor("x")], [tensor("y")]), tmp_path / "m.onnx")
+    code = """
+        import onnxruntime
+        manager = onnxruntime.SessionManager()
+        manager.unregister("CPUExecutionProvider")
+        declining = [("SimulatedExecutionProvider", {"operators": "Add"})]
+        onnxruntime.InferenceSession("m.onnx", providers=declining, manager=manager)
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(code))
+    done = ortcore_process("exec", "--no-reference", "script.py", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "ORTCORE_DISABLE_REFERENCE_FALLBACK is set" in done.stderr
