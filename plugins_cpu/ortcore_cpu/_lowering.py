@@ -113,6 +113,14 @@ class Emitter:
         else:
             entry.lower(node, self)
 
+    def cast(self, value: Value, element_type: ElementType) -> Value:
+        """Return a tensor in another element type, converting it if it is not in that one."""
+        if value.element_type is element_type:
+            return value
+        result = Value(value.name, TensorType(element_type, value.shape))
+        self.lower(Node("Cast", (value,), (result,), {"to": element_type}))
+        return result
+
     def body(self, graph: Graph) -> Body:
         """Lower a control-flow body."""
         outer = self._steps, self._node
@@ -187,18 +195,18 @@ class Emitter:
     def _widen(self, value: Value) -> Value:
         if value.element_type not in HALVES:
             return value
-        wide_type, narrow = TensorType(ElementType.FLOAT, value.shape), value.constant
+        narrow = value.constant
         if narrow is None:
-            wide = Value(value.name, wide_type)
-            self.step("Cast", [value], [wide], {"to": ElementType.FLOAT})
-            return wide
+            return self.cast(value, ElementType.FLOAT)
         if value not in self._widened:
             constant = Constant(
                 ElementType.FLOAT,
                 narrow.shape,
                 lambda: Tensor.from_numpy(narrow.numpy().astype(np.float32)),
             )
-            self._widened[value] = Value(value.name, wide_type, constant)
+            self._widened[value] = Value(
+                value.name, TensorType(ElementType.FLOAT, narrow.shape), constant
+            )
         return self._widened[value]
 
     def _fuse(self, graph: Graph) -> Graph:

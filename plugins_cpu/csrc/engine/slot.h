@@ -26,6 +26,9 @@ struct Slot {
   size_t rank() const { return shape.size(); }
   size_t nbytes() const { return (static_cast<size_t>(size) * slot_bits(type) + 7) / 8; }
 
+  // For each axis of `shape`, how many elements apart its neighbours lie in this layout.
+  Shape strides() const;
+
   // Of one element, in bytes. Refuses the types that are packed several to a byte.
   size_t width() const {
     if (slot_bits(type) < 8) refuse("it does not take ", type);

@@ -81,6 +81,7 @@ void Call::view(size_t index, const Slot& source, Dimensions shape, int64_t offs
   }
   Slot& slot = target(index);
   frame_.share(slot, source, shape);
+  slot.layout = Layout::Plain;
   slot.size = size;
   if (offset) slot.bytes += offset * source.width();
 }

@@ -40,6 +40,11 @@ class Call {
     return slot.layout == layout ? slot : reordered(slot, layout);
   }
   const Slot* optional_input(size_t index) { return has_input(index) ? &input(index) : nullptr; }
+  // A tensor in whatever layout it has.
+  const Slot& input_in_any_layout(size_t index) {
+    const Slot& slot = input_as_is(index);
+    return slot.layout == Layout::Opaque ? input(index) : slot;
+  }
   // In whatever layout it has, and perhaps not a tensor.
   const Slot& input_as_is(size_t index) const {
     if (!has_input(index)) refuse("input ", +index, " is missing");
@@ -52,7 +57,7 @@ class Call {
   // nothing reads it later. Keep to steps that read an element before they write its place.
   Slot& output_over(std::initializer_list<const Slot*> inputs, size_t index, ElementType type,
                     Dimensions shape, Layout layout = Layout::Plain);
-  // Makes an output share the bytes of a tensor from `offset` elements on.
+  // Makes a row-major output of a tensor's bytes, from `offset` elements on.
   void view(size_t index, const Slot& source, Dimensions shape, int64_t offset = 0);
   // Makes an output the same as `source`, whatever that holds.
   void pass(size_t index, const Slot& source);

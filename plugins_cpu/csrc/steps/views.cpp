@@ -8,18 +8,13 @@ namespace {
 
 void identity(Call& call) { call.pass(0, call.input_as_is(0)); }
 
-const Slot& tensor_in_any_layout(Call& call) {
-  const Slot& x = call.input_as_is(0);
-  return x.layout == Layout::Opaque ? call.input(0) : x;
-}
-
 class ShapeOf final : public Step {
  public:
   explicit ShapeOf(const Attributes& attributes)
       : start_(attributes.integer("start", 0)), end_(attributes.integer("end", INT64_MAX)) {}
 
   void run(Call& call) const override {
-    const Slot& x = tensor_in_any_layout(call);
+    const Slot& x = call.input_in_any_layout(0);
     const int64_t rank = x.rank();
     const auto clamp = [=](int64_t axis) {
       return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
@@ -34,7 +29,7 @@ class ShapeOf final : public Step {
 };
 
 void size(Call& call) {
-  *call.output(0, ElementType::Int64, {}).data<int64_t>() = tensor_in_any_layout(call).size;
+  *call.output(0, ElementType::Int64, {}).data<int64_t>() = call.input_in_any_layout(0).size;
 }
 
 class Reshape final : public Step {

@@ -1,0 +1,96 @@
+"""Cast and CastLike. Strings and the types of eight bits or fewer go through NumPy."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import operator
+from ortcore_cpu._types import ANY, BOOL, HALVES, INTEGERS, NUMBERS
+from ortcore_providers import Array, ElementType, Node
+
+_NATIVE = NUMBERS | HALVES | BOOL
+_COMPLEX = {ElementType.COMPLEX64, ElementType.COMPLEX128}
+_NARROW_INTEGERS = {ElementType.INT4, ElementType.UINT4, ElementType.INT2, ElementType.UINT2}
+_ROUND_MODES = ("up", "down", "nearest")
+
+
+def _guard(node: Node) -> str | None:
+    if node.writes[0].element_type in _COMPLEX:
+        return "nothing can be cast to a complex type"
+    mode = node.attributes.get("round_mode", "up")
+    return None if mode in _ROUND_MODES else f"round_mode is {mode!r}, not one of {_ROUND_MODES}"
+
+
+@operator("Cast", "CastLike", types=ANY - _COMPLEX, guard=_guard)
+def cast(node: Node, emit: Emitter) -> None:
+    x, target = node.reads[0], node.writes[0].element_type
+    assert target is not None
+    if x.element_type is target:
+        emit.step("Identity", [x], node.outputs, view=True)
+    elif x.element_type in _NATIVE and target in _NATIVE:
+        emit.step("Cast", [x], node.outputs, {"to": target})
+    else:
+        kernel = functools.partial(
+            _convert,
+            target=target,
+            saturate=bool(node.attributes.get("saturate", 1)),
+            round_mode=node.attributes.get("round_mode", "up"),
+        )
+        emit.numpy(kernel, [x], node.outputs)
+
+
+def _convert(x: Array, target: ElementType, saturate: bool, round_mode: str) -> Array:
+    source = ElementType.of(x.dtype)
+    is_whole = source in INTEGERS | BOOL | _NARROW_INTEGERS
+    if target is ElementType.STRING:
+        values = x.astype(np.int8) if source in BOOL | _NARROW_INTEGERS else x
+        texts = [str(value) if is_whole else _format(value) for value in values.flat]
+        return np.array(texts, object).reshape(x.shape)
+    to_whole = target in INTEGERS | _NARROW_INTEGERS
+    if source is ElementType.STRING:
+        if to_whole:
+            bits = np.array([_parse_integer(text) % 2**64 for text in x.flat], np.uint64)
+            return bits.astype(np.int64).astype(target.dtype).reshape(x.shape)
+        x = np.array([float(text) for text in x.flat]).reshape(x.shape)
+    if to_whole and is_whole:
+        return x.astype(np.int64).astype(target.dtype)
+    real = x.astype(np.float64)
+    if to_whole:
+        return (
+            np.clip(np.nan_to_num(real), -(2.0**62), 2.0**62).astype(np.int64).astype(target.dtype)
+        )
+    if target is ElementType.FLOAT8E8M0:
+        return _to_power_of_two(real, saturate, round_mode)
+    if target not in _NATIVE and (saturate or target.bits < 8):
+        largest = float(ml_dtypes.finfo(target.dtype).max)  # type: ignore[no-untyped-call]
+        real = np.clip(real, -largest, largest)
+    return np.asarray(real).astype(target.dtype)
+
+
+def _format(value: Any) -> str:
+    """The shortest text that reads back as `value`."""
+    number = float(value)
+    if math.isfinite(number):
+        return str(value if isinstance(value, np.floating) else np.float32(number))
+    return "NaN" if math.isnan(number) else "INF" if number > 0 else "-INF"
+
+
+def _parse_integer(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        return int(float(text))
+
+
+def _to_power_of_two(real: Array, saturate: bool, round_mode: str) -> Array:
+    fraction, exponent = np.frexp(np.abs(real))  # The fraction is in [0.5, 1).
+    rounds_up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
+    code = np.where(real == 0, -1, np.where(np.isinf(real), 255, exponent + rounds_up + 126))
+    code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), 255, code)
+    return np.where(np.isnan(real), 255, code).astype(np.uint8).view(ElementType.FLOAT8E8M0.dtype)
