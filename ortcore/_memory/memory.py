@@ -87,6 +87,7 @@ class _Watched(Allocator):
         self.alignment = allocator.alignment
         self.max_nbytes = allocator.max_nbytes
         self.splittable = allocator.splittable
+        self._front_nbytes = getattr(allocator, "_front_nbytes", 0)
 
     def allocate(self, nbytes: int) -> Any:
         self._device.check()

@@ -132,7 +132,7 @@ void Arena::lease(ChunkRef chunk, size_t rounded, StreamTag stream, Lease& buffe
   buffer.arena = shared_from_this();
   buffer.chunk = chunk;
   buffer.handle = block.raw.handle;
-  buffer.offset = chunk->offset;
+  buffer.offset = block.raw.offset + chunk->offset;
   buffer.address = block.raw.address ? block.raw.address + chunk->offset : 0;
   buffer.host = block.raw.host ? block.raw.host + chunk->offset : nullptr;
 

@@ -19,6 +19,7 @@ struct RawBlock {
   Opaque handle;
   uintptr_t address = 0;
   std::byte* host = nullptr;
+  size_t offset = 0;  // Of both addresses from the start of what `handle` names.
 };
 
 // A plugin's allocator. It may be Python, so the arena never calls it with a lock held.

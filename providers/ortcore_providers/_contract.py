@@ -81,6 +81,8 @@ class Provider(ABC):
     options: type = NoOptions
     """A dataclass whose fields have defaults and are bool, int, float, str or a Literal, or one
     of those or None. The core converts users' settings; `__post_init__` may raise ValueError."""
+    expected_failures: Mapping[str, str] = {}
+    """The cases of `ortcore check` that are known to fail, by name or pattern, with the reasons."""
 
     @abstractmethod
     def devices(self) -> Sequence[Device]:

@@ -29,6 +29,8 @@ class PluginAllocator final : public RawAllocator {
     alignment = allocator.attr("alignment").cast<size_t>();
     max_nbytes = size_or_unlimited(allocator.attr("max_nbytes"));
     splittable = allocator.attr("splittable").cast<bool>();
+    // Not in the contract: the conformance suite keeps guard bytes in front of each block.
+    front_nbytes_ = py::getattr(allocator, "_front_nbytes", py::int_(0)).cast<size_t>();
     if (alignment == 0) throw broken("has an alignment of 0, where a power of two is expected");
   }
 
@@ -37,6 +39,7 @@ class PluginAllocator final : public RawAllocator {
     const py::object handle = call("allocate", nbytes);
     if (handle.is_none()) throw broken("returned None from allocate(), not a handle");
     RawBlock block{hold(handle)};
+    block.offset = front_nbytes_;
     try {
       block.address = address_of(handle, "address");
       block.host = reinterpret_cast<std::byte*>(address_of(handle, "host_address"));
@@ -104,6 +107,7 @@ class PluginAllocator final : public RawAllocator {
 
   Opaque allocator_;
   std::string name_;
+  size_t front_nbytes_;
 };
 
 }  // namespace ortcore::python

@@ -1,0 +1,110 @@
+"""ONNX's own node tests. The `onnx` package makes them as each of its modules is imported."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.case import node as package
+from onnx.backend.test.case.test_case import TestCase
+
+from ortcore.testing._cases import Batch, Case, Skipped
+from ortcore.testing._compare import Tolerance
+from ortcore.testing._rig import Rig
+from ortcore.testing._trials import Run, Trial, try_all
+
+_RANDOM = frozenset(
+    {
+        "test_bernoulli",
+        "test_bernoulli_double",
+        "test_bernoulli_seed",
+        "test_training_dropout",
+        "test_training_dropout_default",
+        "test_training_dropout_default_mask",
+        "test_training_dropout_mask",
+    }
+)
+
+
+def batches() -> Iterator[Batch]:
+    """List the modules without importing any."""
+    for info in pkgutil.iter_modules(package.__path__):
+        if not info.name.startswith("_"):
+            yield Batch(f"node/{info.name}", functools.partial(_cases, info.name))
+
+
+def _cases(module: str) -> Iterator[Case]:
+    try:
+        tests = _tests(module)
+    except ImportError as error:
+        yield Case(f"node/{module}", functools.partial(_skip, f"onnx cannot make these: {error}"))
+        return
+    for test in tests:
+        assert test.model is not None
+        node = test.model.graph.node[0]
+        operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        name = f"node/{module}/{test.name.removeprefix('test_')}"
+        yield Case(name, functools.partial(_run, test), operator=operator)
+
+
+@functools.cache
+def _tests(module: str) -> list[TestCase]:
+    start = len(package._NodeTestCases)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loaded = importlib.import_module(f"{package.__name__}.{module}")
+        for info in pkgutil.iter_modules(getattr(loaded, "__path__", ())):
+            importlib.import_module(f"{loaded.__name__}.{info.name}")
+    # The core expands functions itself, for a provider that declines them.
+    return [test for test in package._NodeTestCases[start:] if "_expanded" not in test.name]
+
+
+def _skip(reason: str, rig: Rig) -> None:
+    raise Skipped(reason)
+
+
+def _run(test: TestCase, rig: Rig) -> None:
+    if test.name in _RANDOM:
+        raise Skipped("its stored result depends on NumPy's random numbers")
+    try_all(rig, _trials(test))
+
+
+def _trials(test: TestCase) -> Iterator[Trial]:
+    model = test.model
+    assert model is not None
+    assert test.data_sets is not None
+    inputs, outputs = ([_array(data) for data in side] for side in test.data_sets[0])
+    feed = {info.name: data for info, data in zip(model.graph.input, inputs, strict=True)}
+    stated = Tolerance(test.rtol, test.atol)
+    run = Run(feed, outputs, stated=stated)
+    yield Trial("As ONNX gives it", model, lambda: [run, run], optimize=False)
+
+    # Real models have constant operands, and many providers take or pack only those.
+    constants = [name for name in list(feed)[1:] if isinstance(feed[name], np.ndarray)]
+    if constants:
+        weighted = onnx.ModelProto()
+        weighted.CopyFrom(model)
+        graph = weighted.graph
+        graph.initializer.extend(numpy_helper.from_array(feed[name], name) for name in constants)
+        for info in [info for info in graph.input if info.name in constants]:
+            graph.input.remove(info)
+        rest = Run({k: v for k, v in feed.items() if k not in constants}, outputs, stated=stated)
+        yield Trial(f"With {', '.join(constants)} constant", weighted, lambda: [rest])
+
+
+def _array(data: Any) -> Any:
+    if isinstance(data, onnx.TensorProto):
+        return numpy_helper.to_array(data)
+    if isinstance(data, list):
+        return [_array(item) for item in data]
+    if data is None:
+        return None
+    array = np.asarray(data)
+    return array.astype(str).astype(object) if array.dtype.kind in "SU" else array

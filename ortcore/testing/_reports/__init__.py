@@ -1,0 +1,1 @@
+"""A check's results as files."""

@@ -1,0 +1,62 @@
+"""Finding the provider under test. Its devices last as long as the process."""
+
+from __future__ import annotations
+
+import importlib
+import runpy
+from collections.abc import Mapping
+from typing import Any
+
+from ortcore._api.options import Request
+from ortcore._api.selection import resolve
+from ortcore._discovery.registry import CPU, REFERENCE, Registry
+from ortcore.errors import InvalidArgument
+from ortcore.testing._ledger import Ledger
+
+
+class Subject:
+    def __init__(self, target: str, settings: Mapping[str, str]) -> None:
+        """`target` is a provider's name, or `module:attribute`, or `file.py:attribute`."""
+        registry = Registry()
+        registry.discover()
+        if ":" in target:
+            provider = _load(target)
+            registry.registrations.pop(getattr(provider, "name", ""), None)
+            registry.register(provider)
+            self.name: str = provider.name
+        else:
+            self.name = _full_name(target, registry)
+        self.settings = dict(settings)
+        choice = resolve(registry, Request(self.name, self.settings))
+        self.provider = choice.device.provider
+        self.device = choice.device.device
+        self.options = choice.options
+        self.providers = [
+            (entry.provider, [state.device for state in entry.devices])
+            for name, entry in registry.registrations.items()
+            if name in (self.name, CPU, REFERENCE)
+        ]
+        """Itself, and the two that it shares models with."""
+        self.devices = [state.device for state in registry.registrations[self.name].devices]
+        self.ledger = Ledger(self.devices)
+        self.memo: dict[object, Any] = {}
+        """What cases have found out about the provider, for later ones."""
+
+
+def _full_name(name: str, registry: Registry) -> str:
+    known = [*registry.registrations, *(aside.name for aside in registry.set_aside)]
+    short = {each.lower().removesuffix("executionprovider"): each for each in reversed(known)}
+    return name if name in known else short.get(name.lower(), name)
+
+
+def _load(target: str) -> Any:
+    place, _, attribute = target.rpartition(":")
+    try:
+        is_file = place.endswith(".py")
+        names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+        if attribute in names:
+            found = names[attribute]
+            return found() if callable(found) else found
+    except Exception as error:
+        raise InvalidArgument(f"Cannot load {target}: {type(error).__name__}: {error}") from error
+    raise InvalidArgument(f"Cannot load {target}: {place} has no {attribute!r}.")

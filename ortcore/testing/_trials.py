@@ -1,0 +1,182 @@
+"""Running one model on the provider, and holding it to the oracle and to the contract."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortcore._api.session import InferenceSession
+from ortcore.errors import OrtError
+from ortcore.testing._cases import Failure, Unclaimed
+from ortcore.testing._compare import Tolerance, difference, is_float, precision
+from ortcore.testing._rig import Rig
+from ortcore_providers import Array, ElementType, Tensor
+
+_EXACT = Tolerance(0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    feed: Mapping[str, Any]
+    expected: Sequence[Any]
+    scale: float | None = None
+    """The size of the terms behind an element, which errors near zero are measured against. By
+    default, the size of a typical element."""
+    slack: float = 1.0
+    """Multiplies the element type's tolerance, for a result of many operators."""
+    stated: Tolerance = _EXACT
+    """What the source of the expected values allows, if that is more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    form: str
+    """What is particular to it, such as "with symbolic shapes"."""
+    model: Any
+    runs: Callable[[], Iterable[Run]]
+    """Called only if the provider takes the model."""
+    optimize: bool = True
+    alone: bool = True
+
+
+def try_all(rig: Rig, trials: Iterable[Trial]) -> None:
+    """Run the trials that the provider claims, or raise `Unclaimed` if it claims none."""
+    reasons, ran = [], False
+    for trial in trials:
+        try:
+            _try(rig, trial)
+            ran = True
+        except Unclaimed as refusal:
+            reasons.append(str(refusal))
+        except Failure as failure:
+            raise Failure(f"{trial.form}: {failure}") from None
+        except OrtError as error:
+            error.add_note(trial.form)
+            raise
+        if faults := rig.take_faults():
+            raise Failure(f"{trial.form}: {' '.join(faults)}")
+    if not ran:
+        raise Unclaimed(reasons[0])
+
+
+def _try(rig: Rig, trial: Trial) -> None:
+    with rig.session(trial.model, alone=trial.alone, optimize=trial.optimize) as session:
+        nodes = [node for step in rig.steps(session) for node in step.partition.walk()]
+        if not nodes:
+            reasons = session._executor.preparation.reasons.values()
+            first = next((reason for each in reasons for reason in each.values()), None)
+            raise Unclaimed(first or "the core leaves no node of it to a provider")
+        run_all(rig, session, trial.runs())
+        parts = session._executor.preparation.functions
+        rig.ran.update(node.operator for node in nodes if node not in parts)
+
+
+def run_all(rig: Rig, session: InferenceSession, runs: Iterable[Run]) -> None:
+    """Feed from device memory and from arrays in turn, and hold every result to the end."""
+    weights = _Weights(rig, session)
+    held: list[tuple[list[Any], list[Any]]] = []
+    before = ""
+    for index, run in enumerate(runs):
+        shapes = describe_feed(run.feed)
+        try:
+            results = _run_on_arrays(session, run) if index % 2 else _run_placed(rig, session, run)
+            weights.check()
+            judge(rig, session, results, run)
+        except Failure as failure:
+            again = "the same shapes" if before == shapes else f"other shapes ({before})"
+            warm = f", after a run on {again}" if index else ""
+            raise Failure(f"on {shapes}{warm}: {failure}") from None
+        except OrtError as error:
+            error.add_note(f"on {shapes}")
+            raise
+        for old, snapshot in held:
+            if problem := difference(old, snapshot, _EXACT):
+                raise Failure(
+                    "a later run changed a result that the caller still held, so an output shares "
+                    f"memory that the program reuses. The list of outputs now {problem}."
+                )
+        held = [*held[-1:], (results, copy.deepcopy(results))]
+        before = shapes
+
+
+def judge(rig: Rig, session: InferenceSession, results: Sequence[Any], run: Run) -> None:
+    """Raise unless `results` are what the run expects."""
+    given = [data.dtype for data in run.feed.values() if isinstance(data, np.ndarray)]
+    for output, got, want in zip(session.get_outputs(), results, run.expected, strict=True):
+        arrays = [a for a in (want if isinstance(want, list) else [want]) if a is not None]
+        relative = run.slack * precision([*given, *(array.dtype for array in arrays)])
+        relative += rig.backend(session).tolerance
+        scale = _typical(arrays) if run.scale is None else run.scale
+        tolerance = Tolerance(
+            max(relative, run.stated.relative), max(relative * scale, run.stated.absolute)
+        )
+        if problem := difference(got, want, tolerance):
+            raise Failure(f"output {output.name!r} {problem}.")
+
+
+def describe_feed(feed: Mapping[str, Any]) -> str:
+    arrays = {name: data for name, data in feed.items() if isinstance(data, np.ndarray)}
+    parts = [f"{name} {data.dtype}{list(data.shape)}" for name, data in arrays.items()]
+    return ", ".join(parts + [name for name in feed if name not in arrays]) or "no inputs"
+
+
+def _typical(arrays: Sequence[Array]) -> float:
+    floats = [array for array in arrays if is_float(array.dtype) and array.size]
+    if not floats:
+        return 0.0
+    with np.errstate(all="ignore"):
+        sizes = np.concatenate([np.abs(array.astype(np.complex128)).ravel() for array in floats])
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.median(sizes)) if sizes.size else 0.0
+
+
+def _run_on_arrays(session: InferenceSession, run: Run) -> list[Any]:
+    feed = copy.deepcopy(dict(run.feed))
+    results = session.run(None, feed)
+    for name, data in feed.items():
+        _require_unchanged(name, data, run.feed[name])
+    return results
+
+
+def _run_placed(rig: Rig, session: InferenceSession, run: Run) -> list[Any]:
+    def place(data: Any) -> Any:
+        if isinstance(data, list):
+            return [place(item) for item in data]
+        return None if data is None else rig.place(data)
+
+    placed = {name: place(data) for name, data in run.feed.items()}
+    results = rig.run_placed(session, placed)
+    for name, data in placed.items():
+        if isinstance(data, Tensor) and data.element_type is not ElementType.STRING:
+            _require_unchanged(name, rig.read(data), run.feed[name])
+    return results
+
+
+def _require_unchanged(name: str, now: Any, before: Any) -> None:
+    if problem := difference(now, before, _EXACT):
+        raise Failure(f"the run wrote to its input {name!r}, which now {problem}.")
+
+
+class _Weights:
+    """The bytes of a session's weights, as they were when it was loaded."""
+
+    def __init__(self, rig: Rig, session: InferenceSession) -> None:
+        self._rig = rig
+        self._snapshots = [
+            (placed, rig.read_bytes(placed.weight.buffer))
+            for step in rig.steps(session)
+            for placed in step.weights
+        ]
+
+    def check(self) -> None:
+        for placed, before in self._snapshots:
+            changed = np.flatnonzero(self._rig.read_bytes(placed.weight.buffer) != before)
+            if changed.size:
+                raise Failure(
+                    f"the run wrote to the weight {', '.join(map(repr, placed.names))}: "
+                    f"{changed.size} of its bytes changed, from offset {changed[0]}."
+                )

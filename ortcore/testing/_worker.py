@@ -1,0 +1,119 @@
+"""The process that runs cases, and the only one that touches the provider.
+
+Requests and events are lines of JSON, on pipes of their own so that a provider may print.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import faulthandler
+import gc
+import json
+import os
+import resource
+import signal
+import sys
+import time
+import traceback
+from typing import Any, TextIO
+
+import numpy as np
+
+from ortcore.errors import OrtError
+from ortcore.testing._cases import Batch, Case, Failure, Skipped, Unclaimed, is_chosen
+from ortcore.testing._checks import batches
+from ortcore.testing._results import Description, Result, Status
+from ortcore.testing._rig import Rig
+from ortcore.testing._subject import Subject
+
+_CORE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAMES_SHOWN = 4
+
+
+def run_case(subject: Subject, case: Case) -> tuple[Result, bool]:
+    """Return the result, and whether the process is fit for another case."""
+    start = time.monotonic()
+    rig = Rig(subject, case.pooled)
+    status, messages = Status.PASSED, []
+    try:
+        with np.errstate(all="ignore"):
+            case.run(rig)
+    except Skipped as skip:
+        status = Status.DECLINED if isinstance(skip, Unclaimed) else Status.SKIPPED
+        messages = [str(skip)]
+    except Exception as error:
+        status, messages = Status.FAILED, [_describe(error)]
+    try:
+        faults = rig.close(report_leaks=status is not Status.FAILED)
+    except Exception as error:
+        faults = [f"Closing failed: {_describe(error)}"]
+    if faults and (status is Status.FAILED or not rig.tainted):
+        messages = [*faults, *messages] if status is Status.FAILED else faults
+        status = Status.FAILED
+    seconds = time.monotonic() - start
+    native = case.operator in rig.ran
+    result = Result(case.name, status, "\n".join(messages), seconds, case.operator, native)
+    return result, not rig.tainted
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, Failure):
+        return str(error)
+    where = [f"{note}: " for note in reversed(getattr(error, "__notes__", ()))]
+    text = f"{''.join(where)}{type(error).__name__}: {error}"
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [frame for frame in frames if not frame.filename.startswith(_CORE)] or frames
+    return f"{text}\n{''.join(traceback.format_list(shown[-_FRAMES_SHOWN:]))}".rstrip()
+
+
+class _Server:
+    def __init__(self, events: TextIO) -> None:
+        self._events = events
+
+    def send(self, **event: Any) -> None:
+        print(json.dumps(event), file=self._events, flush=True)
+
+    def serve(self, requests: TextIO) -> None:
+        job = json.loads(requests.readline())
+        try:
+            subject = Subject(job["target"], job["settings"])
+        except OrtError as error:
+            self.send(refused=str(error))
+            return
+        suite = {batch.name: batch for batch in batches()}
+        device = subject.device
+        description = Description(
+            subject.name,
+            device.name or f"{device.identity.type.name} {device.identity.device_id}",
+            list(suite),
+            {str(k): str(v) for k, v in dict(subject.provider.expected_failures).items()},
+        )
+        gc.freeze()  # Leak checks collect often, and need not go through what was imported.
+        self.send(ready=dataclasses.asdict(description))
+        for line in requests:
+            request = json.loads(line)
+            self._run(subject, suite[request["batch"]], job["patterns"], set(request["done"]))
+
+    def _run(self, subject: Subject, batch: Batch, patterns: list[str], done: set[str]) -> None:
+        for case in batch.cases():
+            if case.name not in done and is_chosen(case.name, patterns):
+                self.send(started=case.name, operator=case.operator)
+                result, fit = run_case(subject, case)
+                self.send(result=dataclasses.asdict(result), fit=fit)
+                if not fit:
+                    os._exit(0)
+        self.send(finished=batch.name)
+
+
+def main(requests: int, events: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, chain=True)
+    for descriptor in (requests, events):
+        os.set_inheritable(descriptor, False)
+    sys.path.append(os.getcwd())
+    os.environ.pop("ORTCORE_CACHE_DIR", None)  # Weights packed by an older build would hide bugs.
+    with open(requests) as reader, open(events, "w") as writer:
+        _Server(writer).serve(reader)
