@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ortcore import OrtError, __version__
-from ortcore._cli import devices, exec, explain
+from ortcore._cli import check, devices, exec, explain
 from ortcore._cli.terminal import complain
 
 app = typer.Typer(
@@ -71,3 +71,4 @@ def _add(command: Callable[..., None], *examples: str, **parsing: Any) -> None:
 _add(devices.devices, "", "--json")
 _add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")
 _add(exec.exec, "embed.py --batch 32", "--no-reference -m pytest tests", **exec.PARSING)
+_add(check.check, "simulated", "acme -k generated/Add", "acme -o device_id=1 --html report.html")

@@ -43,14 +43,17 @@ def check(
         ),
     ] = None,
     jobs: Annotated[
-        int, typer.Option("--jobs", "-j", min=0, metavar="N", help="Workers; 0 is one a core, to 4.")
+        int,
+        typer.Option("--jobs", "-j", min=0, metavar="N", help="Workers; 0 is one a core."),
     ] = 0,
     timeout: Annotated[
         float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", help="When a case counts as hung.")
     ] = 60,
     exit_first: Annotated[bool, typer.Option("-x", help="Stop at the first failure.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every case.")] = False,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JSON; - is stdout.")] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write JSON; - is stdout.")
+    ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a web page.")] = None,
 ) -> None:

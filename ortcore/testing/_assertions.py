@@ -94,4 +94,6 @@ def _readings(manager: SessionManager | None, field: str) -> dict[Memory, int]:
 
 def _growth(before: dict[Memory, int], after: dict[Memory, int], noun: str) -> str:
     changes = {memory: count - before.get(memory, 0) for memory, count in after.items()}
-    return "; ".join(f"{count} {noun} of {memory}" for memory, count in changes.items() if count > 0)
+    return "; ".join(
+        f"{count} {noun} of {memory}" for memory, count in changes.items() if count > 0
+    )

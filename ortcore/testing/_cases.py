@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -63,8 +64,20 @@ def require(condition: object, message: str) -> None:
         raise Failure(message)
 
 
+@contextlib.contextmanager
+def blaming(circumstance: str) -> Iterator[None]:
+    """Put `circumstance` in front of whatever goes wrong inside the block."""
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(f"{circumstance}: {failure}") from None
+    except Exception as error:
+        error.add_note(circumstance)
+        raise
+
+
 def matches(name: str, pattern: str) -> bool:
-    """A pattern that starts with a group is a path, with wildcards. Any other is a piece of text."""
+    """A pattern that starts with a group is a path, with wildcards. Any other is plain text."""
     if not _is_path(pattern):
         return fnmatchcase(name.lower(), f"*{pattern.lower()}*")
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('/')}/*")

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ortcore._api.session import InferenceSession
-from ortcore.errors import OrtError
-from ortcore.testing._cases import Failure, Unclaimed
+from ortcore.testing._cases import Failure, Unclaimed, blaming
 from ortcore.testing._compare import Tolerance, difference, is_float, precision
 from ortcore.testing._rig import Rig
 from ortcore_providers import Array, ElementType, Tensor
@@ -48,15 +47,11 @@ def try_all(rig: Rig, trials: Iterable[Trial]) -> None:
     reasons, ran = [], False
     for trial in trials:
         try:
-            _try(rig, trial)
+            with blaming(trial.form):
+                _try(rig, trial)
             ran = True
         except Unclaimed as refusal:
             reasons.append(str(refusal))
-        except Failure as failure:
-            raise Failure(f"{trial.form}: {failure}") from None
-        except OrtError as error:
-            error.add_note(trial.form)
-            raise
         if faults := rig.take_faults():
             raise Failure(f"{trial.form}: {' '.join(faults)}")
     if not ran:
@@ -82,17 +77,11 @@ def run_all(rig: Rig, session: InferenceSession, runs: Iterable[Run]) -> None:
     before = ""
     for index, run in enumerate(runs):
         shapes = describe_feed(run.feed)
-        try:
+        again = "the same shapes" if before == shapes else f"other shapes ({before})"
+        with blaming(f"on {shapes}{f', after a run on {again}' if index else ''}"):
             results = _run_on_arrays(session, run) if index % 2 else _run_placed(rig, session, run)
             weights.check()
             judge(rig, session, results, run)
-        except Failure as failure:
-            again = "the same shapes" if before == shapes else f"other shapes ({before})"
-            warm = f", after a run on {again}" if index else ""
-            raise Failure(f"on {shapes}{warm}: {failure}") from None
-        except OrtError as error:
-            error.add_note(f"on {shapes}")
-            raise
         for old, snapshot in held:
             if problem := difference(old, snapshot, _EXACT):
                 raise Failure(

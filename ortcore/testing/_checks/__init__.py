@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 
-from ortcore.testing._cases import Batch
-from ortcore.testing._checks import node_tests
+from ortcore.testing._cases import GROUPS, Batch
 
 
 def batches() -> Iterator[Batch]:
-    for module in (node_tests,):
-        yield from module.batches()
+    """Each group is the module of its name."""
+    for group in GROUPS:
+        yield from importlib.import_module(f"{__name__}.{group}").batches()

@@ -19,7 +19,8 @@ th, td { text-align: left; padding: .2rem 1.4rem .2rem 0; vertical-align: top; }
 td { border-top: 1px solid #8884; overflow-wrap: anywhere; } td:first-child { min-width: 7rem; }
 pre { background: #8881; padding: .7rem; margin: .3rem 0; white-space: pre-wrap; }
 pre, code { overflow-wrap: anywhere; font-size: 13px; } code { user-select: all; }
-.verdict { font-size: 1.2rem; font-weight: 600; } .chips { display: flex; flex-wrap: wrap; gap: 4px; }
+.verdict { font-size: 1.2rem; font-weight: 600; }
+.chips { display: flex; flex-wrap: wrap; gap: 4px; }
 .chips span { border: 1px solid; border-radius: 4px; padding: 0 .4rem; font-size: 13px; }
 .passing, .in_parts { color: var(--good); } .failing { color: var(--bad); }
 .declined { color: var(--dim); } .in_parts span { border-style: dashed; }

@@ -1,0 +1,66 @@
+"""Each scenario as a case: with symbolic shapes, with fixed ones, and with weights."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ortcore.testing._cases import Batch, Case
+from ortcore.testing._checks.nets import Net, Numbers
+from ortcore.testing._checks.scenarios import MAKERS, Scenario
+from ortcore.testing._rig import Rig
+from ortcore.testing._trials import Run, Trial, try_all
+from ortcore_providers import Array
+
+_NAMES = "abcde"
+
+
+def batches() -> Iterator[Batch]:
+    for operator in sorted(MAKERS):
+        yield Batch(f"generated/{operator}", functools.partial(_cases, operator))
+
+
+def _cases(operator: str) -> Iterator[Case]:
+    dtypes, maker = MAKERS[operator]
+    for dtype in dtypes:
+        prefix = f"generated/{operator}/{dtype}"
+        count = None if dtype == dtypes[0] or operator == "Cast" else 1
+        for scenario in itertools.islice(maker(Numbers(prefix, dtype)), count):
+            run = functools.partial(_run, operator, dtype, scenario)
+            yield Case(f"{prefix}/{scenario.name}", run, operator=operator)
+
+
+def _run(operator: str, dtype: str, scenario: Scenario, rig: Rig) -> None:
+    try_all(rig, _trials(operator, dtype, scenario))
+
+
+def _trials(operator: str, dtype: str, scenario: Scenario) -> Iterator[Trial]:
+    def trial(form: str, runs: Sequence[Sequence[Array]], fed: int, symbolic: bool) -> Trial:
+        net = Net()
+        names = _NAMES[: len(runs[0])]
+        for name, array in zip(names[:fed], runs[0], strict=False):
+            symbols = [f"{name}{axis}" for axis in range(array.ndim)]
+            net.input(name, array.dtype, symbols if symbolic else array.shape)
+        for name, array in zip(names[fed:], runs[0][fed:], strict=True):
+            net.weight(array, name)
+        constants = [np.array(each, np.int64) for each in scenario.constants]
+        outputs = net.several(scenario.outputs, operator, *names, *constants, **scenario.attributes)
+        model = net.model(outputs, scenario.result or dtype)
+        feeds = (dict(zip(names[:fed], operands, strict=False)) for operands in runs)
+        settings = ", ".join(f"{key}={value}" for key, value in scenario.attributes.items())
+        return Trial(
+            f"{operator}{f'({settings})' if settings else ''} {form}",
+            model,
+            lambda: (Run(feed, net.evaluate(feed), scenario.scale) for feed in feeds),
+        )
+
+    first = scenario.operands[0]
+    # The same shapes with other values, for what a program remembers from one run to the next.
+    changed = [np.roll(first[0], 1), *first[1:]]
+    yield trial("with symbolic shapes", [*scenario.operands, changed], len(first), True)
+    if len(first) > 1:
+        yield trial("with weights", [first, changed], 1, False)
+    yield trial("with fixed shapes", [first], len(first), False)
