@@ -18,6 +18,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
+.PHONY: bench
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -44,6 +45,9 @@ test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qe
 		--toolchain $(CURDIR)/tests/native/aarch64.cmake
 	cmake --build build/neon
 	ctest --test-dir build/neon --output-on-failure
+
+bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py

@@ -85,6 +85,15 @@ ORTCORE_INLINE void write_means(const Head& head, int64_t keys, Floats total, La
   });
 }
 
+// The rows of one head lie too far apart for the processor to foresee.
+ORTCORE_INLINE void prefetch_rows(Matrix matrix, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; j += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(matrix.from(i, j).data, 0, 2);
+    }
+  }
+}
+
 int64_t scratch_size(int64_t depth, int64_t value_depth) {
   return (depth + kKeyBlock + value_depth) * kPanelWidth;
 }
@@ -108,6 +117,10 @@ void attend(const Head& head, float* scratch) {
     const Matrix mask = head.mask.data ? head.mask.from(0, first) : head.mask;
     if (mask_per_query) packing_kernels.pack(mask.transposed(), count, head.queries, scores);
     multiply(count, width, head.depth, head.k.from(first, 0), queries, scores, mask_per_query);
+    if (first == 0) {
+      prefetch_rows({head.output, head.output_stride}, head.queries, head.value_depth);
+      prefetch_rows(head.q.from(head.queries, 0), head.queries, head.depth);  // Likely the next.
+    }
     for (int64_t j = 0; j < width; j += kLanes) {
       if (head.causal) hide_future({scores + j, count}, head.past + j + 1 - first);
       const Floats correction =

@@ -6,11 +6,16 @@
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
+// The peak's weight of 1 is summed apart, or it would swamp the digits of a logarithm near zero.
+ORTCORE_INLINE Floats is_peak(Floats shifted) { return shifted == 0 ? splat(1) : Floats{}; }
+
 void softmax_row(const float* x, float* y, int64_t count, bool logarithm) {
   const float peak = max_over(x, count);
   const auto weight = [=](Floats v) { return exp(v - peak); };
   if (logarithm) {
-    const Floats log_total = log(splat(static_cast<float>(sum_over(x, count, weight))));
+    const double peaks = sum_over(x, count, [=](Floats v) { return is_peak(v - peak); });
+    const double rest = sum_over(x, count, [=](Floats v) { return weight(v) - is_peak(v - peak); });
+    const Floats log_total = log1p(splat(static_cast<float>(rest + (peaks - 1))));
     transform(y, count, [=](Floats v) { return (v - peak) - log_total; }, x);
   } else {
     transform(y, count, weight, x);
@@ -31,15 +36,16 @@ ORTCORE_INLINE void softmax_lanes(const float* x, float* y, int64_t count, int64
   for (int64_t i = 0; i < count; ++i) peak = at_least(peak, read(x, i));
 
   // Kahan's summation, as a column can be long.
-  Floats total = {}, excess = {};
+  Floats peaks = {}, total = {}, excess = {};
   for (int64_t i = 0; i < count; ++i) {
-    const Floats weight = exp(read(x, i) - peak);
+    const Floats shifted = read(x, i) - peak, weight = exp(shifted);
+    peaks += is_peak(shifted);
     if (!logarithm) write(i, weight);
-    const Floats term = weight - excess, sum = total + term;
+    const Floats term = (weight - is_peak(shifted)) - excess, sum = total + term;
     excess = (sum - total) - term;
     total = sum;
   }
-  const Floats factor = logarithm ? log(total) : 1 / total;
+  const Floats factor = logarithm ? log1p(total + (peaks - 1)) : 1 / (total + peaks);
   for (int64_t i = 0; i < count; ++i) {
     write(i, logarithm ? (read(x, i) - peak) - factor : read(y, i) * factor);
   }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "kernels/normalization.h"
+#include "kernels/packing.h"
 #include "math/gemm.h"
 #include "parallel/parallel_for.h"
 
@@ -12,6 +14,7 @@ namespace {
 
 // Multiply-adds below which a task is not worth handing over.
 constexpr int64_t kTaskWork = 1 << 15;
+constexpr int64_t kMaxCompactSize = 1 << 20;
 
 // One query would leave the kernel's other lanes idle. It is what a decoder has at every token.
 bool is_decoding(const Attention& attention) {
@@ -20,10 +23,23 @@ bool is_decoding(const Attention& attention) {
          (!head.mask.data || head.mask.column_stride == 1) && (!head.causal || head.past >= 0);
 }
 
+// Rows of one head among many lie far apart, and crowd a few sets of the cache. Where many blocks
+// of queries will read them, a thread first copies its head's K and V together.
+int64_t compact_size(const Head& head) {
+  const int64_t depths = head.depth + head.value_depth;
+  const bool pays = head.queries > 3 * attention_kernels().max_queries &&
+                    head.k.row_stride + head.v.row_stride > depths &&
+                    head.keys <= kMaxCompactSize / (depths + 1);
+  return pays ? head.keys * depths : 0;
+}
+
 int64_t scratch_per_thread(const Attention& attention) {
   const Head& head = attention.first;
-  if (is_decoding(attention)) return (attention.group * head.keys + 31) / 32 * 32;
-  return attention_kernels().scratch_size(head.depth, head.value_depth);
+  const int64_t size =
+      is_decoding(attention)
+          ? attention.group * head.keys
+          : attention_kernels().scratch_size(head.depth, head.value_depth) + compact_size(head);
+  return (size + 31) / 32 * 32;  // So that threads share no cache line.
 }
 
 Head head_at(const Attention& attention, int64_t index) {
@@ -61,6 +77,47 @@ void decode_group(const Attention& attention, const Head& head, float* scores) {
       1);
 }
 
+// Makes `head` read K and V from `copy`, which already has them unless `fresh`.
+void read_compactly(Head& head, float* copy, bool fresh) {
+  float* values = copy + head.keys * head.depth;
+  if (fresh) {
+    packing_kernels().copy(head.k, head.keys, head.depth, copy, head.depth);
+    packing_kernels().copy(head.v, head.keys, head.value_depth, values, head.value_depth);
+  }
+  head.k = {copy, head.depth};
+  head.v = {values, head.value_depth};
+}
+
+void attend_in_blocks(const Attention& attention, float* scratch, int64_t grain, int threads) {
+  const AttentionKernels& kernels = attention_kernels();
+  const Head& first = attention.first;
+  const int64_t width = kernels.max_queries, blocks = (first.queries + width - 1) / width;
+  const int64_t per_thread = scratch_per_thread(attention);
+  // If K and V are copied, which head's each thread holds.
+  std::vector<int64_t> held(compact_size(first) ? thread_count(threads) : 0, -1);
+
+  const auto run = [&](int64_t begin, int64_t end, int slot) {
+    float* own = scratch + slot * per_thread;
+    for (int64_t task = begin; task < end; ++task) {
+      Head head = head_at(attention, task / blocks);
+      if (!held.empty()) {
+        const int64_t wanted = task / blocks / attention.group;
+        const bool fresh = held[slot] != wanted;
+        if (fresh) held[slot] = wanted;
+        read_compactly(head, own + kernels.scratch_size(head.depth, head.value_depth), fresh);
+      }
+      const int64_t top = task % blocks * width;
+      head.queries = std::min(width, first.queries - top);
+      head.q = head.q.from(top, 0);
+      if (head.mask.data) head.mask = head.mask.from(top, 0);
+      head.output += top * head.output_stride;
+      head.past += top;
+      kernels.attend(head, own);
+    }
+  };
+  parallel_for(threads, attention.batch * attention.heads * blocks, grain / width + 1, run);
+}
+
 }  // namespace
 
 int64_t attention_scratch_size(const Attention& attention, int threads) {
@@ -81,35 +138,17 @@ void attend(const Attention& attention, float* scratch, int threads) {
     return;
   }
 
-  const int64_t per_thread = scratch_per_thread(attention);
   const int64_t queries_per_task = kTaskWork / first.keys / (first.depth + first.value_depth);
-  if (is_decoding(attention)) {
-    const int64_t group = attention.group;
-    parallel_for(threads, heads / group, queries_per_task / group / 4 + 1,
-                 [&](int64_t begin, int64_t end, int slot) {
-                   for (int64_t index = begin; index < end; ++index) {
-                     decode_group(attention, head_at(attention, index * group),
-                                  scratch + slot * per_thread);
-                   }
-                 });
-    return;
-  }
-
-  const AttentionKernels& kernels = attention_kernels();
-  const int64_t width = kernels.max_queries, blocks = (first.queries + width - 1) / width;
-  parallel_for(threads, heads * blocks, queries_per_task / width + 1,
-               [&](int64_t begin, int64_t end, int slot) {
-                 for (int64_t task = begin; task < end; ++task) {
-                   Head head = head_at(attention, task / blocks);
-                   const int64_t top = task % blocks * width;
-                   head.queries = std::min(width, first.queries - top);
-                   head.q = head.q.from(top, 0);
-                   if (head.mask.data) head.mask = head.mask.from(top, 0);
-                   head.output += top * head.output_stride;
-                   head.past += top;
-                   kernels.attend(head, scratch + slot * per_thread);
-                 }
-               });
+  if (!is_decoding(attention))
+    return attend_in_blocks(attention, scratch, queries_per_task, threads);
+  const int64_t group = attention.group, per_thread = scratch_per_thread(attention);
+  const auto decode = [&](int64_t begin, int64_t end, int slot) {
+    for (int64_t index = begin; index < end; ++index) {
+      decode_group(attention, head_at(attention, index * group), scratch + slot * per_thread);
+    }
+  };
+  // Decoding is bound by reading K and V, which costs several times the arithmetic.
+  parallel_for(threads, heads / group, queries_per_task / group / 4 + 1, decode);
 }
 
 }  // namespace ortcore::cpu

@@ -128,27 +128,43 @@ void pack_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int th
 }
 
 void multiply_packed(const Product& product, int threads) {
-  if (product.rows == 0 || product.columns == 0) return;
-  if (product.rows == 1) return multiply_packed_row(product, threads);
+  multiply_packed(std::span(&product, 1), threads);
+}
+
+void multiply_packed(std::span<const Product> products, int threads) {
   const GemmKernels& kernels = gemm_kernels();
   const int64_t width = kernels.panel_width;
-  const Tasks tasks(product, width, 1, threads);
+  const auto padded_columns = [=](const Product& p) { return divide_up(p.columns, width) * width; };
+  Product whole = products.front();
+  whole.columns = 0;
+  for (const Product& product : products) whole.columns += padded_columns(product);
+  if (whole.rows == 0 || whole.columns == 0) return;
+  if (whole.rows == 1) {
+    for (const Product& product : products) multiply_packed_row(product, threads);
+    return;
+  }
+
+  const auto strip_at = [&](int64_t top, int64_t rows, int64_t left) {
+    const Product* product = products.data();
+    while (left >= product->columns) left -= padded_columns(*product++);
+    Product strip = part_of(*product, top, rows, left, width);
+    strip.b = {product->b.data + left * product->depth, width};
+    return strip;
+  };
+  const Tasks tasks(whole, width, 1, threads);
   // A slice of a panel, and the next one being prefetched, share the level 2 cache with A.
-  const int64_t slice_depth =
-      even_part(product.depth, cache_sizes().level2 / 8 / kFloat / width, 16);
+  const int64_t slice_depth = even_part(whole.depth, cache_sizes().level2 / 8 / kFloat / width, 16);
 
   parallel_for(threads, tasks.per_product, tasks.grain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t left = tasks.left(task);
-      const float* panel = product.b.data + left * product.depth;
-      const Product strip = part_of(product, tasks.top(task), tasks.height, left, width);
+      const Product strip = strip_at(tasks.top(task), tasks.height, tasks.left(task));
+      const float* next_panel = strip_at(0, 0, tasks.left(task + 1)).b.data;
       for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
-        slice.b = {panel + k * width, width};
-        // After the last panel come either this matrix's next rows or, likely, the next weights.
-        const bool wraps = left + width >= product.columns && k + slice.depth == product.depth &&
-                           task + 1 < tasks.per_product;
-        const float* upcoming = wraps ? product.b.data : slice.b.data + slice.depth * width;
-        kernels.multiply_panel(slice, upcoming, slice_depth * width * kFloat);
+        slice.b = strip.b.from(k, 0);
+        const int64_t next_k = k + slice.depth;
+        kernels.multiply_panel(slice,
+                               next_k < strip.depth ? strip.b.from(next_k, 0).data : next_panel,
+                               slice_depth * width * kFloat);
       });
     }
   });

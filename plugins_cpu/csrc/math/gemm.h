@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "kernels/gemm.h"
 
@@ -15,6 +16,9 @@ void pack_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int th
 
 // `product.b.data` comes from `pack_matrix`, and its strides are ignored.
 void multiply_packed(const Product& product, int threads);
+
+// The same for several products with one `a`, as if their matrices stood side by side.
+void multiply_packed(std::span<const Product> products, int threads);
 
 // `product.b` has any strides, and is packed piece by piece where that pays.
 void multiply(const Product& product, int threads);

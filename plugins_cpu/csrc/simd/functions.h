@@ -89,10 +89,14 @@ ORTCORE_INLINE Floats sigmoid(Floats x) {
   return (x < 0 ? e : splat(1)) / (1 + e);
 }
 
+// ln(1 + x) for finite x >= 0. The quotient restores what rounding the sum lost.
+ORTCORE_INLINE Floats log1p(Floats x) {
+  const Floats sum = 1 + x;
+  return log(sum) + (x - (sum - 1)) / sum;
+}
+
 ORTCORE_INLINE Floats softplus(Floats x) {
-  const Floats e = exp(-absolute(x)), sum = 1 + e;
-  // The quotient restores what rounding the sum lost.
-  return at_least(x, Floats{}) + (log(sum) + (e - (sum - 1)) / sum);
+  return at_least(x, Floats{}) + log1p(exp(-absolute(x)));
 }
 
 // Through the normal distribution's tail, so that negative inputs suffer no cancellation.

@@ -1,0 +1,47 @@
+"""What is measured. To add a workload, add a row to `WORKLOADS`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+
+Feed = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: Callable[[], str]  # Fetches or builds the model, and returns its path.
+    feeds: Callable[[], list[Feed]]  # One pass runs each of these once, in order.
+    target: float  # The speed over onnxruntime that we aim for.
+    tolerance: float = 1e-4  # The relative error allowed in each output.
+
+
+def minilm() -> str:
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def tokens(batch: int, lengths: Iterable[int]) -> list[Feed]:
+    """Return a feed for each length, with no padding, so that no work can be skipped."""
+    random = np.random.default_rng(0)
+    return [
+        {
+            "input_ids": random.integers(1000, 30000, (batch, length)),
+            "attention_mask": np.ones((batch, length), np.int64),
+            "token_type_ids": np.zeros((batch, length), np.int64),
+        }
+        for length in lengths
+    ]
+
+
+_SHUFFLED_LENGTHS = [5 + 17 * index % 40 for index in range(40)]  # Each of 5 to 44, once.
+
+WORKLOADS = [
+    Workload("MiniLM 1x16", minilm, lambda: tokens(1, [16]), target=1.3),
+    Workload("MiniLM 1x128", minilm, lambda: tokens(1, [128]), target=1.35),
+    Workload("MiniLM 8x256", minilm, lambda: tokens(8, [256]), target=1.5),
+    Workload("MiniLM 1x5..44", minilm, lambda: tokens(1, _SHUFFLED_LENGTHS), target=1.3),
+]
