@@ -46,6 +46,13 @@ class Transpose final : public Step {
       shape.push_back(x.shape[source]);
       strides.push_back(from[source]);
     }
+    // Bringing an image's channels to the front moves nothing: a convolution wants them last.
+    Slot image = x;
+    image.shape = shape;
+    image.layout = Layout::ChannelsLast;
+    if (x.rank() > 3 && !is_row_major(shape, strides) && image.strides() == strides) {
+      return call.pass(0, image);
+    }
     read_at(call, x, shape, strides);
   }
 
