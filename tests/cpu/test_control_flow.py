@@ -46,7 +46,9 @@ def test_a_loop_swaps_its_state_and_stacks_its_items(turns):
     a, b, items = x, x, []
     for _ in range(turns):
         a, b, items = b, a + b, [*items, a * x]
-    got = run_nodes(nodes, {"x": x, "n": turns}, ["a_last", "b_last", "items"])
+    inputs = [tensor("x", [70]), tensor("n", [], TensorProto.INT64)]
+    session = cpu_session(model(nodes, inputs, map(tensor, ["a_last", "b_last", "items"])))
+    got = session.run(None, {"x": x, "n": np.array(turns)})
     for result, want in zip(got, [a, b, np.float32(items).reshape(turns, 70)], strict=True):
         assert_close(result, want, ulps=0)
 

@@ -89,6 +89,15 @@ def test_unary_functions(op_type, attributes, oracle, dtype):
     assert_close(run_operator(op_type, x, **attributes), want, dtype)
 
 
+@pytest.mark.parametrize("op_type", ["Sin", "Cos", "Floor", "Ceil", "Round"])
+def test_float32_functions_at_every_magnitude(op_type):
+    x = np.float32([*np.geomspace(1e-30, 1e30, 4001), *np.arange(0, 20_000, 0.25), 2**23 - 0.5])
+    x = np.concatenate([x, -x])
+    got, want = run_operator(op_type, x), getattr(np, op_type.lower())(x.astype(np.float64))
+    assert_close(got, want, np.float32, ulps=2 if op_type in ("Sin", "Cos") else 0)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(want))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
 def test_integer_division_never_traps(dtype):
     lowest = np.iinfo(dtype).min

@@ -1,5 +1,6 @@
 // ArgMax, ArgMin, CumSum and CumProd: each walks the lines along one axis.
 #include <algorithm>
+#include <bit>
 
 #include "engine/arithmetic.h"
 #include "engine/step.h"
@@ -47,6 +48,12 @@ class ArgExtreme final : public Step {
     const int64_t start = last_ ? length - 1 : 0, step = last_ ? -1 : 1;
     dispatch(kNumbers, x.type, [&]<typename T>(T) {
       for_lines(call, x, axis, [&](int64_t outer, int64_t first, int64_t count) {
+        if constexpr (std::is_same_v<T, float>) {
+          if (count > 1 && length <= INT32_MAX) {
+            return find_across(x.data<T>() + outer * length * inner + first, inner, length, start,
+                               step, count, y.data<int64_t>() + outer * inner + first);
+          }
+        }
         for (int64_t column = first; column < first + count; ++column) {
           const T* line = x.data<T>() + outer * length * inner + column;
           y.data<int64_t>()[outer * inner + column] = find(line, inner, length, start, step);
@@ -70,6 +77,25 @@ class ArgExtreme final : public Step {
       found = index;
     }
     return found;
+  }
+
+  // The same for `count` neighbouring lines at once, in a form that vectorises.
+  static void find_across(const float* lines, int64_t stride, int64_t length, int64_t index,
+                          int64_t step, int64_t count, int64_t* results) {
+    float best[kColumns];
+    int32_t found[kColumns];
+    std::copy_n(lines + index * stride, count, best);
+    std::fill_n(found, count, index);
+    for (; length--; index += step) {
+      for (int64_t i = 0; i < count; ++i) {
+        const float value = lines[index * stride + i], old = best[i];
+        const int32_t wins = -(!(kLargest ? value <= old : value >= old) & (old == old));
+        found[i] = (int32_t(index) & wins) | (found[i] & ~wins);
+        best[i] = std::bit_cast<float>((std::bit_cast<int32_t>(value) & wins) |
+                                       (std::bit_cast<int32_t>(old) & ~wins));
+      }
+    }
+    std::copy_n(found, count, results);
   }
 
   int64_t axis_;

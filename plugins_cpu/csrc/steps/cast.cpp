@@ -3,6 +3,7 @@
 
 #include "engine/arithmetic.h"
 #include "engine/elementwise.h"
+#include "kernels/functions.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -76,6 +77,20 @@ struct Converted {
   }
 };
 
+// Models in float16 convert around every operator, so these two have vector kernels.
+void from_float16_row(const Row& row) {
+  int64_t i =
+      function_kernels().from_float16(row.operand<uint16_t>(0), row.result<float>(), row.length);
+  for (; i < row.length; ++i) row.result<float>()[i] = widen(row.operand<Float16>(0)[i]);
+}
+
+void to_float16_row(const Row& row) {
+  int64_t i =
+      function_kernels().to_float16(row.operand<float>(0), row.result<uint16_t>(), row.length);
+  for (; i < row.length; ++i)
+    row.result<Float16>()[i] = narrow(row.operand<float>(0)[i], Float16{});
+}
+
 class Cast final : public Step {
  public:
   explicit Cast(const Attributes& attributes) {
@@ -97,6 +112,10 @@ class Cast final : public Step {
               std::conditional_t<sizeof(From) < sizeof(To), From, std::make_unsigned_t<From>>;
           using Bits = std::make_unsigned_t<To>;
           operation.kernel = unary_row<Converted<Bits>, Source, Bits>;
+        } else if constexpr (std::is_same_v<From, Float16> && std::is_same_v<To, float>) {
+          operation.kernel = from_float16_row;
+        } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, Float16>) {
+          operation.kernel = to_float16_row;
         } else {
           operation.kernel = unary_row<Converted<To>, From, To>;
         }

@@ -115,7 +115,7 @@ struct Problem {
 
 constexpr int64_t kRun = 4096;    // Short enough for a float32 sum to stay accurate.
 constexpr int64_t kGrain = 8192;  // Elements read.
-constexpr int64_t kColumns = 128;
+constexpr int64_t kColumns = 512;
 
 template <typename Reducer, typename T>
 [[gnu::noinline]] auto reduce_run(const T* x, int64_t count) {

@@ -5,6 +5,7 @@
 #include "engine/arithmetic.h"
 #include "engine/elementwise.h"
 #include "kernels/elementwise.h"
+#include "kernels/functions.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -14,9 +15,16 @@ struct Parameters {
   double alpha, beta;
 };
 
+// `kKind` is a UnaryKind or a FunctionKind.
+template <auto kKind>
 void vector_row(const Row& row) {
-  elementwise_kernels().unary(*static_cast<const Unary*>(row.settings), row.operand<float>(0),
-                              row.result<float>(), row.length);
+  const auto& parameters = *static_cast<const Parameters*>(row.settings);
+  const float alpha = parameters.alpha, beta = parameters.beta, *x = row.operand<float>(0);
+  if constexpr (std::is_same_v<decltype(kKind), UnaryKind>) {
+    elementwise_kernels().unary({kKind, alpha, beta}, x, row.result<float>(), row.length);
+  } else {
+    function_kernels().apply(kKind, alpha, beta, x, row.result<float>(), row.length);
+  }
 }
 
 template <auto kFunction>
@@ -34,21 +42,20 @@ struct Bound {
   Parameters parameters;
 };
 
-constexpr UnaryKind kNoVectorKernel = UnaryKind::Identity;
+struct NoVectorKernel {};
 
 // `kFunction` takes (x), or (x, alpha, beta).
-template <auto kTypes, UnaryKind kKind, auto kFunction>
+template <auto kTypes, auto kKind, auto kFunction>
 class Function final : public Step {
  public:
   explicit Function(const Attributes& attributes)
-      : bound_{{attributes.real("alpha", 1), attributes.real("beta", 0)}},
-        vector_{kKind, float(bound_.parameters.alpha), float(bound_.parameters.beta)} {}
+      : bound_{{attributes.real("alpha", 1), attributes.real("beta", 0)}} {}
 
   void run(Call& call) const override {
     Elementwise operation{nullptr, call.input_as_is(0).type, &bound_, kCostlyGrain};
     dispatch(kTypes, operation.result, [&]<typename T>(T) {
-      if constexpr (std::is_same_v<T, float> && kKind != kNoVectorKernel) {
-        operation = {vector_row, ElementType::Float32, &vector_};
+      if constexpr (std::is_same_v<T, float> && std::is_enum_v<decltype(kKind)>) {
+        operation = {vector_row<kKind>, ElementType::Float32, &bound_.parameters};
       } else {
         operation.kernel = unary_row<Bound<kFunction>, T, T>;
       }
@@ -58,13 +65,12 @@ class Function final : public Step {
 
  private:
   Bound<kFunction> bound_;
-  Unary vector_;
 };
 
-template <UnaryKind kKind, auto kFunction, auto kTypes = kFloats>
+template <auto kKind, auto kFunction, auto kTypes = kFloats>
 constexpr Registration::Factory kVector = make<Function<kTypes, kKind, kFunction>>;
 template <auto kFunction, auto kTypes = kFloats>
-constexpr Registration::Factory kScalar = kVector<kNoVectorKernel, kFunction, kTypes>;
+constexpr Registration::Factory kScalar = kVector<NoVectorKernel{}, kFunction, kTypes>;
 
 template <typename T>
 T sigmoid(T x) {
@@ -132,13 +138,13 @@ const Registration kFunctions[] = {
     {"GeluErf", kVector<Kind::Gelu, [](auto x) { return x * std::erfc(-x * M_SQRT1_2) / 2; }>},
     {"GeluTanh", kVector<Kind::GeluTanh, [](auto x) {
        return x * sigmoid(M_2_SQRTPI * M_SQRT2 * (x + 0.044715 * x * x * x)); }>},
-    {"Ceil", kScalar<[](auto x) { return std::ceil(x); }>},
-    {"Floor", kScalar<[](auto x) { return std::floor(x); }>},
-    {"Round", kScalar<[](auto x) { return std::rint(x); }>},
+    {"Ceil", kVector<FunctionKind::Ceil, [](auto x) { return std::ceil(x); }>},
+    {"Floor", kVector<FunctionKind::Floor, [](auto x) { return std::floor(x); }>},
+    {"Round", kVector<FunctionKind::Round, [](auto x) { return std::rint(x); }>},
     {"Expm1", kScalar<[](auto x) { return std::expm1(x); }>},
     {"Log1p", kScalar<[](auto x) { return std::log1p(x); }>},
-    {"Sin", kScalar<[](auto x) { return std::sin(x); }>},
-    {"Cos", kScalar<[](auto x) { return std::cos(x); }>},
+    {"Sin", kVector<FunctionKind::Sin, [](auto x) { return std::sin(x); }>},
+    {"Cos", kVector<FunctionKind::Cos, [](auto x) { return std::cos(x); }>},
     {"Tan", kScalar<[](auto x) { return std::tan(x); }>},
     {"Asin", kScalar<[](auto x) { return std::asin(x); }>},
     {"Acos", kScalar<[](auto x) { return std::acos(x); }>},
@@ -149,10 +155,11 @@ const Registration kFunctions[] = {
     {"Acosh", kScalar<[](auto x) { return std::acosh(x); }>},
     {"Atanh", kScalar<[](auto x) { return std::atanh(x); }>},
     {"Softsign", kScalar<[](auto x) { return x / (1 + std::abs(x)); }>},
-    {"Elu", kScalar<[](auto x, auto alpha, auto) { return exponential_linear(x, alpha); }>},
-    {"Selu", kScalar<[](auto x, auto alpha, auto gamma) {
+    {"Elu", kVector<FunctionKind::Elu, [](auto x, auto alpha, auto) {
+       return exponential_linear(x, alpha); }>},
+    {"Selu", kVector<FunctionKind::Selu, [](auto x, auto alpha, auto gamma) {
        return gamma * exponential_linear(x, alpha); }>},
-    {"Celu", kScalar<[](auto x, auto alpha, auto) {
+    {"Celu", kVector<FunctionKind::Celu, [](auto x, auto alpha, auto) {
        return x < 0 ? alpha * std::expm1(x / alpha) : x; }>},
     {"ThresholdedRelu", kScalar<[](auto x, auto alpha, auto) { return alpha < x ? x : 0; }>},
     {"Shrink", kScalar<[](auto x, auto limit, auto bias) {
@@ -176,8 +183,8 @@ void clip(Call& call) {
     const Clipped<T> clipped{call.has_input(1) ? call.input(1).scalar<T>() : lowest,
                              call.has_input(2) ? call.input(2).scalar<T>() : highest};
     if constexpr (std::is_same_v<T, float>) {
-      const Unary vector{UnaryKind::Clip, clipped.low, clipped.high};
-      run_elementwise(call, 1, {vector_row, type, &vector});
+      const Parameters bounds{clipped.low, clipped.high};
+      run_elementwise(call, 1, {vector_row<UnaryKind::Clip>, type, &bounds});
     } else {
       run_elementwise(call, 1, {unary_row<Clipped<T>, T, T>, type, &clipped});
     }
