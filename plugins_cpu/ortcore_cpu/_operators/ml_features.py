@@ -1,0 +1,177 @@
+"""The operators of `ai.onnx.ml` that prepare features and present results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import numpy_kernel, operator
+from ortcore_providers import Array, Constant, ElementType, InvalidArgument, Node
+
+_NAN = object()  # The key for every NaN, since no NaN equals another.
+
+
+def _per_feature(values: Sequence[float], x: Array, name: str) -> Array:
+    features = x.shape[-1] if x.ndim else 1
+    if len(values) not in (1, features):
+        raise ValueError(f"{name} has {len(values)} values, but must have 1 or {features}")
+    return np.array(values[0] if len(values) == 1 else values)
+
+
+@numpy_kernel("ai.onnx.ml.ArrayFeatureExtractor")
+def extract(x: Array, indices: Array) -> Array:
+    if indices.size and indices.min() < 0:
+        raise IndexError(f"index {indices.min()} is negative")
+    return np.atleast_2d(x)[..., indices.reshape(-1)]
+
+
+@numpy_kernel("ai.onnx.ml.Binarizer")
+def binarize(x: Array, *, threshold: float) -> Array:
+    return x > threshold
+
+
+@numpy_kernel("ai.onnx.ml.Scaler")
+def scale(x: Array, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Any:
+    kind = np.float64 if x.dtype == np.float64 else np.float32
+    shifted = x.astype(kind) - _per_feature(offset, x, "offset").astype(kind)
+    return shifted * _per_feature(scale, x, "scale").astype(kind)
+
+
+@numpy_kernel("ai.onnx.ml.Normalizer")
+def normalize(x: Array, *, norm: str) -> Any:
+    x = x.astype(np.float64)
+    if norm == "MAX":
+        sizes = x.max(-1, keepdims=True, initial=-np.inf)
+    elif norm in ("L1", "L2"):
+        sizes = np.linalg.norm(x, int(norm[1]), -1, keepdims=True)
+    else:
+        raise ValueError(f"norm is {norm!r}, but must be MAX, L1 or L2")
+    return x / np.where(sizes == 0, 1, sizes)
+
+
+@numpy_kernel("ai.onnx.ml.Imputer")
+def impute(
+    x: Array,
+    *,
+    replaced_value_float: float,
+    replaced_value_int64: int,
+    imputed_value_floats: Sequence[float] = (),
+    imputed_value_int64s: Sequence[int] = (),
+) -> Array:
+    if x.dtype.kind != "f":
+        values = _per_feature(imputed_value_int64s, x, "imputed_value_int64s")
+        return np.where(x == replaced_value_int64, values, x)
+    missing = np.isnan(x) if np.isnan(replaced_value_float) else x == replaced_value_float
+    return np.where(missing, _per_feature(imputed_value_floats, x, "imputed_value_floats"), x)
+
+
+@numpy_kernel("ai.onnx.ml.FeatureVectorizer")
+def join(*inputs: Array, inputdimensions: Sequence[int] = ()) -> Array:
+    """Each input is cut or padded with zeros to its stated width."""
+    blocks = []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        rows = (
+            x.reshape(len(x), np.prod(x.shape[1:], dtype=int)) if x.ndim > 1 else x.reshape(1, -1)
+        )
+        blocks.append(np.zeros((len(rows), width), np.float32))
+        blocks[-1][:, : rows.shape[1]] = rows[:, :width]
+    return np.hstack(blocks)
+
+
+@numpy_kernel("ai.onnx.ml.CastMap")
+def cast_map(x: Mapping[int, Any], *, cast_to: str, map_form: str, max_map: int) -> Array:
+    convert: Callable[[Any], Any] = float
+    if cast_to == "TO_STRING":
+        convert = lambda value: value if isinstance(value, str) else f"{value:f}"  # noqa: E731
+    if map_form == "DENSE":
+        return np.array([[convert(x[key]) for key in sorted(x)]])
+    if min(x, default=0) < 0:
+        raise ValueError(f"the key {min(x)} is negative")
+    row = np.full((1, max_map), "0.f", object) if cast_to == "TO_STRING" else np.zeros((1, max_map))
+    for key in filter(lambda key: key < max_map, x):
+        row[0, key] = convert(x[key])
+    return row
+
+
+def listed(node: Node, *prefixes: str) -> list[Any]:
+    """Return the list in whichever of the node's typed attributes starts with one of these."""
+    for name, given in node.attributes.items():
+        if name.startswith(prefixes) and (isinstance(given, Constant) or given):
+            return given.numpy().ravel().tolist() if isinstance(given, Constant) else list(given)
+    return []
+
+
+def _lookup(node: Node, keys: list[Any], values: list[Any], default: Any) -> Callable[..., Array]:
+    if len(keys) != len(values):
+        raise InvalidArgument(f"{node} has {len(keys)} keys but {len(values)} values.")
+    table = {key if key == key else _NAN: value for key, value in zip(keys, values, strict=True)}
+    dtype = (node.writes[0].element_type or ElementType.STRING).dtype
+
+    def look_up(x: Array) -> Array:
+        found = [table.get(key if key == key else _NAN, default) for key in x.ravel().tolist()]
+        return np.array(found, dtype).reshape(x.shape)
+
+    return look_up
+
+
+@operator("ai.onnx.ml.LabelEncoder", numpy=True)
+def lower_label_encoder(node: Node, emit: Emitter) -> None:
+    dtype = (node.writes[0].element_type or ElementType.STRING).dtype
+    name, default = {"O": ("string", "_Unused"), "f": ("float", -0.0)}.get(
+        dtype.kind, ("int64", -1)
+    )
+    default = (listed(node, "default_tensor") or [node.attributes.get(f"default_{name}", default)])[
+        0
+    ]
+    kernel = _lookup(node, listed(node, "keys_"), listed(node, "values_"), default)
+    emit.numpy(kernel, node.inputs, node.outputs)
+
+
+@operator("ai.onnx.ml.CategoryMapper", numpy=True)
+def lower_category_mapper(node: Node, emit: Emitter) -> None:
+    strings, integers = listed(node, "cats_strings"), listed(node, "cats_int64s")
+    if node.reads[0].element_type is ElementType.STRING:
+        kernel = _lookup(node, strings, integers, node.attributes["default_int64"])
+    else:
+        kernel = _lookup(node, integers, strings, node.attributes["default_string"])
+    emit.numpy(kernel, node.inputs, node.outputs)
+
+
+@operator("ai.onnx.ml.OneHotEncoder", numpy=True)
+def lower_one_hot(node: Node, emit: Emitter) -> None:
+    categories = listed(node, "cats_")
+    columns = {category: column for column, category in enumerate(categories)}
+    allows_unknown = node.attributes["zeros"]
+
+    def encode(x: Array) -> Array:
+        keys = (x.astype(np.int64) if x.dtype.kind == "f" else x).ravel().tolist()
+        found = np.array([columns.get(key, -1) for key in keys], np.int64)
+        if not allows_unknown and (found < 0).any():
+            raise ValueError(f"{keys[int(found.argmin())]!r} is not one of its categories")
+        return np.asarray(found.reshape(*x.shape, 1) == np.arange(len(categories)))
+
+    emit.numpy(encode, node.inputs, node.outputs)
+
+
+@operator("ai.onnx.ml.DictVectorizer", numpy=True)
+def lower_dict_vectorizer(node: Node, emit: Emitter) -> None:
+    vocabulary = listed(node, "string_vocabulary", "int64_vocabulary")
+    absent = "" if node.writes[0].element_type is ElementType.STRING else 0
+    emit.numpy(lambda x: [[x.get(key, absent) for key in vocabulary]], node.inputs, node.outputs)
+
+
+@operator("ai.onnx.ml.ZipMap", numpy=True)
+def lower_zip_map(node: Node, emit: Emitter) -> None:
+    labels = listed(node, "classlabels_")
+
+    def zip_rows(x: Array) -> list[dict[Any, float]]:
+        if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+            raise ValueError(
+                f"it takes one or more rows with a score for each of {len(labels)} labels"
+            )
+        return [dict(zip(labels, row, strict=False)) for row in np.atleast_2d(x).tolist()]
+
+    emit.numpy(zip_rows, node.inputs, node.outputs)
