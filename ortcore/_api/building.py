@@ -33,7 +33,6 @@ from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
 from ortcore.errors import ModelLoadCanceled, Unavailable
-from ortcore_providers import TypeRule
 
 if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
@@ -133,12 +132,6 @@ def _open_cache(
 
 
 def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:
-    def type_rules() -> dict[str, TypeRule]:
-        rules: dict[str, TypeRule] = {}
-        for entry in reversed(registry.registrations.values()):
-            rules.update(entry.type_rules())
-        return rules
-
     options = recipe.options
     return LoadOptions(
         external_data_folder=options._config.get(EXTERNAL_FOLDER),
@@ -146,7 +139,7 @@ def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:
         initializers=recipe.initializers,
         dimensions_by_name=options._dimensions_by_name,
         dimensions_by_denotation=options._dimensions_by_denotation,
-        type_rules=type_rules,
+        type_rules=registry.type_rules,
     )
 
 

@@ -140,6 +140,13 @@ class Registry:
         found = [device for entry in list(self.registrations.values()) for device in entry.devices]
         return sorted(found, key=_rank)
 
+    def type_rules(self) -> dict[str, TypeRule]:
+        """Of two providers that describe one operator, the first registered is believed."""
+        rules: dict[str, TypeRule] = {}
+        for entry in reversed(self.registrations.values()):
+            rules.update(entry.type_rules())
+        return rules
+
     @property
     def host(self) -> DeviceState:
         """Whose memory holds what the core allocates on the host."""

@@ -83,7 +83,7 @@ class PerShapeProgram(Program):
             return self._entries[shapes]
 
     def _compile(self, shapes: Shapes) -> Compiled:
-        partition = specialise(self._partition, shapes)
+        partition = specialise(self._partition, shapes, self._backend.device.provider.type_rules)
         with Slabs(self._host) as slabs:
             compiled = compile_partition(self._backend, partition, self._settings, slabs)
         if isinstance(compiled, Declined):
