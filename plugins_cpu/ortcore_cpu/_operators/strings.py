@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ def full_match(x: Array, *, pattern: str = "") -> Array:
 
 @numpy_kernel("StringSplit")
 def split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
+    rows: list[list[str]]
     rows = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
     if not delimiter:
         rows = [[*row[:-1], row[-1].rstrip()] if row else row for row in rows]
@@ -63,12 +64,12 @@ def normalize(
     stopwords: Sequence[str] = (),
 ) -> Array:
     """Case follows Unicode's default rules, whatever the locale."""
-    changes = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
+    changes: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
     if case_change_action not in changes:
         raise ValueError(f"case_change_action is {case_change_action!r}, not one of {[*changes]}")
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
         raise ValueError("the input must have the shape [C] or [1, C]")
-    key = str if is_case_sensitive else str.lower
+    key = changes["NONE" if is_case_sensitive else "LOWER"]
     dropped, change = set(map(key, stopwords)), changes[case_change_action]
     words = [change(word) for word in x.flat if key(word) not in dropped]
     return np.array(words or [""], object).reshape(*x.shape[:-1], -1)
