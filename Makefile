@@ -18,7 +18,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
-.PHONY: bench
+.PHONY: bench test-clients
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -45,6 +45,10 @@ test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qe
 		--toolchain $(CURDIR)/tests/native/aarch64.cmake
 	cmake --build build/neon
 	ctest --test-dir build/neon --output-on-failure
+
+test-clients: dev ## Run programs written for onnxruntime on both runtimes (downloads models)
+	@$(INSTALL) '.[clients]'
+	$(BIN)/python -m pytest -m clients -rP tests/clients $(ARGS)
 
 bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
 	$(BIN)/python -m benchmarks $(ARGS)
