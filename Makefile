@@ -18,7 +18,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
-.PHONY: bench test-clients
+.PHONY: bench test-sanitizers test-clients
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -49,6 +49,13 @@ test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qe
 test-clients: dev ## Run programs written for onnxruntime on both runtimes (downloads models)
 	@$(INSTALL) '.[clients]'
 	$(BIN)/python -m pytest -m clients -rP tests/clients $(ARGS)
+
+test-sanitizers: .venv/tools ## Test the C++ kernels and the pool under ASan, UBSan and TSan
+	for kind in address,undefined thread; do \
+		folder=build/sanitize-$${kind%,*}; \
+		cmake -S tests/native -B $$folder -G Ninja -DORTCORE_SANITIZE=$$kind && \
+		cmake --build $$folder && ctest --test-dir $$folder --output-on-failure || exit 1; \
+	done
 
 bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -12,26 +12,27 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.contender import FirstPass, contender
+from benchmarks.contender import Turn, WarmUp, contender
 from benchmarks.runtimes import RUNTIMES
 from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
 TURN_SECONDS = 0.2
+MAX_WAITING = 0.1  # A round in which more threads than this waited for a processor is disturbed.
 
 
 @dataclass(frozen=True)
 class Result:
     workload: Workload
-    first_passes: dict[str, FirstPass]
-    seconds: dict[str, list[float]]  # For each runtime, a call's time in each round.
+    warm_ups: dict[str, WarmUp]
+    rounds: list[dict[str, Turn]]
 
     @property
     def error(self) -> float:
         """The largest relative error of any of our outputs; NaN if any is."""
         errors = []
-        passes = self.first_passes
-        for ours, theirs in zip(passes[OURS].outputs, passes[PEER].outputs, strict=True):
+        warm_ups = self.warm_ups
+        for ours, theirs in zip(warm_ups[OURS].outputs, warm_ups[PEER].outputs, strict=True):
             for got, want in zip(ours, theirs, strict=True):
                 if (got.shape, got.dtype) != (want.shape, want.dtype):
                     return float("inf")
@@ -46,11 +47,11 @@ def measure(workload: Workload, threads: int, rounds: int) -> Result:
         rivals = {
             name: stack.enter_context(contender(name, model, feeds, threads)) for name in RUNTIMES
         }
-        seconds: dict[str, list[float]] = {name: [] for name in rivals}
+        turns = []
         for number in range(rounds):
-            for name in sorted(rivals, reverse=number % 2 == 1):
-                seconds[name].append(rivals[name].take_turn(TURN_SECONDS))
-    return Result(workload, {name: rival.first_pass for name, rival in rivals.items()}, seconds)
+            order = sorted(rivals, reverse=number % 2 == 1)
+            turns.append({name: rivals[name].take_turn(TURN_SECONDS) for name in order})
+    return Result(workload, {name: rival.warm_up for name, rival in rivals.items()}, turns)
 
 
 def processor() -> str:
@@ -79,23 +80,26 @@ def print_header(*cells: str) -> None:
 
 
 def print_speed(result: Result) -> None:
-    seconds, target = result.seconds, result.workload.target
-    ratios = np.divide(seconds[PEER], seconds[OURS]).tolist()
+    quiet = [r for r in result.rounds if max(turn.waiting for turn in r.values()) <= MAX_WAITING]
+    seconds = {name: [r[name].seconds for r in quiet or result.rounds] for name in RUNTIMES}
+    ratios, target = np.divide(seconds[PEER], seconds[OURS]).tolist(), result.workload.target
+    verdict = "met" if np.median(ratios) >= target else "missed"
     print_row(
         result.workload.name,
         *(with_spread([1e3 * time for time in seconds[name]]) for name in RUNTIMES),
         with_spread(ratios),
-        f"{target}, {'met' if np.median(ratios) >= target else 'missed'}",
+        f"{target}, {verdict if quiet else 'not judged'}",
+        f"{len(quiet)} of {len(result.rounds)}",
         f"{result.error:.0e}",
     )
 
 
 def print_footprint(result: Result) -> None:
-    passes = [result.first_passes[name] for name in RUNTIMES]
+    warm_ups = [result.warm_ups[name] for name in RUNTIMES]
     print_row(
         result.workload.name,
-        *(f"{1e3 * first.load_seconds:.0f}" for first in passes),
-        *(f"{first.memory_bytes / 2**20:.1f}" for first in passes),
+        *(f"{1e3 * each.load_seconds:.0f}" for each in warm_ups),
+        *(f"{each.memory_bytes / 2**20:.1f}" for each in warm_ups),
     )
 
 
@@ -115,7 +119,8 @@ def main() -> None:
     print(", ".join(f"{name} {version(name)}" for name in RUNTIMES))
     if forced := os.environ.get("ORTCORE_CPU_ISA"):
         print(f"ortcore alone is held to {forced}.")
-    print_header("Workload", *(f"{name}, ms" for name in RUNTIMES), "Speed-up", "Target", "Error")
+    times = [f"{name}, ms" for name in RUNTIMES]
+    print_header("Workload", *times, "Speed-up", "Target", "Quiet rounds", "Error")
     results = []
     for workload in workloads:
         results.append(measure(workload, arguments.threads, arguments.rounds))

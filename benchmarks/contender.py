@@ -19,26 +19,32 @@ from benchmarks.workloads import Feed
 
 
 @dataclass(frozen=True)
-class FirstPass:
+class WarmUp:
     load_seconds: float
-    memory_bytes: int  # How far the resident set rose during the pass.
+    memory_bytes: int  # How far the resident set rose during the first two passes.
     outputs: list[Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: float  # The median time of a call.
+    waiting: float  # How many threads, on average, were ready to run but had no processor.
 
 
 class Contender:
     def __init__(self, connection: Connection, pid: int) -> None:
         self._connection = connection
         self._pid = pid
-        self.first_pass: FirstPass = connection.recv()
+        self.warm_up: WarmUp = connection.recv()
         self._freeze()
 
-    def take_turn(self, seconds: float) -> float:
-        """Run for about this long, and return the median time of a call."""
+    def take_turn(self, seconds: float) -> Turn:
+        """Run for about this long."""
         os.kill(self._pid, signal.SIGCONT)
         self._connection.send(seconds)
-        median: float = self._connection.recv()
+        turn: Turn = self._connection.recv()
         self._freeze()
-        return median
+        return turn
 
     def _freeze(self) -> None:
         """Keep the runtime's spinning threads from taking processors from its rival."""
@@ -70,21 +76,29 @@ def _serve(
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of the resident set.
     before = _peak_resident_bytes()
+    for feed in feeds:  # A runtime may plan its memory on seeing a shape again.
+        run(feed)
     outputs = [run(feed) for feed in feeds]
-    connection.send(FirstPass(load_seconds, _peak_resident_bytes() - before, outputs))
+    connection.send(WarmUp(load_seconds, _peak_resident_bytes() - before, outputs))
     while True:
-        connection.send(_median_call_seconds(run, feeds, connection.recv()))
+        connection.send(_take_turn(run, feeds, connection.recv()))
 
 
-def _median_call_seconds(run: Run, feeds: list[Feed], seconds: float) -> float:
+def _take_turn(run: Run, feeds: list[Feed], seconds: float) -> Turn:
     run(feeds[0])  # Wakes the threads, and takes the caches back from the rival.
     passes: list[float] = []
+    waited = _seconds_waited()
     deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or not passes:
         for feed in feeds:
             run(feed)
         passes.append(time.perf_counter() - start)
-    return statistics.median(passes) / len(feeds)
+    return Turn(statistics.median(passes) / len(feeds), (_seconds_waited() - waited) / sum(passes))
+
+
+def _seconds_waited() -> float:
+    files = Path("/proc/self/task").glob("*/schedstat")
+    return sum(int(file.read_text().split()[1]) for file in files) / 1e9
 
 
 def _peak_resident_bytes() -> int:

@@ -109,7 +109,8 @@ TEST(kernels, attention_is_right_at_every_edge_of_a_block) {
       check_attention(queries, keys, 9, 17, variant = (variant + 23) % kVariants);
     }
   }
-  check_attention(150, 150, 8, 8, kCausal);
+  check_attention(200, 200, 4, 5, kCausal);
+  check_attention(200, 20, 5, 4, kGrouped | kMask | kMaskPerQuery | kZeroNan);
   check_attention(1, 33, 64, 64, kGrouped);
   check_attention(3, 0, 4, 4, 0);
   check_attention(3, 5, 0, 4, 0);
