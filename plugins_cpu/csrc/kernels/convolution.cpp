@@ -1,0 +1,130 @@
+#include "kernels/convolution.h"
+
+#include "simd/activation.h"
+#include "simd/loops.h"
+#include "simd/tile.h"
+
+namespace ortcore::cpu::ORTCORE_ISA {
+namespace {
+
+// Finishes and stores rows of sums, `width` apart, whose last vector is not all columns.
+[[gnu::noinline]] void finish_ragged(const GatheredProduct& product, float* sums, int64_t width,
+                                     const int64_t* targets, int64_t rows) {
+  const int64_t columns = product.columns;
+  const auto read = [=](const float* row, int64_t j) {
+    return j + kLanes <= columns ? load(row + j) : load_first(row + j, columns - j);
+  };
+  for (int64_t j = 0; j < width; j += kLanes) {
+    const Floats bias = product.bias ? read(product.bias, j) : Floats{};
+    for (int64_t r = 0; r < rows; ++r) {
+      Floats sum = load(sums + r * width + j) + bias;
+      if (product.addend) sum += read(product.addend + targets[r], j);
+      store(sums + r * width + j, sum);
+    }
+  }
+  if (product.activation.kind != UnaryKind::Identity) {
+    elementwise_kernels.unary(product.activation, sums, sums, rows * width);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    float* y = product.y + targets[r];
+    const float* row = sums + r * width;
+    const int64_t last = width - kLanes;
+    for (int64_t j = 0; j < last; j += kLanes) store(y + j, load(row + j));
+    if (last > 0) {
+      store(y + columns - kLanes, load(row + columns - kLanes));
+    } else {
+      store_first(y, load(row), columns);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+ORTCORE_INLINE void finish(const GatheredProduct& product, const SplitActivation& activation,
+                           Tile<Rows, Vectors>& tile, const int64_t* targets) {
+  constexpr int kWidth = Vectors * kLanes;
+  alignas(Floats) float sums[Rows * kWidth];
+  const auto spill = [&](Floats& sum, int i, int j) { store(sums + i * kWidth + j, sum); };
+  if (product.columns < kWidth) {
+    tile.for_each(spill);
+    return finish_ragged(product, sums, kWidth, targets, Rows);
+  }
+  if (const float* bias = product.bias) {
+    tile.for_each([=](Floats& sum, int, int j) { sum += load(bias + j); });
+  }
+  if (const float* addend = product.addend) {
+    tile.for_each([=](Floats& sum, int i, int j) { sum += load(addend + targets[i] + j); });
+  }
+  if (activation.has_rest()) {
+    tile.for_each(spill);
+    activation.apply_rest(sums, Rows * kWidth);
+    tile.for_each([&](Floats& sum, int i, int j) { sum = load(sums + i * kWidth + j); });
+  } else if (product.activation.kind != UnaryKind::Identity) {
+    tile.for_each(
+        [&](Floats& sum, int, int) { sum = clamp(sum, activation.low, activation.high); });
+  }
+  float* y = product.y;
+  tile.for_each([=](Floats& sum, int i, int j) { store(y + targets[i] + j, sum); });
+}
+
+// Computes rows [top, bottom), which are a whole number of tiles.
+template <int Rows, int Vectors>
+[[gnu::noinline]] void multiply_tiles(const GatheredProduct& product, int64_t top, int64_t bottom,
+                                      Prefetcher& shared_prefetcher) {
+  constexpr int kWidth = Vectors * kLanes;
+  const SplitActivation activation(product.activation);
+  Prefetcher prefetcher = shared_prefetcher;
+  for (; top < bottom; top += Rows) {
+    const int64_t* targets = product.targets + top;
+    ORTCORE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      for (int j = 0; j < kWidth; j += kCacheLine / sizeof(float)) {
+        __builtin_prefetch(product.y + targets[r] + j, 1);
+        if (product.addend) __builtin_prefetch(product.addend + targets[r] + j);
+      }
+    }
+    Tile<Rows, Vectors> tile;
+    const float* const* sources = product.sources + top;
+    for (int64_t run = 0; run < product.runs; ++run) {
+      const float* a[Rows];
+      ORTCORE_UNROLL
+      for (int r = 0; r < Rows; ++r) a[r] = sources[run * product.rows + r] + product.source_offset;
+      tile.accumulate(a, 1, product.b + product.run_starts[run] * kWidth, kWidth,
+                      product.run_length, prefetcher);
+    }
+    finish(product, activation, tile, targets);
+  }
+  shared_prefetcher = prefetcher;
+}
+
+void multiply(const GatheredProduct& product) {
+  const int64_t rows = product.rows;
+  if (rows == 0 || product.columns == 0) return;
+  const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
+
+  Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(product.b), 0};
+  const int64_t advances = tiles * product.runs * (product.run_length / 4) * kPrefetchesPerFour;
+  if (product.upcoming_bytes > 0 && advances > 0) {
+    prefetcher = {product.upcoming,
+                  smaller(kCacheLine, (product.upcoming_bytes + advances - 1) / advances)};
+  }
+
+  // A tile of few rows cannot hide the latency of its sums, so 16 rows are cut as 6 + 5 + 5.
+  const int64_t height = tiles >= kTileRows ? kTileRows : (rows + tiles - 1) / tiles;
+  const int64_t tall_rows = (rows - tiles * (height - 1)) * height;
+  with_constant<kTileVectors>((product.columns + kLanes - 1) / kLanes, [&]<int Vectors>() {
+    with_constant<kTileRows>(height, [&]<int Rows>() {
+      multiply_tiles<Rows, Vectors>(product, 0, tall_rows, prefetcher);
+      if constexpr (Rows > 1) {
+        if (tall_rows < rows) {
+          multiply_tiles<Rows - 1, Vectors>(product, tall_rows, rows, prefetcher);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+
+constinit const ConvolutionKernels convolution_kernels = {kLanes, kTileRows, kPanelWidth, multiply};
+
+}  // namespace ortcore::cpu::ORTCORE_ISA

@@ -1,0 +1,42 @@
+// Windows that keep each channel apart: depthwise convolutions and pools. Tensors are
+// channels-last, and a call computes part of one line of output, on the calling thread.
+#pragma once
+
+#include "kernels/elementwise.h"
+#include "kernels/window.h"
+#include "simd/isa.h"
+
+namespace ortcore::cpu {
+
+// A line of input that the windows cover, and its weights by tap and then by channel, if any.
+struct SourceLine {
+  const float* x;
+  const float* weights;
+};
+
+struct SlidingLine {
+  WindowAxis axis;
+  Interval pixels = {};
+  int64_t channels = 0;
+  const SourceLine* sources = nullptr;
+  int64_t source_count = 0;
+  float* y = nullptr;  // At pixel 0, as `addend` is. It may overlap nothing that is read.
+
+  // For `depthwise`: y = activation(sum + bias + addend). The pointers may be null.
+  const float* bias = nullptr;
+  const float* addend = nullptr;
+  Unary activation = {};
+
+  // For `average`: how many lines there are with those of the padding, or 0 if it does not count.
+  double padded_source_count = 0;
+};
+
+struct SlidingKernels {
+  void (*depthwise)(const SlidingLine& line);
+  void (*maximum)(const SlidingLine& line);
+  void (*average)(const SlidingLine& line);
+};
+
+ORTCORE_KERNEL_FAMILY(SlidingKernels, sliding_kernels)
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,129 @@
+#include "math/convolution.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "math/patches.h"
+#include "parallel/parallel_for.h"
+
+namespace ortcore::cpu {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+// Multiply-adds that take a microsecond or two, below which a task is not worth handing over.
+constexpr int64_t kTaskWork = 1 << 16;
+
+// A task is one panel of filters over one block of a phase's pixels. Panels vary fastest, so that
+// a block's input stays in cache while the filters stream past it.
+class Schedule {
+ public:
+  Schedule(const Convolution& convolution, int threads)
+      : convolution_(convolution),
+        kernels_(convolution_kernels()),
+        phases_(phases_of(convolution)) {
+    const FilterShape& filters = convolution.filters;
+    depth_ = filters.taps * filters.inputs;
+    group_panels_ = divide_rounding_up(filters.outputs, kernels_.panel_width);
+    panels_ = filters.groups * group_panels_;
+    int64_t pixels = convolution.batch;
+    for (const PhaseAxis& axis : phases_[0]) pixels *= axis.window.output;
+
+    const int64_t tile = kernels_.tile_rows, level2 = cache_sizes().level2;
+    filters_stay_ = packed_size(filters) * kFloat <= level2 / 2;
+    // Filters that have to be fetched for each block need a taller one to pay for that. Windows
+    // overlap, so a pixel brings fewer new inputs than it reads.
+    int64_t fresh = filters.inputs;
+    for (const PhaseAxis& axis : phases_[0]) {
+      fresh *= std::max<int64_t>(std::min(axis.window.kernel, axis.window.stride), 1);
+    }
+    int64_t limit = 8 * tile;
+    if (!filters_stay_) limit = std::clamp(level2 / 2 / kFloat / fresh, 10 * tile, 40 * tile);
+    int64_t blocks = divide_rounding_up(pixels, limit);
+    const int64_t workers = thread_count(threads);
+    if (panels_ < 2 * workers && blocks < workers) {
+      blocks = std::min(workers, divide_rounding_up(pixels, 2 * tile));
+    }
+    height_ = std::min(pixels, round_up(divide_rounding_up(pixels, blocks), tile));
+    count_ = divide_rounding_up(pixels, height_) * std::ssize(phases_) * panels_;
+  }
+
+  void run(int threads) const {
+    const int64_t width = std::min<int64_t>(kernels_.panel_width, convolution_.filters.outputs);
+    int64_t grain = divide_rounding_up(kTaskWork / (height_ + 4) / width + 1, depth_);
+    if (filters_stay_ && count_ >= 8 * panels_ * thread_count(threads)) {
+      grain = round_up(grain, panels_);
+    }
+    std::vector<std::optional<Worker>> workers(thread_count(threads));
+    parallel_for(threads, count_, grain, [&](int64_t begin, int64_t end, int slot) {
+      if (!workers[slot]) workers[slot].emplace(convolution_, height_);
+      for (int64_t task = begin; task < end; ++task) compute(task, *workers[slot]);
+    });
+  }
+
+ private:
+  struct alignas(64) Worker {
+    Worker(const Convolution& convolution, int64_t height) : patches(convolution, height) {}
+
+    Patches patches;
+    int64_t block = -1;  // Which one `product` describes.
+    GatheredProduct product;
+  };
+
+  void compute(int64_t task, Worker& worker) const {
+    const FilterShape& filters = convolution_.filters;
+    const int64_t block = task / panels_, panel = task % panels_;
+    if (worker.block != block) {
+      const int64_t phases = std::ssize(phases_);
+      worker.product = worker.patches.gather(phases_[block % phases], block / phases * height_);
+      worker.block = block;
+    }
+    GatheredProduct& product = worker.product;
+    if (product.rows == 0) return;
+    const int64_t group = panel / group_panels_;
+    const int64_t left = panel % group_panels_ * kernels_.panel_width;
+    const int64_t channel = group * filters.outputs + left;
+    const int64_t padded = round_up(filters.outputs, kernels_.lanes);
+    product.columns = std::min<int64_t>(kernels_.panel_width, filters.outputs - left);
+    product.source_offset = group * filters.inputs;
+    product.b = convolution_.weights + (group * padded + left) * depth_;
+    product.y = convolution_.y + channel;
+    product.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
+    product.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
+    product.activation = convolution_.activation;
+    choose_prefetch(product, panel, block);
+    kernels_.multiply(product);
+  }
+
+  // The next panel; or, if all of them stay in cache, this one's share of the next block's input.
+  void choose_prefetch(GatheredProduct& product, int64_t panel, int64_t block) const {
+    const FilterShape& filters = convolution_.filters;
+    if (!filters_stay_ || block == 0) {
+      const int64_t size = round_up(product.columns, kernels_.lanes) * depth_;
+      const float* next = panel + 1 < panels_ ? product.b + size : convolution_.weights;
+      product.upcoming = reinterpret_cast<uintptr_t>(next);
+      product.upcoming_bytes = size * kFloat;
+    } else if (product.runs > 0) {
+      const int64_t step = std::min<int64_t>(phases_[0][2].window.stride, 2);
+      const int64_t share =
+          product.rows * step * filters.groups * filters.inputs * kFloat / panels_;
+      const float* last = product.sources[product.runs * product.rows - 1];
+      product.upcoming = reinterpret_cast<uintptr_t>(last + product.run_length) + panel * share;
+      product.upcoming_bytes = share;
+    }
+  }
+
+  const Convolution& convolution_;
+  const ConvolutionKernels& kernels_;
+  std::vector<Phase> phases_;  // The first has the most pixels.
+  bool filters_stay_;          // In the level 2 cache.
+  int64_t depth_, group_panels_, panels_, height_, count_;
+};
+
+}  // namespace
+
+void convolve(const Convolution& convolution, int threads) {
+  if (convolution.filters.is_depthwise()) return convolve_depthwise(convolution, threads);
+  Schedule(convolution, threads).run(threads);
+}
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,53 @@
+// Whole float32 convolutions and pools of channels-last tensors, shared among threads.
+#pragma once
+
+#include <array>
+
+#include "kernels/elementwise.h"
+#include "kernels/window.h"
+
+namespace ortcore::cpu {
+
+// A tensor of fewer spatial axes leaves the first ones as they are.
+using Volume = std::array<WindowAxis, 3>;
+
+// Weights as ONNX orders them: [group, output, input, tap], or [group, input, output, tap] if
+// `transposed`. The counts of channels are those of one group.
+struct FilterShape {
+  int64_t groups = 1, inputs = 0, outputs = 0, taps = 0;
+  bool transposed = false;
+
+  bool is_depthwise() const { return groups > 1 && inputs == 1 && outputs == 1 && !transposed; }
+};
+
+// y = activation(convolve(x, weights) + bias + addend).
+struct Convolution {
+  int64_t batch = 0;
+  Volume axes;
+  FilterShape filters;
+  const float* x = nullptr;
+  const float* weights = nullptr;  // Packed.
+  const float* bias = nullptr;     // May be null.
+  const float* addend = nullptr;   // May be null; or `y`, unless the filters are depthwise.
+  float* y = nullptr;
+  Unary activation = {};
+};
+
+// How many floats `pack_filters` writes. The layout depends on the instruction set.
+int64_t packed_size(const FilterShape& shape);
+void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads);
+
+// Neither `x` nor `y` may be empty.
+void convolve(const Convolution& convolution, int threads);
+// What `convolve` does with depthwise filters.
+void convolve_depthwise(const Convolution& convolution, int threads);
+
+enum class Pooling { Maximum, Average, AverageWithPadding };
+
+void pool(Pooling pooling, int64_t batch, const Volume& axes, int64_t channels, const float* x,
+          float* y, int threads);
+
+inline int64_t divide_rounding_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t round_up(int64_t a, int64_t unit) { return divide_rounding_up(a, unit) * unit; }
+
+}  // namespace ortcore::cpu

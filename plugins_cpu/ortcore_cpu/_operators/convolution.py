@@ -1,0 +1,178 @@
+"""Conv and ConvTranspose, and what fuses with them.
+
+One in float32 with constant weights becomes the node `ortcore_cpu.Conv`:
+
+    y = activation(folds(convolve(x, weights) + bias) + residual)
+
+Its inputs are x, the weights, the bias, the residual, and then the constants of its `folds`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu._activations import ACTIVATIONS, activation_attributes
+from ortcore_cpu._filters import Fold, folded_bias, packed_weights
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import fuse, operator
+from ortcore_cpu._types import FLOAT32, FLOATS
+from ortcore_providers import ElementType, Node, RewriteContext, Value, rewrite
+
+CONV = "ortcore_cpu.Conv"
+_MOST_FOLDS = 8  # Keeps the rewriting of a long chain linear.
+
+
+@operator("Conv", "ConvTranspose", types=FLOATS, widen=True)
+def lower_convolution(node: Node, emit: Emitter) -> None:
+    if packed := _as_packed(node):
+        emit.lower(packed)
+    else:
+        transposed = int(node.op_type == "ConvTranspose")
+        emit.step("Conv", node.inputs, node.outputs, {**node.attributes, "transposed": transposed})
+
+
+@operator(CONV, types=FLOAT32)
+def lower_packed(node: Node, emit: Emitter) -> None:
+    x, weights, bias, residual = map(node.input, range(4))
+    assert weights is not None
+    attributes = dict(node.attributes)
+    folds = attributes.pop("folds")
+    settings = {key: attributes[key] for key in ("packed_shape", "group", "transposed")}
+    if folds:
+        bias = folded_bias(bias, folds, _channels(node), emit)
+    inputs = [x, packed_weights(weights, folds, settings, emit), bias, residual]
+    emit.step("Conv", inputs, node.outputs, attributes)
+
+
+def _as_packed(node: Node) -> Node | None:
+    weights, groups = node.input(1), node.attributes["group"]
+    if weights is None or weights.constant is None or weights.element_type is not ElementType.FLOAT:
+        return None
+    shape = weights.constant.shape
+    if not 3 <= len(shape) <= 5 or 0 in shape or groups < 1 or shape[0] % groups:
+        return None
+    transposed = int(node.op_type == "ConvTranspose")
+    attributes = {**node.attributes, "transposed": transposed, "packed_shape": shape, "folds": ()}
+    inputs = tuple(map(node.input, range(4)))
+    return Node("Conv", inputs, node.outputs, attributes, "ortcore_cpu")
+
+
+def _channels(conv: Node) -> int:
+    shape, groups = conv.attributes["packed_shape"], conv.attributes["group"]
+    return int(shape[1] * groups if conv.attributes["transposed"] else shape[0])
+
+
+def _open(value: Value | None, context: RewriteContext) -> Node | None:
+    """Return the convolution that writes `value`, for one reader, with no activation yet."""
+    conv = context.private_producer(value, CONV)
+    return None if conv is None or "activation" in conv.attributes else conv
+
+
+def _extended(conv: Node, last: Node, **attributes: Any) -> Node:
+    """Return `conv` with more attributes, writing what `last` wrote."""
+    return dataclasses.replace(
+        conv, outputs=last.outputs, attributes={**conv.attributes, **attributes}
+    )
+
+
+def _is_vector(value: Value | None, length: int) -> bool:
+    return value is not None and value.constant is not None and value.constant.shape == (length,)
+
+
+def _is_per_channel(value: Value | None, conv: Node) -> bool:
+    rank = len(conv.attributes["packed_shape"])
+    if value is None or value.constant is None or len(value.constant.shape) > rank:
+        return False
+    shape = (1,) * (rank - len(value.constant.shape)) + value.constant.shape
+    return shape[1] in (1, _channels(conv)) and math.prod(shape) == shape[1]
+
+
+def _folded(conv: Node, last: Node, fold: Fold) -> Node | None:
+    folds, bias = conv.attributes["folds"], conv.input(2)
+    if conv.input(3) is not None or len(folds) == _MOST_FOLDS:
+        return None
+    if bias is not None and not _is_vector(bias, _channels(conv)):
+        return None
+    inputs = conv.inputs + fold.constants
+    return dataclasses.replace(_extended(conv, last, folds=(*folds, fold)), inputs=inputs)
+
+
+@rewrite("Conv", "ConvTranspose")
+def pack_convolution(node: Node, context: RewriteContext) -> Node | None:
+    return _as_packed(node)
+
+
+@rewrite("BatchNormalization")
+def fold_batch_normalization(node: Node, context: RewriteContext) -> Node | None:
+    """BatchNormalization(Conv(x, w, b)) -> Conv(x, w', b')."""
+    conv = _open(node.inputs[0], context)
+    if conv is None or node.attributes["training_mode"] or len(node.outputs) > 1:
+        return None
+    constants = tuple(v for v in node.inputs[1:] if v and _is_vector(v, _channels(conv)))
+    if len(constants) != 4:
+        return None
+    return _folded(conv, node, Fold(node.op_type, constants, node.attributes["epsilon"]))
+
+
+@rewrite("Add", "Sub", "Mul", "Div")
+def fold_arithmetic(node: Node, context: RewriteContext) -> Node | None:
+    """Conv(x, w, b) + c -> Conv(x, w', b'), where c is a constant by channel; likewise - * /."""
+    orders = [node.inputs, node.inputs[::-1]] if node.op_type in ("Add", "Mul") else [node.inputs]
+    for result, other in orders:
+        conv = _open(result, context)
+        if conv is None or other is None or other.constant is None:
+            continue
+        if not _is_per_channel(other, conv):
+            continue
+        # Infinite weights would give NaN where the graph gives an infinity.
+        if node.op_type == "Mul" and not np.isfinite(other.constant.numpy()).all():
+            continue
+        if node.op_type == "Div" and not other.constant.numpy().all():
+            continue
+        return _folded(conv, node, Fold(node.op_type, (other,)))
+    return None
+
+
+@rewrite("Add", "Sum")
+def absorb_residual(node: Node, context: RewriteContext) -> Node | None:
+    """Conv(x) + z -> Conv(x) with z as its residual, unless z is known to broadcast."""
+    if len(node.inputs) != 2 or node.inputs[0] is node.inputs[1]:
+        return None
+    for result, other in (node.inputs, node.inputs[::-1]):
+        conv = _open(result, context)
+        if conv is None or conv.input(3) is not None:
+            continue
+        ours, theirs = context.shape(result), context.shape(other)
+        if theirs is not None and len(theirs) != len(conv.attributes["packed_shape"]):
+            continue
+        if any(
+            (a == 1) != (b == 1) for a, b in zip((ours or ())[1:], (theirs or ())[1:], strict=False)
+        ):
+            continue
+        inputs = (*conv.inputs[:3], other, *conv.inputs[4:])
+        return dataclasses.replace(conv, inputs=inputs, outputs=node.outputs)
+    return None
+
+
+@rewrite(*ACTIVATIONS)
+def activate_convolution(node: Node, context: RewriteContext) -> Node | None:
+    """f(Conv(x)) -> Conv(x) with the activation f."""
+    conv = _open(node.inputs[0], context)
+    if conv is None or (activation := activation_attributes(node)) is None:
+        return None
+    return _extended(conv, node, **activation)
+
+
+# After the shared rewrites, which make Gelu and Swish of plain arithmetic.
+fuse(
+    pack_convolution,
+    fold_batch_normalization,
+    fold_arithmetic,
+    absorb_residual,
+    activate_convolution,
+    stage=20,
+)
