@@ -1,0 +1,141 @@
+"""Operators on boxes and windows of an image."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu._operators.sampling import window_positions
+from ortcore_cpu._table import numpy_kernel
+from ortcore_cpu._types import FLOATS, NUMBERS
+from ortcore_providers import Array, Node
+
+
+@numpy_kernel("NonMaxSuppression")
+def suppress(
+    boxes: Array,
+    scores: Array,
+    limit: Array | None = None,
+    overlap: Array | None = None,
+    lowest: Array | None = None,
+    *,
+    center_point_box: int,
+) -> Array:
+    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise ValueError("it takes boxes of [N, B, 4] and scores of [N, classes, B]")
+    most = 0 if limit is None else limit.item()
+    threshold = np.float32(0 if overlap is None else overlap.item())
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    areas = (high - low).prod(-1)
+    selected = []
+    for batch, label in np.ndindex(scores.shape[:2]):
+        row = scores[batch, label]
+        left = np.flatnonzero(row > lowest.item()) if lowest is not None else np.arange(len(row))
+        left = left[np.argsort(-row[left], kind="stable")]
+        for _ in range(min(most, len(left))):
+            best, left = left[0], left[1:]
+            selected.append((batch, label, best))
+            sides = np.minimum(high[batch, left], high[batch, best])
+            shared = (sides - np.maximum(low[batch, left], low[batch, best])).clip(0).prod(-1)
+            left = left[~(shared / (areas[batch, left] + areas[batch, best] - shared) > threshold)]
+            if not len(left):
+                break
+    return np.array(selected, np.int64).reshape(-1, 3)
+
+
+@numpy_kernel("MaxRoiPool", types=FLOATS, widen=True)
+def roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float) -> Array:
+    if x.ndim != 4 or rois.shape[1:] != (5,) or len(pooled_shape) != 2:
+        raise ValueError(
+            "it takes [N, C, H, W], regions of [R, 5], and a pooled_shape of two sizes"
+        )
+    y = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
+
+    def cells(start: float, end: float, count: int) -> list[slice]:
+        first, last = (int(each + math.copysign(0.5, each)) for each in (start, end))
+        step = np.float32(max(last - first + 1, 1)) / count
+        return [
+            slice(max(first + math.floor(i * step), 0), max(first + math.ceil((i + 1) * step), 0))
+            for i in range(count)
+        ]
+
+    for (batch, *box), target in zip(rois, y, strict=True):
+        if not 0 <= batch < len(x):
+            raise IndexError(f"batch index {batch} is out of range for {len(x)} images")
+        left, top, right, bottom = (edge * spatial_scale for edge in box)
+        for i, rows in enumerate(cells(top, bottom, pooled_shape[0])):
+            for j, columns in enumerate(cells(left, right, pooled_shape[1])):
+                if (cell := x[int(batch), :, rows, columns]).size:
+                    target[:, i, j] = cell.max((1, 2))
+    return y
+
+
+@numpy_kernel("MaxUnpool")
+def unpool(
+    x: Array,
+    indices: Array,
+    shape: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    rank = len(kernel_shape)
+    if x.ndim != rank + 2 or indices.shape != x.shape:
+        raise ValueError(f"it takes values and indices of one shape, with {rank + 2} axes")
+    padding = np.reshape(pads or (0,) * 2 * rank, (2, rank)).sum(0)
+    sizes = (np.array(x.shape[2:]) - 1) * (strides or 1) + kernel_shape - padding
+    y = np.zeros((*x.shape[:2], *sizes) if shape is None else shape, x.dtype)
+    if indices.size and indices.min() < 0:
+        raise IndexError(f"index {indices.min()} is negative")
+    y.reshape(-1)[indices] = x
+    return y
+
+
+@numpy_kernel("Col2Im", types=NUMBERS, widen=True)
+def columns_to_image(
+    x: Array,
+    image_shape: Array,
+    block_shape: Array,
+    *,
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+) -> Array:
+    sizes, taps = image_shape.tolist(), math.prod(block_shape.tolist())
+    places = window_positions(sizes, block_shape.tolist(), strides, pads, dilations)
+    places = places.reshape(len(sizes), taps, -1)
+    if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != places.shape[2]:
+        raise ValueError(f"the input must have the shape [N, C * {taps}, {places.shape[2]}]")
+    inside: Any = ((places >= 0) & (places < image_shape[:, None, None])).all(0)
+    columns = x.reshape(len(x), x.shape[1] // taps, taps, x.shape[2])
+    y = np.zeros((*columns.shape[:2], *sizes), x.dtype)
+    for tap, kept in enumerate(inside):  # One tap never covers a pixel twice.
+        y[(..., *places[:, tap, kept])] += columns[:, :, tap, kept]
+    return y
+
+
+def _needs_pillow(node: Node) -> str | None:
+    return None if importlib.util.find_spec("PIL") else "it needs Pillow: pip install pillow"
+
+
+@numpy_kernel("ImageDecoder", guard=_needs_pillow)
+def decode(stream: Array, *, pixel_format: str) -> Any:
+    from PIL import Image
+
+    if pixel_format not in ("RGB", "BGR", "Grayscale"):
+        raise ValueError(f"pixel_format is {pixel_format!r}, but must be RGB, BGR or Grayscale")
+    # Only the formats that ONNX lists: some of Pillow's others run programs.
+    formats = ("BMP", "JPEG", "JPEG2000", "TIFF", "WEBP", "PNG", "PPM")
+    with Image.open(io.BytesIO(stream.tobytes()), formats=formats) as image:
+        if pixel_format == "Grayscale":
+            return np.asarray(image.convert("L"))[..., None]
+        return np.asarray(image.convert("RGB"))[..., :: 1 if pixel_format == "RGB" else -1]
