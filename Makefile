@@ -8,7 +8,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/dev \
 	-Ccmake.define.ORTCORE_WERROR=$(WERROR) --editable
-PACKAGES := ortcore providers $(wildcard plugins_*)
+PACKAGES := ortcore providers pytest_ortcore $(wildcard plugins_*)
 CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake')
@@ -19,6 +19,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients
+.PHONY: test-providers test-mutants
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -59,6 +60,14 @@ test-sanitizers: .venv/tools ## Test the C++ kernels and the pool under ASan, UB
 
 bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-providers: build ## Run the whole conformance suite on the built-in providers
+	$(BIN)/ortcore check cpu
+	$(BIN)/ortcore check reference
+	$(BIN)/ortcore check simulated
+
+test-mutants: dev ## Run the whole conformance suite on each provider with a planted bug (slow)
+	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
 
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py

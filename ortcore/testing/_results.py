@@ -14,6 +14,8 @@ from ortcore.testing._cases import GROUPS, matches
 # These move no element, so a backend with no kernel at all can take them.
 _TRIVIAL = frozenset({"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"})
 
+CLAIMS_NOTHING = "The provider claims nothing: it computed no operator in any case."
+
 
 class Status(enum.StrEnum):
     PASSED = "passed"
@@ -145,10 +147,11 @@ class Report:
             for pattern in self.description.expected_failures
             if not any(matches(result.name, pattern) for result in tried)
         ]
-        computed = {r.operator for r in tried if r.native or r.status is Status.FAILED}
-        if not computed - _TRIVIAL - {""}:
-            problems.append("The provider claims nothing: it computed no operator in any case.")
-        return problems
+        return problems if self.computes_something() else [*problems, CLAIMS_NOTHING]
+
+    def computes_something(self) -> bool:
+        operators = {r.operator for r in self.results if r.native or r.status is Status.FAILED}
+        return bool(operators - _TRIVIAL - {""})
 
     @property
     def passed(self) -> bool:

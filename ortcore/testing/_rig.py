@@ -125,9 +125,12 @@ class Rig:
         return results if destinations else [to_python(data) for data in results]
 
     def take_faults(self) -> list[str]:
-        faults = list(dict.fromkeys(self.monitor.faults))
+        """Return the first fault of each kind, since one bug shows in buffer after buffer."""
+        firsts: dict[str, str] = {}
+        for fault in self.monitor.faults:
+            firsts.setdefault(fault.partition(" ")[0], fault)
         self.monitor.faults.clear()
-        return faults[:_MAX_LISTED]
+        return list(firsts.values())
 
     def close(self, report_leaks: bool = True) -> list[str]:
         """Release everything, and return the faults that the guards found."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import runpy
+import importlib.util
+import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from ortcore._api.options import Request
@@ -52,11 +54,19 @@ def _full_name(name: str, registry: Registry) -> str:
 def _load(target: str) -> Any:
     place, _, attribute = target.rpartition(":")
     try:
-        is_file = place.endswith(".py")
-        names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+        names = vars(_run_file(place) if place.endswith(".py") else importlib.import_module(place))
         if attribute in names:
             found = names[attribute]
             return found() if callable(found) else found
     except Exception as error:
         raise InvalidArgument(f"Cannot load {target}: {type(error).__name__}: {error}") from error
     raise InvalidArgument(f"Cannot load {target}: {place} has no {attribute!r}.")
+
+
+def _run_file(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("provider_under_test", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -40,8 +40,9 @@ def alignment(kind: MemoryKind, rig: Rig) -> None:
 def overlap(kind: MemoryKind, rig: Rig) -> None:
     memory = rig.memory(kind)
     blocks: list[RawBlock] = []
-    for nbytes in _SIZES:
-        RawBlock(memory, nbytes // 2 + 1).free()  # Leaves holes, for an allocator that reuses them.
+    for index, nbytes in enumerate(_SIZES * 2):
+        if index >= len(_SIZES):
+            RawBlock(memory, nbytes // 2 + 1).free()  # A hole, for an allocator that reuses them.
         block = rig.block(memory, nbytes)
         for fault in filter(None, map(block.overlap, blocks)):
             raise Failure(fault)

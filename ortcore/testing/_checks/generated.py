@@ -11,11 +11,14 @@ import numpy as np
 from ortcore.testing._cases import Batch, Case
 from ortcore.testing._checks.nets import Net, Numbers
 from ortcore.testing._checks.scenarios import MAKERS, Scenario
+from ortcore.testing._compare import TOLERANCES, Tolerance
 from ortcore.testing._rig import Rig
 from ortcore.testing._trials import Run, Trial, try_all
 from ortcore_providers import Array
 
 _NAMES = "abcde"
+# ONNX defines these with float32 constants or statistics, whatever the type of their operands.
+_SINGLE_PRECISION = frozenset({"Gelu", "HardSwish", "LayerNormalization"})
 
 
 def batches() -> Iterator[Batch]:
@@ -38,6 +41,9 @@ def _run(operator: str, dtype: str, scenario: Scenario, rig: Rig) -> None:
 
 
 def _trials(operator: str, dtype: str, scenario: Scenario) -> Iterator[Trial]:
+    least = TOLERANCES["float32"] if operator in _SINGLE_PRECISION else 0
+    stated = Tolerance(least, least * scenario.scale)
+
     def trial(form: str, runs: Sequence[Sequence[Array]], fed: int, symbolic: bool) -> Trial:
         net = Net()
         names = _NAMES[: len(runs[0])]
@@ -54,7 +60,7 @@ def _trials(operator: str, dtype: str, scenario: Scenario) -> Iterator[Trial]:
         return Trial(
             f"{operator}{f'({settings})' if settings else ''} {form}",
             model,
-            lambda: (Run(feed, net.evaluate(feed), scenario.scale) for feed in feeds),
+            lambda: (Run(feed, net.evaluate(feed), scenario.scale, 1, stated) for feed in feeds),
         )
 
     first = scenario.operands[0]

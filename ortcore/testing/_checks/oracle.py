@@ -16,6 +16,9 @@ from ortcore_providers import Array
 
 Sizes = Sequence[int]
 
+# Attributes are float32, and so are their defaults.
+_LEAK, _SLOPE, _EPSILON = np.array([0.01, 0.2, 1e-5], np.float32).tolist()
+
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
@@ -117,7 +120,7 @@ def _standardise(x: Array, first_axis: int, epsilon: float) -> Any:
     return centred / np.sqrt(np.mean(centred**2, axes, keepdims=True) + epsilon)
 
 
-def _batch_norm(x: Array, *parameters: Array, epsilon: float = 1e-5) -> Any:
+def _batch_norm(x: Array, *parameters: Array, epsilon: float = _EPSILON) -> Any:
     scale, bias, mean, variance = (_by_channel(each, x) for each in parameters)
     return (x - mean) / np.sqrt(variance + epsilon) * scale + bias
 
@@ -148,9 +151,9 @@ ORACLE: dict[str, Callable[..., Any]] = {
     "Relu": lambda x: np.maximum(x, 0),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Softplus": lambda x: np.logaddexp(x, 0),
-    "LeakyRelu": lambda x, alpha=0.01: np.where(x < 0, alpha * x, x),
+    "LeakyRelu": lambda x, alpha=_LEAK: np.where(x < 0, alpha * x, x),
     "Elu": lambda x, alpha=1: np.where(x < 0, alpha * np.expm1(x), x),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: np.clip(alpha * x + beta, 0, 1),
+    "HardSigmoid": lambda x, alpha=_SLOPE, beta=0.5: np.clip(alpha * x + beta, 0, 1),
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Clip": np.clip,
     "Sub": np.subtract,
@@ -179,10 +182,10 @@ ORACLE: dict[str, Callable[..., Any]] = {
     "AveragePool": _average_pool,
     "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
     "BatchNormalization": _batch_norm,
-    "LayerNormalization": lambda x, scale, bias=0, axis=-1, epsilon=1e-5: (
+    "LayerNormalization": lambda x, scale, bias=0, axis=-1, epsilon=_EPSILON: (
         _standardise(x, axis, epsilon) * scale + bias
     ),
-    "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: (
+    "InstanceNormalization": lambda x, scale, bias, epsilon=_EPSILON: (
         _standardise(x, 2, epsilon) * _by_channel(scale, x) + _by_channel(bias, x)
     ),
     "Transpose": lambda x, perm=None: x.transpose(perm),
