@@ -27,6 +27,19 @@ from ortcore_providers._value_types import (
     ValueType,
 )
 
+# onnx.reference sums in the operands' type, and a bfloat16 sum stops growing after 256 terms.
+_ACCUMULATING = frozenset(
+    {
+        "CumSum",
+        "GlobalAveragePool",
+        "InstanceNormalization",
+        "LayerNormalization",
+        "LogSoftmax",
+        "LpNormalization",
+        "Softmax",
+    }
+)
+
 _Kernel: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
 
@@ -116,7 +129,15 @@ def _kernel(node: Node) -> _Kernel:
         attributes = {**node.attributes, "to": node.writes[0].element_type}
         cast = _OnnxKernel(Node("Cast", node.inputs[:1], node.outputs, attributes))
         return lambda operands: cast(operands[:1])
+    if node.operator in _ACCUMULATING or node.operator.startswith("Reduce"):
+        kernel = _OnnxKernel(node)
+        return lambda operands: kernel([_widen(operand) for operand in operands])
     return _OnnxKernel(node)
+
+
+def _widen(operand: Any) -> Any:
+    is_half = isinstance(operand, np.ndarray) and operand.dtype.name in ("float16", "bfloat16")
+    return operand.astype(np.float32) if is_half else operand
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
