@@ -193,7 +193,9 @@ def secretly_half_precision():
     return computing("MatMul", lambda call, a, b: a.astype(np.float16) @ b)
 
 
-@mutant("generated/Relu/float32/empty", r"(?s)Crash: .*Segmentation fault.*mutants\.py.* in compute")
+@mutant(
+    "generated/Relu/float32/empty", r"(?s)Crash: .*Segmentation fault.*mutants\.py.* in compute"
+)
 def segfault():
     class Program(Compiled):
         def compute(self, inputs):
@@ -493,7 +495,9 @@ def copies_whole_words_only():
 
 @mutant("streams/order", r"Out of order: .* ignore its stream")
 def copy_ignores_its_stream():
-    return simulated(copy=lambda copy, self, a, b, on: copy(self, a, b, on if a.nbytes > 1e5 else None))
+    return simulated(
+        copy=lambda copy, self, a, b, on: copy(self, a, b, on if a.nbytes > 1e5 else None)
+    )
 
 
 @mutant("streams/device_synchronize", r"Missing wait: Device.synchronize\(\)")

@@ -50,7 +50,9 @@ def test_a_failure_comes_with_a_command_that_repeats_it():
 
     again = ortcore(*words, "--json", "-")
     assert again.returncode == 1
-    assert [(c["name"], c["status"]) for c in json.loads(again.stdout)["cases"]] == [(RELU, "failed")]
+    assert [(c["name"], c["status"]) for c in json.loads(again.stdout)["cases"]] == [
+        (RELU, "failed")
+    ]
     assert ortcore("check", f"{SPECIMENS}:Tunable", "-k", RELU).returncode == 0
 
 

@@ -11,6 +11,7 @@ import onnx
 from ortcore._api.session import InferenceSession
 from ortcore.testing._cases import Skipped, Unclaimed
 from ortcore.testing._checks.nets import Net, Numbers
+from ortcore.testing._checks.scenarios import MAKERS
 from ortcore.testing._rig import Rig
 from ortcore.testing._trials import Run
 
@@ -49,7 +50,11 @@ def find(rig: Rig, *, weighted: bool = False, fixed: bool = False) -> Specimen:
     key, operators = (Specimen, weighted, fixed), _WEIGHTED if weighted else _WEIGHTED + _PLAIN
     if key not in rig.subject.memo:
         choices = itertools.product(_DTYPES, operators, [False] if fixed else [True, False])
-        candidates = (_make(operator, dtype, dynamic) for dtype, operator, dynamic in choices)
+        candidates = (
+            _make(operator, dtype, dynamic)
+            for dtype, operator, dynamic in choices
+            if dtype in MAKERS[operator][0]
+        )
         rig.subject.memo[key] = next((each for each in candidates if _is_claimed(rig, each)), None)
     specimen: Specimen | None = rig.subject.memo[key]
     if specimen is None:
