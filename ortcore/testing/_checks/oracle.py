@@ -94,7 +94,7 @@ def _by_channel(parameter: Array, x: Array) -> Array:
 def _conv(x: Array, w: Array, bias: Array | None = None, group: int = 1, **window: Sizes) -> Any:
     y: Any = 0
     for tap, seen in _taps(x, 0, w.shape[2:], **window):
-        filters = w[(slice(None), slice(None), *tap)].reshape(group, -1, w.shape[1])
+        filters = w.T[tap[::-1]].T.reshape(group, -1, w.shape[1])
         grouped = seen.reshape(len(x), group, w.shape[1], *seen.shape[2:])
         y = y + np.einsum("gmc,ngc...->ngm...", filters, grouped)
     y = y.reshape(len(x), len(w), *y.shape[3:])

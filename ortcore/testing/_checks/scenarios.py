@@ -33,6 +33,7 @@ class Scenario:
     """As in `Run`."""
 
 
+Pairs = Sequence[tuple[tuple[int, ...], tuple[int, ...]]]
 Maker = Callable[[Numbers], Iterator[Scenario]]
 MAKERS: dict[str, tuple[Sequence[str], Maker]] = {}
 """By operator: the types to try, and its scenarios. Types after the first get one scenario."""
@@ -45,7 +46,7 @@ MOVED = ("float32", "float16", "int64", "uint8", "bool")
 
 _LENGTHS = [(3, 37), (1, 1), (2, 7), (1, 1025), (67, 129), (5, 16)]
 _SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 100.0, -100.0, 1e30, -1e30]
-_BROADCASTS = {
+_BROADCASTS: dict[str, Pairs] = {
     "broadcast": [((3, 5), (1, 5)), ((5, 5), (5, 1)), ((5, 5), (1, 5)), ((7, 1), (1, 19))],
     "broadcast_ranks": [((2, 3, 17), (17,)), ((4, 4, 4), (4,)), ((2, 3, 5), (1,))],
     "broadcast_both": [((3, 1, 5), (2, 1, 4, 1)), ((1, 3, 3), (3, 3, 1, 3))],
@@ -194,7 +195,7 @@ def _softmax(x: Numbers, scale: float) -> Iterator[Scenario]:
 @scenarios("MatMul", WIDE)
 def _matmul(x: Numbers) -> Iterator[Scenario]:
     sizes = [(7, 19, 13), (1, 1, 1), (1, 67, 33), (33, 3, 1), (16, 16, 16), (37, 131, 71)]
-    groups = {
+    groups: dict[str, Pairs] = {
         "odd_sizes": [((m, k), (k, n)) for m, k, n in sizes],
         "batches": [((3, 5, 7), (3, 7, 9)), ((1, 5, 7), (2, 7, 3)), ((2, 5, 7), (1, 7, 3))],
         "broadcast": [((2, 1, 5, 7), (3, 7, 4)), ((3, 3, 4, 4), (3, 4, 4))],
