@@ -317,6 +317,7 @@ class InferenceSession:
         requests = read_providers(providers, provider_options)
         recipe = dataclasses.replace(self._recipe, requests=requests)
         self._restart(recipe, functools.partial(check_unchanged, self._files))
+        executor.successor = self._executor
         executor.close()
         finalizer.detach()
 

@@ -46,6 +46,8 @@ class Executor:
         self._untraced = None if exclusive else DirectRun.of(preparation)
         self._direct = None if trace else self._untraced
         self._closing = Lock()
+        self.successor: Executor | None = None
+        """Set before closing, it takes the runs of threads that were already on their way here."""
         # What each input holds if it is not fed: its default, or else an empty optional.
         self._unfed = {
             value.name: NOT_FED if value in preparation.overridable else None
@@ -58,9 +60,11 @@ class Executor:
 
     @property
     def preparation(self) -> Preparation:
-        if self._preparation is None:
+        if (preparation := self._preparation) is not None:
+            return preparation
+        if self.successor is None:
             raise Fail("The session has been closed.")
-        return self._preparation
+        return self.successor.preparation
 
     def run_plain(self, feed: object) -> list[Any] | None:
         """Run one host program on plain arrays, for all outputs, without the plan's overhead.
@@ -103,7 +107,10 @@ class Executor:
         thread = get_ident()
         try:
             self._running.append(thread)
-            preparation = self.preparation
+            preparation = self._preparation
+            if preparation is None and self.successor is not None:
+                return self.successor.run(inputs, outputs, settings, defer)
+            preparation = preparation or self.preparation
             plan = preparation.plan
             settings.check_cancelled()
             trace = self.trace if self.trace is not None and self.trace.is_open else None

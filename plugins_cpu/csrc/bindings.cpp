@@ -363,7 +363,7 @@ PYBIND11_MODULE(_native, module) {
     Attributes attributes;
     for (auto [key, value] : settings)
       read_attribute(value, attributes.add(key.cast<std::string>()));
-    const py::gil_scoped_release release;
+    const WithoutGil release;
     return Helper::call(name, spans, attributes);
   });
 }

@@ -60,7 +60,7 @@ void copy_from(Buffer& target, const Buffer& source) {
   if (target.read_only) throw Error(ErrorKind::InvalidArgument, "The target buffer is read-only.");
   require_host(source);
   require_host(target);
-  std::optional<py::gil_scoped_release> release;
+  std::optional<WithoutGil> release;
   if (target.nbytes >= kLongCopyNbytes) release.emplace();
   if (target.nbytes) std::memmove(target.host, source.host, target.nbytes);
 }

@@ -26,5 +26,5 @@ def python(code, *arguments, folder):
 
 def printed(done):
     """The output of a process that must have ended well and without complaint."""
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), f"status {done.returncode}: {done.stderr}"
     return done.stdout.strip()

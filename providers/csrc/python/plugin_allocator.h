@@ -35,7 +35,7 @@ class PluginAllocator final : public RawAllocator {
   }
 
   RawBlock allocate(size_t nbytes) override {
-    py::gil_scoped_acquire gil;
+    const WithGil gil;
     const py::object handle = call("allocate", nbytes);
     if (handle.is_none()) throw broken("returned None from allocate(), not a handle");
     RawBlock block{hold(handle)};
@@ -52,22 +52,22 @@ class PluginAllocator final : public RawAllocator {
 
   void free(const RawBlock& block) noexcept override {
     if (!interpreter_is_running()) return;
-    py::gil_scoped_acquire gil;
+    const WithGil gil;
     py::error_scope pending;  // A buffer may be dropped while an exception is on its way up.
     try {
-      held(allocator_).attr("free")(held(block.handle));
+      invoke("free", held(block.handle));
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable(held(allocator_));
     }
   }
 
   bool seal(const RawBlock& block) override {
-    py::gil_scoped_acquire gil;
+    const WithGil gil;
     return py::bool_(call("seal", held(block.handle)));
   }
 
   void empty_cache() override {
-    py::gil_scoped_acquire gil;
+    const WithGil gil;
     call("empty_cache");
   }
 
@@ -77,9 +77,19 @@ class PluginAllocator final : public RawAllocator {
   }
 
   template <typename... Arguments>
+  py::object invoke(const char* method, const Arguments&... arguments) const {
+    const py::object function = held(allocator_).attr(method);
+    const py::tuple given = py::make_tuple(arguments...);
+    PyObject* result =
+        unless_exiting([&] { return PyObject_CallObject(function.ptr(), given.ptr()); });
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  template <typename... Arguments>
   py::object call(const char* method, const Arguments&... arguments) const {
     try {
-      return held(allocator_).attr(method)(arguments...);
+      return invoke(method, arguments...);
     } catch (py::error_already_set& error) {
       const std::string message = py::str(error.value());
       if (error.matches(PyExc_MemoryError)) {

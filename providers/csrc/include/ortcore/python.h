@@ -6,6 +6,7 @@
 #include "ortcore/buffer.h"
 #include "ortcore/cancellation.h"
 #include "ortcore/error.h"
+#include "ortcore/gil.h"
 #include "ortcore/tensor.h"
 
 namespace ortcore {
@@ -18,8 +19,8 @@ inline Opaque hold(pybind11::object object) {
   if (object.is_none()) return nullptr;
   return Opaque(object.release().ptr(), [](void* pointer) {
     if (!interpreter_is_running()) return;
-    pybind11::gil_scoped_acquire gil;
-    Py_DECREF(static_cast<PyObject*>(pointer));
+    const WithGil gil;
+    unless_exiting([pointer] { Py_DECREF(static_cast<PyObject*>(pointer)); });
   });
 }
 
