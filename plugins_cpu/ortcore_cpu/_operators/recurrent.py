@@ -1,0 +1,52 @@
+"""RNN, GRU and LSTM."""
+
+from __future__ import annotations
+
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import operator
+from ortcore_cpu._types import FLOATS
+from ortcore_providers import Node
+
+# Each function's default alpha and beta, or None if it has none. The order is `GateFunction`'s.
+_FUNCTIONS = {
+    "sigmoid": (None, None),
+    "tanh": (None, None),
+    "relu": (None, None),
+    "affine": (1.0, 0.0),
+    "leakyrelu": (0.01, None),
+    "thresholdedrelu": (1.0, None),
+    "scaledtanh": (1.0, 1.0),
+    "hardsigmoid": (0.2, 0.5),
+    "elu": (1.0, None),
+    "softsign": (None, None),
+    "softplus": (None, None),
+}
+_DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_COPIED = ("direction", "hidden_size", "clip", "layout", "linear_before_reset", "input_forget")
+
+
+def _function_names(node: Node) -> list[str]:
+    defaults = _DEFAULTS[node.op_type] * (1 + (node.attributes["direction"] == "bidirectional"))
+    names = [name.lower() for name in node.attributes.get("activations", ())] or defaults
+    # RNN's default has an entry for each of two directions, however many there are.
+    return names[: len(defaults)] if node.op_type == "RNN" else names
+
+
+def _guard(node: Node) -> str | None:
+    unknown = [name for name in _function_names(node) if name not in _FUNCTIONS]
+    return f"the activation {unknown[0]!r} is not one of ONNX's" if unknown else None
+
+
+@operator(*_DEFAULTS, types=FLOATS, widen=True, guard=_guard)
+def lower(node: Node, emit: Emitter) -> None:
+    names = _function_names(node)
+    attributes = {name: node.attributes.get(name) for name in _COPIED}
+    attributes |= {"cell": node.op_type, "kinds": [list(_FUNCTIONS).index(name) for name in names]}
+    for position, parameter in enumerate(("alpha", "beta")):
+        # The listed values go, in order, to the functions that take one.
+        given = iter(node.attributes.get(f"activation_{parameter}", ()))
+        defaults = [_FUNCTIONS[name][position] for name in names]
+        attributes[f"{parameter}s"] = [
+            0.0 if each is None else next(given, each) for each in defaults
+        ]
+    emit.step("Recurrent", node.inputs, node.outputs, attributes)

@@ -1,0 +1,107 @@
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto
+
+from ortcore.errors import InvalidArgument
+from tests.support.cpu import run_operator, sample
+from tests.support.models import model, node, tensor
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def operands(cell, steps, batch, direction="forward", hidden=19, features=7):
+    """Every input of the operator, in order."""
+    sides, width = 1 + (direction == "bidirectional"), GATES[cell] * hidden
+    shapes = [(steps, batch, features), (sides, width, features), (sides, width, hidden)]
+    shapes += [(sides, 2 * width), (batch,), (sides, batch, hidden)]
+    shapes += [(sides, batch, hidden), (sides, 3 * hidden)] * (cell == "LSTM")
+    arrays = [sample(shape, seed=seed) / 4 for seed, shape in enumerate(shapes)]
+    arrays[4] = np.int32([steps, 0, 1, steps // 2, steps][:batch])
+    return arrays
+
+
+def run(cell, inputs, **attributes):
+    return run_operator(cell, *inputs, outputs=2 + (cell == "LSTM"), hidden_size=19, **attributes)
+
+
+def assert_as_onnxruntime(cell, inputs, **attributes):
+    names = ["" if each is None else f"x{index}" for index, each in enumerate(inputs)]
+    feed = {name: each for name, each in zip(names, inputs, strict=True) if name}
+    declared = [
+        tensor(k, None, TensorProto.INT32 if k == "x4" else TensorProto.FLOAT) for k in feed
+    ]
+    outputs = ["y", "h", "c"][: 2 + (cell == "LSTM")]
+    nodes = [node(cell, names, outputs, hidden_size=19, **attributes)]
+    proto = model(nodes, declared, list(map(tensor, outputs)))
+    wanted = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feed)
+    for got, want in zip(run(cell, inputs, **attributes), wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5, strict=True)
+
+
+@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (3, 5), (9, 4), (70, 1)])
+@pytest.mark.parametrize("optional", [True, False])
+def test_every_direction_with_and_without_optional_inputs(cell, direction, steps, batch, optional):
+    inputs = operands(cell, steps, batch, direction)
+    assert_as_onnxruntime(cell, inputs if optional else inputs[:3], direction=direction)
+
+
+@pytest.mark.parametrize(
+    ("cell", "attributes"),
+    [
+        ("GRU", {"linear_before_reset": 1}),
+        ("GRU", {"clip": 0.25}),
+        ("LSTM", {"clip": 0.25}),
+        ("LSTM", {"input_forget": 1}),
+        ("RNN", {"activations": ["Relu"]}),
+        ("GRU", {"activations": ["Softsign", "Elu"], "activation_alpha": [0.5]}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "LeakyRelu", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.1, 0.9],
+                "activation_beta": [0.4, 1.1],
+            },
+        ),
+    ],
+)
+def test_attributes(cell, attributes):
+    assert_as_onnxruntime(cell, operands(cell, 6, 3), **attributes)
+
+
+@pytest.mark.parametrize("cell", GATES)
+def test_batch_first_in_float64_is_the_same_transposed(cell):
+    inputs = operands(cell, 6, 4, "bidirectional")
+    wide = [each if index == 4 else each.astype(np.float64) for index, each in enumerate(inputs)]
+    wide = [each.swapaxes(0, 1) if i in (0, 5, 6) else each for i, each in enumerate(wide)]
+
+    y, *states = run(cell, wide, direction="bidirectional", layout=1)
+
+    results = [y.transpose(1, 2, 0, 3), *(state.swapaxes(0, 1) for state in states)]
+    for got, want in zip(results, run(cell, inputs, direction="bidirectional"), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_no_steps_leave_the_state_as_it_was():
+    inputs = operands("LSTM", 0, 2)
+    inputs[4] = None
+    y, h, c = run("LSTM", inputs)
+    assert y.shape == (0, 1, 2, 19)
+    np.testing.assert_array_equal([h, c], inputs[5:7])
+
+
+@pytest.mark.parametrize(
+    ("index", "given", "message"),
+    [
+        (1, sample((1, 76, 8)), r"W has the shape \[1, 76, 8\] where \[1, 76, 7\]"),
+        (4, np.int32([4, 1]), "sequence_lens holds 4, but X has 3 steps"),
+        (6, sample((1, 3, 19)), "initial_c has the shape"),
+    ],
+)
+def test_operands_that_do_not_fit_are_refused(index, given, message):
+    inputs = operands("LSTM", 3, 2)
+    inputs[index] = given
+    with pytest.raises(InvalidArgument, match=message):
+        run("LSTM", inputs)
