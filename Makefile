@@ -31,6 +31,7 @@ dev: .venv/dev ## The same, with the development tools
 
 demo: build ## Run the built-in demo, then rank sentences with MiniLM
 	@$(BIN)/ortcore demo
+	@echo
 	@$(BIN)/python examples/rank_sentences.py
 
 test: dev test-native ## Run the tests

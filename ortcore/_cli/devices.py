@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import sys
 from typing import Any
 
 from ortcore._cli.options import JsonOption, default_manager
-from ortcore._cli.terminal import print_json, print_table, styled
+from ortcore._cli.terminal import plugins_to_stderr, print_json, print_table, styled
 from ortcore._discovery.options import options_as_text
 from ortcore._discovery.registry import Registration
 from ortcore._memory.device import DeviceState
@@ -20,7 +18,7 @@ def devices(as_json: JsonOption = False) -> None:
     """List providers, devices and allocators, and why any plugin is unusable."""
     manager = default_manager()
     entries = manager._registry.registrations
-    with contextlib.redirect_stdout(sys.stderr):
+    with plugins_to_stderr():
         best_first = dict.fromkeys([*manager.get_available_providers(), *entries])
         providers = [_provider(entries[name]) for name in best_first]
     set_aside = [dataclasses.asdict(aside) for aside in manager.set_aside]

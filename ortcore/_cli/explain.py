@@ -16,7 +16,7 @@ from ortcore._cli.options import (
     open_session,
 )
 from ortcore._cli.shapes import DimOption, ShapeOption, Sizes
-from ortcore._cli.terminal import print_json, print_table, say
+from ortcore._cli.terminal import plugins_to_stderr, print_json, print_table, say
 
 if TYPE_CHECKING:
     from ortcore._explain.records import Explanation
@@ -41,7 +41,7 @@ def explain(
     from ortcore._explain.page import as_html
     from ortcore._explain.tables import summary
 
-    with open_session(model, providers, no_reference=no_reference) as session:
+    with plugins_to_stderr(), open_session(model, providers, no_reference=no_reference) as session:
         sizes = Sizes(session._signature, shapes, dims)
         known = {each.name: sizes.of(each.name) for each in session.get_inputs()} | sizes.shapes
         explanation = session.explain(

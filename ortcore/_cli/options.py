@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, TypeAlias
@@ -12,6 +10,7 @@ import typer
 
 from ortcore import InferenceSession, SessionManager, SessionOptions
 from ortcore._api.building import NO_REFERENCE
+from ortcore._cli.terminal import plugins_to_stderr
 from ortcore._reports.text import short_name
 from ortcore.errors import InvalidArgument
 
@@ -40,8 +39,7 @@ NoReferenceOption = Annotated[
 
 
 def default_manager() -> SessionManager:
-    """Discover plugins. What they print goes to stderr, where it cannot spoil JSON."""
-    with contextlib.redirect_stdout(sys.stderr):
+    with plugins_to_stderr():
         return SessionManager.default()
 
 
@@ -72,11 +70,12 @@ def open_session(
     providers: Sequence[str] | None,
     threads: int = 0,
     no_reference: bool = False,
+    manager: SessionManager | None = None,
 ) -> InferenceSession:
     options = SessionOptions(intra_op_num_threads=threads)
     options.add_session_config_entry(NO_REFERENCE, str(int(no_reference)))
     choices = [parse_provider(text) for text in providers or ()]
-    return InferenceSession(model, options, choices, manager=default_manager())
+    return InferenceSession(model, options, choices, manager=manager or default_manager())
 
 
 def _full_name(name: str) -> str:
@@ -87,5 +86,5 @@ def _full_name(name: str) -> str:
             each for each in known if name.lower() in (each.lower(), short_name(each).lower())
         ]
         name = matches[0] if matches else name
-    with contextlib.redirect_stdout(sys.stderr):
+    with plugins_to_stderr():
         return registry.usable(name).provider.name

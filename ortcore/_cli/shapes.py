@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ortcore._api.signature import Signature
-from ortcore._execution.results import describe_type, fits
+from ortcore._execution.results import describe_shape, describe_type, fits
 from ortcore.errors import InvalidArgument
 from ortcore_providers import TensorType
 
@@ -48,6 +48,20 @@ class Sizes:
             for dimension, size in zip(declared or (), shape, strict=False):
                 if isinstance(dimension, str):
                     self.dimensions.setdefault(dimension, size)
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse inputs whose real shapes contradict what was asked for."""
+        for name, shape in shapes.items():
+            declared = self._tensors[name].shape if name in self._tensors else None
+            asked = self.shapes.get(name) or [
+                self.dimensions.get(each) if isinstance(each, str) else each
+                for each in (shape if declared is None else declared)
+            ]
+            if not fits(shape, asked):
+                raise InvalidArgument(
+                    f"The file gives {name!r} the shape {list(shape)}, but --shape and --dim ask "
+                    f"for {describe_shape(asked)}."
+                )
 
     def of(self, name: str, default: int | None = None) -> tuple[int, ...] | None:
         """Return an input's shape with `default` for open sizes, or None if it is not known."""

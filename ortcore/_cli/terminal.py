@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -17,6 +18,13 @@ from ortcore._reports.text import printable, printable_lines
 JSON_VERSION = 1
 
 _UNLIMITED_WIDTH = 10_000
+
+
+@contextlib.contextmanager
+def plugins_to_stderr() -> Iterator[None]:
+    """Surround calls into plugins, so that what they print cannot spoil JSON."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
 
 
 def console(*, stderr: bool = False) -> Console:
