@@ -1,0 +1,109 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import ortcore_process
+from tests.support.models import save, unary
+
+ROOT = Path(__file__).parent.parent
+
+PYPROJECT = """
+[build-system]
+requires = ["setuptools>=70"]
+build-backend = "setuptools.build_meta"
+
+[project]
+name = "ortcore-tiny"
+version = "1.0"
+entry-points.ortcore.tiny = "ortcore_tiny"
+"""
+PROVIDER = """
+from ortcore_providers import Backend, Device, Program, Provider, hookimpl
+
+class Negate(Program):
+    def run(self, inputs, context):
+        y = context.output(0, inputs[0].element_type, inputs[0].shape)
+        y.numpy()[...] = -inputs[0].numpy()
+        return [y]
+
+class Tiny(Provider, Device, Backend):
+    name = "TinyExecutionProvider"
+    contract_version = 1
+
+    def devices(self):
+        return [self]
+
+    def open(self, options):
+        return self
+
+    def decline(self, node):
+        return None if node.op_type == "Neg" else "it only negates"
+
+    def compile(self, partition, context):
+        return Negate()
+
+@hookimpl
+def ortcore_providers():
+    return [Tiny()]
+"""
+
+
+def call(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_provider_installed_by_pip_is_used_with_no_other_step(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "pyproject.toml").write_text(PYPROJECT)
+    (project / "ortcore_tiny.py").write_text(PROVIDER)
+    offline = ["--no-index", "--no-build-isolation", "--no-deps", "--target", "site"]
+    call(sys.executable, "-m", "pip", "install", *offline, project, cwd=tmp_path)
+    save(unary("Neg"), tmp_path / "neg.onnx")
+    (tmp_path / "x.json").write_text("[1, -2]")
+
+    def report(*arguments):
+        options = ["neg.onnx", "--provider", "tiny", "--json"]
+        done = ortcore_process(*arguments, *options, cwd=tmp_path, PYTHONPATH=tmp_path / "site")
+        assert (done.returncode, done.stderr) == (0, "")
+        return json.loads(done.stdout)
+
+    assert [node["provider"] for node in report("explain")["nodes"]] == ["TinyExecutionProvider"]
+    assert report("run", "-i", "x.json")["outputs"][0]["value"] == [-1, 2]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """What pip is given for each way of installing. The wheel is built from the sdist."""
+    dist = tmp_path_factory.mktemp("dist")
+    call(sys.executable, "-m", "build", "--outdir", dist, ROOT, cwd=dist)
+    (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.mark.packaging
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_ortcore_installs_whole_and_runs_outside_the_checkout(sources, kind, tmp_path):
+    venv = tmp_path / "venv"
+    call(sys.executable, "-m", "venv", venv, cwd=tmp_path)
+    call(venv / "bin/pip", "install", "--no-compile", sources[kind], cwd=tmp_path)
+
+    printed = call(venv / "bin/ortcore", "demo", cwd=tmp_path)
+    assert "CPUExecutionProvider" in printed
+    assert "matches float64 NumPy" in printed
+    report = json.loads(call(venv / "bin/ortcore", "devices", "--json", cwd=tmp_path))
+    assert report["set_aside"] == []
+
+    (site,) = venv.glob("lib/python*/site-packages")
+    for package in ("ortcore", "ortcore_providers", "ortcore_cpu"):
+        assert (site / package / "py.typed").exists()
+    for package in ("ortcore_providers", "ortcore_cpu"):
+        assert (site / package / "_native.pyi").exists()
+    headers = {path.name for path in (ROOT / "providers/csrc/include/ortcore").iterdir()}
+    assert {path.name for path in (site / "ortcore_providers/include/ortcore").iterdir()} == headers
+    shutil.rmtree(venv)
