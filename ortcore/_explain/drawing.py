@@ -11,7 +11,7 @@ from ortcore._reports.text import counted, format_bytes, printable
 
 STYLE = """
 .drawing { max-height: 46rem; overflow: auto }
-.drawing svg { display: block; margin: auto; font-size: 12px }
+.drawing svg { display: block; margin: auto; max-width: 100%; min-width: 36rem; font-size: 12px }
 .drawing text { fill: var(--ink) } .drawing .note { fill: var(--dim) }
 .drawing .name { font-size: 13px; font-weight: 600 }
 .lane { fill: var(--hue); opacity: .06 }
@@ -59,6 +59,7 @@ def draw(explanation: Explanation) -> Html:
     arriving: dict[int, list[ExplainedCopy]] = {}
     for (_, target), copies in edges.items():
         arriving.setdefault(target, []).extend(copies)
+    from_right = {end for start, end in edges if boxes[start].lane > boxes[end].lane}
     width, height = len(lanes) * _LANE_WIDTH, boxes[-1].top + _BOX_HEIGHT + 20
     svg = tag(
         "svg",
@@ -68,9 +69,9 @@ def draw(explanation: Explanation) -> Html:
             _arrow(boxes[source], boxes[target], copies)
             for (source, target), copies in edges.items()
         ],
-        [_shape(box, arriving.get(box.row, [])) for box in boxes],
+        [_shape(box, arriving.get(box.row, []), box.row in from_right) for box in boxes],
         width=width,
-        height=height,
+        viewBox=f"0 0 {width} {height}",
         role="img",
         aria_label="The partitions in the order of a run, with the data that passes between them",
     )
@@ -126,6 +127,10 @@ def _arrow(source: _Box, target: _Box, copies: list[ExplainedCopy]) -> Html:
     x1, y1, x2, y2 = source.centre, source.top + _BOX_HEIGHT, target.centre, target.top
     if target.row == source.row + 1 or (source.lane != target.lane and target.row > source.row):
         path = f"M{x1} {y1}C{x1} {y1 + 30} {x2} {y2 - 34} {x2} {y2}"
+    elif source.lane > target.lane:  # From a body, back up to its loop.
+        y1, x2, y2 = source.top, x2 + _BOX_WIDTH // 2, y2 + _BOX_HEIGHT // 2
+        x1 -= _BOX_WIDTH // 4
+        path = f"M{x1} {y1}Q{x1} {y2} {x2} {y2}"
     else:  # Round the side, to stay clear of the boxes between.
         x1, x2 = x1 - _BOX_WIDTH // 2, x2 - _BOX_WIDTH // 2
         y1, y2 = y1 - 12, y2 + 12
@@ -134,18 +139,19 @@ def _arrow(source: _Box, target: _Box, copies: list[ExplainedCopy]) -> Html:
     return tag("path", tag("title", hint), d=path, class_="copy" if copies else "flow")
 
 
-def _shape(box: _Box, copies: list[ExplainedCopy]) -> Html:
+def _shape(box: _Box, copies: list[ExplainedCopy], cost_on_left: bool) -> Html:
     left, top = box.centre - _BOX_WIDTH // 2, box.top
     cost = counted(len(copies), "copy", "copies")
     if all(copy.nbytes is not None for copy in copies):
         cost += f", {format_bytes(sum(copy.nbytes or 0 for copy in copies))}"
+    x, anchor = (box.centre - 14, "end") if cost_on_left else (box.centre + 14, "start")
     return tag(
         "g",
         tag("title", box.note),
         tag("rect", x=left, y=top, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=7, class_="box"),
         tag("text", _clipped(box.name), x=left + 12, y=top + 20, class_="name"),
         tag("text", _clipped(box.note), x=left + 12, y=top + 37, class_="note"),
-        tag("text", cost, x=box.centre + 14, y=top - 6, class_="cost") if copies else None,
+        tag("text", cost, x=x, y=top - 6, text_anchor=anchor, class_="cost") if copies else None,
         style=_hue(box.lane),
     )
 
