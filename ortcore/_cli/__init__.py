@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ortcore import OrtError, __version__
-from ortcore._cli import bench, check, demo, devices, exec, explain, run
+from ortcore._cli import bench, check, demo, devices, diff, exec, explain, new, run
 from ortcore._cli.terminal import complain
 
 app = typer.Typer(
@@ -74,4 +74,6 @@ _add(run.run, "model.onnx -i pixels=cat.npy -o results", "model.onnx --dim batch
 _add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")
 _add(bench.bench, "model.onnx --dim batch=8 --threads 2", "model.onnx -p cpu -p simulated")
 _add(exec.exec, "embed.py --batch 32", "--no-reference -m pytest tests", **exec.PARSING)
+_add(new.new, "acme", "acme --style native --dir my-provider")
+_add(diff.diff, "model.onnx -p acme", "model.onnx -p acme -i inputs.npz --against reference")
 _add(check.check, "simulated", "acme -k generated/Add", "acme -o device_id=1 --html report.html")

@@ -31,6 +31,7 @@ from ortcore_providers._errors import (
 from ortcore_providers._export import to_onnx
 from ortcore_providers._external_allocator import ExternalAllocator
 from ortcore_providers._graph import OPSET, Graph, Node, Value
+from ortcore_providers._headers import get_include
 from ortcore_providers._kernels.backend import KernelBackend
 from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.rules import shape_rule
@@ -102,6 +103,7 @@ __all__ = [
     "ValueType",
     "Window",
     "apply_rewrites",
+    "get_include",
     "hookimpl",
     "rewrite",
     "shape_rule",

@@ -1,0 +1,151 @@
+import json
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+from ortcore import SessionManager
+from ortcore_providers import (
+    Device,
+    KernelBackend,
+    KernelTable,
+    Node,
+    Provider,
+    rewrite,
+)
+from tests.support.cli import ortcore, ortcore_json, refusal
+from tests.support.models import minilm_path, model, node, ramp, save, tensor
+from tests.support.providers import manager_with
+
+FUNCTIONS = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "MatMul": np.matmul,
+    "Tanh": np.tanh,
+    "Neg": np.negative,
+}
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Offer a NumPy provider, `bent`, whose results pass through `bend(node, inputs, result)`."""
+    monkeypatch.chdir(tmp_path)
+
+    def install(bend=lambda node, inputs, result: result, rules=()):
+        table = KernelTable()
+
+        @table.kernel(*FUNCTIONS)
+        def kernel(call, *tensors):
+            inputs = [each.numpy() for each in tensors]
+            result = FUNCTIONS[call.node.op_type](*inputs)
+            call.output.numpy()[...] = bend(call.node, inputs, result)
+
+        class Bent(Provider, Device):
+            name, contract_version = "BentExecutionProvider", 1
+
+            def devices(self):
+                return [self]
+
+            def open(self, options):
+                backend = KernelBackend(table)
+                backend.rewrites = rules
+                return backend
+
+        monkeypatch.setattr(SessionManager, "_default", manager_with(Bent()))
+
+    return install
+
+
+def layers(tmp_path):
+    nodes = [
+        node("MatMul", ["x", "w"], ["a"], "first"),
+        node("Tanh", ["a"], ["b"], "squash"),
+        node("Softmax", ["b"], ["c"], "declined"),
+        node("Neg", ["c"], ["d"], "negate"),
+        node("Add", ["b", "d"], ["e"], "join"),
+        node("MatMul", ["e", "w"], ["y"], "last"),
+    ]
+    proto = model(nodes, [tensor("x", [3, 8])], [tensor("y")], w=np.sin(ramp(8, 8)))
+    return save(proto, tmp_path / "m.onnx")
+
+
+def failing_report(*arguments):
+    result = ortcore("diff", *arguments, "--json")
+    assert result.exit_code == 1, result.stdout
+    return json.loads(result.stdout)
+
+
+def test_a_right_provider_agrees_and_nothing_is_written(install, tmp_path):
+    install()
+    assert ortcore_json("diff", layers(tmp_path), "-p", "bent")["verdict"] == "same"
+    assert not (tmp_path / "m-diff").exists()
+
+
+def last_element_off(name):
+    def bend(node, inputs, result):
+        result.flat[-1] += 0.01 * (node.name == name)
+        return result
+
+    return bend
+
+
+@pytest.mark.parametrize("name", ["first", "join", "last"])
+def test_a_wrong_kernel_is_named_and_the_printed_command_repeats_it(install, tmp_path, name):
+    install(last_element_off(name))
+
+    result = ortcore("diff", layers(tmp_path), "-p", "bent")
+
+    assert result.exit_code == 1
+    assert "Wrong kernel" in result.stdout
+    assert "1 of 24 elements are off; the worst, at [2, 7]" in result.stdout
+    assert [each.name for each in onnx.load("m-diff/model.onnx").graph.node] == [name]
+    _, _, *again = shlex.split(result.stdout.splitlines()[-1])
+    assert failing_report(*again)["node"]["name"] == name
+
+
+def test_a_kernel_that_raises_is_a_fault_of_its_node(install, tmp_path):
+    install(lambda node, inputs, result: result if node.name != "squash" else 1 / 0)
+    report = failing_report(layers(tmp_path), "-p", "bent")
+    assert report["node"] == {"name": "squash", "operator": "Tanh"}
+    assert "division by zero" in report["detail"]
+
+
+@rewrite("Add")
+def subtract_the_wrong_way_round(add, context):
+    negation = context.producer(add.inputs[1], "Neg")
+    return negation and Node("Sub", (negation.inputs[0], add.inputs[0]), add.outputs)
+
+
+def test_a_wrong_fusion_is_found_before_a_later_wrong_kernel(install, tmp_path):
+    install(last_element_off("last"), [subtract_the_wrong_way_round])
+
+    report = failing_report(layers(tmp_path), "-p", "bent", "-o", "out")
+
+    assert report["verdict"] == "wrong group"
+    assert [each["name"] for each in report["nodes"]] == ["negate", "join"]
+    assert [each.name for each in onnx.load("out/model.onnx").graph.node] == ["negate", "join"]
+
+
+def test_rounding_that_a_model_amplifies_is_no_fault(install, tmp_path):
+    install(lambda node, inputs, result: np.nextafter(result, np.inf, dtype=np.float32))
+    nodes = [node("Add", ["x", "big"], ["a"], "up"), node("Sub", ["a", "big"], ["y"], "down")]
+    proto = model(nodes, [tensor("x", [50])], [tensor("y")], big=np.float32(10_000.5))
+
+    report = ortcore_json("diff", save(proto, tmp_path / "m.onnx"), "-p", "bent")
+
+    assert (report["verdict"], report["node"]["name"]) == ("rounding", "down")
+
+
+def test_a_provider_that_takes_nothing_does_not_agree(install, tmp_path):
+    install()
+    proto = model([node("Exp", ["x"], ["y"])], [tensor("x", [2])], [tensor("y")])
+    assert "takes no node" in refusal("diff", save(proto, tmp_path / "m.onnx"), "-p", "bent")
+
+
+def test_the_planted_node_of_minilm_is_named(install):
+    planted = "/encoder/layer.1/intermediate/dense/MatMul"
+    install(last_element_off(planted))
+    report = failing_report(minilm_path(), "-p", "bent", "--dim", "sequence_length=7")
+    assert (report["verdict"], report["node"]["name"]) == ("wrong kernel", planted)
