@@ -19,7 +19,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients
-.PHONY: test-providers test-mutants
+.PHONY: docs test-kit test-providers test-mutants
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -67,11 +67,18 @@ test-providers: build ## Run the whole conformance suite on the built-in provide
 	$(BIN)/ortcore check reference
 	$(BIN)/ortcore check simulated
 
+test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
+	$(BIN)/python -m pytest -m kit tests/test_kit.py
+
 test-mutants: dev ## Run the whole conformance suite on each provider with a planted bug (slow)
 	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
 
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
+
+docs: dev ## Regenerate docs/operators.md and the snapshot of public names
+	$(BIN)/python -m tests.generated.operators_page
+	$(BIN)/python -m tests.generated.public_api
 
 lint: dev ## Check formatting, types and the layers
 	$(BIN)/ruff check .
