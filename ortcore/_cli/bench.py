@@ -151,7 +151,7 @@ def _print_results(results: Sequence[Result]) -> None:
         found = result["relative_error"]
         return f"{found:.1e}" if isinstance(found, float) else found or "-"
 
-    rows: list[list[object]] = [
+    rows: list[Sequence[object]] = [
         row("Nodes", lambda r: ", ".join(f"{n} {short_name(p)}" for p, n in r["nodes"].items())),
         row("Load", lambda r: format_seconds(r["load_seconds"])),
         row("First run", lambda r: format_seconds(r["first_run_seconds"])),

@@ -65,7 +65,11 @@ def _read(name: str | None, path: Path, signature: Signature) -> Iterator[tuple[
                 f"NAME is one of {', '.join(map(repr, signature.inputs)) or 'the inputs'}."
             )
         declared = signature.input_type(chosen)
-        yield chosen, _from_json(value, declared) if suffix == ".json" else value
+        try:
+            value = _from_json(value, declared) if suffix == ".json" else value
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Input {chosen!r} of {str(path)!r}: {error}") from None
+        yield chosen, value
 
 
 def _guess_name(path: Path, signature: Signature) -> str | None:
@@ -120,7 +124,16 @@ def _protobuf(path: Path, declared: ValueType | None) -> Entries:
 
 def _json(path: Path, declared: ValueType | None) -> Entries:
     # Given bytes, json tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark.
-    document = json.loads(path.read_bytes(), object_pairs_hook=_unique, parse_float=_finite)
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=_unique, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ValueError("it is empty.") from None
+        found = error.doc[error.pos : error.pos + 20]
+        raise ValueError(
+            f"{error.msg} at line {error.lineno}, column {error.colno}, where it "
+            f"{f'has {found!r}' if found else 'ends'}. JSON has no comments or trailing commas."
+        ) from None
     if not isinstance(document, dict):
         return [(None, document)]
     is_map = isinstance(declared, MapType)
@@ -160,10 +173,16 @@ def _from_json(value: Any, declared: ValueType) -> Any:
     if declared.element_type is ElementType.STRING:
         return value
     cells = np.array(value, object)
-    restored = [
-        _NON_FINITE.get(cell, cell) if type(cell) is str else cell for cell in cells.ravel()
-    ]
-    cells.ravel()[:] = np.fromiter(restored, object, len(restored))
+    flat = cells.reshape(-1)
+    for index, cell in enumerate(flat):
+        if isinstance(cell, str) and cell in _NON_FINITE:
+            flat[index] = _NON_FINITE[cell]
+        elif isinstance(cell, str | dict) or (cell is None and cells.ndim):
+            position = [int(each) for each in np.unravel_index(index, cells.shape)]
+            raise InvalidArgument(
+                f"it has {json.dumps(cell):.40} at {position}, but the model declares "
+                f"{declared.element_type}. Write a number, without quotes."
+            )
     return cells.tolist()
 
 

@@ -144,11 +144,12 @@ def test_nothing_is_unpickled_and_no_other_file_is_followed(folder):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", "", "Cannot read 'a.json'"),
+        ("a.json", "", "it is empty"),
+        ("a.json", "// Note\n[]", "line 1, column 1, where it has '// Note"),
         ("a.json", "[[1, 2, 3],\n]", "line"),
         ("a.json", "[[1, 2, 3], [4]]", "differ in length"),
-        ("a.json", '[[1, 2, "3"]]', "declares float32"),
-        ("a.json", "[[1, 2, null]]", "declares float32"),
+        ("a.json", '[[1, 2, "3"]]', '"3" at [0, 2], but the model declares float32'),
+        ("a.json", "[[1, 2, null]]", "null at [0, 2]"),
         ("a.json", "[[1, 2, 1e999]]", "too large"),
         ("a.json", '{"a": [], "a": []}', "'a' comes twice"),
         ("a.json", '{"aa": []}', "Did you mean 'a'"),
