@@ -8,6 +8,8 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/dev \
 	-Ccmake.define.ORTCORE_WERROR=$(WERROR) --editable
+BESIDE := $(CURDIR)/.venv-examples/bin/python
+EXAMPLE_PROVIDERS := ./examples/ortcore-openvino ./examples/ortcore-webgpu
 PACKAGES := ortcore providers pytest_ortcore $(wildcard plugins_*)
 CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
@@ -20,10 +22,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients
 .PHONY: docs test-kit test-providers test-mutants
+.PHONY: test-examples test-examples-models bench-openvino example-providers
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-20s %s\n", $$1, $$2 }' Makefile
 
 build: .venv/built ## Build ortcore and install it in .venv, editable
 
@@ -73,6 +76,29 @@ test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 test-mutants: dev ## Run the whole conformance suite on each provider with a planted bug (slow)
 	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
 
+test-examples: example-providers ## Test and check the WebGPU and OpenVINO providers
+	for name in $(EXAMPLE_PROVIDERS); do \
+		(cd $$name && $(BESIDE) -m mypy && $(BESIDE) -m pytest) || exit; \
+	done
+	$(BESIDE) -m pytest examples/tests/test_split.py
+	$(BESIDE) -m ortcore check OpenVINOExecutionProvider
+	$(BESIDE) -m ortcore check WebGpuExecutionProvider
+
+test-examples-models: example-providers ## Run MiniLM and ResNet-50 on both (downloads models)
+	$(BESIDE) -m pip --quiet install safetensors torch
+	$(BESIDE) -m pytest -rP examples/tests
+
+bench-openvino: example-providers ## Time OpenVINO alone and through ortcore
+	$(BESIDE) -m benchmarks.openvino_overhead $(ARGS)
+
+# Their environment sees all of .venv, while `make test` still finds only the built-in providers.
+example-providers: dev
+	$(BIN)/python -m venv --without-pip .venv-examples
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		> "$$($(BESIDE) -c 'import site; print(site.getsitepackages()[0])')/ortcore.pth"
+	$(BESIDE) -m pip --quiet --disable-pip-version-check install --no-build-isolation $(EXAMPLE_PROVIDERS)
+	rm -rf $(EXAMPLE_PROVIDERS:%=%/build) $(EXAMPLE_PROVIDERS:%=%/*.egg-info)
+
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
 
@@ -93,7 +119,7 @@ format: dev ## Format Python and C++
 	@$(BIN)/clang-format -i $(FORMATTED)
 
 clean: ## Remove .venv and all that was built
-	rm -rf .venv build dist
+	rm -rf .venv .venv-examples build dist
 
 .venv/tools:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,0 +1,120 @@
+"""Asks OpenVINO which nodes it supports, and has it compile them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ortcore_openvino import OpenVINOOptions
+from ortcore_openvino._faithful import bounds, only_cast, refusals, untied, within
+from ortcore_openvino._program import OpenVINOProgram
+from ortcore_openvino._runtime import gist
+from ortcore_providers import (
+    Backend,
+    Claims,
+    CompileContext,
+    Declined,
+    ElementType,
+    Graph,
+    InvalidArgument,
+    Node,
+    Program,
+    Value,
+    to_onnx,
+)
+
+# OpenVINO's name for each, and the relative error that it may add.
+_PRECISIONS = {"float32": ("f32", 0.0), "float16": ("f16", 1e-2), "bfloat16": ("bf16", 5e-2)}
+_PRECISIONS |= {"FP32": _PRECISIONS["float32"], "FP16": _PRECISIONS["float16"]}
+
+
+class OpenVINOBackend(Backend):
+    def __init__(self, core: Any, options: OpenVINOOptions) -> None:
+        self._core, self._options = core, options
+        precision, self.tolerance = _PRECISIONS[options.precision]
+        # Left to itself, OpenVINO computes in 16 bits wherever the hardware can.
+        self._config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": precision}
+        known = [*core.available_devices, "AUTO", "HETERO", "MULTI"]
+        if options.device_type.partition(":")[0].removesuffix(".0") not in known:
+            raise InvalidArgument(
+                f"OpenVINO has no device_type {options.device_type!r}. It has: {', '.join(known)}."
+            )
+
+    def claim(self, graph: Graph, nodes: Sequence[Node]) -> Claims:
+        reasons = refusals(graph, nodes)
+        alike: dict[Hashable, list[Node]] = {}
+        for node in nodes:
+            if node not in reasons:
+                types = tuple(value and value.type for value in node.inputs)
+                alike.setdefault((node.operator, repr(node.attributes), types), []).append(node)
+        self._ask(list(alike.values()), reasons)
+        return Claims([[node] for node in nodes if node not in reasons], reasons)
+
+    def _ask(self, kinds: list[list[Node]], reasons: dict[Node, str]) -> None:
+        """Ask about one node of each kind, in halves: OpenVINO fails a whole model for one node."""
+        if not kinds:
+            return
+        try:
+            model = self._read(_side_by_side([nodes[0] for nodes in kinds]))
+            supported = self._core.query_model(model, self._options.device_type, self._config)
+            if all(op.get_friendly_name() in supported for op in model.get_ops()):
+                return
+            reason = f"OpenVINO does not support it on {self._options.device_type}"
+        except RuntimeError as error:
+            reason = f"OpenVINO cannot read it: {gist(error)}"
+        if len(kinds) == 1:
+            reasons.update(dict.fromkeys(kinds[0], reason))
+        else:
+            self._ask(kinds[: len(kinds) // 2], reasons)
+            self._ask(kinds[len(kinds) // 2 :], reasons)
+
+    def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
+        checks = []
+        for node, value, limit in bounds(partition):
+            if value.constant is None:
+                checks.append((node, value, limit))
+            elif not within(value.constant.numpy(), limit):
+                return Declined(f"{node} has {value.name!r} outside [{-limit}, {limit})")
+        # What is to be checked must come out, unless it goes in.
+        shown = [value for _, value, _ in checks if value not in partition.inputs]
+        outputs = tuple(dict.fromkeys([*partition.outputs, *shown]))
+        graph = dataclasses.replace(partition, outputs=outputs)
+        floats = only_cast(graph, graph.nodes)
+        as_floats = [index for index, value in enumerate(graph.inputs) if value in floats]
+
+        config = dict(self._config)
+        threads = self._options.num_of_threads or context.threads
+        if threads and self._options.device_type == "CPU":
+            config["INFERENCE_NUM_THREADS"] = threads
+        if self._options.cache_dir:
+            config["CACHE_DIR"] = self._options.cache_dir
+        try:
+            model = self._read(graph, as_floats)
+            compiled = self._core.compile_model(model, self._options.device_type, config)
+        except (RuntimeError, ValueError) as error:  # Protobuf refuses 2 GiB with a ValueError.
+            return Declined(f"OpenVINO failed to compile it: {gist(error)}")
+        program = OpenVINOProgram(compiled, graph, len(partition.outputs), as_floats, checks)
+        constants = [op for op in model.get_ops() if op.get_type_name() == "Constant"]
+        program.private_weight_bytes = sum(op.get_byte_size() for op in constants)
+        return program
+
+    def _read(self, graph: Graph, as_floats: Sequence[int] = ()) -> Any:
+        proto = to_onnx(untied(graph))
+        del proto.graph.value_info[:]
+        for index in as_floats:
+            proto.graph.input[index].type.tensor_type.elem_type = ElementType.FLOAT
+        return self._core.read_model(proto.SerializeToString())
+
+
+def _side_by_side(nodes: Sequence[Node]) -> Graph:
+    """Return a graph of unconnected copies of the nodes, with inputs in place of their weights."""
+
+    def stand_in(value: Value | None) -> Value | None:
+        if value is None or (value.constant is not None and value.constant.size <= 64):
+            return value
+        return Value(value.name, value.type)
+
+    copies = [dataclasses.replace(node, inputs=tuple(map(stand_in, node.inputs))) for node in nodes]
+    inputs = tuple(value for node in copies for value in node.reads if value.constant is None)
+    return Graph(tuple(copies), inputs, tuple(value for node in copies for value in node.writes))

@@ -1,0 +1,144 @@
+"""The nodes that OpenVINO computes as ONNX says. It accepts many more.
+
+It reads an operator that is newer than itself as the last version that it knows, and computes
+int64 as int32 and float64 as float32, all without a word. So data must be float32 or bool here,
+and integers are taken in three roles only: as sizes, as Gather's indices, and on their way into a
+Cast to float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ortcore_providers import Array, ElementType, Graph, Node, Value
+
+EXACT = 2**24
+"""OpenVINO divides integers as float32, which holds them up to here."""
+
+_INTEGERS = (ElementType.INT32, ElementType.INT64)
+_VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_ON_SIZES = _VIEWS | {"Add", "Cast", "Concat", "Div", "Equal", "Expand", "Gather", "Mul"}
+_ON_SIZES |= {"Range", "Shape", "Size", "Slice", "Sub", "Where"}
+_ON_DATA = """
+    Abs And AveragePool BatchNormalization Ceil Clip Conv ConvTranspose Cos DepthToSpace Elu Erf
+    Floor Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish
+    InstanceNormalization LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul
+    MaxPool Mish Neg Not Or Pow PRelu Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu
+    Round Selu Sigmoid Sign Sin Softmax Softplus Split Sqrt Swish Tanh Tile Transpose Xor
+"""
+CHECKED = _ON_SIZES.union(_ON_DATA.split())
+"""Add an operator once `ortcore check` passes with it. Exp, Max and Min do not: they lose NaNs."""
+
+
+def refusals(graph: Graph, free: Sequence[Node]) -> dict[Node, str]:
+    """Return a reason for each free node that OpenVINO is not to be trusted with."""
+    sizes: set[Value] = set()
+    for node in graph.nodes:
+        if _makes_sizes(node, sizes):
+            sizes.update(node.writes)
+    floats = only_cast(graph, free)
+    return {
+        node: reason
+        for node in free
+        if (reason := _type_fault(node, sizes, floats) or _misreading(node))
+    }
+
+
+def only_cast(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
+    """Return the integers that may as well be float32 already, since `nodes` only cast them."""
+    found: set[Value] = set()
+    casting: set[Node] = set()
+    for node in reversed(nodes):
+        result = node.writes[0]
+        view = node.operator in _VIEWS and all(value.constant for value in node.reads[1:])
+        cast = node.operator == "Cast" and result.element_type is ElementType.FLOAT
+        if cast or node.operator == "Shape" or (view and result in found):
+            casting.add(node)
+            source = node.reads[0]
+            inner = source.element_type in _INTEGERS and not graph.is_output(source)
+            if inner and not source.constant and casting.issuperset(graph.consumers(source)):
+                found.add(source)
+    return found
+
+
+def untied(graph: Graph) -> Graph:
+    """Give a weight another name where it is read transposed.
+
+    OpenVINO would otherwise pack a square one once, and use that for both ways of reading it.
+    """
+    twins: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        transposed = node.attributes.get("transB") or node.operator == "ConvTranspose"
+        if transposed and (weight := node.inputs[1]) and weight.constant:
+            twin = twins.setdefault(weight, replace(weight))
+            node = replace(node, inputs=(node.inputs[0], twin, *node.inputs[2:]))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def bounds(graph: Graph) -> Iterator[tuple[Node, Value, int]]:
+    """Yield the operands that must lie in [-limit, limit), which OpenVINO does not check."""
+    for node in graph.nodes:
+        if node.operator == "Gather":
+            yield node, node.reads[-1], _gathered_size(node) or 0
+        elif node.operator == "Div" and node.reads[0].element_type in _INTEGERS:
+            yield node, node.reads[0], EXACT
+
+
+def within(array: Array, limit: int) -> bool:
+    return not array.size or (-limit <= int(array.min()) and int(array.max()) < limit)
+
+
+def _is_size(value: Value, sizes: set[Value]) -> bool:
+    if value.constant is None or value.element_type not in _INTEGERS:
+        return value in sizes
+    return within(value.constant.numpy(), EXACT)
+
+
+def _operands(node: Node) -> tuple[Value, ...]:
+    """Leave out Slice's constant bounds: they are often 2**63 - 1, and are rightly clamped."""
+    clamped = node.inputs[1:3] if node.operator == "Slice" else ()
+    return tuple(value for value in node.reads if not (value.constant and value in clamped))
+
+
+def _makes_sizes(node: Node, sizes: set[Value]) -> bool:
+    if node.operator in ("Shape", "Size"):
+        return True
+    exact = all(value.element_type in (*_INTEGERS, ElementType.BOOL) for value in node.writes)
+    return exact and node.operator in _ON_SIZES and all(_is_size(v, sizes) for v in _operands(node))
+
+
+def _type_fault(node: Node, sizes: set[Value], floats: set[Value]) -> str | None:
+    if node.operator not in CHECKED:
+        return f"OpenVINO's {node.operator} has not been checked against ONNX's"
+    for value in (*_operands(node), *node.writes):
+        if value.shape is None:
+            return f"the rank of {value.name!r} is unknown, and OpenVINO needs it"
+        if value.constant and not value.constant.size:
+            return f"{value.name!r} is empty, and OpenVINO takes an empty constant for a scalar"
+        if value.element_type in _INTEGERS:
+            # Shape looks at no element, and `bounds` covers the indices of Gather.
+            harmless = node.operator in ("Gather", "Shape", "Size") and value is node.reads[-1]
+            harmless |= value in floats and node.reads[0] in floats
+            if not (harmless or _is_size(value, sizes)):
+                return f"{value.name!r} is integer data, which OpenVINO would narrow"
+        elif value.element_type not in (ElementType.FLOAT, ElementType.BOOL):
+            return f"{value.name!r} is a {value.type}, and OpenVINO is trusted with float32 only"
+    return None
+
+
+def _gathered_size(node: Node) -> int | None:
+    shape, axis = node.reads[0].shape or (), node.attributes["axis"]
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None
+
+
+def _misreading(node: Node) -> str | None:
+    match node.operator:
+        case "Gather" if not _gathered_size(node):
+            return "OpenVINO does not check indices, and the size of the axis is unknown"
+        case "Gemm" if len(node.reads[0].shape or ()) != 2:
+            return "OpenVINO's Gemm predates vectors and batches"
+    return None

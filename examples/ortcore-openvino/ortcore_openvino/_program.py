@@ -1,0 +1,134 @@
+"""Runs a compiled model on ortcore's own buffers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from ortcore_openvino._faithful import within
+from ortcore_openvino._runtime import gist, import_openvino
+from ortcore_providers import (
+    Buffer,
+    Fail,
+    Graph,
+    InvalidArgument,
+    Node,
+    Program,
+    RunContext,
+    Tensor,
+    Value,
+)
+
+openvino = import_openvino()
+
+_MAX_SHAPES = 1024
+
+
+class OpenVINOProgram(Program):
+    """OpenVINO writes in place when the outputs' shapes are fixed, bound or remembered.
+
+    It tells any other shape only by computing the output, which is then copied.
+    """
+
+    def __init__(
+        self,
+        compiled: Any,
+        graph: Graph,
+        output_count: int,
+        as_floats: Sequence[int],
+        checks: Sequence[tuple[Node, Value, int]],
+    ) -> None:
+        """Outputs past `output_count` exist for `checks`, which are as `bounds` yields them."""
+        self._compiled, self._output_count, self._as_floats = compiled, output_count, as_floats
+        self._types = [value.element_type for value in graph.outputs if value.element_type]
+        values = graph.inputs + graph.outputs
+        self._checks = [(str(node), values.index(value), limit) for node, value, limit in checks]
+        self._shapes: dict[Any, list[tuple[int, ...]]] = {}
+        self._idle_requests: list[Any] = []
+
+    def run(self, inputs: Sequence[Any], context: RunContext) -> Sequence[Tensor]:
+        inputs = list(inputs)
+        for index in self._as_floats:
+            inputs[index] = Tensor.from_numpy(inputs[index].numpy().astype(np.float32))
+        key = tuple([tensor.shape for tensor in inputs])
+        outputs = None
+        if shapes := self._shapes.get(key) or self._declared_shapes(context):
+            # This fails if the shapes prove to be others.
+            with contextlib.suppress(Fail):
+                outputs = self._infer(inputs, self._allocate(shapes, context), context)
+        if outputs is None:
+            outputs = self._infer(inputs, None, context)
+            if len(self._shapes) >= _MAX_SHAPES:
+                self._shapes.clear()
+            self._shapes[key] = [tensor.shape for tensor in outputs]
+        for node, index, limit in self._checks:
+            if not within(array := (inputs + outputs)[index].numpy(), limit):
+                raise InvalidArgument(
+                    f"{node} takes {-limit} to {limit - 1}, but was given values from "
+                    f"{array.min()} to {array.max()}."
+                )
+        return outputs[: self._output_count]
+
+    def close(self) -> None:
+        self._idle_requests.clear()
+        self._compiled = None
+
+    def _declared_shapes(self, context: RunContext) -> list[tuple[int, ...]] | None:
+        shapes = []
+        for port, bound in zip_longest(self._compiled.outputs, context.bound_outputs):
+            if bound is None and port.partial_shape.is_dynamic:
+                return None
+            shapes.append(tuple(port.shape) if bound is None else bound.shape)
+        return shapes
+
+    def _allocate(self, shapes: Sequence[Sequence[int]], context: RunContext) -> list[Tensor]:
+        return [
+            context.output(i, kind, shape) if i < self._output_count else context.empty(kind, shape)
+            for i, (kind, shape) in enumerate(zip(self._types, shapes, strict=True))
+        ]
+
+    def _infer(
+        self, inputs: list[Tensor], outputs: list[Tensor] | None, context: RunContext
+    ) -> list[Tensor]:
+        try:
+            request = self._idle_requests.pop()
+        except IndexError:
+            request = self._compiled.create_infer_request()
+        try:
+            for index, tensor in enumerate(inputs):
+                request.set_input_tensor(index, _lend(tensor))
+            for index, port in enumerate(self._compiled.outputs):
+                request.set_output_tensor(index, _lend(outputs[index]) if outputs else _own(port))
+            request.infer(share_outputs=True)
+        except RuntimeError as error:
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
+            raise Fail(f"OpenVINO failed on inputs of shape {shapes}: {gist(error)}") from None
+        results = request.output_tensors
+        found = [tuple(result.shape) for result in results]
+        if outputs is None:
+            outputs = self._allocate(found, context)
+            for tensor, result in zip(outputs, results, strict=True):
+                tensor.numpy()[...] = result.data
+        elif found != [tensor.shape for tensor in outputs]:
+            raise Fail("The outputs have other shapes than expected.")
+        self._idle_requests.append(request)
+        return outputs
+
+
+def _lend(tensor: Tensor) -> Any:
+    """Share memory without keeping it alive, since a request holds its tensors until the next run.
+
+    OpenVINO insists on a writable array even for an input, which it only reads.
+    """
+    alias = Buffer.borrow(tensor.nbytes, host_address=tensor.buffer.host_address)
+    array = Tensor(alias, tensor.element_type, tensor.shape).numpy()
+    return openvino.Tensor(array, shared_memory=True)
+
+
+def _own(port: Any) -> Any:
+    """Return a tensor that OpenVINO allocates, and resizes as it needs."""
+    return openvino.Tensor(port.element_type, port.partial_shape.get_min_shape())

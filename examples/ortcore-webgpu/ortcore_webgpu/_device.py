@@ -1,0 +1,93 @@
+"""One adapter as an ortcore device, and a session's use of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ortcore_providers import (
+    STANDARD_REWRITES,
+    Buffer,
+    Device,
+    DeviceIdentity,
+    DeviceType,
+    KernelBackend,
+    MemoryKind,
+    Node,
+    Stream,
+)
+from ortcore_webgpu import _elementwise, _movement, _products, _reductions  # noqa: F401
+from ortcore_webgpu._memory import BlockAllocator, Gpu
+from ortcore_webgpu._shaders import KERNELS
+from ortcore_webgpu._stream import WebGpuStream
+
+
+class WebGpuDevice(Device):
+    label = "webgpu"
+    survives_fork = False
+
+    def __init__(self, adapter: Any, device_id: int) -> None:
+        self.identity = DeviceIdentity(DeviceType.GPU, adapter.info["vendor_id"], device_id)
+        self.name = adapter.info["device"]
+        self.emulated = adapter.info["adapter_type"] == "CPU"
+        self._gpu = gpu = Gpu(adapter)
+        kinds = [k for k in MemoryKind if gpu.mappable or k is not MemoryKind.HOST_ACCESSIBLE]
+        self.allocators = {kind: BlockAllocator(gpu, kind) for kind in kinds}
+        self._streams: weakref.WeakSet[WebGpuStream] = weakref.WeakSet()
+
+    def open(self, options: object) -> KernelBackend:
+        return WebGpuBackend(self._gpu, self.allocators[MemoryKind.DEFAULT].max_nbytes or 0)
+
+    def create_stream(self) -> Stream:
+        with self._gpu.lock:
+            self._streams.add(stream := WebGpuStream(self._gpu))
+        return stream
+
+    def synchronize(self) -> None:
+        with self._gpu.lock:
+            for stream in self._streams:
+                stream.drain()
+
+    def upload(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
+        with self._on(stream) as queue:
+            queue.write(target, source.numpy())
+
+    def download(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
+        with self._on(stream) as queue:
+            queue.read(source, functools.partial(np.copyto, target.numpy()))
+
+    def copy(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
+        with self._on(stream) as queue:
+            queue.copy(source, target)
+
+    @contextlib.contextmanager
+    def _on(self, stream: Any) -> Iterator[WebGpuStream]:
+        queue = stream or WebGpuStream(self._gpu)
+        with self._gpu.lock:
+            yield queue
+        if stream is None:
+            queue.synchronize()
+
+
+class WebGpuBackend(KernelBackend):
+    rewrites = STANDARD_REWRITES
+
+    def __init__(self, gpu: Gpu, max_nbytes: int) -> None:
+        super().__init__(KERNELS)
+        self.gpu = gpu
+        self._max_nbytes = max_nbytes
+
+    def decline(self, node: Node) -> str | None:
+        for value in (*node.reads, *node.writes):
+            sizes = [size for size in value.shape or () if isinstance(size, int)]
+            if value.element_type and len(sizes) == len(value.shape or ()):
+                nbytes = math.prod(sizes) * value.element_type.bits // 8
+                if nbytes > self._max_nbytes:
+                    return f"{value.name!r} has {nbytes} bytes, and the limit is {self._max_nbytes}"
+        return super().decline(node)
