@@ -14,7 +14,7 @@ PACKAGES := ortcore providers pytest_ortcore $(wildcard plugins_*)
 CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake')
-FORMATTED = $(shell find $(PACKAGES) tests examples -name build -prune -o $(CXX_FILES) -print)
+FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prune -o $(CXX_FILES) -print)
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
@@ -63,6 +63,7 @@ test-sanitizers: .venv/tools ## Test the C++ kernels and the pool under ASan, UB
 	done
 
 bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
+	@$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-providers: build ## Run the whole conformance suite on the built-in providers

@@ -1,4 +1,4 @@
-"""Run each workload on ortcore and onnxruntime by turns, and print Markdown tables."""
+"""Run each workload on ortcore and its peers by turns, and print Markdown tables."""
 
 import argparse
 import contextlib
@@ -12,11 +12,17 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import chart
+from benchmarks.arithmetic import flops, peak_flops
 from benchmarks.contender import Turn, WarmUp, contender
+from benchmarks.footprint import print_footprint
 from benchmarks.runtimes import RUNTIMES
+from benchmarks.tables import print_header, print_row, with_spread
 from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
+ISA = "ORTCORE_CPU_ISA"
+PARTS = ("speed", "footprint", "scaling", "one-thread", "avx2")
 TURN_SECONDS = 0.2
 MAX_WAITING = 0.1  # A round in which more threads than this waited for a processor is disturbed.
 
@@ -40,13 +46,31 @@ class Result:
                 errors.append(np.linalg.norm(got - exact) / (np.linalg.norm(exact) or 1))
         return float(np.max(errors))
 
+    @property
+    def quiet(self) -> list[dict[str, Turn]]:
+        return [
+            each
+            for each in self.rounds
+            if max(each[OURS].waiting, each[PEER].waiting) <= MAX_WAITING
+        ]
 
-def measure(workload: Workload, threads: int, rounds: int) -> Result:
+    def seconds(self, runtime: str) -> list[float]:
+        return [each[runtime].seconds for each in self.quiet or self.rounds]
+
+    def speed_ups(self, runtime: str) -> list[float]:
+        return np.divide(self.seconds(PEER), self.seconds(runtime)).tolist()
+
+
+def measure(workload: Workload, runtimes: Sequence[str], threads: int, rounds: int) -> Result:
     model, feeds = workload.model(), workload.feeds()
     with contextlib.ExitStack() as stack:
-        rivals = {
-            name: stack.enter_context(contender(name, model, feeds, threads)) for name in RUNTIMES
-        }
+        rivals = {}
+        for name in runtimes:
+            try:
+                rivals[name] = stack.enter_context(contender(name, model, feeds, threads))
+            except EOFError:  # Its process has said why. Only a third runtime may sit one out.
+                if name in (OURS, PEER):
+                    raise
         turns = []
         for number in range(rounds):
             order = sorted(rivals, reverse=number % 2 == 1)
@@ -64,71 +88,93 @@ def processor() -> str:
     return ", ".join([name, *(flag for flag in ("avx2", "avx512f", "asimd") if flag in flags)])
 
 
-def with_spread(samples: Sequence[float]) -> str:
-    low, median, high = np.percentile(samples, [25, 50, 75])
-    return f"{median:.2f} ({low:.2f} to {high:.2f})"
-
-
-def print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def print_header(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
-
-
-def print_speed(result: Result) -> None:
-    quiet = [r for r in result.rounds if max(turn.waiting for turn in r.values()) <= MAX_WAITING]
-    seconds = {name: [r[name].seconds for r in quiet or result.rounds] for name in RUNTIMES}
-    ratios, target = np.divide(seconds[PEER], seconds[OURS]).tolist(), result.workload.target
-    verdict = "met" if np.median(ratios) >= target else "missed"
+def print_speed(result: Result, others: Sequence[str], peak: float) -> None:
+    workload, ratios = result.workload, result.speed_ups(OURS)
+    verdict = "met" if np.median(ratios) >= workload.target else "missed"
+    needed = flops(workload.model(), workload.feeds())
     print_row(
-        result.workload.name,
-        *(with_spread([1e3 * time for time in seconds[name]]) for name in RUNTIMES),
+        workload.name,
+        *(f"{1e3 * np.median(result.seconds(name)):.3g}" for name in (OURS, PEER)),
         with_spread(ratios),
-        f"{target}, {verdict if quiet else 'not judged'}",
-        f"{len(quiet)} of {len(result.rounds)}",
+        f"{workload.target}, {verdict if result.quiet else 'not judged'}",
+        *(with_spread(result.speed_ups(n)) if n in result.warm_ups else "fails" for n in others),
+        f"{needed / np.median(result.seconds(OURS)) / peak:.0%}" if needed else "",
+        f"{len(result.quiet)} of {len(result.rounds)}",
         f"{result.error:.0e}",
     )
 
 
-def print_footprint(result: Result) -> None:
-    warm_ups = [result.warm_ups[name] for name in RUNTIMES]
-    print_row(
-        result.workload.name,
-        *(f"{1e3 * each.load_seconds:.0f}" for each in warm_ups),
-        *(f"{each.memory_bytes / 2**20:.1f}" for each in warm_ups),
+def speed_table(
+    workloads: Sequence[Workload], others: Sequence[str], threads: int, rounds: int
+) -> list[Result]:
+    forced = os.environ.get(ISA)
+    peak = peak_flops(threads, forced)
+    held = f", with ortcore alone held to {forced}" if forced else ""
+    print(f"\nThreads: {threads}{held}. The FMA peak is {peak / 1e9:.0f} GFLOP/s.")
+    print_header(
+        "Workload",
+        *(f"{name}, ms" for name in (OURS, PEER)),
+        "Speed-up",
+        "Target",
+        *(f"{name}'s speed-up" for name in others),
+        "Share of peak",
+        "Quiet rounds",
+        "Error",
     )
+    results = []
+    for workload in workloads:
+        results.append(measure(workload, [OURS, PEER, *others], threads, rounds))
+        print_speed(results[-1], others, peak)
+    return results
+
+
+def draw_chart(results: Sequence[Result], others: Sequence[str], title: str, path: Path) -> None:
+    speed_ups = {
+        name: {r.workload.name: np.median(r.speed_ups(name)) for r in results if name in r.warm_ups}
+        for name in (OURS, *others)
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    chart.draw(speed_ups, title, path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="a part of the workloads' names")
+    parser.add_argument("only", nargs="?", help="a part of the workloads' names: times those alone")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default, all")
+    parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     arguments = parser.parse_args()
-    workloads = [workload for workload in WORKLOADS if arguments.only in workload.name]
+    workloads = [each for each in WORKLOADS if (arguments.only or "") in each.name]
     if not workloads:
         parser.error(f"no workload has {arguments.only!r} in its name")
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
+    parts = arguments.parts or (["speed"] if arguments.only else PARTS)
+    others = [] if arguments.only else [name for name in RUNTIMES if name not in (OURS, PEER)]
+    fewer_rounds = -(-arguments.rounds // 3)
 
-    print(f"{processor()}; {arguments.threads} threads;", end=" ")
-    print(", ".join(f"{name} {version(name)}" for name in RUNTIMES))
-    if forced := os.environ.get("ORTCORE_CPU_ISA"):
-        print(f"ortcore alone is held to {forced}.")
-    times = [f"{name}, ms" for name in RUNTIMES]
-    print_header("Workload", *times, "Speed-up", "Target", "Quiet rounds", "Error")
+    print(f"{processor()};", ", ".join(f"{n} {version(n)}" for n in (OURS, PEER, *others)))
     results = []
-    for workload in workloads:
-        results.append(measure(workload, arguments.threads, arguments.rounds))
-        print_speed(results[-1])
-    loads = [f"{name} load, ms" for name in RUNTIMES]
-    print_header("Workload", *loads, *(f"{name} run, MiB" for name in RUNTIMES))
-    for result in results:
-        print_footprint(result)
+    if "speed" in parts:
+        results += speed_table(workloads, others, arguments.threads, arguments.rounds)
+        if not arguments.only:
+            draw_chart(
+                results, others, f"{processor()}; {arguments.threads} threads", arguments.chart
+            )
+    if "footprint" in parts:
+        print_footprint([OURS, PEER, *others], fewer_rounds)
+    if "scaling" in parts:
+        from benchmarks.scaling import print_scaling  # Imports ortcore, which rivals must not.
+
+        print_scaling()
+    if "one-thread" in parts:
+        results += speed_table(workloads, [], 1, fewer_rounds)
+    if "avx2" in parts and "avx512f" in processor():
+        os.environ[ISA] = "avx2"
+        results += speed_table(workloads, [], arguments.threads, fewer_rounds)
+    elif "avx2" in parts:
+        print("\nThis processor has no AVX-512, so there is no table with AVX2 forced.")
     if wrong := [r.workload.name for r in results if not r.error <= r.workload.tolerance]:
         sys.exit(f"The results differ from {PEER}'s on: {', '.join(wrong)}.")
 

@@ -20,8 +20,6 @@ from benchmarks.workloads import Feed
 
 @dataclass(frozen=True)
 class WarmUp:
-    load_seconds: float
-    memory_bytes: int  # How far the resident set rose during the first two passes.
     outputs: list[Sequence[Any]]
 
 
@@ -69,17 +67,10 @@ def contender(runtime: str, model: str, feeds: list[Feed], threads: int) -> Iter
 def _serve(
     connection: Connection, runtime: str, model: str, feeds: list[Feed], threads: int
 ) -> None:
-    load = RUNTIMES[runtime]()
-    start = time.perf_counter()
-    run = load(model, threads)
-    load_seconds = time.perf_counter() - start
-
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of the resident set.
-    before = _peak_resident_bytes()
+    run = RUNTIMES[runtime]()(model, threads)
     for feed in feeds:  # A runtime may plan its memory on seeing a shape again.
         run(feed)
-    outputs = [run(feed) for feed in feeds]
-    connection.send(WarmUp(load_seconds, _peak_resident_bytes() - before, outputs))
+    connection.send(WarmUp([run(feed) for feed in feeds]))
     while True:
         connection.send(_take_turn(run, feeds, connection.recv()))
 
@@ -99,7 +90,3 @@ def _take_turn(run: Run, feeds: list[Feed], seconds: float) -> Turn:
 def _seconds_waited() -> float:
     files = Path("/proc/self/task").glob("*/schedstat")
     return sum(int(file.read_text().split()[1]) for file in files) / 1e9
-
-
-def _peak_resident_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

@@ -2,13 +2,12 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from benchmarks.workloads import Feed
-
-Run = Callable[[Feed], Sequence[Any]]
+Run = Callable[[dict[str, Any]], Sequence[Any]]
 Load = Callable[[str, int], Run]  # From a model's path and a number of threads.
 
 
@@ -28,8 +27,21 @@ def _with_session_api(module: str, config: dict[str, str]) -> Load:
     return load
 
 
+def _openvino() -> Load:
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then uses a stub, which sends nothing.
+    import openvino
+
+    def load(path: str, threads: int) -> Run:
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+        return lambda feed: request.infer(feed, share_inputs=True).to_tuple()
+
+    return load
+
+
 # Each imports its runtime, and returns the function that loads a model.
 RUNTIMES: dict[str, Callable[[], Load]] = {
     "ortcore": partial(_with_session_api, "ortcore", {"session.disable_reference_fallback": "1"}),
     "onnxruntime": partial(_with_session_api, "onnxruntime", {}),
+    "openvino": _openvino,
 }

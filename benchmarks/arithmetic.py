@@ -1,0 +1,50 @@
+"""The multiply-adds that a workload needs, and those that the machine can do."""
+
+import contextlib
+import math
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.workloads import Feed
+
+
+def peak_flops(threads: int, isa: str | None) -> float:
+    """Measure float32 operations per second, with the widest vectors or those of `isa`."""
+    target = ["-mavx2", "-mfma"] if isa == "avx2" else ["-march=native"]
+    source = Path(__file__).with_name("fma_peak.cpp")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-std=c++20", "-O3", "-ffp-contract=fast", "-pthread", *target]
+        subprocess.check_call(
+            [os.environ.get("CXX", "c++"), *flags, source, "-o", f"{folder}/peak"]
+        )
+        return 1e9 * float(subprocess.check_output([f"{folder}/peak", str(threads)]))
+
+
+def flops(path: str, feeds: list[Feed]) -> float | None:
+    """Count a call's float products and convolutions as the model writes them, on average.
+
+    Returns None if there are none, or if their sizes depend on the data.
+    """
+    from ortcore import SessionManager
+    from ortcore._loading import LoadOptions, load_model, specialise
+
+    rules = SessionManager.default()._registry.type_rules
+    total = 0
+    with contextlib.closing(load_model(path, LoadOptions(type_rules=rules))) as model:
+        if any(node.subgraphs or "Integer" in node.op_type for node in model.graph.nodes):
+            return None
+        for feed in feeds:
+            shapes = [feed[v.name].shape if v.name in feed else None for v in model.graph.inputs]
+            for node in specialise(model.graph, shapes, rules).nodes:
+                if node.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
+                    continue
+                a, b, y = (value.shape for value in (*node.inputs[:2], node.outputs[0]))
+                if None in (a, b, y) or not all(isinstance(size, int) for size in (*a, *b, *y)):
+                    return None
+                if node.operator.startswith("Conv"):
+                    total += math.prod(y if node.operator == "Conv" else a) * math.prod(b[1:])
+                else:
+                    total += math.prod(y) * a[-2 if node.attributes.get("transA") else -1]
+    return 2 * total / len(feeds) or None

@@ -1,0 +1,125 @@
+"""Memory and start-up on MiniLM. Each figure comes from a new process that has imported NumPy."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+MIB = 2**20
+WORKERS = 4
+
+
+def _kibibytes(file: str, field: str) -> int:
+    return int(Path(file).read_text().split(f"\n{field}:")[1].split()[0])
+
+
+def _resident(field: str = "VmRSS") -> int:
+    return 1024 * _kibibytes("/proc/self/status", field)
+
+
+def probe(runtime: str, model: str, task: str) -> dict[str, float]:
+    """Runs in the new process."""
+    import numpy as np
+
+    def feed(batch: int, length: int) -> dict[str, np.ndarray]:
+        ones = np.ones((batch, length), np.int64)
+        return {"input_ids": 2000 * ones, "attention_mask": ones, "token_type_ids": 0 * ones}
+
+    from benchmarks.runtimes import RUNTIMES
+
+    start = time.perf_counter()
+    load = RUNTIMES[runtime]()
+    imported, bare = time.perf_counter(), _resident()
+    unshared = 1024 * _kibibytes("/proc/self/smaps_rollup", "Pss")
+    run = load(model, 2)
+    figures = {"import": 1e3 * (imported - start), "create": 1e3 * (time.perf_counter() - imported)}
+    figures["both"] = figures["import"] + figures["create"]
+    if task == "workspace":
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of the resident set.
+        before = _resident("VmHWM")
+        for _ in range(2):  # A runtime may plan its memory on seeing a shape again.
+            run(feed(8, 256))
+        return {"workspace": (_resident("VmHWM") - before) / MIB}
+    for each in [run, *(load(model, 2) for _ in range(3 if task == "sessions" else 0))]:
+        each(feed(1, 16))
+        figures["sessions"] = (_resident() - bare) / os.path.getsize(model)
+    return {**figures, "unshared": unshared}
+
+
+def _start(runtime: str, model: str, task: str, cache: str = "") -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-m", __spec__.name, runtime, model, task],
+        env={**os.environ, "ORTCORE_CACHE_DIR": cache},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _once(runtime: str, model: str, task: str, cache: str = "") -> dict[str, float]:
+    return json.loads(_start(runtime, model, task, cache).communicate()[0])
+
+
+def _workers(runtime: str, model: str, cache: str) -> float:
+    """The growth in the summed PSS of several processes, in units of the model's file."""
+    with contextlib.ExitStack() as stack:
+        workers, total = [], 0.0
+        for _ in range(WORKERS):
+            workers.append(stack.enter_context(_start(runtime, model, "start", cache)))
+        for worker in workers:
+            total -= json.loads(worker.stdout.readline())["unshared"]
+        for worker in workers:
+            total += 1024 * _kibibytes(f"/proc/{worker.pid}/smaps_rollup", "Pss")
+    return total / os.path.getsize(model)
+
+
+def _round(runtime: str, model: str, cache: str) -> dict[str, float]:
+    figures = _once(runtime, model, "sessions") | _once(runtime, model, "workspace")
+    figures["workers"] = _workers(runtime, model, cache)
+    figures["cached"] = _once(runtime, model, "start", cache)["both"]
+    return figures
+
+
+_Verdict = Callable[[float, float], bool] | None
+_ROWS: dict[str, tuple[str, int, str, _Verdict]] = {
+    "sessions": ("RSS for four sessions, in model files", 2, "1.5", lambda ours, _: ours <= 1.5),
+    # Each process also holds its graph and workspace, but a second copy would add a whole file.
+    "workers": (
+        "PSS for four processes with a cache, in model files",
+        2,
+        "one copy",
+        lambda ours, _: ours < 2,
+    ),
+    "workspace": ("Peak workspace at 8x256, MiB", 0, "half", lambda ours, peer: ours <= peer / 2),
+    "create": ("Creating the first session, ms", 0, "no slower", lambda ours, peer: ours <= peer),
+    "import": ("Import, ms", 0, "4 times", lambda ours, peer: ours <= 4 * peer),
+    "both": ("Import and first session, ms", 0, "", None),
+    "cached": ("The same with a warm cache, ms", 0, "", None),
+}
+
+
+def print_footprint(runtimes: list[str], rounds: int) -> None:
+    """The first of `runtimes` is judged against the second."""
+    import numpy as np
+
+    from benchmarks.tables import print_header, print_row, with_spread
+    from benchmarks.workloads import minilm
+
+    with tempfile.TemporaryDirectory() as cache:
+        taken = [{name: _round(name, minilm(), cache) for name in runtimes} for _ in range(rounds)]
+    print_header("MiniLM", *runtimes, "Target")
+    for key, (label, digits, target, verdict) in _ROWS.items():
+        samples = [[each[name][key] for each in taken] for name in runtimes]
+        if verdict:
+            target += ", met" if verdict(*map(np.median, samples[:2])) else ", missed"
+        print_row(label, *(with_spread(each, digits) for each in samples), target)
+
+
+if __name__ == "__main__":
+    print(json.dumps(probe(*sys.argv[1:])), flush=True)
+    sys.stdin.read()
