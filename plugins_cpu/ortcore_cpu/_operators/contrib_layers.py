@@ -1,0 +1,235 @@
+"""The fused activations, normalisations and products that onnxruntime's optimisers write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ortcore_cpu._composites import (
+    Attributes,
+    Inputs,
+    Parts,
+    Unfit,
+    composite,
+    like_first,
+    size,
+    tensors,
+)
+from ortcore_providers import ElementType, Node, TensorType, Value
+
+_INT32, _INT64 = ElementType.INT32, ElementType.INT64
+
+
+def _plus(parts: Parts, x: Value | None, term: Value | None) -> Value | None:
+    return x if term is None else parts.add("Add", x, term)
+
+
+@composite("com.microsoft.Gelu", "com.microsoft.FastGelu", type_rule=like_first())
+@composite("com.microsoft.BiasGelu", type_rule=like_first(1))
+def gelu(node: Node, parts: Parts) -> None:
+    x = _plus(parts, node.input(0), node.input(1))
+    approximate = "tanh" if node.op_type == "FastGelu" else "none"
+    parts.add("Gelu", x, into=node.outputs, approximate=approximate)
+
+
+@composite("com.microsoft.QuickGelu", type_rule=like_first())
+def quick_gelu(node: Node, parts: Parts) -> None:
+    parts.add("Swish", node.input(0), into=node.outputs, alpha=node.attributes.get("alpha", 1.702))
+
+
+def _moment_type(x: TensorType) -> TensorType:
+    return TensorType(ElementType.FLOAT, x.shape and (None,) * len(x.shape))
+
+
+def _simplified_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    x, scale = tensors(inputs, 0, 1)
+    return [TensorType(scale.element_type, x.shape), _moment_type(x)]
+
+
+@composite("SimplifiedLayerNormalization", type_rule=_simplified_types)
+def simplified_normalization(node: Node, parts: Parts) -> None:
+    settings = {"axis": -1, "epsilon": 1e-5, **node.attributes}
+    outputs = (node.outputs[0], None, *node.outputs[1:])
+    parts.add("RMSNormalization", *node.inputs[:2], into=outputs, **settings)
+
+
+def _skip_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    x, _, _ = tensors(inputs, 0, 1, 2)
+    return [x, _moment_type(x), _moment_type(x), x]
+
+
+@composite(
+    "com.microsoft.SkipLayerNormalization",
+    "com.microsoft.SkipSimplifiedLayerNormalization",
+    type_rule=_skip_types,
+)
+def skip_normalization(node: Node, parts: Parts) -> None:
+    x, skip, scale, shift, bias = map(node.input, range(5))
+    name = "LayerNormalization"
+    if "Simplified" in node.op_type:
+        name, shift, bias = "RMSNormalization", None, shift
+    total = parts.add("Add", _plus(parts, x, bias), skip, into=node.outputs[3:])
+    epsilon = node.attributes.get("epsilon", 1e-12)
+    parts.add(name, total, scale, shift, into=node.outputs[:3], axis=-1, epsilon=epsilon)
+
+
+def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    ids, words, *_ = tensors(inputs, 0, 2, 3, 5, 6)
+    if ids.shape is not None and len(ids.shape) != 2:
+        raise ValueError(f"input_ids has {len(ids.shape)} axes where 2 were expected")
+    result = TensorType(words.element_type, (size(ids, 0), size(ids, 1), size(words, 1)))
+    return [result, TensorType(_INT32, (size(ids, 0),)), result]
+
+
+@composite("com.microsoft.EmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
+def embed(node: Node, parts: Parts) -> None:
+    ids, segment_ids, words, positions, segments, scale, shift, mask, position_ids = map(
+        node.input, range(9)
+    )
+    if (segment_ids is None) != (segments is None):
+        raise Unfit("segment_ids and segment_embedding are not given together")
+
+    def indices(name: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return parts.add(name, *inputs, into=[parts.value(_INT64)], **attributes)
+
+    if position_ids is None:
+        zero, one = parts.constant(0, _INT64), parts.constant(1, _INT64)
+        length = indices("Gather", indices("Shape", ids, start=0), one, axis=0)
+        position_ids = indices("Range", zero, length, one)
+    total = parts.add("Gather", words, ids, axis=0)
+    terms = [(positions, position_ids)] + [(segments, segment_ids)] * (segments is not None)
+    for count, (table, rows) in enumerate(terms, 1):
+        into = node.outputs[2:] if count == len(terms) else ()
+        total = parts.add("Add", total, parts.add("Gather", table, rows, axis=0), into=into)
+    settings = {"axis": -1, "epsilon": node.attributes.get("epsilon", 1e-12)}
+    parts.add("LayerNormalization", total, scale, shift, into=node.outputs[:1], **settings)
+
+    if any(lengths := node.outputs[1:2]):
+        mask = mask or parts.add("Sub", ids, ids, into=[parts.value(_INT32)])
+        axes = parts.constant([1], _INT64)
+        parts.add("ReduceSum", mask, axes, into=lengths, keepdims=0, noop_with_empty_axes=0)
+
+
+@composite("com.microsoft.BiasSoftmax", type_rule=like_first(1))
+def bias_softmax(node: Node, parts: Parts) -> None:
+    """The rows of the bias are repeated, each in turn or all together, to match those of x."""
+    x, bias = node.inputs[:2]
+    axis = node.attributes.get("axis", 1)
+
+    def sizes(name: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return parts.add(name, *inputs, into=[parts.value(_INT64)], **attributes)
+
+    def count(value: Value | None, start: int) -> Value:
+        shape = sizes("Shape", value, start=start)
+        return sizes("ReduceProd", shape, keepdims=1, noop_with_empty_axes=0)
+
+    def reshaped(value: Value | None, *shape: Value) -> Value:
+        return parts.add("Reshape", value, sizes("Concat", *shape, axis=0), allowzero=0)
+
+    columns = count(x, axis)
+    rows = sizes("Div", count(bias, 0), columns)
+    one, rest = parts.constant([1], _INT64), parts.constant([-1], _INT64)
+    if node.attributes.get("is_inner_broadcast"):
+        terms = reshaped(x, rows, rest, columns), reshaped(bias, rows, one, columns)
+    else:
+        terms = reshaped(x, rest, rows, columns), reshaped(bias, rows, columns)
+    weights = parts.add("Softmax", parts.add("Add", *terms), axis=-1)
+    parts.add("Reshape", weights, sizes("Shape", x, start=0), into=node.outputs, allowzero=1)
+
+
+def _product_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    a, b = tensors(inputs, 0, 1)
+    if a.shape is None or b.shape is None or min(len(a.shape), len(b.shape)) < 2:
+        return [TensorType(a.element_type)]
+    batch = (None,) * (max(len(a.shape), len(b.shape)) - 1)
+    columns = size(b, -1) if len(b.shape) == 2 and not attributes.get("transB") else None
+    return [TensorType(a.element_type, (*batch, columns))]
+
+
+@composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul", type_rule=_product_types)
+def fused_matmul(node: Node, parts: Parts) -> None:
+    operands = []
+    in_place: dict[str, Any] = {}
+    for name, value in zip("AB", node.inputs, strict=False):
+        assert value is not None
+        swap, batch = (node.attributes.get(key + name) for key in ("trans", "transBatch"))
+        if value.shape is None:
+            if batch:
+                raise Unfit(f"transBatch{name} is set, and the rank of {name} is not known")
+            in_place |= {f"trans{name}": 1} if swap else {}
+        elif (swap or batch) and (rank := len(value.shape)) >= 2:
+            perm = [*range(1, rank - 1), 0, rank - 1] if batch else list(range(rank))
+            perm[-2:] = perm[-2:][:: -1 if swap else 1]
+            value = _transposed(parts, value, tuple(perm))
+        operands.append(value)
+    name = "ortcore_cpu.TransposedMatMul" if in_place else "MatMul"
+    alpha = node.attributes.get("alpha", 1.0)
+    product = parts.add(name, *operands, into=node.outputs if alpha == 1 else (), **in_place)
+    if alpha != 1:
+        parts.add("Mul", product, parts.constant(alpha), into=node.outputs)
+
+
+def _transposed(parts: Parts, x: Value, perm: tuple[int, ...]) -> Value:
+    if x.constant is None:
+        return parts.add("Transpose", x, perm=perm)
+    shape = [x.constant.shape[axis] for axis in perm]
+    return parts.derived(x, shape, lambda array: array.transpose(perm))
+
+
+_ACTIVATIONS: dict[str, dict[str, float]] = {  # Their parameters in order, with ONNX's defaults.
+    **{name: {} for name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish")},
+    "Clip": {"min": -float("inf"), "max": float("inf")},
+    "Elu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "LeakyRelu": {"alpha": 0.01},
+    "Selu": {"alpha": 1.6732632, "gamma": 1.050701},
+    "ThresholdedRelu": {"alpha": 1.0},
+}
+
+
+def _activate(node: Node, parts: Parts, x: Value | None) -> None:
+    name, given = node.attributes.get("activation"), node.attributes
+    if not name:
+        parts.add("Identity", x, into=node.outputs)
+        return
+    if name not in _ACTIVATIONS:
+        raise Unfit(f"the activation is {name!r}, not one of {', '.join(sorted(_ACTIVATIONS))}")
+    settings = {k: given.get(f"activation_{k}", value) for k, value in _ACTIVATIONS[name].items()}
+    settings.update(zip(list(settings), given.get("activation_params", ()), strict=False))
+    if name == "Clip":
+        parts.add(name, x, *map(parts.constant, settings.values()), into=node.outputs)
+    else:
+        parts.add(name, x, into=node.outputs, **settings)
+
+
+def _without_activation(node: Node) -> dict[str, Any]:
+    return {key: value for key, value in node.attributes.items() if "activation" not in key}
+
+
+def _gemm_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    a, b = tensors(inputs, 0, 1)
+    rows, columns = (
+        size(a, 1 if attributes.get("transA") else 0),
+        size(b, 0 if attributes.get("transB") else 1),
+    )
+    return [TensorType(a.element_type, (rows, columns))]
+
+
+@composite("com.microsoft.FusedGemm", type_rule=_gemm_types)
+def fused_gemm(node: Node, parts: Parts) -> None:
+    settings = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, **_without_activation(node)}
+    _activate(node, parts, parts.add("Gemm", *node.inputs[:3], **settings))
+
+
+def _convolution_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    x, weights = tensors(inputs, 0, 1)
+    if weights.shape is None:
+        return [TensorType(x.element_type)]
+    spatial = (None,) * (len(weights.shape) - 2)
+    return [TensorType(x.element_type, (size(x, 0), size(weights, 0), *spatial))]
+
+
+@composite("com.microsoft.FusedConv", type_rule=_convolution_types)
+def fused_convolution(node: Node, parts: Parts) -> None:
+    settings = {"auto_pad": "NOTSET", "group": 1, **_without_activation(node)}
+    result = parts.add("Conv", *node.inputs[:3], **settings)
+    _activate(node, parts, _plus(parts, result, node.input(3)))

@@ -1,0 +1,33 @@
+"""ONNX's Attention, and the operators that go with it. The rarer ones run as their functions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import native, operator
+from ortcore_cpu._types import FLOAT32, HALVES, MOVABLE
+from ortcore_providers import ElementType, Node
+
+
+def _single_precision(node: Node) -> str | None:
+    values = node.inputs[2]
+    if values is not None and values.element_type not in FLOAT32 | HALVES:
+        return "the CPU kernel does not take V in float64"
+    return None
+
+
+@operator("Attention", types=FLOAT32, widen=True, guard=_single_precision)
+def lower_attention(node: Node, emit: Emitter) -> None:
+    inputs = list(node.inputs)
+    if (mask := node.input(3)) is not None and mask.element_type is ElementType.BOOL:
+        inputs[3] = emit.temporary(ElementType.FLOAT)
+        terms = emit.constant(np.float32(0)), emit.constant(np.float32(-np.inf))
+        emit.step("Where", [mask, *terms], [inputs[3]])
+    elif mask is not None:
+        inputs[3] = emit.cast(mask, ElementType.FLOAT)
+    emit.step("Attention", inputs, node.outputs, node.attributes)
+
+
+native("RotaryEmbedding", types=FLOAT32, widen=True)
+native("TensorScatter", types=MOVABLE)
