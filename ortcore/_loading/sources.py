@@ -84,12 +84,12 @@ class File(Source):
 
     def read(self, offset: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
-        self._fill(memoryview(data), offset)
+        self.fill(memoryview(data), offset)
         return bytes(data)
 
     def array(self, offset: int, nbytes: int, alignment: int) -> Array:
         array = _aligned_bytes(nbytes, self.label)
-        self._fill(array.data, offset)
+        self.fill(array.data, offset)
         return array
 
     def close(self) -> None:
@@ -109,7 +109,7 @@ class File(Source):
         kind = "a directory" if stat.S_ISDIR(mode) else "a pipe, socket or device"
         raise NoSuchFile(f"{self.label} is {kind}, but must be a regular file.")
 
-    def _fill(self, target: memoryview, offset: int) -> None:
+    def fill(self, target: memoryview, offset: int) -> None:
         self._check_open()
         descriptor = self._open() if self._descriptor is None else self._descriptor
         try:

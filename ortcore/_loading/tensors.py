@@ -12,7 +12,7 @@ from ortcore._loading import limits
 from ortcore._loading.external import ExternalData
 from ortcore._loading.protos import element_type_from, text
 from ortcore._loading.scan import SMALL_BYTES, Skeleton
-from ortcore._loading.sources import Memory, Source
+from ortcore._loading.sources import File, Memory, Source
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Array, Constant, ElementType, Tensor
 
@@ -55,6 +55,10 @@ class Tensors:
                 data = data != 0  # Native code may assume that a bool is 0 or 1.
             return Tensor(Tensor.from_numpy(data).buffer, element_type, shape)
 
+        if isinstance(source, File) and element_type is not ElementType.BOOL:
+            return Constant(
+                element_type, shape, read, lambda array: source.fill(array.data, offset)
+            )
         return Constant(element_type, shape, read)
 
     def sparse(self, proto: onnx.SparseTensorProto, name: str) -> Constant:

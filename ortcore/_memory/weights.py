@@ -81,7 +81,21 @@ class Slabs:
         self._new = weakref.WeakValueDictionary()
 
     def plain(self, device: DeviceState, constant: Constant) -> Weight:
-        return self._place(device, [constant], None, constant.nbytes, None)
+        digests, nbytes = self._sharing.digests, constant.nbytes
+        if (
+            constant._fill
+            and device.is_host
+            and not self._sharing.files
+            and constant not in digests
+        ):
+            # Read it to where it will stay, and hash it there. A repeat is freed again at once.
+            buffer = self._arena(device).allocate(nbytes, lasting=True)
+            constant._fill(buffer.numpy())
+            digests[constant] = digest_of(Tensor(buffer, constant.element_type, constant.shape))
+            key = (None, nbytes, digests[constant])
+            new = Weight(buffer.slice(0, nbytes, read_only=True))
+            return device.weights.get(key) or self._new.setdefault((device, key), new)
+        return self._place(device, [constant], None, nbytes, None)
 
     def packed(
         self, device: DeviceState, sources: Sequence[Constant], layout: str, nbytes: int, pack: Pack

@@ -1,5 +1,7 @@
 """All that the author of an ortcore provider imports."""
 
+import typing as _typing
+
 from ortcore_providers._allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
 from ortcore_providers._constant import Constant
 from ortcore_providers._contexts import CompileContext, Profiler, RunContext
@@ -32,12 +34,6 @@ from ortcore_providers._export import to_onnx
 from ortcore_providers._external_allocator import ExternalAllocator
 from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._headers import get_include
-from ortcore_providers._kernels.backend import KernelBackend
-from ortcore_providers._kernels.program import KernelProgram
-from ortcore_providers._kernels.rules import shape_rule
-from ortcore_providers._kernels.rules.windows import Window
-from ortcore_providers._kernels.steps import Call
-from ortcore_providers._kernels.table import KernelTable
 from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
 from ortcore_providers._rewrites import STANDARD_REWRITES, RewriteContext, apply_rewrites, rewrite
 from ortcore_providers._value_types import (
@@ -48,6 +44,24 @@ from ortcore_providers._value_types import (
     TensorType,
     ValueType,
 )
+
+if _typing.TYPE_CHECKING:
+    from ortcore_providers._kernels.backend import KernelBackend
+    from ortcore_providers._kernels.program import KernelProgram
+    from ortcore_providers._kernels.rules import shape_rule
+    from ortcore_providers._kernels.rules.windows import Window
+    from ortcore_providers._kernels.steps import Call
+    from ortcore_providers._kernels.table import KernelTable
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import kernel tables on first use, as a session on the CPU needs none."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ortcore_providers import _kernels
+
+        return getattr(_kernels, name)
+
 
 __all__ = [
     "CONTRACT_VERSION",

@@ -4,3 +4,12 @@ At load, `claims` chooses nodes, `placement` sets shape arithmetic aside for the
 `schedule` lays out the rest. At each new input shape, `plan` applies the `rules` and gives the
 `steps` that `program` then replays.
 """
+
+from ortcore_providers._kernels.backend import KernelBackend
+from ortcore_providers._kernels.program import KernelProgram
+from ortcore_providers._kernels.rules import shape_rule
+from ortcore_providers._kernels.rules.windows import Window
+from ortcore_providers._kernels.steps import Call
+from ortcore_providers._kernels.table import KernelTable
+
+__all__ = ["Call", "KernelBackend", "KernelProgram", "KernelTable", "Window", "shape_rule"]
