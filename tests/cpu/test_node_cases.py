@@ -15,6 +15,9 @@ from tests.support.cpu import cpu_session
 # Cases whose expected values cannot be met, each with the reason.
 KNOWN_MISSES = {
     "test_logsoftmax_small_log_probability_*_expanded*": "the graph rounds 1 + tiny before its Log",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it has no pads, yet counts what lies past the input; PyTorch and onnxruntime do not"
+    ),
 }
 
 

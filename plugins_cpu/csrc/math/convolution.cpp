@@ -123,6 +123,7 @@ class Schedule {
 
 void convolve(const Convolution& convolution, int threads) {
   if (convolution.filters.is_depthwise()) return convolve_depthwise(convolution, threads);
+  if (convolution.filters.winograd) return convolve_winograd(convolution, threads);
   Schedule(convolution, threads).run(threads);
 }
 

@@ -16,8 +16,13 @@ using Volume = std::array<WindowAxis, 3>;
 struct FilterShape {
   int64_t groups = 1, inputs = 0, outputs = 0, taps = 0;
   bool transposed = false;
+  // 2 or 4 for Winograd's tiles of that side, else 0. It needs one group, two spatial axes, 3 x 3
+  // taps, no stride or dilation, and 16 channels or more on both sides.
+  int64_t winograd = 0;
 
   bool is_depthwise() const { return groups > 1 && inputs == 1 && outputs == 1 && !transposed; }
+  // The other kernels compute some channels twice, where those do not fill a vector.
+  bool adds_in_place() const { return outputs % 16 == 0 || (!winograd && !is_depthwise()); }
 };
 
 // y = activation(convolve(x, weights) + bias + addend).
@@ -28,9 +33,10 @@ struct Convolution {
   const float* x = nullptr;
   const float* weights = nullptr;  // Packed.
   const float* bias = nullptr;     // May be null.
-  const float* addend = nullptr;   // May be null; or `y`, unless the filters are depthwise.
+  const float* addend = nullptr; // May be null; or `y`, if `filters.adds_in_place()`.
   float* y = nullptr;
   Unary activation = {};
+  float* scratch = nullptr;  // Of `scratch_size` floats.
 };
 
 // How many floats `pack_filters` writes. The layout depends on the instruction set.
@@ -38,8 +44,10 @@ int64_t packed_size(const FilterShape& shape);
 void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads);
 
 // Neither `x` nor `y` may be empty.
+int64_t scratch_size(const Convolution& convolution, int threads);
 void convolve(const Convolution& convolution, int threads);
-// What `convolve` does with depthwise filters.
+// What `convolve` does with such filters.
+void convolve_winograd(const Convolution& convolution, int threads);
 void convolve_depthwise(const Convolution& convolution, int threads);
 
 enum class Pooling { Maximum, Average, AverageWithPadding };

@@ -12,7 +12,7 @@
 namespace ortcore::cpu {
 namespace {
 
-FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed) {
+FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed, int64_t winograd) {
   if (shape.size() < 3) refuse("the weight has the shape ", shape, ", with fewer than three axes");
   if (groups < 1 || shape[0] % groups) refuse(shape[0], " filters cannot form ", groups, " groups");
   element_count(shape);
@@ -20,6 +20,10 @@ FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed) {
   FilterShape filters = {groups, shape[1], shape[0] / groups, product(shape.subspan(2)),
                          transposed};
   if (transposed) std::swap(filters.inputs, filters.outputs);
+  filters.winograd = winograd;
+  if (winograd && ((winograd != 2 && winograd != 4) || groups != 1 || transposed || shape.size() != 4 || shape[2] != 3 || shape[3] != 3 || std::min(shape[0], shape[1]) < 16)) {
+    refuse("filters of the shape ", shape, " do not suit Winograd's tiles of ", winograd);
+  }
   return filters;
 }
 
@@ -58,14 +62,15 @@ class Conv final : public Step {
       : settings_(attributes),
         groups_(attributes.integer("group")),
         transposed_(attributes.flag("transposed")),
-        packed_shape_(attributes.integers("packed_shape")),
+        winograd_(attributes.integer("winograd", 0)),
+packed_shape_(attributes.integers("packed_shape")),
         activation_(fused_activation(attributes)) {}
 
   void run(Call& call) const override {
     const Slot& x = call.input_in_any_layout(0);
     const Slot& weights = call.input(1);
     const Dimensions weight_shape = is_packed() ? Dimensions(packed_shape_) : weights.shape;
-    const FilterShape filters = filter_shape(weight_shape, groups_, transposed_);
+    const FilterShape filters = filter_shape(weight_shape, groups_, transposed_, winograd_);
     const Dimensions kernel = weight_shape.subspan(2);
     const Window window =
         transposed_ ? settings_.transposed(x.shape, kernel) : settings_.sliding(x.shape, kernel);
@@ -124,7 +129,7 @@ class Conv final : public Step {
     if (call.has_input(3)) {
       const Slot& addend = call.input(3, kLayout);
       convolution.addend = addend.data<float>();
-      if (&addend != &x && &addend != &call.input(1) && !convolution.filters.is_depthwise()) {
+      if (&addend != &x && &addend != &call.input(1) && convolution.filters.adds_in_place()) {
         return compute(call, convolution, x,
                        call.output_over({&addend}, 0, x.type, shape, kLayout));
       }
@@ -135,7 +140,10 @@ class Conv final : public Step {
   void compute(Call& call, Convolution& convolution, const Slot& x, Slot& y) const {
     if (y.size == 0) return;
     convolution.y = y.data<float>();
-    if (x.size) return convolve(convolution, call.threads());
+    if (x.size) {
+      if (winograd_) convolution.scratch = call.scratch<float>(scratch_size(convolution, call.threads()));
+      return convolve(convolution, call.threads());
+    }
     for (int64_t i = 0; i < y.size; ++i) {
       convolution.y[i] = convolution.bias ? convolution.bias[i % y.shape[1]] : 0;
     }
@@ -165,6 +173,7 @@ class Conv final : public Step {
   WindowSettings settings_;
   int64_t groups_;
   bool transposed_;
+  int64_t winograd_;
   std::vector<int64_t> packed_shape_;  // The weight's, if it comes packed.
   Unary activation_;
 };
@@ -173,7 +182,7 @@ class Conv final : public Step {
 int64_t pack(Helper::Arrays arrays, const Attributes& settings) {
   const Dimensions shape = settings.integers("packed_shape");
   const FilterShape filters =
-      filter_shape(shape, settings.integer("group"), settings.flag("transposed"));
+      filter_shape(shape, settings.integer("group"), settings.flag("transposed"), settings.integer("winograd"));
   checked_multiply(element_count(shape), 64 * sizeof(float));  // More than any padding adds.
   const size_t nbytes = packed_size(filters) * sizeof(float);
   if (arrays.empty()) return nbytes;

@@ -24,6 +24,10 @@ from ortcore_providers import ElementType, Node, RewriteContext, Value, rewrite
 
 CONV = "ortcore_cpu.Conv"
 _MOST_FOLDS = 8  # Keeps the rewriting of a long chain linear.
+# Tiles of 2 make the weights 1.8 times as large, and tiles of 4 make them 4 times as large. So each
+# is used only up to this many pairs of channels: 16 MiB and 9 MiB for a layer.
+_WINOGRAD_LIMITS = {2: 512 * 512, 4: 256 * 256}
+_ROWS_PER_FETCH = 20  # Fetching a weight from memory takes as long as using it this many times.
 
 
 @operator("Conv", "ConvTranspose", types=FLOATS, widen=True)
@@ -41,11 +45,33 @@ def lower_packed(node: Node, emit: Emitter) -> None:
     assert weights is not None
     attributes = dict(node.attributes)
     folds = attributes.pop("folds")
-    settings = {key: attributes[key] for key in ("packed_shape", "group", "transposed")}
+    attributes["winograd"] = _winograd_tile(node) if emit.context.optimize else 0
+    settings = {key: attributes[key] for key in ("packed_shape", "group", "transposed", "winograd")}
     if folds:
         bias = folded_bias(bias, folds, _channels(node), emit)
     inputs = [x, packed_weights(weights, folds, settings, emit), bias, residual]
     emit.step("Conv", inputs, node.outputs, attributes)
+
+
+def _winograd_tile(conv: Node) -> int:
+    """Choose the side of Winograd's output tiles, or 0 for a direct convolution."""
+    attributes = conv.attributes
+    outputs, inputs, *kernel = attributes["packed_shape"]
+    steps = {1, *attributes.get("strides", ()), *attributes.get("dilations", ())}
+    if kernel != [3, 3] or steps != {1} or attributes["group"] != 1 or attributes["transposed"]:
+        return 0
+    if min(inputs, outputs) < 16:  # The transforms would cost more than they save.
+        return 0
+    sides = [side for side, limit in _WINOGRAD_LIMITS.items() if inputs * outputs <= limit]
+    sizes = [size for size in (conv.writes[0].shape or ())[2:] if isinstance(size, int)]
+    if len(sizes) != 2:
+        return max(sides, default=0)
+
+    def cost(side: int) -> int:
+        tiles = math.prod(-(-size // max(side, 1)) for size in sizes)
+        return ((side + 2) ** 2 if side else 9) * max(tiles, _ROWS_PER_FETCH)
+
+    return min([0, *sides], key=cost)
 
 
 def _as_packed(node: Node) -> Node | None:

@@ -1,0 +1,158 @@
+// A 3 x 3 convolution as one matrix product for each position of a transformed tile.
+#include "kernels/winograd.h"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "kernels/convolution.h"
+#include "math/convolution.h"
+#include "parallel/parallel_for.h"
+
+namespace ortcore::cpu {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float), kLine = 64 / kFloat;
+constexpr int64_t kTallestBlock = 72;
+
+class Winograd {
+ public:
+  Winograd(const Convolution& convolution, int threads)
+      : convolution_(convolution),
+        kernels_(convolution_kernels()),
+        size_(convolution.filters.winograd),
+        transforms_(size_ == 2 ? winograd_kernels().two : winograd_kernels().four),
+        positions_((size_ + 2) * (size_ + 2)),
+        inputs_(convolution.filters.inputs),
+        outputs_(convolution.filters.outputs),
+        padded_outputs_(round_up(outputs_, kernels_.lanes)),
+        down_(divide_rounding_up(convolution.axes[1].output, size_)),
+        across_(divide_rounding_up(convolution.axes[2].output, size_)),
+        tiles_(convolution.batch * down_ * across_),
+        threads_(threads) {
+    // A block's transformed values should stay in the level 2 cache. Filters that do not stay there
+    // are fetched again for each block, which then has to be tall enough to pay for that.
+    const int64_t rows = kernels_.tile_rows, level2 = cache_sizes().level2 / kFloat;
+    const int64_t least = packed_size(convolution.filters) > 4 * level2 ? 9 * rows : 2 * rows;
+    const int64_t fitting = level2 * 3 / 4 / positions_ / (inputs_ + padded_outputs_) / rows * rows;
+    const int64_t blocks = divide_rounding_up(tiles_, std::clamp(fitting, least, kTallestBlock));
+    height_ = std::min(tiles_, round_up(divide_rounding_up(tiles_, blocks), rows));
+    blocks_ = divide_rounding_up(tiles_, height_);
+    shares_blocks_ = blocks_ < 2 * thread_count(threads);
+    // An odd number of cache lines apart, the positions fall in different sets of the cache.
+    input_stride_ = (divide_rounding_up(height_ * inputs_, kLine) | 1) * kLine;
+    output_stride_ = (divide_rounding_up(height_ * padded_outputs_, kLine) | 1) * kLine;
+  }
+
+  int64_t scratch_size() const {
+    return block_size() * (shares_blocks_ ? 1 : thread_count(threads_)) + inputs_;
+  }
+
+  void run() const {
+    std::fill_n(convolution_.scratch + scratch_size() - inputs_, inputs_, 0.f);
+    const int outer = shares_blocks_ ? 1 : threads_, inner = shares_blocks_ ? threads_ : 1;
+    parallel_for(outer, blocks_, 1, [&](int64_t begin, int64_t end, int slot) {
+      for (int64_t block = begin; block < end; ++block) {
+        run_block(block * height_, convolution_.scratch + slot * block_size(), inner);
+      }
+    });
+  }
+
+ private:
+  struct Place {
+    int64_t image, top, left;
+  };
+
+  int64_t block_size() const { return positions_ * (input_stride_ + output_stride_); }
+
+  Place place_of(int64_t tile) const {
+    return {tile / across_ / down_, tile / across_ % down_ * size_, tile % across_ * size_};
+  }
+
+  void run_block(int64_t first, float* inputs, int threads) const {
+    const int64_t count = std::min(height_, tiles_ - first);
+    const float* zeros = convolution_.scratch + scratch_size() - inputs_;
+    float* products = inputs + positions_ * input_stride_;
+    parallel_for(threads, count, 2, [&](int64_t begin, int64_t end) {
+      for (int64_t t = begin; t < end; ++t) read_tile(first + t, zeros, inputs + t * inputs_);
+    });
+    const float* sources[kTallestBlock];
+    int64_t targets[kTallestBlock];
+    for (int64_t t = 0; t < count; ++t) {
+      sources[t] = inputs + t * inputs_;
+      targets[t] = t * padded_outputs_;
+    }
+    const int64_t start = 0;
+    const GatheredProduct product = {.rows = count,
+                                     .runs = 1,
+                                     .run_length = inputs_,
+                                     .sources = sources,
+                                     .run_starts = &start,
+                                     .targets = targets};
+    parallel_for(threads, positions_, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t position = begin; position < end; ++position) {
+        multiply(product, position, products + position * output_stride_);
+      }
+    });
+    parallel_for(threads, count, 2, [&](int64_t begin, int64_t end) {
+      for (int64_t t = begin; t < end; ++t) write_tile(first + t, products + targets[t]);
+    });
+  }
+
+  void read_tile(int64_t tile, const float* zeros, float* transformed) const {
+    const WindowAxis &h = convolution_.axes[1], &w = convolution_.axes[2];
+    const auto [image, top, left] = place_of(tile);
+    const float* pixels[36];
+    const float** next = pixels;
+    for (int64_t y = top - h.before; y < top - h.before + size_ + 2; ++y) {
+      for (int64_t x = left - w.before; x < left - w.before + size_ + 2; ++x) {
+        const bool inside = y >= 0 && y < h.input && x >= 0 && x < w.input;
+        *next++ = inside ? convolution_.x + ((image * h.input + y) * w.input + x) * inputs_ : zeros;
+      }
+    }
+    transforms_.input(pixels, inputs_, transformed, input_stride_);
+  }
+
+  void multiply(GatheredProduct product, int64_t position, float* products) const {
+    product.source_offset = position * input_stride_;
+    for (int64_t left = 0; left < padded_outputs_; left += kernels_.panel_width) {
+      product.columns = std::min<int64_t>(kernels_.panel_width, padded_outputs_ - left);
+      product.b = convolution_.weights + (position * padded_outputs_ + left) * inputs_;
+      product.y = products + left;
+      product.upcoming = reinterpret_cast<uintptr_t>(product.b + product.columns * inputs_);
+      product.upcoming_bytes = kernels_.panel_width * inputs_ * kFloat;
+      kernels_.multiply(product);
+    }
+  }
+
+  void write_tile(int64_t tile, const float* transformed) const {
+    const int64_t height = convolution_.axes[1].output, width = convolution_.axes[2].output;
+    const auto [image, top, left] = place_of(tile);
+    const int64_t at = ((image * height + top) * width + left) * outputs_;
+    transforms_.output({transformed, output_stride_, outputs_, std::min(size_, height - top),
+                        std::min(size_, width - left), convolution_.y + at, width * outputs_,
+                        convolution_.bias, convolution_.addend ? convolution_.addend + at : nullptr,
+                        convolution_.activation});
+  }
+
+  const Convolution& convolution_;
+  const ConvolutionKernels& kernels_;
+  int64_t size_;
+  const WinogradTransforms& transforms_;
+  int64_t positions_, inputs_, outputs_, padded_outputs_, down_, across_, tiles_;
+  int threads_;
+  bool shares_blocks_;  // Whether all threads work on one block at a time, for want of blocks.
+  int64_t height_, blocks_, input_stride_, output_stride_;
+};
+
+}  // namespace
+
+int64_t scratch_size(const Convolution& convolution, int threads) {
+  return convolution.filters.winograd ? Winograd(convolution, threads).scratch_size() : 0;
+}
+
+void convolve_winograd(const Convolution& convolution, int threads) {
+  Winograd(convolution, threads).run();
+}
+
+}  // namespace ortcore::cpu
