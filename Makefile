@@ -23,6 +23,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: bench test-sanitizers test-clients
 .PHONY: docs test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
+.PHONY: test-ray soak
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -61,6 +62,13 @@ test-sanitizers: .venv/tools ## Test the C++ kernels and the pool under ASan, UB
 		cmake -S tests/native -B $$folder -G Ninja -DORTCORE_SANITIZE=$$kind && \
 		cmake --build $$folder && ctest --test-dir $$folder --output-on-failure || exit 1; \
 	done
+
+test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
+	@$(INSTALL) '.[ray]'
+	$(BIN)/python -m pytest -m ray tests/serving/test_ray.py
+
+soak: dev ## Do a million runs on 8 threads and a thousand loads, and check that memory stays flat
+	$(BIN)/python -m tests.serving.soak $(ARGS)
 
 bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
 	@$(INSTALL) '.[bench]'

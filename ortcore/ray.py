@@ -1,0 +1,111 @@
+"""Running a model over a Ray Data set. This needs the extra: `pip install 'ortcore[ray]'`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ortcore._api.building import CACHE_DIR
+from ortcore._api.devices import OrtEpDevice
+from ortcore._api.enums import OrtHardwareDeviceType
+from ortcore._api.manager import get_ep_devices
+from ortcore._api.options import SessionOptions
+from ortcore._api.session import InferenceSession, Providers
+from ortcore._api.warning import warn
+from ortcore.errors import InvalidArgument
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}. Install it with: pip install 'ortcore[ray]'") from None
+
+__all__ = ["Predictor"]
+
+
+class Predictor:
+    """For `Dataset.map_batches`, which makes one, and so one session, in each actor."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+    ) -> None:
+        """`inputs` and `outputs` map the model's names to columns. By default they are the same.
+
+        Unless they are given, the threads match the actor's CPUs, the provider is a GPU's only if
+        the actor was given one, and weights are shared through a cache in the user's cache folder.
+        """
+        resources = _assigned_resources()
+        options = SessionOptions() if sess_options is None else copy.copy(sess_options)
+        if resources is not None and not options.intra_op_num_threads:
+            options.intra_op_num_threads = max(1, int(resources.get("CPU", 1)))
+        if CACHE_DIR not in options._config and "ORTCORE_CACHE_DIR" not in os.environ:
+            caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+            options.add_session_config_entry(CACHE_DIR, os.path.join(caches, "ortcore"))
+        if resources and resources.get("GPU") and not (providers or options.has_providers()):
+            providers = _gpu_providers()
+        self.session = InferenceSession(model, options, providers)
+
+        signature = self.session._signature
+        self._inputs = {each.name: each.name for each in self.session.get_inputs()}
+        self._inputs.update(inputs or {})
+        self._outputs = dict(outputs or {name: name for name in signature.output_names})
+        for name in self._inputs:
+            signature.input_type(name)
+        signature.requested(list(self._outputs))
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the batch with a column added, or replaced, for each output."""
+        feed = {name: _column(batch, column, name) for name, column in self._inputs.items()}
+        results = self.session.run(list(self._outputs), feed)
+        rows = len(next(iter(batch.values())))
+        for name, result in zip(self._outputs, results, strict=True):
+            shape = result.shape if isinstance(result, np.ndarray) else (len(result),)
+            if shape[:1] != (rows,):
+                raise InvalidArgument(
+                    f"Output {name!r} has the shape {list(shape)}, which is not a column of {rows} "
+                    "rows. Leave it out of `outputs`."
+                )
+        return {**batch, **dict(zip(self._outputs.values(), results, strict=True))}
+
+
+def _assigned_resources() -> Mapping[str, float] | None:
+    """Return None outside a Ray worker, as when a predictor is tried by hand."""
+    if not ray.is_initialized() or ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+        return None
+    return dict(ray.get_runtime_context().get_assigned_resources())
+
+
+def _gpu_providers() -> list[str]:
+    def is_real_gpu(device: OrtEpDevice) -> bool:
+        return device.device.type is OrtHardwareDeviceType.GPU and not device._state.device.emulated
+
+    if not (gpus := list(filter(is_real_gpu, get_ep_devices()))):
+        warn("Ray gave this actor a GPU, but no provider has one. `ortcore devices` says why.")
+    return [device.ep_name for device in gpus[:1]]
+
+
+def _column(batch: Mapping[str, Any], column: str, name: str) -> Any:
+    if column not in batch:
+        raise InvalidArgument(
+            f"Input {name!r} needs the column {column!r}, but the batch has {list(batch)}. "
+            f"Name its column with inputs={{{name!r}: ...}}."
+        )
+    values = np.asarray(batch[column])
+    if values.dtype != object or not any(isinstance(row, np.ndarray) for row in values):
+        return values
+    # Ray gives a column of lists, as Parquet stores vectors, as an array of arrays.
+    if len(shapes := {np.shape(row) for row in values}) > 1:
+        raise InvalidArgument(
+            f"The rows of column {column!r} have the shapes {sorted(shapes)}. Pad them to one, "
+            "and drop those that are null."
+        )
+    return np.stack(list(values))
