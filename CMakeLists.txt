@@ -16,7 +16,7 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options(-Wall -Wextra $<$<BOOL:${ORTCORE_WERROR}>:-Werror>)
 if(ORTCORE_SANITIZE)
   add_compile_options(-fsanitize=${ORTCORE_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer -g1)
+                      -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=${ORTCORE_SANITIZE})
 endif()
 

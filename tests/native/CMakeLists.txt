@@ -1,4 +1,4 @@
-# Tests of the CPU kernels and the thread pool that need no Python, so that they can be
+# Tests of the CPU kernels, the thread pool and the arena that need no Python, so that they can be
 # cross-compiled, or built with sanitizers. `make test-native` and `make test-neon` run them.
 cmake_minimum_required(VERSION 3.22)
 project(ortcore_native_tests LANGUAGES CXX)
@@ -24,12 +24,14 @@ ortcore_add_kernels(ortcore_kernels)
 ortcore_add_instruction_set(ortcore_kernels emulated512 -O1 -Wno-psabi)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(native_tests ${sources})
+add_executable(native_tests ${sources} ${repository}/providers/csrc/arena.cpp)
+target_include_directories(native_tests PRIVATE ${repository}/providers/csrc)
 target_compile_options(native_tests PRIVATE -O1)
 target_link_libraries(native_tests PRIVATE ortcore_kernels)
 
 enable_testing()
 add_test(NAME pool COMMAND native_tests pool)
+add_test(NAME arena COMMAND native_tests arena)
 foreach(name baseline avx2 avx512 neon emulated512)
   if(TARGET kernels_${name})
     add_test(NAME kernels_${name} COMMAND native_tests kernels)

@@ -28,7 +28,7 @@ std::vector<float> random_floats(int64_t count);
 
 }  // namespace ortcore::cpu::testing
 
-// The group is `pool`, or `kernels`, which is run once for each instruction set.
+// The group is `pool`, `arena`, or `kernels`, which is run once for each instruction set.
 #define TEST(group, name)                                                   \
   void name();                                                              \
   [[maybe_unused]] const bool name##_added = add_test(#group, #name, name); \

@@ -6,6 +6,7 @@ from onnx import helper
 
 import ortcore
 from ortcore_providers import OPSET
+from tests.fuzz.corpus import CORPUS, Recording
 from tests.support.models import model, node, tensor
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -22,7 +23,8 @@ def cpu_session(proto, threads=2, optimize=True, **config):
         options.graph_optimization_level = ortcore.GraphOptimizationLevel.ORT_DISABLE_ALL
     for key, value in {"disable_reference_fallback": "1", **config}.items():
         options.add_session_config_entry(f"session.{key}", value)
-    return ortcore.InferenceSession(proto, options, providers=["CPUExecutionProvider"])
+    kind = Recording if CORPUS else ortcore.InferenceSession
+    return kind(proto, options, providers=["CPUExecutionProvider"])
 
 
 def run_nodes(nodes, feed, outputs, weights=None, domains=(), opset=OPSET, **settings):

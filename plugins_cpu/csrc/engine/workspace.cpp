@@ -7,6 +7,13 @@ namespace ortcore::cpu {
 
 using Kind = Storage::Kind;
 
+// AddressSanitizer sees the arena's bounds but not ours, so there each tensor is its own buffer.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kExact = true;
+#else
+constexpr bool kExact = false;
+#endif
+
 void Workspace::close() {
   for (Storage* storage : idle_large_) retire(storage);
   idle_large_.clear();
@@ -45,6 +52,7 @@ Storage* Workspace::adopt(Opaque object) {
 }
 
 Storage* Workspace::allocate(size_t nbytes) {
+  if (kExact) return adopt(Kind::Large, arena_->allocate(nbytes, Lifetime::Workspace, kNoStream));
   if (nbytes <= sizeof(Storage::own)) return fresh(Kind::Inline);
   return nbytes <= kLargestPiece ? allocate_small(nbytes) : allocate_large(nbytes);
 }
@@ -100,7 +108,7 @@ void Workspace::recycle(Storage* storage) {
     spare_.push_back(storage);
   } else if (storage->kind == Kind::Small) {
     idle_small_[storage->index].push_back(storage);
-  } else if (storage->kind == Kind::Large) {
+  } else if (storage->kind == Kind::Large && !kExact) {
     live_nbytes_ -= storage->buffer->nbytes;
     idle_nbytes_ += storage->buffer->nbytes;
     idle_large_.push_back(storage);
