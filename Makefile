@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 WERROR ?= OFF
+FUZZ_SECONDS ?= 1200
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -15,13 +16,18 @@ CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake')
 FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prune -o $(CXX_FILES) -print)
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+# CPython leaks at exit, so leaks are left to the allocators' own statistics.
+SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=512 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	.venv-asan/bin/python
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients
-.PHONY: docs test-kit test-providers test-mutants
+.PHONY: docs fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-ray soak
 .NOTPARALLEL:
@@ -39,7 +45,7 @@ demo: build ## Run the built-in demo, then rank sentences with MiniLM
 	@$(BIN)/python examples/rank_sentences.py
 
 test: dev test-native ## Run the tests
-	$(BIN)/python -m pytest
+	ORTCORE_CORPUS=build/corpus $(BIN)/python -m pytest
 
 test-native: .venv/tools ## Test the C++ kernels on each instruction set that this machine has
 	cmake -S tests/native -B build/native -G Ninja -DCMAKE_BUILD_TYPE=Release
@@ -56,7 +62,7 @@ test-clients: dev ## Run programs written for onnxruntime on both runtimes (down
 	@$(INSTALL) '.[clients]'
 	$(BIN)/python -m pytest -m clients -rP tests/clients $(ARGS)
 
-test-sanitizers: .venv/tools ## Test the C++ kernels and the pool under ASan, UBSan and TSan
+test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan, UBSan and TSan
 	for kind in address,undefined thread; do \
 		folder=build/sanitize-$${kind%,*}; \
 		cmake -S tests/native -B $$folder -G Ninja -DORTCORE_SANITIZE=$$kind && \
@@ -104,12 +110,29 @@ bench-openvino: example-providers ## Time OpenVINO alone and through ortcore
 example-providers: dev
 	$(BIN)/python -m venv --without-pip .venv-examples
 	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
-		> "$$($(BESIDE) -c 'import site; print(site.getsitepackages()[0])')/ortcore.pth"
+		> "$$($(BESIDE) $(SITE))/ortcore.pth"
 	$(BESIDE) -m pip --quiet --disable-pip-version-check install --no-build-isolation $(EXAMPLE_PROVIDERS)
 	rm -rf $(EXAMPLE_PROVIDERS:%=%/build) $(EXAMPLE_PROVIDERS:%=%/*.egg-info)
 
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
+
+build/corpus: | dev
+	ORTCORE_CORPUS=$@ $(BIN)/python -m pytest tests/cpu
+
+fuzz: dev build/corpus ## Fuzz the loader, then the kernels, for FUZZ_SECONDS in all
+	ORTCORE_FUZZ_SECONDS=$$(($(FUZZ_SECONDS) / 8)) \
+		$(BIN)/python -m pytest tests/core/loading/test_fuzz.py
+	$(BIN)/python -m tests.fuzz build/corpus --seconds $$(($(FUZZ_SECONDS) * 3 / 4))
+
+# A second build, which borrows its dependencies from .venv.
+test-asan: dev build/corpus ## Run the memory tests and the kernel fuzzer under ASan and UBSan
+	$(BIN)/python -m venv --without-pip .venv-asan
+	$(BIN)/python $(SITE) > "$$(.venv-asan/bin/python $(SITE))/dependencies.pth"
+	.venv-asan/bin/python -m pip --quiet install --no-build-isolation --no-deps --ignore-installed \
+		-Cbuild-dir=build/asan -Ccmake.define.ORTCORE_SANITIZE=address,undefined --editable .
+	$(SANITIZED) -m pytest tests/core/test_memory_state_machine.py tests/providers/test_arena.py
+	$(SANITIZED) -m tests.fuzz build/corpus --seconds 120
 
 docs: dev ## Regenerate docs/operators.md and the snapshot of public names
 	$(BIN)/python -m tests.generated.operators_page
@@ -128,7 +151,7 @@ format: dev ## Format Python and C++
 	@$(BIN)/clang-format -i $(FORMATTED)
 
 clean: ## Remove .venv and all that was built
-	rm -rf .venv .venv-examples build dist
+	rm -rf .venv .venv-asan .venv-examples build dist
 
 .venv/tools:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -144,6 +167,7 @@ clean: ## Remove .venv and all that was built
 .venv/built: .venv/manifest $(BUILD_INPUTS)
 	@echo "Building ortcore. The first time, this takes a few minutes."
 	@$(INSTALL) '.[examples]'
+	@$(BIN)/python -m compileall -q $(PACKAGES)
 	@touch $@
 
 .venv/dev: pyproject.toml | .venv/built

@@ -94,18 +94,19 @@ def main():
             run_batch(families, range(number, number + BATCH), progress)
         if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
             proto, feed = make_case(families, progress[0])
+            text = onnx.printer.to_text(proto.graph)[:900]
             how = "hung" if status == -signal.SIGALRM else f"ended with status {status}"
             operands = {
                 k: v if v.size < 9 else f"{v.dtype}{list(v.shape)}" for k, v in feed.items()
             }
             print(
-                f"Case {progress[0]} {how}:\n{onnx.printer.to_text(proto.graph)[:900]}\n{operands}\n",
+                f"Case {progress[0]} {how}:\n{text}\n{operands}\n",
                 flush=True,
             )
             failures += 1
         number = progress[0] + 1
     print(
-        f"{number - arguments.start} cases from {len(families)} families; {progress[1]} ran to the end."
+        f"{number - arguments.start} cases of {len(families)} kinds; {progress[1]} ran to the end."
     )
     sys.exit(f"{failures} crashed or hung." if failures else 0)
 
