@@ -16,7 +16,9 @@ struct Declaration {
 
   template <typename Size>
   bool allows(const Size* sizes, size_t rank) const {
-    const auto fits = [](int64_t declared, int64_t size) { return declared < 0 || declared == size; };
+    const auto fits = [](int64_t declared, int64_t size) {
+      return declared < 0 || declared == size;
+    };
     return !shape || std::equal(shape->begin(), shape->end(), sizes, sizes + rank, fits);
   }
 };
