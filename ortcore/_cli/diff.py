@@ -27,7 +27,7 @@ from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._loading import LoadOptions, load_model
 from ortcore._simplify import simplify
 from ortcore.errors import FallbackWarning
-from ortcore_providers import to_onnx
+from ortcore_providers import Value, to_onnx
 
 if TYPE_CHECKING:
     from ortcore._diff import Finding, Trials
@@ -84,7 +84,9 @@ def diff(
         options = LoadOptions(type_rules=default_manager()._registry.type_rules)
         with contextlib.closing(load_model(model, options)) as original:
             loaded = simplify(original)
-            known = {value: default.numpy() for value, default in loaded.defaults.items()}
+            known: dict[Value, Any] = {
+                value: default.numpy() for value, default in loaded.defaults.items()
+            }
             known |= {v: feed.get(v.name, known.get(v)) for v in loaded.graph.inputs}
             trials = Trials(loaded.graph, known, suspect, trusted, default_manager())
             search, screen = Search(trials), console(stderr=True)
