@@ -14,7 +14,13 @@ from ortcore_cpu import _native
 SETS = {"x86_64": ["baseline", "avx2", "avx512"], "aarch64": ["baseline", "neon"]}.get(
     platform.machine(), ["baseline"]
 )
-FILES = ["test_attention.py", "test_elementwise.py", "test_normalization.py", "test_products.py"]
+FILES = [
+    "test_integer_products.py",
+    "test_attention.py",
+    "test_elementwise.py",
+    "test_normalization.py",
+    "test_products.py",
+]
 FILES += ["test_convolution.py", "test_convolution_fusions.py", "test_pooling.py"]
 
 OPEN_A_SESSION = """

@@ -1,0 +1,180 @@
+#include "kernels/integer_gemm.h"
+
+#include "simd/dot.h"
+#include "simd/rounding.h"
+#include "simd/tile.h"
+
+namespace ortcore::cpu::ORTCORE_ISA {
+namespace {
+
+static_assert(kStripWidth % kPanelWidth == 0);
+
+typedef uint32_t StoredBits __attribute__((vector_size(4 * kLanes), aligned(1), may_alias));
+
+ORTCORE_INLINE Bits load_bits(const void* x) { return *static_cast<const StoredBits*>(x); }
+ORTCORE_INLINE void store_bits(void* y, Bits v) { *static_cast<StoredBits*>(y) = v; }
+
+template <typename Dot, int Rows>
+void multiply_tile(const uint8_t* a, int64_t a_stride, int64_t quads, const PanelHeader* panel,
+                   int32_t* out) {
+  Bits sums[Rows][kTileVectors];
+  ORTCORE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    ORTCORE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      sums[r][v] = load_bits(panel->column_sums + v * kLanes) * Dot::kOffset;
+    }
+  }
+  const auto* b = reinterpret_cast<const uint32_t*>(panel + 1);
+  const int64_t panel_bytes = sizeof(PanelHeader) + quads * 4 * kPanelWidth;
+  Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(b) + panel_bytes, kCacheLine};
+  for (int64_t quad = 0; quad < quads; ++quad, a += 4, b += kPanelWidth) {
+    ORTCORE_UNROLL
+    for (int line = 0; line < 4 * kPanelWidth / kCacheLine; ++line) prefetcher.advance();
+    typename Dot::Operand right[kTileVectors];
+    ORTCORE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) right[v] = Dot::right(load_bits(b + v * kLanes));
+    ORTCORE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      uint32_t four;
+      __builtin_memcpy(&four, a + r * a_stride, sizeof four);
+      const typename Dot::Operand left = Dot::left(four + Bits{});
+      ORTCORE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) Dot::add(sums[r][v], left, right[v]);
+    }
+  }
+  ORTCORE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    ORTCORE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v)
+      store_bits(out + r * kStripWidth + v * kLanes, sums[r][v]);
+  }
+}
+
+template <typename Dot>
+void multiply_tiles(const uint8_t* a, int64_t a_stride, int64_t rows, int64_t quads,
+                    const PanelHeader* panel, int32_t* sums) {
+  for (int64_t top = 0; top < rows; top += Dot::kRows) {
+    with_constant<Dot::kRows>(smaller(Dot::kRows, rows - top), [&]<int Rows>() {
+      multiply_tile<Dot, Rows>(a + top * a_stride, a_stride, quads, panel,
+                               sums + top * kStripWidth);
+    });
+  }
+}
+
+void multiply_panel(DotMethod method, const uint8_t* a, int64_t a_stride, int64_t rows,
+                    int64_t quads, const PanelHeader* panel, int32_t* sums) {
+  const auto multiply = method == DotMethod::Fused    ? multiply_tiles<FusedDot>
+                        : method == DotMethod::Narrow ? multiply_tiles<NarrowDot>
+                                                      : multiply_tiles<WideDot>;
+  multiply(a, a_stride, rows, quads, panel, sums);
+}
+
+// A strip's share of `values`, followed by `otherwise`.
+template <typename T>
+struct Columns {
+  ORTCORE_INLINE Columns(PerLine<T> values, const Strip& strip, T otherwise) {
+    const T fill = values.at(strip.left, otherwise);
+    for (T& element : data) element = fill;
+    if (values.step == 0) return;
+    for (int64_t j = 0; j < strip.columns; ++j) data[j] = values.data[strip.left + j];
+  }
+
+  alignas(64) T data[kStripWidth];
+};
+
+// Brings in the zero points and the integer bias.
+void correct(const IntegerProduct& p, const Strip& strip) {
+  Columns<int32_t> offsets(p.integer_bias, strip, 0);
+  const Columns<int32_t> b_zero(p.b_zero, strip, 0);
+  const auto take_a_zero = [&](int32_t* sums, uint32_t a_zero) {
+    for (int64_t j = 0; j < strip.columns; j += kLanes) {
+      store_bits(sums + j, load_bits(sums + j) - load_bits(strip.column_sums + j) * a_zero);
+    }
+  };
+  if (p.a_zero.data && p.a_zero.step == 0) take_a_zero(offsets.data, *p.a_zero.data);
+  for (int64_t r = 0, columns = strip.columns; r < strip.rows; ++r) {
+    int32_t* sums = strip.sums + r * kStripWidth;
+    const uint32_t a_zero = p.a_zero.at(strip.top + r, 0);
+    if (p.a_zero.step != 0) take_a_zero(sums, a_zero);
+    const bool has_b_zero = p.b_zero.data;
+    const uint32_t row_sum =
+        has_b_zero ? p.row_sums[strip.top + r] - a_zero * uint32_t(p.depth) : 0;
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      Bits v = load_bits(sums + j) + load_bits(offsets.data + j);
+      if (has_b_zero) v -= load_bits(b_zero.data + j) * row_sum;
+      store_bits(sums + j, v);
+    }
+  }
+}
+
+void finish(const IntegerProduct& product, const Strip& strip) {
+  const IntegerProduct p = product;  // A copy cannot be changed by the stores below.
+  correct(p, strip);
+  const Columns<float> bias(p.bias, strip, -0.0f);
+  Columns<float> factors(p.b_scale, strip, 1);
+  const float common = p.alpha * (p.a_scale.step ? 1 : p.a_scale.at(0, 1));
+  for (float& factor : factors.data) factor = common * factor / p.y_scale;
+  const int32_t low = p.result == IntegerResult::Int8 ? -128 : 0;
+  const int64_t columns = strip.columns;
+
+  for (int64_t r = 0; r < strip.rows; ++r) {
+    const int32_t* sums = strip.sums + r * kStripWidth;
+    const int64_t at = (strip.top + r) * p.y_stride + strip.left;
+    const float row_factor = p.a_scale.step ? p.a_scale.data[strip.top + r] : 1;
+    const auto scaled = [&](int64_t j) __attribute__((always_inline)) {
+      return __builtin_convertvector(Integers(load_bits(sums + j)), Floats) *
+             (row_factor * load(factors.data + j));
+    };
+    if (p.result == IntegerResult::Int32) {
+      __builtin_memcpy(static_cast<int32_t*>(p.y) + at, sums, columns * sizeof(int32_t));
+    } else if (p.result == IntegerResult::Float32) {
+      float* y = static_cast<float*>(p.y) + at;
+      int64_t j = 0;
+      for (; j + kLanes <= columns; j += kLanes) {
+        const Floats v = scaled(j) + load(bias.data + j);
+        store(y + j, p.residual ? v + load(p.residual + at + j) : v);
+      }
+      if (const int64_t rest = columns - j) {
+        const Floats v = scaled(j) + load(bias.data + j);
+        store_first(y + j, p.residual ? v + load_first(p.residual + at + j, rest) : v, rest);
+      }
+      if (p.activation.kind != UnaryKind::Identity) {
+        elementwise_kernels.unary(p.activation, y, y, columns);
+      }
+    } else {
+      for (int64_t j = 0; j < columns; j += kLanes) {
+        store_bytes(static_cast<uint8_t*>(p.y) + at + j,
+                    to_codes(scaled(j), p.y_zero, low, low + 255), smaller(kLanes, columns - j));
+      }
+    }
+  }
+}
+
+int32_t copy_row(const uint8_t* __restrict x, uint8_t flip, uint8_t* __restrict y, int64_t count) {
+  uint32_t sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += uint8_t(x[i] ^ flip);
+  if (y) {
+    for (int64_t i = 0; i < count; ++i) y[i] = x[i] ^ flip;
+  }
+  return sum;
+}
+
+void sum_taps(const uint8_t* const* x, const int16_t* const* weights, int64_t taps, int64_t first,
+              int64_t count, uint8_t flip, int32_t zero, int32_t* __restrict sums) {
+  for (int64_t i = 0; i < kStripWidth; ++i) sums[i] = 0;
+  for (int64_t t = 0; t < taps; ++t) {
+    const uint8_t* values = x[t] + first;
+    const int16_t* factors = weights[t] + first;
+    for (int64_t i = 0; i < count; ++i) {
+      sums[i] = uint32_t(sums[i]) + int16_t(uint8_t(values[i] ^ flip) - zero) * factors[i];
+    }
+  }
+}
+
+}  // namespace
+
+constinit const IntegerGemmKernels integer_gemm_kernels = {kPanelWidth, multiply_panel, finish,
+                                                           copy_row, sum_taps};
+
+}  // namespace ortcore::cpu::ORTCORE_ISA

@@ -1,0 +1,79 @@
+// Exact products of 8-bit matrices, on the calling thread. math/integer_gemm.h drives these.
+#pragma once
+
+#include "kernels/elementwise.h"
+#include "simd/isa.h"
+
+namespace ortcore::cpu {
+
+// One value for each row or column; with a step of zero, the same for all.
+template <typename T>
+struct PerLine {
+  const T* data = nullptr;
+  int64_t step = 0;
+
+  [[gnu::always_inline]] T at(int64_t index, T otherwise) const {
+    return data ? data[index * step] : otherwise;
+  }
+  [[gnu::always_inline]] PerLine from(int64_t index) const { return {data + index * step, step}; }
+};
+
+enum class IntegerResult { Int32, Float32, Int8, UInt8 };
+
+// With sum = (a - a_zero) @ (b - b_zero) + integer_bias, which wraps, y is by its type:
+//   int32    sum
+//   float32  activation(sum * (alpha * a_scale * b_scale) + bias + residual)
+//   8 bits   saturate(round(sum * (alpha * a_scale * b_scale / y_scale)) + y_zero)
+struct IntegerProduct {
+  int64_t rows = 0, columns = 0, depth = 0;
+  const uint8_t* a = nullptr;  // Rows are read up to the next multiple of four.
+  int64_t a_stride = 0;
+  const int32_t* row_sums = nullptr;  // Needed only with `b_zero`.
+  const void* b = nullptr;            // Packed, and signed.
+  PerLine<int32_t> a_zero, b_zero, integer_bias;
+  PerLine<float> a_scale, b_scale, bias;
+  float alpha = 1, y_scale = 1;
+  int32_t y_zero = 0;
+  const float* residual = nullptr;  // Laid out as `y`, which it may be.
+  Unary activation;
+  IntegerResult result = IntegerResult::Int32;
+  void* y = nullptr;
+  int64_t y_stride = 0;
+};
+
+// Raw sums are gathered this many columns at a time, which is whole panels in every set.
+inline constexpr int64_t kStripWidth = 64;
+
+// A panel is this header, and then for each four steps of depth, those four bytes of each column.
+struct PanelHeader {
+  int32_t column_sums[kStripWidth];
+  alignas(64) bool is_narrow;  // No two neighbouring products can overflow 16 bits.
+};
+
+// The ways of simd/dot.h.
+enum class DotMethod { Wide, Narrow, Fused };
+
+struct Strip {
+  int64_t top, rows, left, columns;
+  int32_t* sums;               // `kStripWidth` to a row, aligned to 64 bytes.
+  const int32_t* column_sums;  // `kStripWidth` of them, or null if `a_zero` is.
+};
+
+struct IntegerGemmKernels {
+  int panel_width;
+
+  // Writes `panel_width` sums for each row, and prefetches what follows the panel.
+  void (*multiply_panel)(DotMethod method, const uint8_t* a, int64_t a_stride, int64_t rows,
+                         int64_t quads, const PanelHeader* panel, int32_t* sums);
+  // Turns raw sums into their part of `product.y`.
+  void (*finish)(const IntegerProduct& product, const Strip& strip);
+  // y[i] = x[i] ^ flip, unless `y` is null. Returns the sum of those.
+  int32_t (*copy_row)(const uint8_t* x, uint8_t flip, uint8_t* y, int64_t count);
+  // sums[i] = the sum over t of ((x[t][i] ^ flip) - zero) * weights[t][i], for depthwise filters.
+  void (*sum_taps)(const uint8_t* const* x, const int16_t* const* weights, int64_t taps,
+                   int64_t first, int64_t count, uint8_t flip, int32_t zero, int32_t* sums);
+};
+
+ORTCORE_KERNEL_FAMILY(IntegerGemmKernels, integer_gemm_kernels)
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,135 @@
+#include "math/integer_gemm.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "parallel/parallel_for.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace ortcore::cpu {
+namespace {
+
+// A strip's sums then take half of the smallest level 1 cache.
+constexpr int64_t kMostRows = 64;
+// Multiply-adds that take a microsecond or two.
+constexpr int64_t kTaskWork = 1 << 17;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int64_t panel_bytes(int64_t depth) {
+  const int64_t values = divide_up(depth, 4) * 4 * integer_gemm_kernels().panel_width;
+  return sizeof(PanelHeader) + divide_up(values, alignof(PanelHeader)) * alignof(PanelHeader);
+}
+
+Isa find_set_with_fused_dot(Isa isa) {
+  bool found = false;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  if (isa == Isa::Avx512) found = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 11 & 1;
+  if (isa == Isa::Avx2 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && eax >= 1) {
+    found = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  found = isa == Isa::Neon && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+  return found ? isa : Isa::Baseline;
+}
+
+// Found once, because a virtual machine takes microseconds to answer.
+const Isa kFusedDotSets[] = {find_set_with_fused_dot(Isa::Avx512),
+                             find_set_with_fused_dot(Isa::Avx2),
+                             find_set_with_fused_dot(Isa::Neon)};
+
+// Fills in the header. A byte of A is at most 255, and 255 * 128 fits in 16 bits, so two products
+// can overflow only if their weights have one sign, and add up to more than 128 in size.
+void describe_panel(PanelHeader& panel, int64_t quads, int64_t width) {
+  const auto* values = reinterpret_cast<const int8_t*>(&panel + 1);
+  int16_t low = 0, high = 0;
+  for (int64_t quad = 0; quad < quads; ++quad, values += 4 * width) {
+    for (int64_t j = 0; j < width; ++j) {
+      const int16_t first = values[4 * j] + values[4 * j + 1];
+      const int16_t second = values[4 * j + 2] + values[4 * j + 3];
+      low = std::min(low, std::min(first, second));
+      high = std::max(high, std::max(first, second));
+      panel.column_sums[j] = uint32_t(panel.column_sums[j]) + first + second;
+    }
+  }
+  panel.is_narrow = low >= -128 && high <= 128;
+}
+
+void multiply_strip(const IntegerProduct& product, int64_t top, int64_t rows, int64_t left,
+                    bool fused_dot) {
+  const IntegerGemmKernels& kernels = integer_gemm_kernels();
+  const int64_t width = kernels.panel_width, nbytes = panel_bytes(product.depth);
+  const int64_t columns = std::min(kStripWidth, product.columns - left);
+  alignas(64) int32_t sums[kMostRows * kStripWidth], column_sums[kStripWidth];
+  const std::byte* next = static_cast<const std::byte*>(product.b) + left / width * nbytes;
+  for (int64_t j = 0; j < columns; j += width, next += nbytes) {
+    const auto* panel = reinterpret_cast<const PanelHeader*>(next);
+    const DotMethod method = fused_dot          ? DotMethod::Fused
+                             : panel->is_narrow ? DotMethod::Narrow
+                                                : DotMethod::Wide;
+    kernels.multiply_panel(method, product.a + top * product.a_stride, product.a_stride, rows,
+                           divide_up(product.depth, 4), panel, sums + j);
+    std::copy_n(panel->column_sums, width, column_sums + j);
+  }
+  kernels.finish(product, {top, rows, left, columns, sums, column_sums});
+}
+
+}  // namespace
+
+bool has_fused_dot() {
+  const Isa isa = active_isa();
+  return isa != Isa::Baseline && std::ranges::count(kFusedDotSets, isa) > 0;
+}
+
+int64_t packed_integer_bytes(int64_t depth, int64_t columns) {
+  return divide_up(columns, integer_gemm_kernels().panel_width) * panel_bytes(depth);
+}
+
+void pack_integers(const uint8_t* b, int64_t row_stride, int64_t column_stride, uint8_t flip,
+                   int64_t depth, int64_t columns, void* packed, int threads) {
+  const int64_t width = integer_gemm_kernels().panel_width, nbytes = panel_bytes(depth);
+  const int64_t grain = divide_up(kTaskWork / 16, nbytes);
+  parallel_for(threads, divide_up(columns, width), grain, [=](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      uint8_t* bytes = static_cast<uint8_t*>(packed) + index * nbytes;
+      std::memset(bytes, 0, nbytes);
+      const int64_t count = std::min(width, columns - index * width);
+      for (int64_t k = 0; k < depth; ++k) {
+        const uint8_t* from = b + k * row_stride + index * width * column_stride;
+        uint8_t* to = bytes + sizeof(PanelHeader) + k / 4 * 4 * width + k % 4;
+        for (int64_t j = 0; j < count; ++j) to[4 * j] = from[j * column_stride] ^ flip;
+      }
+      describe_panel(*reinterpret_cast<PanelHeader*>(bytes), divide_up(depth, 4), width);
+    }
+  });
+}
+
+// Strips vary fastest, so a thread keeps to its own rows of A and Y while B streams past.
+void multiply_integers(std::span<const IntegerProduct> products, int threads, bool fused_dot) {
+  const auto strips_of = [](const IntegerProduct& p) { return divide_up(p.columns, kStripWidth); };
+  const int64_t rows = products.front().rows;
+  int64_t strips = 0;
+  for (const IntegerProduct& product : products) strips += strips_of(product);
+  if (rows == 0 || strips == 0) return;
+  const int64_t height = divide_up(divide_up(rows, divide_up(rows, kMostRows)), 4) * 4;
+  const int64_t grain = divide_up(kTaskWork / kStripWidth, height * (products.front().depth + 16));
+
+  parallel_for(threads, divide_up(rows, height) * strips, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const IntegerProduct* product = products.data();
+      int64_t strip = task % strips;
+      while (strip >= strips_of(*product)) strip -= strips_of(*product++);
+      const int64_t top = task / strips * height;
+      multiply_strip(*product, top, std::min(height, rows - top), strip * kStripWidth, fused_dot);
+    }
+  });
+}
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,46 @@
+// What the integer products and convolutions share: reading bytes, zero points and results.
+//
+// The kernels take an unsigned A and a signed B. The other types have their top bit flipped, which
+// moves every value by 128, and their zero points move with them.
+#pragma once
+
+#include "engine/step.h"
+#include "math/integer_gemm.h"
+
+namespace ortcore::cpu {
+
+inline const uint8_t* bytes_of(const Slot& slot) {
+  return reinterpret_cast<const uint8_t*>(slot.bytes);
+}
+
+// What to xor int8 or uint8 elements with, to make them of the type `wanted`.
+uint8_t flip_to(ElementType wanted, ElementType given);
+
+// The zero points of an operand of type `given` once it is flipped; null if all are zero.
+PerLine<int32_t> zero_points(Call& call, const Slot* zero, ElementType wanted, ElementType given);
+
+template <typename T>
+PerLine<T> per_line(const Slot* values) {
+  if (!values) return {};
+  return {values->data<T>(), values->size != 1};
+}
+
+// Refuses a parameter that is neither one number nor a vector of `count`.
+const Slot* one_or_each(const Slot* parameter, int64_t count, const char* name);
+
+// Sets the kind of result, with the scale and zero point of one that is quantised.
+void set_result(IntegerProduct& product, ElementType type, const Slot* scale, const Slot* zero);
+
+// The same product, with what it has for each column taken from column `first` on.
+inline IntegerProduct columns_from(IntegerProduct product, int64_t first) {
+  product.b_zero = product.b_zero.from(first);
+  product.b_scale = product.b_scale.from(first);
+  product.integer_bias = product.integer_bias.from(first);
+  product.bias = product.bias.from(first);
+  return product;
+}
+
+// As `packed_integer_bytes`, but it refuses sizes that could overflow.
+int64_t checked_packed_bytes(int64_t depth, int64_t columns, int64_t count = 1);
+
+}  // namespace ortcore::cpu

@@ -1,0 +1,202 @@
+"""MatMulNBits and GatherBlockQuantized, whose weights stay compressed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu import _native
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._quantized import element_type_of
+from ortcore_cpu._table import numpy_kernel, operator
+from ortcore_cpu._types import FLOAT32
+from ortcore_providers import Array, ElementType, Node, TensorType, Value, ValueType
+
+
+def _codes(packed: Array, bits: int) -> Array:
+    """Split each byte into its codes, the lowest first, along the last axis."""
+    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """Reads MatMulNBits's operands as arrays with one row for each column of the result."""
+
+    depth: int
+    columns: int
+    bits: int
+    size: int
+
+    @classmethod
+    def of(cls, node: Node) -> _Blocks:
+        given = node.attributes
+        return cls(
+            given.get("K", 0), given.get("N", 0), given.get("bits", 4), given.get("block_size", 0)
+        )
+
+    @property
+    def count(self) -> int:
+        return -(-self.depth // self.size)
+
+    @property
+    def row_nbytes(self) -> int:
+        return self.count * self.size * self.bits // 8
+
+    def words(self, b: Array) -> Array:
+        return np.ascontiguousarray(b).reshape(self.columns, self.row_nbytes).view("<u4")
+
+    def reals(self, values: Array) -> Array:
+        """For the scales and the zero points, which as uint8 are packed as the weights are."""
+        if values.dtype == np.uint8:
+            rows = values.reshape(self.columns, -(-self.count * self.bits // 8))
+            values = _codes(rows, self.bits)[:, : self.count]
+        return values.astype(np.float32).reshape(self.columns, self.count)
+
+
+def _guard(node: Node) -> str | None:
+    blocks = _Blocks.of(node)
+    if blocks.bits not in (2, 4, 8):
+        return f"bits is {blocks.bits} where 2, 4 or 8 was expected"
+    if blocks.size < 16 or blocks.size & (blocks.size - 1):
+        return f"block_size is {blocks.size} where a power of two from 16 was expected"
+    if blocks.depth < 1 or blocks.columns < 1:
+        return f"K is {blocks.depth} and N is {blocks.columns}, but both must be positive"
+    if node.attributes.get("weight_prepacked"):
+        return "its weights were packed for another device"
+    b, scales, zeros = map(node.input, (1, 2, 3))
+    if b is None or b.element_type is not ElementType.UINT8 or scales is None:
+        return "it needs uint8 weights and their scales"
+    for value in filter(None, (b, scales, zeros)):
+        each = blocks.row_nbytes if value is b else blocks.count
+        if value is not b and value.element_type is ElementType.UINT8:
+            each = -(-each * blocks.bits // 8)
+        if value.constant is not None and value.constant.size != blocks.columns * each:
+            expected = blocks.columns * each
+            return f"{value.name!r} has {value.constant.size} elements, not {expected}"
+    return None
+
+
+def _product_type(inputs: Sequence[ValueType | None], given: Mapping[str, Any]) -> list[ValueType]:
+    a = inputs[0].shape if isinstance(inputs[0], TensorType) else None
+    return [TensorType(element_type_of(inputs[0]), (*a[:-1], given["N"]) if a else None)]
+
+
+def _in_panels(
+    value: Value,
+    read: Callable[[Array], Array],
+    blocks: _Blocks,
+    length: int,
+    element_type: ElementType,
+    emit: Emitter,
+) -> Value:
+    """Lay out the `length` elements that `read` gives each column, as `BlockPanel` has them."""
+    width = _native.call_helper("panel_width", [], {})
+
+    def arrange(array: Array) -> Array:
+        rows = np.pad(read(array), [(0, -blocks.columns % width), (0, 0)])
+        return rows.reshape(-1, width, length).swapaxes(1, 2)
+
+    if value.constant is None:
+        result = emit.temporary(element_type)
+        emit.numpy(arrange, [value], [result])
+        return result
+
+    def pack(sources: Sequence[Array], target: Array) -> None:
+        target.view(element_type.dtype).reshape(-1, length, width)[...] = arrange(sources[0])
+
+    layout = f"{element_type} of {blocks} in panels of {width}"
+    nbytes = 4 * length * -(-blocks.columns // width) * width
+    return emit.packed([value], layout, nbytes, pack, element_type)
+
+
+@operator(
+    "com.microsoft.MatMulNBits", types=FLOAT32, widen=True, guard=_guard, type_rule=_product_type
+)
+def multiply_blocks(node: Node, emit: Emitter) -> None:
+    blocks = _Blocks.of(node)
+    a, b, scales, zeros, order, bias = map(node.input, range(6))
+    assert b is not None
+    if order is not None:
+        _multiply_reordered(node, blocks, emit)
+        return
+    words = _in_panels(b, blocks.words, blocks, blocks.row_nbytes // 4, ElementType.UINT32, emit)
+    reals = [
+        value and _in_panels(value, blocks.reals, blocks, blocks.count, ElementType.FLOAT, emit)
+        for value in (scales, zeros)
+    ]
+    attributes = {**node.attributes, "bits": blocks.bits}
+    emit.step("BlockMatMul", [a, words, *reals, bias], node.outputs, attributes)
+
+
+def _multiply_reordered(node: Node, blocks: _Blocks, emit: Emitter) -> None:
+    """With `g_idx`, which names the block of each step of depth."""
+
+    def kernel(
+        a: Array, b: Array, scales: Array, zeros: Array | None, order: Array, bias: Array | None
+    ) -> Array:
+        order = order.reshape(-1)[: blocks.depth]
+        if order.size < blocks.depth or order.min() < 0 or order.max() >= blocks.count:
+            raise ValueError(f"g_idx must hold {blocks.depth} numbers below {blocks.count}")
+        codes = _codes(blocks.words(b).view(np.uint8), blocks.bits)[:, : blocks.depth]
+        middle = np.float32(2 ** (blocks.bits - 1))
+        steps = codes - (middle if zeros is None else blocks.reals(zeros)[:, order])
+        y = a @ (steps * blocks.reals(scales)[:, order]).T
+        return np.asarray(y if bias is None else y + bias)
+
+    emit.numpy(kernel, [node.input(index) for index in range(6)], node.outputs)
+
+
+def _gathered_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
+    data, indices = (t.shape if isinstance(t, TensorType) else None for t in inputs[:2])
+    shape = None if data is None or indices is None else (None,) * (len(data) + len(indices) - 1)
+    return [TensorType(element_type_of(inputs[2]), shape)]
+
+
+@numpy_kernel(
+    "com.microsoft.GatherBlockQuantized",
+    types={ElementType.UINT8, ElementType.UINT4, ElementType.INT4},
+    type_rule=_gathered_type,
+)
+def gather_blocks(
+    data: Array,
+    indices: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> Array:
+    """uint8 holds codes of `bits` packed along the last axis, around the middle of their range."""
+    gathered, blocked = (range(data.ndim)[axis] for axis in (gather_axis, quantize_axis))
+    is_packed, shape = data.dtype == np.uint8, list(data.shape)
+    if block_size < 1 or bits not in (2, 4, 8):
+        raise ValueError(f"it cannot take {bits} bits in blocks of {block_size}")
+    if is_packed and bits < 8:
+        if blocked != data.ndim - 1 or gathered == blocked:
+            raise ValueError("packed bytes must be quantised along the last axis, and not gathered")
+        shape[-1] *= 8 // bits
+    length = shape[blocked]
+    shape[blocked] = -(-length // block_size)
+    stored = [*shape[:-1], -(-shape[-1] * bits // 8)] if is_packed else shape
+    if list(scales.shape) != shape or (zeros is not None and list(zeros.shape) != stored):
+        raise ValueError(f"the scales must have the shape {shape}, and the zero points {stored}")
+
+    def pick(array: Array, positions: Array) -> Array:
+        taken = array.take(positions.reshape(-1), gathered)
+        return (_codes(taken, bits) if taken.dtype == np.uint8 else taken).astype(np.float32)
+
+    def parameter(array: Array) -> Array:
+        if gathered == blocked:
+            return pick(array, indices % length // block_size)
+        return np.asarray(pick(array, indices).take(np.arange(length) // block_size, blocked))
+
+    steps = pick(data, indices)
+    steps -= is_packed * 2 ** (bits - 1) if zeros is None else parameter(zeros)
+    y = steps * parameter(scales)
+    return np.reshape(y, (*y.shape[:gathered], *indices.shape, *y.shape[gathered + 1 :]))

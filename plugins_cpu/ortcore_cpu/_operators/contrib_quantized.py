@@ -1,0 +1,171 @@
+"""onnxruntime's quantised layers, each of which is a float operator between two conversions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortcore_cpu._composites import Attributes, Inputs, Parts, Unfit, composite, size, tensors
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._quantized import BYTES
+from ortcore_cpu._table import load_table, operator
+from ortcore_cpu._types import FLOAT32
+from ortcore_providers import (
+    Array,
+    Constant,
+    ElementType,
+    Node,
+    Tensor,
+    TensorType,
+    TypeRule,
+    Value,
+)
+
+_FLOAT = ElementType.FLOAT
+
+
+def _typed_as(index: int, *, same_shape: bool = False) -> TypeRule:
+    def rule(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+        (x,) = tensors(inputs, index)
+        return [x if same_shape else TensorType(x.element_type)]
+
+    return rule
+
+
+def _float(parts: Parts, name: str, *inputs: Value | None, **attributes: object) -> Value:
+    return parts.add(name, *inputs, into=[parts.value(_FLOAT)], **attributes)
+
+
+def _real(node: Node, parts: Parts, first: int) -> Value:
+    """Dequantise an input, which its scale and zero point follow."""
+    x, scale, zero = map(node.input, range(first, first + 3))
+    if x is None or scale is None:
+        raise Unfit(f"input {first} or its scale is omitted")
+    return _float(parts, "DequantizeLinear", x, scale, zero)
+
+
+def _finish(node: Node, parts: Parts, y: Value, first: int) -> None:
+    if node.input(first) is None:
+        raise Unfit("the result's scale is omitted")
+    parts.add("QuantizeLinear", y, node.input(first), node.input(first + 1), into=node.outputs)
+
+
+@composite(
+    "com.microsoft.QLinearAdd", "com.microsoft.QLinearMul", type_rule=_typed_as(0), types=BYTES
+)
+def binary(node: Node, parts: Parts) -> None:
+    operands = _real(node, parts, 0), _real(node, parts, 3)
+    _finish(node, parts, _float(parts, node.op_type.removeprefix("QLinear"), *operands), 6)
+
+
+@composite(
+    "com.microsoft.QLinearSigmoid",
+    "com.microsoft.QLinearLeakyRelu",
+    type_rule=_typed_as(0, same_shape=True),
+    types=BYTES,
+)
+def unary(node: Node, parts: Parts) -> None:
+    name = node.op_type.removeprefix("QLinear")
+    attributes = {"alpha": node.attributes.get("alpha", 0.01)} if name == "LeakyRelu" else {}
+    _finish(node, parts, _float(parts, name, _real(node, parts, 0), **attributes), 3)
+
+
+@composite("com.microsoft.QLinearSoftmax", type_rule=_typed_as(0, same_shape=True), types=BYTES)
+def softmax(node: Node, parts: Parts) -> None:
+    x, axis = _real(node, parts, 0), node.attributes.get("axis", -1)
+    if node.attributes.get("opset", 13) >= 13:
+        y = _float(parts, "Softmax", x, axis=axis)
+    else:  # Softmax then ran over all the axes from `axis` on.
+        shape = parts.add("Shape", x, into=[parts.value(ElementType.INT64)], start=0)
+        rows = _float(parts, "Softmax", _float(parts, "Flatten", x, axis=axis), axis=-1)
+        y = _float(parts, "Reshape", rows, shape, allowzero=1)
+    _finish(node, parts, y, 3)
+
+
+@composite("com.microsoft.QLinearConcat", type_rule=_typed_as(1), types=FLOAT32)
+def concat(node: Node, parts: Parts) -> None:
+    if "axis" not in node.attributes or len(node.inputs) < 3:
+        raise Unfit("it needs an axis, and at least one tensor")
+    pieces = [_real(node, parts, first) for first in range(2, len(node.inputs), 3)]
+    _finish(node, parts, _float(parts, "Concat", *pieces, axis=node.attributes["axis"]), 0)
+
+
+@composite("com.microsoft.QLinearWhere", type_rule=_typed_as(1), types={ElementType.BOOL})
+def where(node: Node, parts: Parts) -> None:
+    choices = _real(node, parts, 1), _real(node, parts, 4)
+    _finish(node, parts, _float(parts, "Where", node.inputs[0], *choices), 7)
+
+
+def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    (x,) = tensors(inputs, 0)
+    return [TensorType(x.element_type, x.shape and (None,) * len(x.shape))]
+
+
+@composite(
+    "com.microsoft.QLinearAveragePool",
+    "com.microsoft.QLinearGlobalAveragePool",
+    type_rule=_pooled_type,
+    types=BYTES,
+)
+def average_pool(node: Node, parts: Parts) -> None:
+    attributes = {"count_include_pad": 0, **node.attributes}
+    name, x = node.op_type.removeprefix("QLinear"), _real(node, parts, 0)
+    if not attributes.pop("channels_last", 0):
+        _finish(node, parts, _float(parts, name, x, **attributes), 3)
+        return
+    kernel = attributes.get("kernel_shape")
+    rank = len(kernel) + 2 if kernel else len(node.reads[0].shape or ())
+    if rank < 3:
+        raise Unfit("with channels_last, its input must be known to have three axes or more")
+    x = _float(parts, "Transpose", x, perm=(0, rank - 1, *range(1, rank - 1)))
+    y = _float(parts, name, x, **attributes)
+    _finish(node, parts, _float(parts, "Transpose", y, perm=(0, *range(2, rank), 1)), 3)
+
+
+def _float_weights(weights: Array, scale: Array, zero: Array) -> Array:
+    """From [directions, depth, gates], with parameters by direction or also by gate, to LSTM's."""
+    by_gate = len(weights), -1, 1
+    steps = weights.swapaxes(1, 2).astype(np.float32, order="C") - zero.reshape(by_gate)
+    return np.asarray(steps * scale.reshape(by_gate), np.float32)
+
+
+def _lstm_weights(operands: list[Value | None], emit: Emitter) -> Value:
+    constants = [value.constant for value in operands if value and value.constant is not None]
+    if len(constants) == 3 and len(constants[0].shape) == 3:
+        directions, depth, gates = constants[0].shape
+        if {c.shape for c in constants[1:]} <= {(directions,), (directions, gates)}:
+            shape = directions, gates, depth
+            constant = Constant(
+                _FLOAT,
+                shape,
+                lambda: Tensor.from_numpy(_float_weights(*(c.numpy() for c in constants))),
+            )
+            return Value("weights", TensorType(_FLOAT, shape), constant)
+    result = emit.temporary(_FLOAT)
+    emit.numpy(_float_weights, operands, [result])
+    return result
+
+
+def _as_lstm(node: Node, *weights: Value | None) -> Node:
+    attributes = {"direction": "forward", "layout": 0, "input_forget": 0, **node.attributes}
+    return Node("LSTM", (node.inputs[0], *weights, *node.inputs[3:8]), node.outputs, attributes)
+
+
+def _lstm_guard(node: Node) -> str | None:
+    if not all(map(node.input, (0, 1, 2, 8, 9, 10, 11))):
+        return "it needs X, W and R, and the scales and zero points of both"
+    return load_table().decline(_as_lstm(node, *node.inputs[1:3]))
+
+
+def _lstm_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    x, r = tensors(inputs, 0, 2)
+    state = size(r, 0), size(x, 1), size(r, 1)
+    return [TensorType(_FLOAT, shape) for shape in [(size(x, 0), *state), state, state]]
+
+
+@operator(
+    "com.microsoft.DynamicQuantizeLSTM", types=FLOAT32, guard=_lstm_guard, type_rule=_lstm_types
+)
+def lstm(node: Node, emit: Emitter) -> None:
+    """The weights are dequantised, and the activations are never quantised."""
+    weights = [[node.input(index) for index in each] for each in [(1, 8, 9), (2, 10, 11)]]
+    emit.lower(_as_lstm(node, *(_lstm_weights(operands, emit) for operands in weights)))

@@ -1,0 +1,164 @@
+"""Products of 8-bit matrices.
+
+Each becomes the node `ortcore_cpu.IntegerMatMul`; csrc/kernels/integer_gemm.h has its formulas.
+Its inputs are A with its scale and zero point, those of the result, and a residual; and then for
+each output, B with its scale, its zero point and a bias.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu._integer_weights import packed_matrices
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._quantized import BYTES, apply, as_float, element_type_of, saturated
+from ortcore_cpu._table import numpy_kernel, operator
+from ortcore_cpu._types import FLOAT32
+from ortcore_providers import (
+    Array,
+    ElementType,
+    Node,
+    TensorType,
+    Value,
+    ValueType,
+)
+
+PRODUCT = "ortcore_cpu.IntegerMatMul"
+_INPUTS = (
+    *("a", "a_scale", "a_zero", "y_scale", "y_zero", "residual"),
+    *("b", "b_scale", "b_zero", "bias"),
+)
+FIRST_B = _INPUTS.index("b")
+_FLOAT = ElementType.FLOAT
+
+
+def integer_product(
+    outputs: tuple[Value | None, ...], attributes: Mapping[str, Any], **operands: Value | None
+) -> Node:
+    inputs = tuple(map(operands.get, _INPUTS))
+    return Node("IntegerMatMul", inputs, outputs, attributes, "ortcore_cpu")
+
+
+def named_inputs(node: Node, names: Sequence[str] = _INPUTS) -> dict[str, Value | None]:
+    return {name: node.input(index) for index, name in enumerate(names)}
+
+
+def constant_matrix(value: Value | None) -> tuple[int, ...] | None:
+    """Return the shape of a value that can be packed when the session is created."""
+    shape = () if value is None or value.constant is None else value.constant.shape
+    return shape if len(shape) == 2 and 0 not in shape else None
+
+
+@operator(PRODUCT, types=BYTES)
+def lower_product(node: Node, emit: Emitter) -> None:
+    inputs = [
+        as_float(value, emit) if name.endswith("scale") else value
+        for name, value in named_inputs(node).items()
+    ]
+    inputs += node.inputs[len(inputs) :]
+    transposed = int(bool(node.attributes.get("transB")))
+    shapes, types = [], []
+    for index in range(FIRST_B, len(inputs), 4):
+        b = inputs[index]
+        if b is not None and (shape := constant_matrix(b)):
+            depth, columns = shape[::-1] if transposed else shape
+            inputs[index] = packed_matrices(b, 1, depth, columns, transposed, emit)
+            shapes += [depth, columns]
+            types.append(b.element_type)
+        elif b is not None and transposed:
+            inputs[index] = apply(emit, "Transpose", [b], b.element_type, {"perm": (1, 0)})
+    settings = {"shapes": shapes, "types": types, "to": node.writes[0].element_type}
+    emit.step("IntegerMatMul", inputs, node.outputs, {**node.attributes, **settings})
+
+
+def _product_type(
+    inputs: Sequence[ValueType | None], b_index: int, element_type: ElementType
+) -> list[ValueType]:
+    a, b = (t.shape if isinstance(t, TensorType) else None for t in (inputs[0], inputs[b_index]))
+    return [TensorType(element_type, (*a[:-1], b[1]) if a and b and len(b) == 2 else None)]
+
+
+def _all_bytes(node: Node) -> str | None:
+    is_native = all(v and v.element_type in BYTES for v in (node.input(3), node.input(7)))
+    return None if is_native else "float8 is not multiplied natively"
+
+
+SIGNATURES = {
+    "MatMulInteger": ("a", "b", "a_zero", "b_zero"),
+    "QLinearMatMul": ("a", "a_scale", "a_zero", "b", "b_scale", "b_zero", "y_scale", "y_zero"),
+    "MatMulIntegerToFloat": ("a", "b", "a_scale", "b_scale", "a_zero", "b_zero", "bias"),
+}
+
+
+@operator("MatMulInteger", types=BYTES)
+@operator("QLinearMatMul", types=BYTES, guard=_all_bytes)
+@operator(
+    "com.microsoft.MatMulIntegerToFloat",
+    types=BYTES,
+    widen=True,
+    type_rule=lambda inputs, _: _product_type(inputs, 1, element_type_of(inputs[2])),
+)
+def lower_named(node: Node, emit: Emitter) -> None:
+    emit.lower(integer_product(node.outputs, {}, **named_inputs(node, SIGNATURES[node.op_type])))
+
+
+@numpy_kernel("QLinearMatMul")
+def float8_product(*operands: Array) -> Array:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, _ = (x.astype(np.float64) for x in operands)
+    if a.ndim > 1:
+        a_scale, a_zero = (x[:, None] if x.ndim == 1 else x for x in (a_scale, a_zero))
+    steps = np.matmul((a - a_zero) * a_scale, (b - b_zero) * b_scale) / y_scale.reshape(())
+    return saturated(steps, operands[7].reshape(()), ElementType.of(operands[7].dtype))
+
+
+def dynamic_product(node: Node, quantized: tuple[Value, ...]) -> list[Node]:
+    operands = named_inputs(node, ("a", "b", "b_scale", "b_zero", "bias"))
+    operands.update(zip(("a", "a_scale", "a_zero"), quantized, strict=True))
+    return [
+        Node("DynamicQuantizeLinear", node.inputs[:1], quantized),
+        integer_product(node.outputs, {}, **operands),
+    ]
+
+
+QUANTIZED = (ElementType.UINT8, _FLOAT, ElementType.UINT8)
+
+
+@operator(
+    "com.microsoft.DynamicQuantizeMatMul",
+    types=FLOAT32,
+    type_rule=lambda inputs, _: _product_type(inputs, 1, _FLOAT),
+)
+def lower_dynamic(node: Node, emit: Emitter) -> None:
+    for part in dynamic_product(node, tuple(map(emit.temporary, QUANTIZED))):
+        emit.lower(part)
+
+
+def _gemm_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
+    zero = inputs[8] if len(inputs) > 8 else None
+    return [TensorType(element_type_of(zero) if zero else _FLOAT, (None, None))]
+
+
+@operator("com.microsoft.QGemm", types=BYTES, type_rule=_gemm_type)
+def lower_gemm(node: Node, emit: Emitter) -> None:
+    names = ("a", "a_scale", "a_zero", "b", "b_scale", "b_zero", "bias", "y_scale", "y_zero")
+    operands, attributes = named_inputs(node, names), node.attributes
+    a, c = node.reads[0], operands["bias"]
+    if attributes.get("transA"):
+        operands["a"] = apply(emit, "Transpose", [a], a.element_type, {"perm": (1, 0)})
+    if c is None or (c.shape is not None and c.shape[:-1] in ((), (1,))):
+        emit.lower(integer_product(node.outputs, attributes, **operands))
+        return
+    # C may differ from row to row, so it is added to the sums before they are scaled.
+    sums = emit.temporary(ElementType.INT32)
+    plain = {name: operands[name] for name in SIGNATURES["MatMulInteger"]}
+    emit.lower(integer_product((sums,), attributes, **plain))
+    y = emit.cast(apply(emit, "Add", [sums, c], ElementType.INT32), _FLOAT)
+    alpha = emit.constant(np.float32(attributes.get("alpha", 1)))
+    factor = apply(emit, "Mul", [alpha, operands["a_scale"]], _FLOAT)
+    factor = apply(emit, "Mul", [factor, operands["b_scale"]], _FLOAT)
+    y = apply(emit, "Mul", [y, factor], _FLOAT if operands["y_zero"] else node.writes[0])
+    if operands["y_zero"]:
+        apply(emit, "QuantizeLinear", [y, operands["y_scale"], operands["y_zero"]], node.writes[0])

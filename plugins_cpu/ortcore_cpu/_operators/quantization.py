@@ -1,0 +1,147 @@
+"""QuantizeLinear and DequantizeLinear. Types narrower than a byte, and float8, go through NumPy."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._quantized import BYTES, dequantized, element_type_of, saturated, spread
+from ortcore_cpu._table import fuse, native, operator
+from ortcore_cpu._types import FLOAT32, HALVES
+from ortcore_providers import (
+    Array,
+    Constant,
+    ElementType,
+    Node,
+    RewriteContext,
+    Tensor,
+    TensorType,
+    Value,
+    ValueType,
+    rewrite,
+)
+
+_CODES = BYTES | {ElementType.INT16, ElementType.UINT16}
+_DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+
+native("DynamicQuantizeLinear", types=FLOAT32)
+
+
+def _shaped_as(x: ValueType | None, element_type: ElementType) -> list[ValueType]:
+    return [TensorType(element_type, x.shape if isinstance(x, TensorType) else None)]
+
+
+def _quantized_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
+    zero = inputs[2] if len(inputs) > 2 else None
+    return _shaped_as(inputs[0], element_type_of(zero) if zero else ElementType.UINT8)
+
+
+def _real_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
+    return _shaped_as(inputs[0], element_type_of(inputs[1]))
+
+
+def _granularity(node: Node) -> dict[str, Any]:
+    attributes = node.attributes
+    return {"axis": attributes.get("axis", 1), "block_size": attributes.get("block_size", 0)}
+
+
+def _precision(node: Node) -> int | None:
+    scale = node.input(1)
+    return node.attributes.get("precision") or (scale.element_type if scale else None)
+
+
+def _quantize_guard(node: Node) -> str | None:
+    precision = _precision(node)
+    others = {ElementType.DOUBLE, ElementType.INT32, ElementType.FLOAT8E8M0}
+    if precision in FLOAT32 | HALVES | others:
+        return None
+    return f"it cannot divide in the precision {precision}"
+
+
+@operator("QuantizeLinear", guard=_quantize_guard)
+@operator("com.microsoft.QuantizeLinear", guard=_quantize_guard, type_rule=_quantized_type)
+def quantize(node: Node, emit: Emitter) -> None:
+    target, precision = node.writes[0].element_type, ElementType(_precision(node) or 0)
+    assert target is not None
+    if target in _CODES and precision is ElementType.FLOAT:
+        inputs = [v and emit.cast(v, precision) for v in node.inputs[:2]] + [node.input(2)]
+        emit.step("QuantizeLinear", inputs, node.outputs, {**_granularity(node), "to": target})
+        return
+    # Neither an integer nor a power of two can hold a quotient.
+    dtype = precision.dtype if precision in FLOAT32 | HALVES else np.dtype(np.float64)
+    granularity, saturate = _granularity(node), node.attributes.get("saturate", 1)
+
+    def kernel(x: Array, scale: Array, zero: Array | None = None) -> Array:
+        steps = x.astype(dtype) / spread(scale.astype(dtype), x.shape, **granularity)
+        zero = None if zero is None else spread(zero, x.shape, **granularity)
+        return saturated(steps, zero, target, saturate)
+
+    emit.numpy(kernel, node.inputs, node.outputs)
+
+
+@operator("DequantizeLinear", widen=True)
+@operator("com.microsoft.DequantizeLinear", widen=True, type_rule=_real_type)
+def dequantize(node: Node, emit: Emitter) -> None:
+    x, scale = (value and value.element_type for value in map(node.input, range(2)))
+    if x in _CODES | {ElementType.INT32} and scale is ElementType.FLOAT:
+        emit.step(
+            "DequantizeLinear", node.inputs, node.outputs, {**_granularity(node), "to": scale}
+        )
+    else:
+        emit.numpy(functools.partial(dequantized, **_granularity(node)), node.inputs, node.outputs)
+
+
+def _is_one_number(value: Value | None) -> bool:
+    return value is None or value.shape in ((), (1,))
+
+
+@rewrite("Gather")
+def gather_before_dequantizing(gather: Node, context: RewriteContext) -> list[Node] | None:
+    """Gather(DequantizeLinear(x), i) -> DequantizeLinear(Gather(x, i)), for one scale. Exact."""
+    node = context.private_producer(gather.inputs[0], *_DEQUANTIZE)
+    if node is None or not all(map(_is_one_number, node.inputs[1:])):
+        return None
+    codes = context.new_value(node.reads[0])
+    return [
+        dataclasses.replace(gather, inputs=(node.inputs[0], gather.inputs[1]), outputs=(codes,)),
+        dataclasses.replace(node, inputs=(codes, *node.inputs[1:]), outputs=gather.outputs),
+    ]
+
+
+def _as_constant(value: Value | None, context: RewriteContext) -> Value | None:
+    """Return what a DequantizeLinear of constants writes, as a constant that is made when read."""
+    node = context.producer(value, *_DEQUANTIZE)
+    if value is None or node is None or value.element_type is not ElementType.FLOAT:
+        return value
+    constants = [v.constant for v in node.inputs if v and v.constant is not None]
+    if len(constants) != len(node.inputs) or len(constants) < 2:
+        return value
+    shape, granularity = constants[0].shape, _granularity(node)
+    try:
+        for parameter in constants[1:]:
+            spread(np.broadcast_to(np.uint8(0), parameter.shape), shape, **granularity)
+    except ValueError:
+        return value  # The node will report it, under its own name.
+
+    def read() -> Tensor:
+        with np.errstate(all="ignore"):
+            return Tensor.from_numpy(dequantized(*(c.numpy() for c in constants), **granularity))
+
+    type_ = TensorType(ElementType.FLOAT, shape)
+    return Value(context.new_value(value).name, type_, Constant(ElementType.FLOAT, shape, read))
+
+
+@rewrite("Conv", "ConvTranspose", "MatMul", "Gemm")
+def dequantize_weights_once(node: Node, context: RewriteContext) -> Node | None:
+    """f(x, DequantizeLinear(constants)) -> f(x, a constant), which can then be packed. Exact."""
+    inputs = (node.inputs[0], *(_as_constant(value, context) for value in node.inputs[1:]))
+    return None if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
+
+
+# Before the rules that pack constant weights.
+fuse(gather_before_dequantizing, dequantize_weights_once, stage=15)

@@ -1,0 +1,85 @@
+"""Quantisation in NumPy, for every type and granularity, and what the quantised operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ortcore_cpu._lowering import Emitter
+from ortcore_providers import Array, ElementType, Node, TensorType, Value, ValueType
+
+BYTES = frozenset({ElementType.INT8, ElementType.UINT8})
+
+
+def spread(parameter: Array, shape: Sequence[int], axis: int, block_size: int) -> Array:
+    """Return a scale or zero point in a form that broadcasts to a tensor of `shape`."""
+    if block_size < 0:
+        raise ValueError(f"block_size is {block_size} where 0 or more was expected")
+    if parameter.size == 1:
+        return parameter.reshape(())
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"axis {axis} is out of range for rank {len(shape)}")
+    axis %= len(shape)
+    length = shape[axis]
+    expected = [*shape[:axis], -(-length // block_size), *shape[axis + 1 :]] if block_size else None
+    if list(parameter.shape) != (expected := expected or [length]):
+        raise ValueError(
+            f"a scale or zero point has the shape {list(parameter.shape)} "
+            f"where {expected} was expected"
+        )
+    if block_size:
+        return np.asarray(parameter.take(np.arange(length) // block_size, axis))
+    return parameter.reshape([length] + [1] * (len(shape) - axis - 1))
+
+
+def saturated(steps: Array, zero: Array | None, target: ElementType, saturate: int = 1) -> Array:
+    """Round quotients to `target`, with the zero point added. To an integer, NaN is the lowest."""
+    steps = np.asarray(steps, np.float64)
+    offset = -0.0 if zero is None else zero.astype(np.float64)
+    if "INT" in target.name:
+        low = 0 if target.name.startswith("U") else -(2 ** (target.bits - 1))
+        codes = np.fmin(np.fmax(np.rint(steps) + offset, low), low + 2**target.bits - 1)
+        return np.asarray(codes, np.int32).astype(target.dtype)
+    steps = steps + offset
+    if saturate or target.bits < 8:
+        largest = float(ml_dtypes.finfo(target.dtype).max)  # type: ignore[no-untyped-call]
+        steps = np.clip(steps, -largest, largest)
+    return np.asarray(steps).astype(target.dtype)
+
+
+def dequantized(
+    x: Array, scale: Array, zero: Array | None = None, *, axis: int = 1, block_size: int = 0
+) -> Array:
+    """Return float32."""
+    steps = x.astype(np.int64 if x.dtype == np.int32 else np.float32)
+    if zero is not None:
+        steps = steps - spread(zero.astype(steps.dtype), x.shape, axis, block_size)
+    factors = spread(scale.astype(np.float32), x.shape, axis, block_size)
+    return np.asarray(steps.astype(np.float32, copy=False) * factors)
+
+
+def element_type_of(type_: ValueType | None) -> ElementType:
+    """For type rules."""
+    if not isinstance(type_, TensorType):
+        raise TypeError(f"an input is {type_ or 'missing'} where a tensor was expected")
+    return type_.element_type
+
+
+def as_float(value: Value | None, emit: Emitter) -> Value | None:
+    return value and emit.cast(value, ElementType.FLOAT)
+
+
+def apply(
+    emit: Emitter,
+    op_type: str,
+    inputs: Sequence[Value | None],
+    result: Value | ElementType | None,
+    attributes: Mapping[str, Any] | None = None,
+) -> Value:
+    """Lower a default-domain operator that writes `result`, or a new value of that type."""
+    output = result if isinstance(result, Value) else emit.temporary(result)
+    emit.lower(Node(op_type, tuple(inputs), (output,), attributes or {}))
+    return output

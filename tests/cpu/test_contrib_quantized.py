@@ -1,0 +1,171 @@
+"""onnxruntime's own quantised operators, against NumPy and against onnxruntime."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ortcore
+from tests.support.contrib import assert_as_onnxruntime, ours, theirs
+from tests.support.cpu import sample
+from tests.support.windows import assert_near
+
+f32 = np.float32
+
+
+def weights(*shape, seed=1):
+    """Of seven bits, because without VNNI onnxruntime's sums of wider ones saturate."""
+    return sample(shape, np.int8, seed) // 2
+
+
+def assert_within_a_code(op_type, *inputs, **settings):
+    (got,), (want,) = ours(op_type, *inputs, **settings), theirs(op_type, *inputs, **settings)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    assert len(np.unique(want)) > 2
+    assert np.abs(got.astype(int) - want).max() <= 1
+
+
+def pack_codes(codes, bits):
+    codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (8 // bits))])
+    groups = codes.reshape(len(codes), -1, 8 // bits) << np.arange(0, 8, bits)
+    return groups.sum(-1).astype(np.uint8)
+
+
+def block_weights(depth, columns, bits, block, zeros):
+    """Return B, the scales and the zero points, and the matrix that they stand for."""
+    blocks = -(-depth // block)
+    codes = sample((columns, blocks * block), np.uint8) >> (8 - bits)
+    scales, points = sample((columns, blocks), seed=1), np.full((columns, blocks), 2 ** (bits - 1))
+    given = None
+    if zeros == "packed":
+        points = sample(points.shape, np.uint8, 2) >> (8 - bits)
+        given = pack_codes(points, bits)
+    elif zeros == "float":
+        given = points = sample(points.shape, seed=2) + 2
+    real = (codes - points.repeat(block, 1).astype(float)) * scales.repeat(block, 1)
+    return (pack_codes(codes, bits).reshape(columns, blocks, -1), scales, given), real[:, :depth].T
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("zeros", [None, "packed", "float"])
+@pytest.mark.parametrize(("depth", "columns", "block"), [(37, 5, 16), (600, 70, 128)])
+@pytest.mark.parametrize("constant", [(), (1, 2, 3)])
+def test_block_weights_multiply_as_their_floats_do(bits, zeros, depth, columns, block, constant):
+    operands, real = block_weights(depth, columns, bits, block, zeros)
+    settings = {"K": depth, "N": columns, "bits": bits, "block_size": block, "constant": constant}
+    for rows, bias in [((1,), None), ((1, 2), sample(columns)), ((3, 67), sample(columns))]:
+        a = sample((*rows, depth), seed=3)
+        (got,) = ours("MatMulNBits", a, *operands, None, bias, **settings)
+        assert_near(got, a @ real + (0 if bias is None else bias), 1e-5)
+
+
+@pytest.mark.parametrize("order", [None, np.arange(96, dtype=np.int32) % 3])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(f32, 1e-4), (np.float16, 5e-2)])
+def test_block_weights_are_read_as_onnxruntime_reads_them(order, dtype, tolerance):
+    (b, scales, zeros), _ = block_weights(96, 20, 4, 32, "packed")
+    zeros = zeros if order is None else None  # With g_idx, onnxruntime 1.32 ignores them.
+    inputs = sample((3, 96), dtype), b, (scales / 8).astype(dtype), zeros, order
+    settings = {"K": 96, "N": 20, "bits": 4, "block_size": 32, "constant": (1, 2, 3)}
+    assert_as_onnxruntime("MatMulNBits", *inputs, tolerance=tolerance, **settings)
+
+
+def test_g_idx_picks_the_zero_point_too():
+    operands, real = block_weights(64, 3, 4, 16, "packed")
+    order, settings = np.arange(64, dtype=np.int32) // 16, {"K": 64, "N": 3, "block_size": 16}
+    assert_near(ours("MatMulNBits", np.eye(64, dtype=f32), *operands, order, **settings)[0], real)
+
+
+@pytest.mark.parametrize("wrong", [{"K": 64}, {"N": 3}, {"bits": 3}, {"block_size": 24}], ids=str)
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+def test_block_weights_that_do_not_fit_are_refused(wrong, constant):
+    operands, _ = block_weights(32, 4, 4, 16, None)
+    settings = {"K": 32, "N": 4, "bits": 4, "block_size": 16, "constant": constant} | wrong
+    with pytest.raises(ortcore.OrtError, match="tested"):
+        ours("MatMulNBits", sample((1, 32)), *operands[:2], **settings)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_rows_are_gathered_from_packed_bytes(bits, has_zeros):
+    (b, scales, zeros), real = block_weights(48, 9, bits, 16, has_zeros and "packed")
+    indices = np.array([[8, 0], [-2, 3]])
+    inputs, settings = (b.reshape(9, -1), indices, scales, zeros), {"bits": bits, "block_size": 16}
+    assert_near(ours("GatherBlockQuantized", *inputs, **settings)[0], real.T[indices])
+    assert_as_onnxruntime("GatherBlockQuantized", *inputs, **settings)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_four_bit_tensors_are_gathered_along_any_axis(dtype, axis, has_zeros):
+    data, zeros = (sample(shape, np.int8).astype(dtype) for shape in [(3, 40, 4), (3, 3, 4)])
+    inputs = data, np.array([2, -1]), sample(zeros.shape), zeros if has_zeros else None
+    settings = {"gather_axis": axis, "block_size": 16, "constant": (0, 3)}
+    assert_as_onnxruntime("GatherBlockQuantized", *inputs, **settings)
+
+
+@pytest.mark.parametrize("shape", [(), (21,)])
+@pytest.mark.parametrize("constant", [(), (1,)])
+def test_products_with_float_results(shape, constant):
+    b, bias = weights(33, 21), sample(21)
+    scale, zero = sample(shape) / 64, np.asarray(weights(*shape))
+    a = sample((2, 5, 33))
+    assert_as_onnxruntime("DynamicQuantizeMatMul", a, b, scale, zero, bias, constant=constant)
+    inputs = sample(a.shape, np.uint8), b, f32(0.01), scale, np.uint8(99), zero, bias
+    assert_as_onnxruntime("MatMulIntegerToFloat", *inputs, constant=constant)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("c_shape", [(7,), (1, 7), (5, 7), (5, 1)])
+@pytest.mark.parametrize("constant", [(), (3,)])
+def test_gemm(transposed, c_shape, constant):
+    a, b = sample((5, 9), np.uint8), weights(9, 7)
+    a, b = (a.T.copy(), b.T.copy()) if transposed else (a, b)
+    c = sample(c_shape, np.int16).astype(np.int32)
+    inputs = a, f32(0.1), np.uint8(120), b, sample(7) / 9, weights(7), c
+    settings = {"transA": transposed, "transB": transposed, "alpha": 0.5, "constant": constant}
+    assert_as_onnxruntime("QGemm", *inputs, **settings)
+    assert_within_a_code("QGemm", *inputs, f32(3), np.uint8(128), **settings)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_layers_between_two_conversions(dtype):
+    def quantized(*shape):
+        return sample(shape, dtype, len(shape)), f32(0.02 * len(shape)), dtype(7)
+
+    x, row, y = quantized(2, 3, 6, 5), quantized(5), (f32(0.1), dtype(11))
+    unit = f32(1 / 256), dtype(np.iinfo(dtype).min)
+    assert_within_a_code("QLinearAdd", *x, *row, *y)
+    assert_within_a_code("QLinearMul", *x, *row, *y)
+    assert_within_a_code("QLinearSigmoid", *x, *unit)
+    assert_within_a_code("QLinearLeakyRelu", *x, *y, alpha=0.3)
+    assert_within_a_code("QLinearConcat", *y, *x, *quantized(2, 1, 6, 5), axis=1)
+    assert_within_a_code("QLinearWhere", sample((6, 1), bool), *x, *row, *y)
+    for opset in (11, 13):
+        assert_within_a_code("QLinearSoftmax", *x, *unit, axis=2, opset=opset)
+    for last in (0, 1):
+        window = {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1], "strides": [1, 2]}
+        assert_within_a_code("QLinearAveragePool", *x, *y, channels_last=last, **window)
+        assert_within_a_code("QLinearGlobalAveragePool", *x, *y, channels_last=last)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_conversions(dtype):
+    scale, zero = np.abs(sample(3)) / 50, sample(3, dtype)
+    assert_as_onnxruntime("QuantizeLinear", sample((2, 3, 4)), scale, zero, axis=1)
+    assert_as_onnxruntime("DequantizeLinear", sample((2, 3, 4), dtype), scale, zero, axis=1)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 20)])
+@pytest.mark.parametrize("constant", [(), (1, 2, 8, 9, 10, 11)])
+def test_lstm_differs_only_by_the_rounding_of_activations(shape, constant):
+    parameters = np.abs(sample(shape)) / 300, np.zeros(shape, np.int8)
+    inputs = sample((4, 3, 6)), weights(2, 6, 20), weights(2, 5, 20), sample((2, 40))
+    assert_as_onnxruntime(
+        "DynamicQuantizeLSTM",
+        *(*inputs, None, None, None, None, *parameters, *parameters),
+        outputs=(0, 1, 2),
+        constant=constant,
+        tolerance=1e-2,
+        hidden_size=5,
+        direction="bidirectional",
+    )

@@ -1,0 +1,132 @@
+#include <algorithm>
+
+#include "harness.h"
+#include "kernels/block_weights.h"
+#include "kernels/quantization.h"
+#include "math/integer_gemm.h"
+
+namespace ortcore::cpu::testing {
+namespace {
+
+struct alignas(64) Line {
+  uint8_t bytes[64];
+};
+
+template <typename T>
+std::vector<T> random_integers(int64_t count, int low, int high) {
+  std::vector<T> values;
+  // A tenth of the values lie at the ends, where a sum would saturate.
+  for (float x : random_floats(count)) {
+    values.push_back(T(std::clamp(int(low + (x * 0.55f + 0.5f) * (high - low)), low, high)));
+  }
+  return values;
+}
+
+void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool fused_dot) {
+  describe({rows, columns, depth, limit, fused_dot});
+  const int64_t stride = (depth + 3) / 4 * 4;
+  const auto a = random_integers<uint8_t>(rows * stride, 0, 255);
+  const auto b = random_integers<int8_t>(depth * columns, -limit, std::min(limit, 127));
+  const auto a_zero = random_integers<int32_t>(rows, 0, 255);
+  const auto b_zero = random_integers<int32_t>(columns, -128, 127);
+  const auto scales = random_floats(columns), residual = random_floats(rows * columns);
+  std::vector<Line> packed(packed_integer_bytes(depth, columns) / sizeof(Line));
+  pack_integers(reinterpret_cast<const uint8_t*>(b.data()), columns, 1, 0, depth, columns,
+                packed.data(), 2);
+  std::vector<int32_t> row_sums, sums(rows * columns);
+  for (int64_t i = 0; i < rows; ++i) {
+    row_sums.push_back(integer_gemm_kernels().copy_row(a.data() + i * stride, 0, nullptr, depth));
+  }
+  std::vector<float> reals(rows * columns);
+  std::vector<int8_t> codes(rows * columns);
+
+  IntegerProduct product;
+  product.rows = rows, product.y_stride = product.columns = columns, product.depth = depth;
+  product.a = a.data(), product.a_stride = stride, product.row_sums = row_sums.data();
+  product.b = packed.data(), product.y = sums.data();
+  product.a_zero = {a_zero.data(), rows % 2}, product.b_zero = {b_zero.data(), 1};
+  product.b_scale = {scales.data(), 1};
+  IntegerProduct all[] = {product, product, product};
+  all[1].result = IntegerResult::Float32, all[1].y = reals.data();
+  all[1].residual = residual.data();
+  all[2].result = IntegerResult::Int8, all[2].y = codes.data();
+  all[2].y_scale = 512, all[2].y_zero = -3;
+  multiply_integers(all, 2, fused_dot);
+
+  for (int64_t at = 0; at < rows * columns; ++at) {
+    const int64_t i = at / columns, j = at % columns;
+    int64_t sum = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      sum += (a[i * stride + k] - product.a_zero.at(i, 0)) * (b[k * columns + j] - b_zero[j]);
+    }
+    const volatile float scaled = float(sum) * scales[j];  // Never fused with what is added.
+    CHECK(sums[at] == sum);
+    CHECK(reals[at] == scaled + residual[at]);
+    CHECK(codes[at] == std::clamp(std::nearbyint(scaled / 512) - 3, -128.0f, 127.0f));
+  }
+}
+
+TEST(kernels, integer_products_are_exact_by_every_method) {
+  const bool emulates_fused_dot = active_isa() == Isa::Baseline || active_isa() == Isa::Emulated512;
+  for (bool fused_dot : {false, emulates_fused_dot || has_fused_dot()}) {
+    for (int limit : {64, 65, 128}) {
+      for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 70}) {
+        check_product(rows, 3, 0, limit, fused_dot);
+        check_product(rows, 64, 4, limit, fused_dot);
+        check_product(rows, 83, 37, limit, fused_dot);
+      }
+    }
+  }
+}
+
+TEST(kernels, quantisation_rounds_to_even_and_saturates) {
+  const std::vector<float> cases = {-kInf, kInf, kNan, 1e10f, -1, 1, 3, 5, -3, 400};
+  const int codes[] = {-128, 127, -128, 127, 1, 1, 3, 3, -1, 127};
+  for (int64_t count = 0; count < 40; ++count) {
+    std::vector<float> x(count), back(count);
+    for (int64_t i = 0; i < count; ++i) x[i] = cases[i % cases.size()];
+    std::vector<uint8_t> y(count);
+    quantization_kernels().quantize(x.data(), 2, 1, true, y.data(), count);
+    quantization_kernels().dequantize(y.data(), true, 2, 1, back.data(), count);
+    for (int64_t i = 0; i < count; ++i) CHECK(back[i] == (codes[i % cases.size()] - 1) * 2);
+
+    x = random_floats(count + 1);
+    const auto [low, high] = std::ranges::minmax(x);
+    x.insert(x.begin() + count / 2, kNan);
+    const Range range = quantization_kernels().widen_range({}, x.data(), x.size());
+    CHECK(range.low == std::min(low, 0.0f) && range.high == std::max(high, 0.0f));
+  }
+}
+
+TEST(kernels, block_weights_are_decoded_at_every_width) {
+  const int64_t width = integer_gemm_kernels().panel_width, blocks = 3, size = 32;
+  const int64_t depth = blocks * size;
+  for (int bits : {2, 4, 8}) {
+    const auto codes = random_integers<uint32_t>(depth * width, 0, (1 << bits) - 1);
+    const auto scales = random_floats(blocks * width), zeros = random_floats(blocks * width);
+    const auto a = random_floats(depth);
+    std::vector<uint32_t> words(depth * bits / 32 * width);
+    std::vector<float> sums(blocks), expanded(depth * width), y(width);
+    for (int64_t k = 0; k < depth; ++k) {
+      sums[k / size] += a[k];
+      for (int64_t j = 0; j < width; ++j) {
+        words[k * bits / 32 * width + j] |= codes[k * width + j] << k * bits % 32;
+      }
+    }
+    const BlockPanel panel = {words.data(), scales.data(), zeros.data(), bits, size};
+    block_weight_kernels().expand(panel, 0, depth, expanded.data());
+    block_weight_kernels().multiply_row(panel, a.data(), sums.data(), blocks, y.data());
+    for (int64_t j = 0; j < width; ++j) {
+      double sum = 0;
+      for (int64_t k = 0; k < depth; ++k) {
+        const int64_t at = k / size * width + j;
+        CHECK(expanded[k * width + j] == (codes[k * width + j] - zeros[at]) * scales[at]);
+        sum += double{a[k]} * expanded[k * width + j];
+      }
+      check_near(y[j], sum, 1e-5 * (1 << bits));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ortcore::cpu::testing
