@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from ortcore._api import pickling
+from ortcore._api import pickling, tuning
 from ortcore._api.arguments import instance_of
 from ortcore._api.assignment import OrtEpAssignedSubgraph, assigned_subgraphs
 from ortcore._api.asynchronous import Callback, run_later
@@ -353,6 +353,24 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """Make it an error if none of the providers given to `set_providers` has a device."""
         self._recipe = dataclasses.replace(self._recipe, may_fall_back=False)
+
+    def get_tuning_results(self) -> list[dict[str, Any]]:
+        """Return the kernels that providers chose by timing, in a form that JSON can hold."""
+        return tuning.export(self._executor.preparation.backends)
+
+    def set_tuning_results(
+        self, results: Sequence[Mapping[str, Any]], *, error_on_invalid: bool = False
+    ) -> None:
+        """Use another session's choices. Those that do not fit give a warning, or an error."""
+        tuning.adopt(self._executor.preparation.backends, results, error_on_invalid)
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Free the graphs that were captured under one `gpu_graph_id`."""
+        if type(graph_annotation_id) is not int:
+            raise InvalidType(f"graph_annotation_id is {graph_annotation_id!r}, not an integer.")
+        for each in self._executor.preparation.backends:
+            with each.device.calling("releasing a graph"):
+                each.backend.release_captured_graph(graph_annotation_id)
 
     def close(self) -> None:
         """Wait for runs in progress, then free weights and workspace. Results stay valid."""

@@ -16,6 +16,7 @@ import pluggy
 
 from ortcore_providers._allocator import Allocator, ArenaConfig, MemoryKind
 from ortcore_providers._data import Data
+from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph import Graph, Node
 from ortcore_providers._native import Buffer
 from ortcore_providers._value_types import ValueType
@@ -181,6 +182,17 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
         """Turn claimed nodes into a program, or give them back for the next provider."""
+
+    def tuning_results(self) -> Mapping[str, Any] | None:
+        """Return the choices that it made by timing, as {"validators": ..., "results": ...}."""
+        return None
+
+    def adopt_tuning_results(self, results: Mapping[str, Any]) -> None:
+        """Use what `tuning_results` returned elsewhere, or raise `InvalidArgument` with why not."""
+        raise InvalidArgument("It has no tunable operators.")
+
+    def release_captured_graph(self, graph_id: int) -> None:
+        """Free what it recorded for the runs whose config entry `gpu_graph_id` was `graph_id`."""
 
     def close(self) -> None:
         """Release what `open` took. Its programs have been closed."""

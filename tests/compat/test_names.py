@@ -16,7 +16,6 @@ from tests.support.models import unary
 NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
 # What the real package's own imports leave behind.
 ACCIDENTS = {"contextlib", "import_capi_exception", "onnxruntime_validation"}
-FOR_CUDA = {"get_tuning_results", "release_captured_graph", "set_tuning_results"}
 
 
 def public(thing):
@@ -59,13 +58,13 @@ def test_every_member_of_a_class_is_there(name):
         assert numbers.items() <= dict(ours.__members__).items()
         return
     declared = {field for base in ours.__mro__ for field in inspect.get_annotations(base)}
-    assert set(public(real)) - set(dir(ours)) - declared - FOR_CUDA == set()
+    assert set(public(real)) - set(dir(ours)) - declared == set()
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_python_methods_take_the_same_arguments(name):
     real, ours = getattr(onnxruntime, name), getattr(ortcore, name)
-    for member in set(public(real)) - FOR_CUDA:
+    for member in set(public(real)):
         if not inspect.isfunction(function := getattr(real, member)):
             continue
         theirs = list(inspect.signature(function).parameters)
