@@ -1,0 +1,1 @@
+"""The parts of cuBLASLt and cuDNN that the kernels use, through ctypes."""
