@@ -30,6 +30,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: docs fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-ray soak
+.PHONY: test-cuda test-gpu
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -138,6 +139,14 @@ docs: dev ## Regenerate docs/operators.md and the snapshot of public names
 	$(BIN)/python -m tests.generated.operators_page
 	$(BIN)/python -m tests.generated.public_api
 
+test-cuda: .venv/cuda-test ## Test the CUDA provider without a GPU, on stand-ins
+	$(BIN)/python -m pytest tests/cuda
+	$(BIN)/python -m tests.cuda.standin -m pytest tests/cuda/device
+	STANDIN_NO_NVRTC=1 $(BIN)/python -m tests.cuda.standin -m ortcore check CUDAExecutionProvider
+
+test-gpu: .venv/cuda ## Test and time the CUDA provider on a GPU
+	$(BIN)/python -m tests.cuda.hardware
+
 lint: dev ## Check formatting, types and the layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -173,4 +182,9 @@ clean: ## Remove .venv and all that was built
 .venv/dev: pyproject.toml | .venv/built
 	@echo "Installing the development tools."
 	@$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/cuda .venv/cuda-test: pyproject.toml | .venv/dev
+	@echo "Installing NVIDIA's libraries."
+	@$(INSTALL) '.[$(@F)]'
 	@touch $@

@@ -10,8 +10,9 @@
 
 using namespace standin;
 
-#define CHECK(condition) \
-  if (!require(condition, std::string(__func__) + ": " #condition)) return CUBLAS_STATUS_INVALID_VALUE
+#define CHECK(condition)                                            \
+  if (!require(condition, std::string(__func__) + ": " #condition)) \
+  return CUBLAS_STATUS_INVALID_VALUE
 
 namespace {
 
@@ -110,7 +111,9 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
                                           uint64_t rows, uint64_t columns, int64_t pitch) {
   CHECK(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF);
   CHECK(rows > 0 && columns > 0 && pitch >= int64_t(rows));
-  const Type own = type == CUDA_R_32F ? Type::Float : type == CUDA_R_16F ? Type::Half : Type::Bfloat;
+  const Type own = type == CUDA_R_32F   ? Type::Float
+                   : type == CUDA_R_16F ? Type::Half
+                                        : Type::Bfloat;
   *layout = reinterpret_cast<cublasLtMatrixLayout_t>(
       new Layout{own, int64_t(rows), int64_t(columns), pitch});
   return CUBLAS_STATUS_SUCCESS;
@@ -162,7 +165,8 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
                                                     const void* value, size_t nbytes) {
   Preference& own = as<Preference>(handle);
   if (name == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return assign(own.workspace, value, nbytes);
-  if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) return assign(own.reductions, value, nbytes);
+  if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK)
+    return assign(own.reductions, value, nbytes);
   const int operand = name - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
   CHECK(0 <= operand && operand < 4);
   return assign(own.alignments[operand], value, nbytes);
@@ -172,14 +176,17 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t handle
   return destroy<Preference>(handle);
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
-    cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t,
-    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-    cublasLtMatmulPreference_t preference, int wanted, cublasLtMatmulHeuristicResult_t results[],
-    int* returned) {
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
+                                              cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int* returned) {
   CHECK(as<int>(handle) == current_device() && wanted > 0);
   const Preference& own = as<Preference>(preference);
-  if (getenv("STANDIN_NO_FUSION") && as<Operation>(operation).epilogue != CUBLASLT_EPILOGUE_DEFAULT) {
+  if (getenv("STANDIN_NO_FUSION") &&
+      as<Operation>(operation).epilogue != CUBLASLT_EPILOGUE_DEFAULT) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
   for (*returned = 0; *returned < std::min(wanted, kAlgorithms); ++*returned) {

@@ -86,14 +86,17 @@ struct Run {
     const Descriptor& tensor = operation.part(name);
     const int64_t type = tensor.number(CUDNN_ATTR_TENSOR_DATA_TYPE);
     const int64_t uid = tensor.number(CUDNN_ATTR_TENSOR_UNIQUE_ID);
-    View view{type == CUDNN_DATA_FLOAT ? Type::Float : type == CUDNN_DATA_HALF ? Type::Half : Type::Bfloat,
+    View view{type == CUDNN_DATA_FLOAT  ? Type::Float
+              : type == CUDNN_DATA_HALF ? Type::Half
+                                        : Type::Bfloat,
               tensor.numbers.at(CUDNN_ATTR_TENSOR_DIMENSIONS),
               tensor.numbers.at(CUDNN_ATTR_TENSOR_STRIDES), pointers[uid]};
     if (tensor.number(CUDNN_ATTR_TENSOR_IS_VIRTUAL)) {
       virtuals[uid].resize(view.span());
       view.data = virtuals[uid].data();
     } else {
-      const bool aligned = uintptr_t(view.data) % tensor.number(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT) == 0;
+      const bool aligned =
+          uintptr_t(view.data) % tensor.number(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT) == 0;
       valid &= require(aligned && accessible(view.data, view.span() * width(view.type)),
                        "cuDNN was given memory that is misaligned, or not its device's");
     }
@@ -110,7 +113,8 @@ struct Run {
     const Numbers& before = settings.at(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS);
     const Numbers kernel(w.shape.begin() + 2, w.shape.end());
     for (size_t i = 0; i < kernel.size(); ++i) {
-      const int64_t padded = x.shape[i + 2] + before[i] + settings.at(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS)[i];
+      const int64_t padded =
+          x.shape[i + 2] + before[i] + settings.at(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS)[i];
       const int64_t outputs = (padded - (kernel[i] - 1) * dilations[i] - 1) / strides[i] + 1;
       valid &= require(y.shape[i + 2] == outputs, "a convolution's output has the wrong shape");
     }
@@ -214,7 +218,8 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t handle,
       const Descriptor& part = own(static_cast<const cudnnBackendDescriptor_t*>(values)[i]);
       CHECK(part.finalized);
       descriptor.parts[name].push_back(part);
-    } else if (type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_VOID_PTR || type == CUDNN_TYPE_HANDLE) {
+    } else if (type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_VOID_PTR ||
+               type == CUDNN_TYPE_HANDLE) {
       descriptor.numbers[name].push_back(static_cast<const int64_t*>(values)[i]);
     } else if (type == CUDNN_TYPE_BOOLEAN) {
       descriptor.numbers[name].push_back(static_cast<const bool*>(values)[i]);
@@ -251,11 +256,13 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const handle,
   auto* targets = static_cast<cudnnBackendDescriptor_t*>(values);
   *count = 1;
   if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS) {
-    const bool falls_back = descriptor.number(CUDNN_ATTR_ENGINEHEUR_MODE) == CUDNN_HEUR_MODE_FALLBACK;
+    const bool falls_back =
+        descriptor.number(CUDNN_ATTR_ENGINEHEUR_MODE) == CUDNN_HEUR_MODE_FALLBACK;
     *count = falls_back ? 1 : std::min<int64_t>(wanted, kFallback);
     for (int i = 0; i < *count; ++i) {
       CHECK(own(targets[i]).type == CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
-      own(targets[i]) = {own(targets[i]).type, {}, descriptor.parts, true, falls_back ? kFallback : i};
+      own(targets[i]) = {
+          own(targets[i]).type, {}, descriptor.parts, true, falls_back ? kFallback : i};
     }
   } else if (name == CUDNN_ATTR_ENGINECFG_ENGINE) {
     CHECK(own(targets[0]).type == CUDNN_BACKEND_ENGINE_DESCRIPTOR);
@@ -287,7 +294,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   CHECK(uids.size() == pointers.size());
   const int engine = configuration.engine;
   Run run{{}, engine == kTensorCore};
-  for (size_t i = 0; i < uids.size(); ++i) run.pointers[uids[i]] = reinterpret_cast<void*>(pointers[i]);
+  for (size_t i = 0; i < uids.size(); ++i)
+    run.pointers[uids[i]] = reinterpret_cast<void*>(pointers[i]);
   if (operations[0].type == CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR) {
     const Descriptor& scale = operations[0].part(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC);
     CHECK(scale.number(CUDNN_ATTR_TENSOR_IS_BY_VALUE));

@@ -41,15 +41,15 @@ void on_device(int device, const std::function<void()>& work);
 
 }  // namespace standin
 
-#define LOCKED                                         \
+#define LOCKED                                   \
   std::lock_guard lock(standin::driver().mutex); \
   standin::count(__func__)
 
-#define CHECK(condition) \
+#define CHECK(condition)                                                     \
   if (!standin::require(condition, std::string(__func__) + ": " #condition)) \
   return CUDA_ERROR_INVALID_VALUE
 
-#define IN_CONTEXT                                                  \
-  LOCKED;                                                           \
+#define IN_CONTEXT                                               \
+  LOCKED;                                                        \
   if (standin::driver().sticky) return standin::driver().sticky; \
   CHECK(standin::current_device() >= 0)

@@ -61,7 +61,8 @@ void resume(unsigned thread) {
 }
 
 bool agree(const Fiber* first, unsigned count) {
-  return std::all_of(first, first + count, [&](auto& other) { return other.state == first->state; });
+  return std::all_of(first, first + count,
+                     [&](auto& other) { return other.state == first->state; });
 }
 
 bool run_warp(unsigned first) {

@@ -55,6 +55,7 @@ inline float to_tf32(float value) {
 }
 
 // Runs a grid of one-dimensional blocks on fibers. Returns false if threads diverged at a barrier.
-bool run_grid(void (*kernel)(const void*), const void* arguments, unsigned blocks, unsigned threads);
+bool run_grid(void (*kernel)(const void*), const void* arguments, unsigned blocks,
+              unsigned threads);
 
 }  // namespace standin

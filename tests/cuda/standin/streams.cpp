@@ -226,9 +226,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   IN_CONTEXT;
   CHECK(dlsym(module, name));
-  *function = new CUfunc_st{reinterpret_cast<void (*)(const void*)>(dlsym(module, "standin_entry")),
-                            *static_cast<size_t*>(dlsym(module, "standin_nbytes")),
-                            current_device()};
+  *function =
+      new CUfunc_st{reinterpret_cast<void (*)(const void*)>(dlsym(module, "standin_entry")),
+                    *static_cast<size_t*>(dlsym(module, "standin_nbytes")), current_device()};
   return CUDA_SUCCESS;
 }
 
