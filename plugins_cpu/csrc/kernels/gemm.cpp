@@ -118,28 +118,53 @@ void multiply_panel(const Product& product, const void* upcoming, int64_t upcomi
   });
 }
 
-// Reads several panels at once, for more chains of sums and more streams from memory.
-void multiply_row(const Product& product) {
-  constexpr int kPanels = 8 / kTileVectors;
+// The vector at column `j` of a panel's row.
+template <bool kNarrow>
+ORTCORE_INLINE Floats load_weights(const float* row, int j) {
+  if constexpr (!kNarrow) return load(row + j);
+  const Bits words = Bits(load(row + j % (kPanelWidth / 2)));
+  return Floats(j < kPanelWidth / 2 ? words << 16 : words & 0xffff0000u);
+}
+
+void widen_panel(const float* narrow, int64_t depth, float* panel) {
+  for (int64_t k = 0; k < depth; ++k) {
+    Tile<1, kTileVectors> row;
+    row.for_each(
+        [=](Floats& v, int, int j) { v = load_weights<true>(narrow + k * (kPanelWidth / 2), j); });
+    row.for_each([=](Floats& v, int, int j) { store(panel + k * kPanelWidth + j, v); });
+  }
+}
+
+// One row reads several panels at once, for more chains of sums and more streams from memory.
+constexpr int kPanels = 8 / kTileVectors;
+
+template <bool kNarrow>
+void multiply_row_of(const Product& product) {
+  constexpr int kShare = kNarrow ? 2 : 1;
   const int64_t depth = product.depth;
   for (int64_t left = 0; left < product.columns; left += kPanels * kPanelWidth) {
     const int64_t columns = smaller(kPanels * kPanelWidth, product.columns - left);
     const float* panels[kPanels];
     for (int p = 0; p < kPanels; ++p) {
-      panels[p] =
-          product.b.data + (left + (p * kPanelWidth < columns ? p * kPanelWidth : 0)) * depth;
+      panels[p] = product.b.data +
+                  (left + (p * kPanelWidth < columns ? p * kPanelWidth : 0)) / kShare * depth;
     }
     Tile<kPanels, kTileVectors> tile;
     for (int64_t k = 0; k < depth; ++k) {
       const Floats element = splat(*product.a.from(0, k).data);
       tile.for_each([&](Floats& sum, int p, int j) {
-        sum = multiply_add(element, load(panels[p] + k * kPanelWidth + j), sum);
+        sum = multiply_add(element,
+                           load_weights<kNarrow>(panels[p] + k * (kPanelWidth / kShare), j), sum);
       });
     }
     alignas(Floats) float sums[kPanels * kPanelWidth];
     tile.for_each([&](Floats& sum, int p, int j) { store(sums + p * kPanelWidth + j, sum); });
     finish(product, sums, kPanels * kPanelWidth, 0, left, 1, columns);
   }
+}
+
+void multiply_row(const Product& product) {
+  product.narrow ? multiply_row_of<true>(product) : multiply_row_of<false>(product);
 }
 
 ORTCORE_INLINE float dot(const float* a, const float* b, int64_t count) {
@@ -181,7 +206,7 @@ void multiply_by_dots(const Product& product) {
 
 }  // namespace
 
-constinit const GemmKernels gemm_kernels = {kTileRows, kPanelWidth, multiply_panel, multiply_row,
-                                            multiply_by_dots};
+constinit const GemmKernels gemm_kernels = {
+    kTileRows, kPanelWidth, kPanels, multiply_panel, multiply_row, multiply_by_dots, widen_panel};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

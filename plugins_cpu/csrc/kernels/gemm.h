@@ -26,11 +26,15 @@ struct Product {
   float* c = nullptr;
   int64_t c_stride = 0;
   Epilogue epilogue = {};
+  // Whether `b` is packed in half the bytes, as bfloat16. Each row of a panel is then words whose
+  // low halves are its first columns, and whose high halves are the rest.
+  bool narrow = false;
 };
 
 struct GemmKernels {
   int tile_rows;
   int panel_width;
+  int row_panels;  // How many panels `multiply_row` reads at once.
 
   // For at most `panel_width` columns. The rows of `b` are contiguous, and are read up to the next
   // whole vector. Meanwhile, `upcoming_bytes` at `upcoming` are prefetched.
@@ -42,6 +46,9 @@ struct GemmKernels {
   // By dot products, which suits few rows or columns. The rows of `a` and the columns of `b` are
   // contiguous.
   void (*multiply_by_dots)(const Product& product);
+
+  // Makes float32 of `depth` rows of a narrow panel, exactly.
+  void (*widen_panel)(const float* narrow, int64_t depth, float* panel);
 };
 
 ORTCORE_KERNEL_FAMILY(GemmKernels, gemm_kernels)

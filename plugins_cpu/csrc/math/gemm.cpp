@@ -1,6 +1,7 @@
 #include "math/gemm.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/packing.h"
 #include "parallel/parallel_for.h"
@@ -100,13 +101,42 @@ void multiply_strip(const Product& strip) {
   });
 }
 
+// How many of a packed B's weights lie in the place of one float.
+int64_t density(const Product& product) { return product.narrow ? 2 : 1; }
+
+// How many panels make a task of a product with one row: as many as the kernel reads at once, or
+// fewer if that shares them more evenly.
+int64_t panels_per_task(int64_t panels, int threads) {
+  const int64_t most = gemm_kernels().row_panels, workers = thread_count(threads);
+  const auto busiest = [&](int64_t size) {
+    return divide_up(divide_up(panels, size), workers) * size;
+  };
+  return most > 2 && 16 * busiest(most - 1) < 15 * busiest(most) ? most - 1 : most;
+}
+
+// Computes at most one panel's columns, from a narrow B.
+void multiply_narrow_strip(const Product& strip, const float* next_panel) {
+  const GemmKernels& kernels = gemm_kernels();
+  const int64_t width = kernels.panel_width;
+  alignas(64) float panel[kScratchFloats];
+  const int64_t slice_depth = even_part(strip.depth, kScratchFloats / width, 16);
+  for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
+    kernels.widen_panel(strip.b.from(k, 0).data, slice.depth, panel);
+    slice.b = {panel, width};
+    const int64_t next_k = k + slice.depth;
+    kernels.multiply_panel(slice, next_k < strip.depth ? strip.b.from(next_k, 0).data : next_panel,
+                           slice_depth * strip.b.row_stride * kFloat);
+  });
+}
+
 void multiply_packed_row(const Product& product, int threads) {
   const GemmKernels& kernels = gemm_kernels();
-  const int64_t width = 128;  // Whole groups of panels, in every instruction set.
+  const int64_t panels = divide_up(product.columns, kernels.panel_width);
+  const int64_t width = kernels.panel_width * panels_per_task(panels, threads);
   const int64_t grain = width * divide_up(kTaskWork / 4 / width, product.depth + 1);
   parallel_for(threads, product.columns, grain, [&](int64_t left, int64_t right) {
     Product part = part_of(product, 0, 1, left, right - left);
-    part.b.data += left * product.depth;
+    part.b.data += left / density(product) * product.depth;
     kernels.multiply_row(part);
   });
 }
@@ -124,6 +154,32 @@ void pack_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int th
   const int64_t grain = 128 * divide_up(kTaskWork / 128, depth);
   parallel_for(threads, columns, grain, [&](int64_t left, int64_t right) {
     kernels.pack(b.from(0, left), depth, right - left, packed + left * depth);
+  });
+}
+
+void pack_narrow_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int threads) {
+  constexpr int64_t kStrip = 128, kSlice = kScratchFloats / kStrip;
+  const PackingKernels& kernels = packing_kernels();
+  const int64_t width = kernels.panel_width, half = width / 2;
+  const auto pack_block = [&](int64_t left, int64_t top) {
+    const int64_t count = std::min(kStrip, columns - left), rows = std::min(kSlice, depth - top);
+    alignas(64) float wide[kScratchFloats];
+    kernels.pack(b.from(top, left), rows, count, wide);
+    for (int64_t column = 0; column < count; column += width) {
+      const float* from = wide + column * rows;
+      float* to = packed + (left + column) / 2 * depth + top * half;
+      for (int64_t k = 0; k < rows; ++k, from += width, to += half) {
+        for (int64_t j = 0; j < half; ++j) {
+          to[j] = std::bit_cast<float>(std::bit_cast<uint32_t>(from[j]) >> 16 |
+                                       (std::bit_cast<uint32_t>(from[half + j]) & 0xffff0000u));
+        }
+      }
+    }
+  };
+  parallel_for(threads, columns, kStrip, [&](int64_t begin, int64_t end) {
+    for (int64_t left = begin; left < end; left += kStrip) {
+      for (int64_t top = 0; top < depth; top += kSlice) pack_block(left, top);
+    }
   });
 }
 
@@ -148,7 +204,7 @@ void multiply_packed(std::span<const Product> products, int threads) {
     const Product* product = products.data();
     while (left >= product->columns) left -= padded_columns(*product++);
     Product strip = part_of(*product, top, rows, left, width);
-    strip.b = {product->b.data + left * product->depth, width};
+    strip.b = {product->b.data + left / density(strip) * strip.depth, width / density(strip)};
     return strip;
   };
   const Tasks tasks(whole, width, 1, threads);
@@ -159,6 +215,10 @@ void multiply_packed(std::span<const Product> products, int threads) {
     for (int64_t task = begin; task < end; ++task) {
       const Product strip = strip_at(tasks.top(task), tasks.height, tasks.left(task));
       const float* next_panel = strip_at(0, 0, tasks.left(task + 1)).b.data;
+      if (strip.narrow) {
+        multiply_narrow_strip(strip, next_panel);
+        continue;
+      }
       for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
         slice.b = strip.b.from(k, 0);
         const int64_t next_k = k + slice.depth;

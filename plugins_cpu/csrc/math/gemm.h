@@ -14,7 +14,10 @@ int64_t packed_size(int64_t depth, int64_t columns);
 
 void pack_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int threads);
 
-// `product.b.data` comes from `pack_matrix`, and its strides are ignored.
+// Writes half as many, for a `Product` that is `narrow`. The low 16 bits of each element are lost.
+void pack_narrow_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int threads);
+
+// `product.b.data` comes from one of those, and its strides are ignored.
 void multiply_packed(const Product& product, int threads);
 
 // The same for several products with one `a`, as if their matrices stood side by side.

@@ -32,14 +32,15 @@ struct Heads {
   HeadStrides strides;
 };
 
-// Inputs: Q, K, V, and an optional additive mask.
+// Inputs: Q, K, V, and an optional additive mask. Each head of K and V stands for `group` heads.
 class FusedAttention : public Step {
  public:
   explicit FusedAttention(const Attributes& attributes)
       : scale_(static_cast<float>(attributes.real("scale"))),
         zero_nan_(attributes.flag("zero_nan")),
         head_size_(attributes.integer("head_size")),
-        value_head_size_(attributes.integer("value_head_size")) {
+        value_head_size_(attributes.integer("value_head_size")),
+        group_(attributes.integer("group", 1)) {
     if (head_size_ < 0 || value_head_size_ < 0 || (head_size_ == 0) != (value_head_size_ == 0)) {
       refuse("the head sizes ", head_size_, " and ", value_head_size_,
              " must both be positive or both 0");
@@ -51,12 +52,14 @@ class FusedAttention : public Step {
     const Heads v("V", call.input(2), value_head_size_);
     if (q.depth != k.depth) refuse("Q's heads have size ", q.depth, ", but K's have ", k.depth);
     if (k.tokens != v.tokens) refuse("K has ", k.tokens, " tokens, but V has ", v.tokens);
-    Shape scores = broadcast_shapes(Shape{q.batch, q.heads}, Shape{k.batch, k.heads});
-    scores = broadcast_shapes(scores, Shape{v.batch, v.heads});
+    Shape scores = broadcast_shapes(Shape{q.batch, q.heads},
+                                    Shape{k.batch, checked_multiply(k.heads, group_)});
+    scores = broadcast_shapes(scores, Shape{v.batch, checked_multiply(v.heads, group_)});
     scores.append(Shape{q.tokens, k.tokens});
 
     Attention attention = {
         .first = {q.tokens, k.tokens, q.depth, v.depth, q.matrix, k.matrix, v.matrix},
+        .group = group_,
         .q = q.strides,
         .k = k.strides,
         .v = v.strides};
@@ -76,7 +79,7 @@ class FusedAttention : public Step {
                           head_size_ ? Shape{batch, q.tokens, checked_multiply(heads, v.depth)}
                                      : Shape{batch, heads, q.tokens, v.depth});
     if (y.size == 0) return;
-    element_count(Shape{k.tokens, thread_count(call.threads())});  // Bounds the scratch.
+    element_count(Shape{k.tokens, group_, thread_count(call.threads())});  // Bounds the scratch.
     attention.output = Heads("Y", y, value_head_size_).strides;
     attention.first.output = y.data<float>();
     attention.first.output_stride = y.shape.back();
@@ -89,7 +92,7 @@ class FusedAttention : public Step {
  private:
   float scale_;
   bool zero_nan_;
-  int64_t head_size_, value_head_size_;
+  int64_t head_size_, value_head_size_, group_;
 };
 
 const Registration kAttention("FusedAttention", make<FusedAttention>);

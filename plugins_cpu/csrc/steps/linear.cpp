@@ -10,9 +10,9 @@
 namespace ortcore::cpu {
 namespace {
 
-size_t packed_nbytes(int64_t depth, int64_t columns) {
+size_t packed_nbytes(int64_t depth, int64_t columns, bool narrow) {
   byte_count(ElementType::Float32, Shape{depth, columns});  // Refuses sizes that could overflow.
-  return byte_count(ElementType::Float32, Shape{depth, packed_size(1, columns)});
+  return byte_count(ElementType::Float32, Shape{depth, packed_size(1, columns)}) / (narrow ? 2 : 1);
 }
 
 // Inputs: x, an optional residual, and then for each output its weights and an optional bias.
@@ -22,10 +22,11 @@ class Linear : public Step {
   explicit Linear(const Attributes& attributes)
       : depth_(attributes.integer("depth")),
         columns_(attributes.integers("columns")),
+        narrow_(attributes.flag("narrow")),
         alpha_(static_cast<float>(attributes.real("alpha"))),
         activation_(fused_activation(attributes)) {
     if (columns_.empty()) refuse("it has no weights");
-    for (int64_t columns : columns_) nbytes_.push_back(packed_nbytes(depth_, columns));
+    for (int64_t columns : columns_) nbytes_.push_back(packed_nbytes(depth_, columns, narrow_));
   }
 
   void run(Call& call) const override {
@@ -60,7 +61,8 @@ class Linear : public Step {
             {reinterpret_cast<const float*>(weights.bytes)},
             y.data<float>(),
             columns,
-            {alpha_, bias ? bias->data<float>() : nullptr, nullptr, 0, activation_}};
+            {alpha_, bias ? bias->data<float>() : nullptr, nullptr, 0, activation_},
+            narrow_};
   }
 
   void run_with_residual(Call& call, const Slot& x, const Slot& residual,
@@ -106,6 +108,7 @@ class Linear : public Step {
   int64_t depth_;
   std::vector<int64_t> columns_;
   std::vector<size_t> nbytes_;
+  bool narrow_;
   float alpha_;
   Unary activation_;
 };
@@ -113,14 +116,16 @@ class Linear : public Step {
 // Packs the first array, a depth x columns matrix or its transpose, into the second.
 int64_t pack_weights(Helper::Arrays arrays, const Attributes& settings) {
   const int64_t depth = settings.integer("depth"), columns = settings.integer("columns");
-  if (arrays.size() != 2 || arrays[1].size() != packed_nbytes(depth, columns) ||
+  const bool narrow = settings.flag("narrow");
+  if (arrays.size() != 2 || arrays[1].size() != packed_nbytes(depth, columns, narrow) ||
       arrays[0].size() != depth * columns * sizeof(float)) {
     refuse("the arrays do not fit a matrix of ", depth, " x ", columns);
   }
   const auto* source = reinterpret_cast<const float*>(arrays[0].data());
-  pack_matrix(settings.flag("transposed") ? Matrix{source, 1, depth} : Matrix{source, columns, 1},
-              depth, columns, reinterpret_cast<float*>(arrays[1].data()),
-              static_cast<int>(settings.integer("threads")));
+  const auto pack = narrow ? pack_narrow_matrix : pack_matrix;
+  pack(settings.flag("transposed") ? Matrix{source, 1, depth} : Matrix{source, columns, 1}, depth,
+       columns, reinterpret_cast<float*>(arrays[1].data()),
+       static_cast<int>(settings.integer("threads")));
   return 0;
 }
 

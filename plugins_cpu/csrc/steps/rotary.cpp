@@ -1,4 +1,4 @@
-// RotaryEmbedding, as ONNX and as onnxruntime define it.
+// RotaryEmbedding, as ONNX and as onnxruntime define it, and as PyTorch exports it.
 #include "steps/heads.h"
 
 namespace ortcore::cpu {
@@ -68,6 +68,47 @@ class RotaryEmbedding final : public Step {
   bool interleaved_, contrib_;
 };
 
+// x * cosines + concat(-second half of x, first half of x) * sines, all of four axes that
+// broadcast. With `swapped`, the middle axes of x change places first.
+class RotateHalves final : public Step {
+ public:
+  explicit RotateHalves(const Attributes& attributes) : swapped_(attributes.flag("swapped")) {}
+
+  void run(Call& call) const override {
+    const Slot &x = call.input(0), &cosines = call.input(1), &sines = call.input(2);
+    if (x.rank() != 4 || cosines.rank() != 4 || sines.rank() != 4 || x.shape[3] % 2 ||
+        cosines.shape[3] != x.shape[3] || sines.shape[3] != x.shape[3]) {
+      refuse("the operands must have 4 axes, the last of one even size");
+    }
+    Shape shape = x.shape;
+    HeadView from = broadcast_view(x);
+    if (swapped_) std::swap(shape[1], shape[2]), std::swap(from.head_stride, from.token_stride);
+    shape = broadcast_shapes(shape, broadcast_shapes(cosines.shape, sines.shape));
+    const HeadView y = HeadView::of("Y", call.output(0, x.type, shape));
+    const HeadView all_cosines = broadcast_view(cosines), all_sines = broadcast_view(sines);
+    const int64_t half = y.depth / 2;
+    for_each_row(call, y, [&](int64_t item, int64_t head, int64_t token) {
+      const float *a = from.row(item, head, token), *c = all_cosines.row(item, head, token);
+      const float* s = all_sines.row(item, head, token);
+      float* to = y.row(item, head, token);
+      for (int64_t i = 0; i < half; ++i) to[i] = a[i] * c[i] - a[half + i] * s[i];
+      for (int64_t i = half; i < 2 * half; ++i) to[i] = a[i] * c[i] + a[i - half] * s[i];
+    });
+  }
+
+ private:
+  static HeadView broadcast_view(const Slot& slot) {
+    const Shape strides = broadcast_strides(slot.shape, 4);
+    return {.data = const_cast<float*>(slot.data<float>()),
+            .batch_stride = strides[0],
+            .head_stride = strides[1],
+            .token_stride = strides[2]};
+  }
+
+  bool swapped_;
+};
+
+const Registration kRotateHalves("RotateHalves", make<RotateHalves>);
 const Registration kRotaryEmbedding("RotaryEmbedding", make<RotaryEmbedding>);
 
 }  // namespace

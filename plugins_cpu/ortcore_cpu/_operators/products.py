@@ -18,6 +18,7 @@ import numpy as np
 from ortcore_cpu import _native
 from ortcore_cpu._activations import ACTIVATIONS, activation_attributes
 from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._narrow import fit_bfloat16
 from ortcore_cpu._table import fuse, operator
 from ortcore_cpu._types import FLOAT32, FLOATS
 from ortcore_providers import Array, ElementType, Node, RewriteContext, Value, rewrite
@@ -37,20 +38,25 @@ def lower_product(node: Node, emit: Emitter) -> None:
 @operator(LINEAR, types=FLOAT32)
 def lower_linear(node: Node, emit: Emitter) -> None:
     inputs, attributes = list(node.inputs), node.attributes
+    narrow = fit_bfloat16(inputs[2::2], emit)
     for index, columns in enumerate(attributes["columns"]):
         weights, transposed = inputs[2 + 2 * index], attributes["transposed"][index]
         assert weights is not None
-        inputs[2 + 2 * index] = _packed(weights, attributes["depth"], columns, transposed, emit)
-    emit.step("Linear", inputs, node.outputs, attributes)
+        inputs[2 + 2 * index] = _packed(
+            weights, attributes["depth"], columns, transposed, narrow, emit
+        )
+    emit.step("Linear", inputs, node.outputs, {**attributes, "narrow": int(narrow)})
 
 
 def _panel_width() -> int:
     return _native.call_helper("panel_width", [], {})
 
 
-def _packed(weights: Value, depth: int, columns: int, transposed: int, emit: Emitter) -> Value:
+def _packed(
+    weights: Value, depth: int, columns: int, transposed: int, narrow: bool, emit: Emitter
+) -> Value:
     width = _panel_width()
-    settings = {"depth": depth, "columns": columns, "transposed": transposed}
+    settings = {"depth": depth, "columns": columns, "transposed": transposed, "narrow": int(narrow)}
     threads = emit.context.threads
 
     def pack(sources: Sequence[Array], target: Array) -> None:
@@ -58,7 +64,8 @@ def _packed(weights: Value, depth: int, columns: int, transposed: int, emit: Emi
         _native.call_helper("pack_weights", [source, target], {**settings, "threads": threads})
 
     layout = f"{depth}x{columns} in panels of {width}" + ", transposed" * transposed
-    return emit.packed([weights], layout, 4 * depth * -(-columns // width) * width, pack)
+    nbytes = (2 if narrow else 4) * depth * -(-columns // width) * width
+    return emit.packed([weights], layout + ", as bfloat16" * narrow, nbytes, pack)
 
 
 def _is_bias(value: Value, columns: int, rank: int) -> bool:
