@@ -8,6 +8,8 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
+from benchmarks.decoding import decoding_steps, smollm2
+
 Feed = dict[str, NDArray[Any]]
 
 
@@ -44,4 +46,10 @@ WORKLOADS = [
     Workload("MiniLM 1x128", minilm, lambda: tokens(1, [128]), target=1.35),
     Workload("MiniLM 8x256", minilm, lambda: tokens(8, [256]), target=1.5),
     Workload("MiniLM 1x5..44", minilm, lambda: tokens(1, _SHUFFLED_LENGTHS), target=1.3),
+    Workload(
+        "SmolLM2-135M, a token after 16..256",
+        smollm2,
+        lambda: decoding_steps(smollm2(), range(16, 257, 80)),
+        target=1.1,
+    ),
 ]

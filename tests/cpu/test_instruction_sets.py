@@ -22,6 +22,7 @@ FILES = [
     "test_products.py",
 ]
 FILES += ["test_convolution.py", "test_convolution_fusions.py", "test_pooling.py"]
+FILES += ["test_decoding.py"]
 
 OPEN_A_SESSION = """
 from ortcore import OrtError
