@@ -170,6 +170,8 @@ class IOBinding:
 
         Later runs change only those that were bound to a value or a pointer.
         """
+        if self._unfinished is not None and self._unfinished.failure is not None:
+            self._finish()
         output_type = self._session._signature.output_type
         return [
             self._output_values.get(name)

@@ -161,6 +161,8 @@ def _enqueue(
 ) -> None:
     queue = work.queue(device)
     queue.keep((source, target))
+    if queue.stream is not None and (origin := owner_of(source)) is not None:
+        work.reads_from(origin)
     queue.mark_busy()
     with device.calling("copying"):
         method(source, target, queue.stream)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
-from ortcore_providers import Arena, ElementType, Stream, Tensor
+from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor
 
 if TYPE_CHECKING:
     from ortcore._execution.trace import Trace
@@ -80,7 +80,7 @@ class Queue:
 class Work:
     """A queue on each device that is touched. Leaving its `with` block waits for them all."""
 
-    __slots__ = ("_lanes", "_lock", "_queues", "host", "trace")
+    __slots__ = ("_lanes", "_lock", "_queues", "_sources", "failure", "host", "trace")
 
     def __init__(self, host: DeviceState, lanes: Mapping[DeviceState, Lane] | None = None) -> None:
         self.host = host
@@ -88,7 +88,10 @@ class Work:
         self.trace: Trace | None = None
         self._lanes = lanes or {}
         self._queues: dict[DeviceState, Queue] = {}
+        self._sources: set[DeviceState] = set()
         self._lock: Lock | None = None
+        self.failure: tuple[type[OrtError], str] | None = None
+        """What deferred work met. Whoever found that out may not be the one who queued it."""
 
     def queue(self, device: DeviceState) -> Queue:
         if (queue := self._queues.get(device)) is None:
@@ -107,6 +110,10 @@ class Work:
             device.check()
             device.settle()
 
+    def reads_from(self, device: DeviceState) -> None:
+        """Note that a queue, perhaps another device's, will read `device`'s memory."""
+        self._sources.add(device)
+
     def settled_time_ns(self) -> int:
         """Wait for everything queued so far, and return the time."""
         for queue in self._queues.values():
@@ -122,10 +129,11 @@ class Work:
     def defer(self, held: object) -> None:
         """Leave the waiting to `finish`, or to whoever next touches one of the devices."""
         self._lock = Lock()
-        for device, queue in self._queues.items():
-            if queue.stream is not None:
-                queue.keep(held)
-                device.unfinished.append(self)
+        if queues := [queue for queue in self._queues.values() if queue.stream is not None]:
+            queues[0].keep(held)
+            with self._lock:
+                for device in self._sources.union(queue.device for queue in queues):
+                    device.unfinished.append(self)
 
     def finish(self) -> None:
         """Wait for every queue, and raise the first error that any met. Safe to repeat."""
@@ -133,13 +141,17 @@ class Work:
             self._close_queues()
             return
         with self._lock:
-            devices = list(self._queues)
+            devices = self._sources.union(self._queues)
             try:
                 self._close_queues()
+            except OrtError as error:
+                self.failure = type(error), f"An earlier run, told not to wait, failed: {error}"
             finally:
                 for device in devices:
                     if self in device.unfinished:
                         device.unfinished.remove(self)
+        if self.failure is not None:
+            raise self.failure[0](self.failure[1])
 
     def _close_queues(self) -> None:
         failure: BaseException | None = None

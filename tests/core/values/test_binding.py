@@ -232,6 +232,37 @@ def test_a_run_that_does_not_wait_is_waited_for_by_whatever_touches_it(touch):
     same(view, -ramp(3))
 
 
+def not_waiting():
+    options = RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options
+
+
+def test_a_run_that_does_not_wait_has_read_another_device_before_that_is_written():
+    session = load(unary("Neg"), "simulated")
+    x, binding = value_in(simulated_info(device_id=1), ramp(3)), bind(session, ramp(3), "simulated")
+    binding.bind_ortvalue_input("x", x)
+    session.run_with_iobinding(binding, not_waiting())
+    x.update_inplace(ramp(3) * 0)
+    same(binding.copy_outputs_to_cpu()[0], -ramp(3))
+
+
+@pytest.mark.parametrize("ask", ["synchronize_outputs", "get_outputs", "copy_outputs_to_cpu"])
+def test_a_binding_hears_of_its_failed_run_even_if_another_caller_met_the_error(ask):
+    inputs = [tensor("x"), tensor("i", None, TensorProto.INT64)]
+    session = load(model([node("Gather", ["x", "i"], ["y"])], inputs, [tensor("y")]), "simulated")
+    other, binding = load(unary("Neg"), "simulated"), bind(session, ramp(3), "simulated")
+    binding.bind_cpu_input("i", index := np.array([9]))
+    session.run_with_iobinding(binding, not_waiting())
+    with pytest.raises(InvalidArgument, match=r"An earlier run.*index 9"):
+        other.run(None, {"x": ramp(3)})
+    with pytest.raises(InvalidArgument, match="index 9"):
+        getattr(binding, ask)()
+    assert not binding.get_outputs()[0].has_value()
+    index[0] = 1
+    assert run(session, binding).tolist() == [2]
+
+
 def test_synchronize_inputs_waits_for_the_devices_that_hold_them(manager):
     manager.register(gpu := CudaLike())
     binding = load(unary("Neg")).io_binding()
