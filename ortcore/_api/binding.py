@@ -14,6 +14,7 @@ from ortcore._api.memory_info import OrtMemoryInfo
 from ortcore._api.transfers import plain_array, synchronize
 from ortcore._api.value import OrtValue, to_python
 from ortcore._api.value_lists import OrtValueVector
+from ortcore._api.writing import assign, check_apart, check_writable
 from ortcore._execution.context import Destination
 from ortcore._execution.direct import Prepared
 from ortcore._execution.results import describe_data
@@ -140,7 +141,7 @@ class IOBinding:
         data = instance_of(OrtValue, ortvalue, "ortvalue")._data
         self._session._signature.check_output(name, data)
         if ortvalue.is_tensor():
-            ortvalue._check_writable(f"Output {name!r}")
+            check_writable(ortvalue, f"Output {name!r}")
         elif data is None:
             raise InvalidArgument(f"Output {name!r} cannot be bound to {ortvalue!r}.")
         if isinstance(data, Tensor) and ortvalue._is_plain:
@@ -217,6 +218,8 @@ class IOBinding:
                 return
         if not self._outputs:
             raise InvalidArgument("No output is bound. Call bind_output before running.")
+        if self._rewritten:
+            check_apart(self._output_values)
         for name, value in self._reread.items():
             self._inputs[name] = value._data
             session._signature.check_input(name, self._inputs[name])
@@ -232,7 +235,7 @@ class IOBinding:
                 value._content = data
             elif isinstance(data, Tensor) and list(data.shape) == value.shape():
                 with Work(self._host) as work:
-                    value._assign(data, work)
+                    assign(data, value, work)
             else:
                 raise InvalidArgument(
                     f"Output {name!r} is {describe_data(data)}, but is bound to an array of shape "

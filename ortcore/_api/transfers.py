@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ortcore._memory.copies import clone, copy_buffer
@@ -11,7 +9,7 @@ from ortcore._memory.counting import note_copy
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.memory import Memory
 from ortcore._memory.work import Work
-from ortcore.errors import InvalidArgument, InvalidType
+from ortcore.errors import InvalidType
 from ortcore_providers import Array, Buffer, Data, ElementType, Tensor
 
 _WHOLE_BYTES = frozenset(each.dtype for each in ElementType if each.bits >= 8)
@@ -91,13 +89,3 @@ def plain_array(given: object) -> Array:
             "For another framework's tensor, use OrtValue.from_dlpack."
         )
     return np.asarray(given)
-
-
-def fitted_strings(strings: Array, dtype: np.dtype[Any]) -> Array:
-    text = strings.astype(str)
-    fitted = np.strings.encode(text) if dtype.kind == "S" else text
-    if fitted.itemsize > dtype.itemsize:
-        raise InvalidArgument(
-            f"The strings are too long for an array of {dtype}. Use dtype=object."
-        )
-    return fitted

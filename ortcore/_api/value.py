@@ -19,15 +19,14 @@ from ortcore._api.transfers import (
     can_share,
     copied_array,
     device_copy,
-    fitted_strings,
     is_viewable,
     overwrite,
     plain_array,
     settle,
 )
-from ortcore._memory.copies import copy_buffer, tensors_in
-from ortcore._memory.counting import note_copy
-from ortcore._memory.device import DeviceState, host_can_use, owner_of
+from ortcore._api.writing import assign, check_assignable
+from ortcore._memory.copies import tensors_in
+from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.memory import Memory
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument, InvalidType
@@ -273,9 +272,9 @@ class OrtValue:
         if type(data) is np.ndarray and overwrite(self._content, data):
             return
         source = data if isinstance(data, OrtValue) else self._over(plain_array(data), self._host)
-        self._check_assignable(source, "update_inplace")
+        check_assignable(source, self, "update_inplace")
         with Work(self._host) as work:
-            self._assign(source._tensor("update_inplace"), work)
+            assign(source._tensor("update_inplace"), self, work)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self._array is not None and self.element_type() != ElementType.STRING:
@@ -342,45 +341,6 @@ class OrtValue:
                 "or allocate a value and call update_inplace."
             )
         return self._tensor(user, error)
-
-    def _check_writable(self, user: str) -> None:
-        if self._array is None:
-            read_only = self._tensor(user).buffer.read_only
-        else:
-            read_only = not self._array.flags.writeable
-        if read_only:
-            raise InvalidArgument(f"{user} cannot write to {self!r}: its memory is read-only.")
-
-    def _check_assignable(self, source: OrtValue, user: str) -> None:
-        self._check_writable(user)
-        if not source.is_tensor():
-            raise InvalidArgument(f"{user} needs a tensor, not {source!r}.")
-        given, own = ElementType(source.element_type()), ElementType(self.element_type())
-        if given is not own:
-            raise InvalidArgument(
-                f"{user} cannot write {given} into a tensor of {own}. Convert it first."
-            )
-        shapes = source.shape(), self.shape()
-        if byte_count(ElementType.UINT8, shapes[0]) != byte_count(ElementType.UINT8, shapes[1]):
-            raise InvalidArgument(
-                f"{user} cannot write shape {shapes[0]} ({byte_count(own, shapes[0])} bytes) into "
-                f"shape {shapes[1]} ({byte_count(own, shapes[1])} bytes): their sizes differ."
-            )
-
-    def _assign(self, source: Tensor, work: Work) -> None:
-        """Write a tensor of the same type and size. It is complete when `work` is."""
-        if self._array is None and source.element_type is not ElementType.STRING:
-            copy_buffer(source.buffer, self._tensor("A copy").buffer, work)
-            return
-        target = self._tensor("A copy").numpy() if self._array is None else self._array
-        work.wait_for(owner_of(source.buffer))
-        on_host = host_can_use(source.buffer)
-        array = (source.numpy() if on_host else as_array(source, self._host)).reshape(target.shape)
-        if target.dtype.kind in "SU":
-            array = fitted_strings(array, target.dtype)
-        target[...] = array
-        if on_host and source.nbytes:
-            note_copy(source.nbytes)
 
 
 def to_python(data: Data, host: DeviceState, *, copy: bool) -> Any:

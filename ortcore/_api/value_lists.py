@@ -9,6 +9,7 @@ from typing import Any
 from ortcore._api.arguments import instance_of
 from ortcore._api.devices import OrtSyncStream
 from ortcore._api.value import OrtValue
+from ortcore._api.writing import assign, check_assignable
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument, InvalidType
 
@@ -42,7 +43,7 @@ class OrtValueVector(list[OrtValue]):
 def copy_tensors(
     src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: OrtSyncStream | None = None
 ) -> None:
-    """Copy each tensor of `src` into its partner in `dst`, between any memories.
+    """Copy each tensor of `src` into its partner in `dst`, pair after pair, between any memories.
 
     Nothing is copied unless every pair agrees in type and size. With a stream, the copies follow
     the work already queued on it. Either way they are complete on return.
@@ -55,7 +56,7 @@ def copy_tensors(
     if len(src) != len(dst):
         raise InvalidArgument(f"copy_tensors was given {len(src)} sources and {len(dst)} targets.")
     for index, (source, target) in enumerate(zip(src, dst, strict=True)):
-        target._check_assignable(source, f"copy_tensors, at position {index},")
+        check_assignable(source, target, f"copy_tensors, at position {index},")
     lanes = None
     if stream is not None:
         device = instance_of(OrtSyncStream, stream, "stream")._device
@@ -66,4 +67,4 @@ def copy_tensors(
         if stream is not None:
             work.queue(stream._device).mark_busy()  # Others may have queued work on it.
         for source, target in zip(src, dst, strict=True):
-            target._assign(source._tensor("copy_tensors"), work)
+            assign(source._tensor("copy_tensors"), target, work)

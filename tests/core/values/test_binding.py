@@ -232,6 +232,29 @@ def test_a_run_that_does_not_wait_is_waited_for_by_whatever_touches_it(touch):
     same(view, -ramp(3))
 
 
+def test_strided_outputs_may_interleave_but_not_overlap():
+    nodes = [node("Neg", ["x"], ["y"]), node("Abs", ["x"], ["z"])]
+    session, out = load(model(nodes, [tensor("x")], [tensor("y"), tensor("z")])), ramp(4)
+    binding = bind(session, ramp(2))
+    binding.bind_ortvalue_output("y", from_numpy(out[::2]))
+    for overlapping in (out[::2], out[1:3]):
+        binding.bind_ortvalue_output("z", from_numpy(overlapping))
+        with pytest.raises(InvalidArgument, match=r"'y' and 'z'.*overlaps"):
+            session.run_with_iobinding(binding)
+    binding.bind_ortvalue_output("z", from_numpy(out[1::2]))
+    session.run_with_iobinding(binding)
+    assert out.tolist() == [-1, 1, -2, 2]
+
+
+@pytest.mark.parametrize("strides", [(0, 4), (4, 4)])
+def test_an_array_whose_elements_share_memory_is_not_written(strides):
+    value = from_numpy(np.lib.stride_tricks.as_strided(ramp(4), (2, 2), strides))
+    with pytest.raises(InvalidArgument, match="share memory"):
+        load(unary("Neg")).io_binding().bind_ortvalue_output("y", value)
+    with pytest.raises(InvalidArgument, match="share memory"):
+        value.update_inplace(ramp(2, 2))
+
+
 def not_waiting():
     options = RunOptions()
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
