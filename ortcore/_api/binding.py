@@ -69,6 +69,10 @@ class IOBinding:
         # Values that are not plain buffers are read before each run, and written after it.
         self._reread: dict[str, OrtValue] = {}
         self._rewritten: dict[str, OrtValue] = {}
+        # The collector cannot see through a tensor, and an owner may well hold its binding. So the
+        # tensors here have no owner, and these keep the memory alive.
+        self._external_inputs: dict[str, OrtExternalAllocation] = {}
+        self._external_outputs: dict[str, OrtExternalAllocation] = {}
         self._results: dict[str, Data] = {}
         self._unfinished: Work | None = None
         self._prepared: Prepared | None = None
@@ -98,6 +102,7 @@ class IOBinding:
 
     def bind_external_input(self, name: str, allocation: OrtExternalAllocation) -> None:
         self.bind_ortvalue_input(name, self._external(allocation))
+        self._external_inputs[name] = allocation
 
     @_alone
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -105,6 +110,7 @@ class IOBinding:
         self._session._signature.check_input(instance_of(str, name, "name"), data)
         self._inputs[name] = data
         self._reread.pop(name, None)
+        self._external_inputs.pop(name, None)
         if not ortvalue._is_plain:
             self._reread[name] = ortvalue
         self._note_change()
@@ -134,6 +140,7 @@ class IOBinding:
 
     def bind_external_output(self, name: str, allocation: OrtExternalAllocation) -> None:
         self.bind_ortvalue_output(name, self._external(allocation))
+        self._external_outputs[name] = allocation
 
     @_alone
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
@@ -173,12 +180,7 @@ class IOBinding:
         """
         if self._unfinished is not None and self._unfinished.failure is not None:
             self._finish()
-        output_type = self._session._signature.output_type
-        return [
-            self._output_values.get(name)
-            or OrtValue._wrap(self._results.get(name), self._host, output_type(name))
-            for name in self._outputs
-        ]
+        return [self._output_value(name) for name in self._outputs]
 
     def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
         return OrtValueVector(self.get_outputs())
@@ -193,12 +195,13 @@ class IOBinding:
 
     @_alone
     def clear_binding_inputs(self) -> None:
-        self._inputs, self._reread = {}, {}
+        self._inputs, self._reread, self._external_inputs = {}, {}, {}
         self._note_change()
 
     @_alone
     def clear_binding_outputs(self) -> None:
         self._outputs, self._output_values, self._rewritten, self._results = {}, {}, {}, {}
+        self._external_outputs = {}
         self._note_change()
 
     @_alone
@@ -226,7 +229,18 @@ class IOBinding:
         outputs, self._unfinished = session._execute(
             self._inputs, self._outputs, run_options, may_defer=True
         )
+        if owners := [*self._external_inputs.values(), *self._external_outputs.values()]:
+            self._unfinished.keep(owners)
         self._results = self._write_back(dict(zip(self._outputs, outputs, strict=True)))
+
+    def _output_value(self, name: str) -> OrtValue:
+        if (value := self._output_values.get(name)) is None:
+            declared = self._session._signature.output_type(name)
+            return OrtValue._wrap(self._results.get(name), self._host, declared)
+        if (owner := self._external_outputs.get(name)) is None:
+            return value
+        memory = value._tensor("An output").buffer.memory
+        return self._borrow(memory, owner.element_type, owner.shape, owner.pointer, owner)
 
     def _write_back(self, results: dict[str, Data]) -> dict[str, Data]:
         for name, value in self._rewritten.items():
@@ -259,7 +273,7 @@ class IOBinding:
 
     def _set_output(self, name: str, place: Destination) -> None:
         self._outputs[name] = None if place is self._host.default else place
-        for table in (self._output_values, self._rewritten, self._results):
+        for table in (self._output_values, self._rewritten, self._external_outputs, self._results):
             table.pop(name, None)
         self._note_change()
 
@@ -280,5 +294,4 @@ class IOBinding:
     def _external(self, allocation: OrtExternalAllocation) -> OrtValue:
         instance_of(OrtExternalAllocation, allocation, "allocation")
         memory = self._memory("", 0, allocation.memory_info)
-        layout = allocation.element_type, allocation.shape, allocation.pointer
-        return self._borrow(memory, *layout, allocation)
+        return self._borrow(memory, allocation.element_type, allocation.shape, allocation.pointer)

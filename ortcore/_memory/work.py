@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Self
@@ -126,14 +127,20 @@ class Work:
             for queue in self._queues.values():
                 step(queue)
 
+    def keep(self, thing: object) -> None:
+        """Hold `thing` until the work has finished, if it has not."""
+        with self._lock or contextlib.nullcontext():
+            for queue in self._queues.values():
+                queue.keep(thing)
+
     def defer(self, held: object) -> None:
         """Leave the waiting to `finish`, or to whoever next touches one of the devices."""
         self._lock = Lock()
-        if queues := [queue for queue in self._queues.values() if queue.stream is not None]:
-            queues[0].keep(held)
-            with self._lock:
-                for device in self._sources.union(queue.device for queue in queues):
-                    device.unfinished.append(self)
+        self.keep(held)
+        queued = [device for device, queue in self._queues.items() if queue.stream is not None]
+        with self._lock:
+            for device in self._sources.union(queued):
+                device.unfinished.append(self)
 
     def finish(self) -> None:
         """Wait for every queue, and raise the first error that any met. Safe to repeat."""

@@ -1,3 +1,4 @@
+import gc
 import threading
 import weakref
 
@@ -350,6 +351,25 @@ def test_external_device_memory_is_used_in_place_and_its_owner_kept_alive(memory
     assert (count.copies, result.data_ptr()) == (0, owner().data_ptr())
     del result
     assert owner() is None
+
+
+@pytest.mark.parametrize("options", [None, not_waiting()], ids=["waiting", "not waiting"])
+def test_an_owner_that_holds_its_binding_is_collected_once_the_run_is_over(options):
+    class Server:
+        def __init__(self):
+            self.state, self.binding = value_in(info, ramp(4)), session.io_binding()
+            allocation = OrtExternalAllocation(info, [4], 1, self.state.data_ptr(), 16, self)
+            self.binding.bind_external_input("x", allocation)
+            self.binding.bind_external_output("y", allocation)
+            session.run_with_iobinding(self.binding, options)
+
+    session, info = load(unary("Neg"), "simulated"), simulated_info()
+    server = weakref.ref(Server())
+    gc.collect()
+    assert (server() is None) == (options is None)
+    session.close()
+    gc.collect()
+    assert server() is None
 
 
 def test_gpu_means_the_sessions_own_and_raw_pointers_reach_it(manager):
