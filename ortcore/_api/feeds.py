@@ -93,8 +93,8 @@ def _from_literal(given: Any, element_type: ElementType) -> Array:
         literal = np.array(given)
     except ValueError:
         raise InvalidArgument("Its nested lists differ in length, so it has no shape.") from None
-    if element_type is ElementType.UINT64 and literal.dtype.kind == "f":
-        literal = np.array(given, object)  # NumPy turns a mix of small and huge integers to floats.
+    if element_type in (ElementType.INT64, ElementType.UINT64) and literal.dtype.kind == "f":
+        literal = np.array(given, object)  # As floats, huge integers in the mix would be rounded.
     elif literal.dtype.kind in "OSUT" or (literal.dtype.kind == "c" != element_type.dtype.kind):
         raise InvalidArgument(f"It holds {given!r:.60}, but the model declares {element_type}.")
     try:

@@ -115,8 +115,10 @@ class SessionOptions:
         self, devices: Sequence[OrtEpDevice], options: Mapping[str, Any] | None = None
     ) -> None:
         """Ask for devices of one provider, in order."""
-        if not all(isinstance(device, OrtEpDevice) for device in devices):
-            raise InvalidType(f"devices is {devices!r}, but must come from get_ep_devices().")
+        if not isinstance(devices, Sequence) or not all(
+            isinstance(device, OrtEpDevice) for device in devices
+        ):
+            raise InvalidType(f"devices is {devices!r}, but must be a list from get_ep_devices().")
         if len(names := {device.ep_name for device in devices}) != 1:
             raise InvalidArgument(
                 f"add_provider_for_devices takes devices of one provider, but got those of "

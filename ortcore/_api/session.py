@@ -92,7 +92,7 @@ class InferenceSession:
                 f"sess_options is {sess_options!r}, but must be a SessionOptions or None. "
                 "Providers go in providers=[...]."
             )
-        self._manager = manager or SessionManager.default()
+        self._manager = instance_of(SessionManager, manager or SessionManager.default(), "manager")
         self._registry = self._manager._registry
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
@@ -314,6 +314,7 @@ class InferenceSession:
     ) -> None:
         """Load the model again, on other providers. If that fails, nothing changes."""
         executor, finalizer = self._executor, self._finalizer
+        executor.preparation  # noqa: B018 (A closed session raises.)
         requests = read_providers(providers, provider_options)
         recipe = dataclasses.replace(self._recipe, requests=requests)
         self._restart(recipe, functools.partial(check_unchanged, self._files))

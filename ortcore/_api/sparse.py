@@ -13,7 +13,7 @@ from ortcore._api.enums import OrtSparseFormat
 from ortcore._api.locating import default_registry, described_device
 from ortcore._api.memory_info import OrtDevice
 from ortcore._api.sparse_indices import check_indices, index_tensor
-from ortcore._api.transfers import as_array, device_copy
+from ortcore._api.transfers import as_array, device_copy, plain_array
 from ortcore._memory.copies import map_tensors
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore.errors import InvalidArgument
@@ -78,7 +78,7 @@ class SparseTensor:
         byte_count(ElementType.UINT8, shape)
         index_type = np.int32 if layout == "block" else np.int64
         parts = tuple(index_tensor(part, index_type) for part in indices)
-        content = Tensor.from_numpy(instance_of(np.ndarray, values, "values"))
+        content = Tensor.from_numpy(plain_array(instance_of(np.ndarray, values, "values")))
         sparse = cls(Sparse(layout, shape, content, parts), registry.host)
         check_indices(sparse._data)
         return sparse if device is registry.host else sparse._copy_to(device)

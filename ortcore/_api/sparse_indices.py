@@ -11,7 +11,10 @@ from ortcore_providers import Array, Sparse, Tensor
 
 
 def index_tensor(given: Array, index_type: type[np.signedinteger]) -> Tensor:
-    array = np.asarray(given)
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise InvalidArgument("Sparse indices are nested lists that differ in length.") from None
     if array.size and array.dtype.kind not in "iu":
         raise InvalidArgument(f"Sparse indices are {array.dtype}, where integers are expected.")
     converted = array.astype(index_type, copy=False)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from ortcore import InferenceSession, OrtError, RunOptions, SessionOptions, errors
+from ortcore import InferenceSession, OrtError, RunOptions, SessionOptions, errors, get_ep_devices
 from ortcore.errors import Cancelled, Fail, InvalidArgument
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
 from tests.support.providers import CPU, SIMULATED
@@ -202,3 +202,22 @@ def test_a_misspelt_option_is_not_silently_accepted():
     options.intra_op_num_threads = -2
     with pytest.raises(InvalidArgument, match="intra_op_num_threads is -2"):
         InferenceSession(unary("Neg"), options)
+
+
+def test_a_huge_integer_beside_a_float_is_fed_exactly():
+    session = InferenceSession(unary("Neg", TensorProto.INT64))
+    assert session.run(None, {"x": [2**60 + 1, 1.0]})[0].tolist() == [-(2**60) - 1, -1]
+
+
+def test_a_closed_session_is_not_revived_by_set_providers():
+    session = InferenceSession(unary("Neg"))
+    session.close()
+    with pytest.raises(OrtError, match="closed"):
+        session.set_providers(None)
+
+
+def test_a_wrong_manager_or_a_lone_device_is_named():
+    with pytest.raises(OrtError, match="manager is of type str"):
+        InferenceSession(unary("Neg"), manager="default")
+    with pytest.raises(OrtError, match="must be a list"):
+        SessionOptions().add_provider_for_devices(get_ep_devices()[0])

@@ -96,3 +96,15 @@ def test_it_passes_through_a_session_and_is_checked_again_at_every_run():
     indices[1] = 99
     with pytest.raises(InvalidArgument, match="99"):
         session.run_with_iobinding(binding)
+
+
+@pytest.mark.parametrize(
+    ("values", "indices", "message"),
+    [
+        (np.ma.array([1.0, 2.0], mask=[1, 0]), [0, 1], "MaskedArray"),
+        (np.ones(2), [[0], [1, 1]], "differ in length"),
+    ],
+)
+def test_masked_values_and_ragged_indices_are_refused(values, indices, message):
+    with pytest.raises(InvalidArgument, match=message):
+        SparseTensor.sparse_coo_from_numpy([2, 2], values, indices, OrtDevice.make("cpu", 0))
