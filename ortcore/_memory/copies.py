@@ -161,7 +161,7 @@ def _enqueue(
 ) -> None:
     queue = work.queue(device)
     queue.keep((source, target))
-    if queue.stream is not None and (origin := owner_of(source)) is not None:
+    if queue.stream is not None and (origin := owner_of(source)) and not origin.is_host:
         work.reads_from(origin)
     queue.mark_busy()
     with device.calling("copying"):
