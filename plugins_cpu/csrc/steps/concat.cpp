@@ -1,8 +1,10 @@
 // Concat and Split, in whatever layout their first input has.
 #include <algorithm>
+#include <cstring>
 
 #include "engine/step.h"
 #include "engine/strided.h"
+#include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -22,6 +24,29 @@ void copy_rows(std::byte* to, int64_t to_stride, const std::byte* from, int64_t 
   if (rows == 1) return copy_bytes(to, from, columns * width, threads);
   copy_strided(to, Shape{to_stride, 1}, from, Shape{from_stride, 1}, width, Shape{rows, columns},
                threads);
+}
+
+// Fills each row from all the parts before the next. Where parts are narrow, as the channels of
+// channels-last tensors are, a pass for each would fetch the output's cache lines again and again.
+void interleave(Call& call, Slot& y, size_t axis, const Columns& whole) {
+  struct Part {
+    const std::byte* bytes;
+    size_t row_nbytes;
+  };
+  SmallVector<Part> parts;
+  for (size_t index = 0; index < call.input_count(); ++index) {
+    const Slot& part = call.input(index, y.layout);
+    parts.push_back({part.bytes, whole.per_index * part.shape[axis] * y.width()});
+  }
+  const int64_t row_nbytes = whole.count * y.width();
+  parallel_for(call.threads(), whole.rows, grain_for(row_nbytes), [&](int64_t row, int64_t end) {
+    for (std::byte* to = y.bytes + row * row_nbytes; row < end; ++row) {
+      for (const auto [bytes, nbytes] : parts) {
+        std::memcpy(to, bytes + row * nbytes, nbytes);
+        to += nbytes;
+      }
+    }
+  });
 }
 
 class Concat final : public Step {
@@ -47,6 +72,7 @@ class Concat final : public Step {
     Slot& y = call.output(0, first.type, shape, first.layout);
     if (y.size == 0) return;
     const Columns whole(y, axis);
+    if (y.layout == Layout::ChannelsLast && axis == 1) return interleave(call, y, axis, whole);
     const size_t width = y.width();
     std::byte* to = y.bytes;
     for (size_t index = 0; index < call.input_count(); ++index) {
