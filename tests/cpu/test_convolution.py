@@ -12,7 +12,7 @@ from tests.support.windows import assert_near, convolve, run_reference
 
 # Groups, and each group's input and output channels: thin, ragged, wide, grouped and depthwise.
 CHANNELS = [(1, 1, 1), (1, 3, 13), (1, 37, 70), (1, 16, 64), (3, 5, 18), (4, 1, 2)]
-CHANNELS += [(3, 1, 1), (21, 1, 1), (70, 1, 1)]
+CHANNELS += [(3, 1, 1), (21, 1, 1), (70, 1, 1), (2, 19, 2), (1, 9, 24)]
 
 
 def random_window(seed):
@@ -114,6 +114,14 @@ def test_empty_tensors(x, w, dtype):
     x, w, bias = sample(x, dtype), sample(w, dtype), sample(w[0], dtype)
     got = run_operator("Conv", x, w, bias, pads=[1, 2], constant=[1])
     assert_near(got, convolve(x, w, bias, pads=[1, 2]))
+
+
+@pytest.mark.parametrize("side", [3, 5, 7])
+@pytest.mark.parametrize("shape", [(2, 19, 6, 29), (1, 300, 9, 150)])
+def test_dense_depthwise_windows(shape, side):
+    x, w = sample(shape), sample((shape[1], 1, side, side), seed=1)
+    attributes = {"group": shape[1], "pads": [side // 2] * 4}
+    assert_near(run_operator("Conv", x, w, **attributes), convolve(x, w, **attributes))
 
 
 def test_a_nan_reaches_only_its_windows():

@@ -14,6 +14,7 @@ from tests.support.windows import assert_near, convolve
 KINDS = {
     "pointwise": ("Conv", (32, 21, 1, 1), 32, {}),
     "ragged": ("Conv", (21, 21, 1, 3), 21, {"pads": [0, 1, 0, 1]}),
+    "thin": ("Conv", (1, 21, 1, 1), 1, {}),
     "grouped": ("Conv", (6, 7, 1, 1), 6, {"group": 3}),
     "depthwise": ("Conv", (21, 1, 3, 3), 21, {"pads": [1] * 4, "group": 21}),
     "winograd": ("Conv", (32, 21, 3, 3), 32, {"pads": [1] * 4}),
@@ -114,6 +115,35 @@ def test_nothing_folds_past_an_activation_a_residual_or_a_second_reader():
     check("depthwise", [node("Add", ["c", "x"], ["t"]), scale], ["Conv", "Mul"], k=two)
     nodes = [node("Relu", ["c"], ["t"]), node("Sub", ["c", "t"], ["y"])]
     check("depthwise", nodes, ["Conv", "Relu", "Sub"])
+
+
+@pytest.mark.parametrize(
+    ("widths", "fill", "mode", "steps"),
+    [
+        ([0, 0, 1, 0, 0, 0, 2, 3], 0, "constant", 1),
+        ([0, 0, 1, 0, 0, 0, 2, 3], 1, "constant", 2),
+        ([0, 0, 1, 0, 0, 0, 2, 3], 0, "edge", 2),
+        ([0, 0, -1, 0, 0, 0, 2, 3], 0, "constant", 2),
+        ([1, 0, 1, 0, 0, 0, 2, 3], 0, "constant", 2),
+    ],
+)
+def test_only_zeros_around_the_image_become_pads(widths, fill, mode, steps):
+    nodes = [
+        node("Pad", ["x", "widths", "fill"], ["p"], mode=mode),
+        node("Conv", ["p", "w"], ["y"], pads=[1, 2, 0, 0], strides=[2, 1]),
+    ]
+    weights = {"w": sample((4, 21, 2, 3)), "widths": np.int64(widths), "fill": np.float32(fill)}
+    got, emitted = run(nodes, {"x": X}, weights)
+    assert len(emitted) == steps
+    assert_near(got, run(nodes, {"x": X}, weights, optimize=False)[0])
+
+
+def test_branches_are_joined_channels_last():
+    a, b = sample((5, 21, 1, 1), seed=1), sample((18, 21, 1, 1), seed=2)
+    nodes = [node("Conv", ["x", "a"], ["p"]), node("Conv", ["x", "b"], ["q"])]
+    nodes.append(node("Concat", ["p", "x", "q"], ["y"], axis=1))
+    want = np.concatenate([convolve(X, a), X, convolve(X, b)], 1)
+    assert_near(run(nodes, {"x": X}, {"a": a, "b": b})[0], want)
 
 
 def test_one_weight_folded_in_two_ways_is_packed_twice():

@@ -96,10 +96,11 @@ template <int Rows, int Vectors>
   shared_prefetcher = prefetcher;
 }
 
-void multiply(const GatheredProduct& product) {
-  const int64_t rows = product.rows;
-  if (rows == 0 || product.columns == 0) return;
-  const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
+template <int Vectors>
+void multiply_panel(const GatheredProduct& product) {
+  // A tile with an extra vector has room in the registers for fewer rows.
+  constexpr int kRows = Vectors > kTileVectors ? 4 : kTileRows;
+  const int64_t rows = product.rows, tiles = (rows + kRows - 1) / kRows;
 
   Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(product.b), 0};
   const int64_t advances = tiles * product.runs * (product.run_length / 4) * kPrefetchesPerFour;
@@ -109,22 +110,76 @@ void multiply(const GatheredProduct& product) {
   }
 
   // A tile of few rows cannot hide the latency of its sums, so 16 rows are cut as 6 + 5 + 5.
-  const int64_t height = tiles >= kTileRows ? kTileRows : (rows + tiles - 1) / tiles;
+  const int64_t height = tiles >= kRows ? kRows : (rows + tiles - 1) / tiles;
   const int64_t tall_rows = (rows - tiles * (height - 1)) * height;
-  with_constant<kTileVectors>((product.columns + kLanes - 1) / kLanes, [&]<int Vectors>() {
-    with_constant<kTileRows>(height, [&]<int Rows>() {
-      multiply_tiles<Rows, Vectors>(product, 0, tall_rows, prefetcher);
-      if constexpr (Rows > 1) {
-        if (tall_rows < rows) {
-          multiply_tiles<Rows - 1, Vectors>(product, tall_rows, rows, prefetcher);
-        }
-      }
-    });
+  with_constant<kRows>(height, [&]<int Rows>() {
+    multiply_tiles<Rows, Vectors>(product, 0, tall_rows, prefetcher);
+    if constexpr (Rows > 1) {
+      if (tall_rows < rows) multiply_tiles<Rows - 1, Vectors>(product, tall_rows, rows, prefetcher);
+    }
   });
+}
+
+void multiply(const GatheredProduct& product) {
+  if (product.rows == 0 || product.columns == 0) return;
+  with_constant<kTileVectors + 1>((product.columns + kLanes - 1) / kLanes,
+                                  [&]<int Vectors>() { multiply_panel<Vectors>(product); });
+}
+
+// Lane i of the result is the sum of the lanes of `vectors[i]`, which are used up.
+ORTCORE_INLINE Floats sums_of_lanes(Floats (&vectors)[kLanes]) {
+  const Integers even = 2 * lane_numbers();
+  ORTCORE_UNROLL
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+    ORTCORE_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = shuffle(a, b, even) + shuffle(a, b, even + 1);
+    }
+  }
+  return vectors[0];
+}
+
+// The products of a vector's worth of rows from `top`. Past the end, the last row repeats.
+ORTCORE_INLINE Floats dot_products(const GatheredProduct& product, int64_t top) {
+  const int64_t length = product.run_length, last = product.rows - 1;
+  Floats sums[kLanes] = {};
+  for (int64_t run = 0; run < product.runs; ++run) {
+    const float* const* sources = product.sources + run * product.rows;
+    const float* b = product.b + product.run_starts[run];
+    const float* a[kLanes];
+    ORTCORE_UNROLL
+    for (int r = 0; r < kLanes; ++r) a[r] = sources[smaller(top + r, last)] + product.source_offset;
+    const auto add = [&](int64_t k, auto read) __attribute__((always_inline)) {
+      const Floats weights = read(b + k);
+      ORTCORE_UNROLL
+      for (int r = 0; r < kLanes; ++r) sums[r] = multiply_add(read(a[r] + k), weights, sums[r]);
+    };
+    int64_t k = 0;
+    for (; k + kLanes <= length; k += kLanes) add(k, [](const float* x) { return load(x); });
+    if (k < length) add(k, [=](const float* x) { return load_first(x, length - k); });
+  }
+  return sums_of_lanes(sums);
+}
+
+void multiply_column(const GatheredProduct& product) {
+  constexpr int64_t kBlock = 64;
+  const float bias = product.bias ? *product.bias : 0;
+  alignas(Floats) float sums[kBlock];
+  for (int64_t top = 0; top < product.rows; top += kBlock) {
+    const int64_t rows = smaller(kBlock, product.rows - top);
+    const int64_t* targets = product.targets + top;
+    for (int64_t r = 0; r < rows; r += kLanes)
+      store(sums + r, dot_products(product, top + r) + bias);
+    for (int64_t r = 0; product.addend && r < rows; ++r) sums[r] += product.addend[targets[r]];
+    elementwise_kernels.unary(product.activation, sums, sums, rows);
+    for (int64_t r = 0; r < rows; ++r) product.y[targets[r]] = sums[r];
+  }
 }
 
 }  // namespace
 
-constinit const ConvolutionKernels convolution_kernels = {kLanes, kTileRows, kPanelWidth, multiply};
+constinit const ConvolutionKernels convolution_kernels = {kLanes, kTileRows, kPanelWidth, multiply,
+                                                          multiply_column};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

@@ -11,7 +11,7 @@ namespace ortcore::cpu {
 // of `run_length` contiguous elements.
 struct GatheredProduct {
   int64_t rows = 0;
-  int64_t columns = 0;  // At most `panel_width`.
+  int64_t columns = 0;  // At most one vector more than `panel_width`.
   int64_t runs = 0;
   int64_t run_length = 0;
   const float* const* sources = nullptr;  // By run, and then by row.
@@ -33,6 +33,8 @@ struct ConvolutionKernels {
   int tile_rows;
   int panel_width;
   void (*multiply)(const GatheredProduct& product);
+  // For one column, by dot products. `b` is not padded.
+  void (*multiply_column)(const GatheredProduct& product);
 };
 
 ORTCORE_KERNEL_FAMILY(ConvolutionKernels, convolution_kernels)

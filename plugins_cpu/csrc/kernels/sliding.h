@@ -22,6 +22,9 @@ struct SlidingLine {
   int64_t source_count = 0;
   float* y = nullptr;  // At pixel 0, as `addend` is. It may overlap nothing that is read.
 
+  // Where as many bytes as this call writes are worth prefetching. It may point anywhere.
+  uintptr_t upcoming = 0;
+
   // For `depthwise`: y = activation(sum + bias + addend). The pointers may be null.
   const float* bias = nullptr;
   const float* addend = nullptr;

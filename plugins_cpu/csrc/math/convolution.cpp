@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "math/panels.h"
 #include "math/patches.h"
 #include "parallel/parallel_for.h"
 
@@ -18,17 +19,14 @@ constexpr int64_t kTaskWork = 1 << 16;
 class Schedule {
  public:
   Schedule(const Convolution& convolution, int threads)
-      : convolution_(convolution),
-        kernels_(convolution_kernels()),
-        phases_(phases_of(convolution)) {
+      : convolution_(convolution), cut_(convolution.filters), phases_(phases_of(convolution)) {
     const FilterShape& filters = convolution.filters;
     depth_ = filters.taps * filters.inputs;
-    group_panels_ = divide_rounding_up(filters.outputs, kernels_.panel_width);
-    panels_ = filters.groups * group_panels_;
+    panels_ = filters.groups * cut_.count;
     int64_t pixels = convolution.batch;
     for (const PhaseAxis& axis : phases_[0]) pixels *= axis.window.output;
 
-    const int64_t tile = kernels_.tile_rows, level2 = cache_sizes().level2;
+    const int64_t tile = convolution_kernels().tile_rows, level2 = cache_sizes().level2;
     filters_stay_ = packed_size(filters) * kFloat <= level2 / 2;
     // Filters that have to be fetched for each block need a taller one to pay for that. Windows
     // overlap, so a pixel brings fewer new inputs than it reads.
@@ -48,7 +46,7 @@ class Schedule {
   }
 
   void run(int threads) const {
-    const int64_t width = std::min<int64_t>(kernels_.panel_width, convolution_.filters.outputs);
+    const int64_t width = cut_.columns(0);
     int64_t grain = divide_rounding_up(kTaskWork / (height_ + 4) / width + 1, depth_);
     if (filters_stay_ && count_ >= 8 * panels_ * thread_count(threads)) {
       grain = round_up(grain, panels_);
@@ -79,26 +77,24 @@ class Schedule {
     }
     GatheredProduct& product = worker.product;
     if (product.rows == 0) return;
-    const int64_t group = panel / group_panels_;
-    const int64_t left = panel % group_panels_ * kernels_.panel_width;
+    const int64_t group = panel / cut_.count, left = cut_.left(panel % cut_.count);
     const int64_t channel = group * filters.outputs + left;
-    const int64_t padded = round_up(filters.outputs, kernels_.lanes);
-    product.columns = std::min<int64_t>(kernels_.panel_width, filters.outputs - left);
+    product.columns = cut_.columns(panel % cut_.count);
     product.source_offset = group * filters.inputs;
-    product.b = convolution_.weights + (group * padded + left) * depth_;
+    product.b = convolution_.weights + (group * cut_.padded + left) * depth_;
     product.y = convolution_.y + channel;
     product.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
     product.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
     product.activation = convolution_.activation;
     choose_prefetch(product, panel, block);
-    kernels_.multiply(product);
+    cut_.multiply(product);
   }
 
   // The next panel; or, if all of them stay in cache, this one's share of the next block's input.
   void choose_prefetch(GatheredProduct& product, int64_t panel, int64_t block) const {
     const FilterShape& filters = convolution_.filters;
     if (!filters_stay_ || block == 0) {
-      const int64_t size = round_up(product.columns, kernels_.lanes) * depth_;
+      const int64_t size = cut_.padded_columns(panel % cut_.count) * depth_;
       const float* next = panel + 1 < panels_ ? product.b + size : convolution_.weights;
       product.upcoming = reinterpret_cast<uintptr_t>(next);
       product.upcoming_bytes = size * kFloat;
@@ -113,10 +109,10 @@ class Schedule {
   }
 
   const Convolution& convolution_;
-  const ConvolutionKernels& kernels_;
+  Panels cut_;
   std::vector<Phase> phases_;  // The first has the most pixels.
   bool filters_stay_;          // In the level 2 cache.
-  int64_t depth_, group_panels_, panels_, height_, count_;
+  int64_t depth_, panels_, height_, count_;
 };
 
 }  // namespace

@@ -1,14 +1,13 @@
 // Packed filters are, for each group, panels of output channels. A panel is a row-major matrix with
-// a row for each tap and input channel, padded to whole vectors. Winograd's are such panels of one
+// a row for each tap and input channel, padded as `Panels` says. Winograd's are such panels of one
 // tap, for each position of a tile. Depthwise filters are a matrix [tap, channel].
 #include <algorithm>
 #include <vector>
 
 #include "kernels/channels.h"
-#include "kernels/convolution.h"
 #include "kernels/packing.h"
 #include "kernels/winograd.h"
-#include "math/convolution.h"
+#include "math/panels.h"
 #include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
@@ -45,9 +44,9 @@ void transform_panel(int64_t size, float* taps, int64_t count, float* packed, in
 }  // namespace
 
 int64_t packed_size(const FilterShape& shape) {
-  const int64_t unit = shape.is_depthwise() ? 1 : convolution_kernels().lanes;
+  if (shape.is_depthwise()) return shape.taps * shape.groups;
   const int64_t taps = shape.winograd ? (shape.winograd + 2) * (shape.winograd + 2) : shape.taps;
-  return shape.groups * taps * shape.inputs * round_up(shape.outputs, unit);
+  return shape.groups * taps * shape.inputs * Panels(shape).padded;
 }
 
 void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads) {
@@ -57,17 +56,17 @@ void pack_filters(const FilterShape& shape, const float* weights, float* packed,
   const auto copy = packing_kernels().copy;
   if (shape.is_depthwise()) return copy({weights, 1, taps}, taps, groups, packed, groups);
 
-  const ConvolutionKernels& kernels = convolution_kernels();
-  const int64_t depth = taps * inputs, padded = round_up(outputs, kernels.lanes);
-  const int64_t panels = divide_rounding_up(outputs, kernels.panel_width);
+  const Panels panels(shape);
+  const int64_t depth = taps * inputs, padded = panels.padded;
   const int64_t input_stride = shape.transposed ? outputs * taps : taps;
   const int64_t output_stride = shape.transposed ? taps : depth;
-  parallel_for(threads, groups * panels, 1 + 512 / depth, [&](int64_t begin, int64_t end) {
-    std::vector<float> untransformed(shape.winograd ? 12 * inputs * kernels.panel_width : 0);
+  parallel_for(threads, groups * panels.count, 1 + 512 / depth, [&](int64_t begin, int64_t end) {
+    std::vector<float> untransformed;
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t group = task / panels, left = task % panels * kernels.panel_width;
-      const int64_t columns = std::min<int64_t>(kernels.panel_width, outputs - left);
-      const int64_t width = round_up(columns, kernels.lanes);
+      const int64_t group = task / panels.count, index = task % panels.count;
+      const int64_t left = panels.left(index), columns = panels.columns(index);
+      const int64_t width = panels.padded_columns(index);
+      if (shape.winograd) untransformed.resize(12 * inputs * width);
       const float* source = weights + group * outputs * depth + left * output_stride;
       float* panel =
           shape.winograd ? untransformed.data() : packed + (group * padded + left) * depth;

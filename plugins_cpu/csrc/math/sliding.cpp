@@ -18,8 +18,12 @@ void slide(void (*kernel)(const SlidingLine&), const SlidingLine& whole, int64_t
            const Volume& axes, const SourceLine& input, bool count_padding, int threads) {
   const WindowAxis &d = axes[0], &h = axes[1], &w = axes[2];
   const int64_t channels = whole.channels, lines = batch * d.output * h.output;
-  // With few lines, as in one dimension, threads have to share each.
-  const int64_t length = lines < 4 * thread_count(threads) ? 64 : w.output;
+  // The image is cut into strips, so that the lines of a window are still in cache for the next.
+  // With few lines, as in one dimension, that also gives every thread a share.
+  const int64_t fitting = cache_sizes().level2 / 16 / channels / w.stride / h.kernel / d.kernel;
+  const int64_t most = lines < 4 * thread_count(threads) ? 64 : std::max<int64_t>(fitting, 32);
+  const int64_t length =
+      round_up(divide_rounding_up(w.output, divide_rounding_up(w.output, most)), 8);
   const int64_t pieces = divide_rounding_up(w.output, length);
   const int64_t grain = divide_rounding_up(kGrain, std::min(length, w.output) * channels);
   parallel_for(threads, lines * pieces, grain, [&](int64_t begin, int64_t end) {
@@ -27,7 +31,7 @@ void slide(void (*kernel)(const SlidingLine&), const SlidingLine& whole, int64_t
     sources.reserve(8);
     SlidingLine line = whole;
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t index = task / pieces, first = task % pieces * length;
+      const int64_t index = task % lines, first = task / lines * length;
       const int64_t y = index % h.output, z = index / h.output % d.output;
       const int64_t image = index / h.output / d.output;
       const Interval planes = d.taps(z), rows = h.taps(y);
@@ -40,6 +44,10 @@ void slide(void (*kernel)(const SlidingLine&), const SlidingLine& whole, int64_t
         }
       }
       line.sources = sources.data();
+      if (!sources.empty()) {
+        const uintptr_t ahead = sizeof(float) * (w.input + w.source(first, 0)) * channels;
+        line.upcoming = reinterpret_cast<uintptr_t>(sources.back().x) + ahead;
+      }
       line.source_count = std::ssize(sources);
       line.pixels = {first, std::min(first + length, w.output)};
       line.y = whole.y + index * w.output * channels;

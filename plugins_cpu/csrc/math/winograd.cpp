@@ -2,11 +2,8 @@
 #include "kernels/winograd.h"
 
 #include <algorithm>
-#include <memory>
-#include <vector>
 
-#include "kernels/convolution.h"
-#include "math/convolution.h"
+#include "math/panels.h"
 #include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
@@ -19,22 +16,23 @@ class Winograd {
  public:
   Winograd(const Convolution& convolution, int threads)
       : convolution_(convolution),
-        kernels_(convolution_kernels()),
+        panels_(convolution.filters),
         size_(convolution.filters.winograd),
         transforms_(size_ == 2 ? winograd_kernels().two : winograd_kernels().four),
         positions_((size_ + 2) * (size_ + 2)),
         inputs_(convolution.filters.inputs),
         outputs_(convolution.filters.outputs),
-        padded_outputs_(round_up(outputs_, kernels_.lanes)),
+        padded_outputs_(panels_.padded),
         down_(divide_rounding_up(convolution.axes[1].output, size_)),
         across_(divide_rounding_up(convolution.axes[2].output, size_)),
         tiles_(convolution.batch * down_ * across_),
         threads_(threads) {
     // A block's transformed values should stay in the level 2 cache. Filters that do not stay there
     // are fetched again for each block, which then has to be tall enough to pay for that.
-    const int64_t rows = kernels_.tile_rows, level2 = cache_sizes().level2 / kFloat;
+    const int64_t rows = convolution_kernels().tile_rows, level2 = cache_sizes().level2 / kFloat;
     const int64_t least = packed_size(convolution.filters) > 4 * level2 ? 9 * rows : 2 * rows;
-    const int64_t fitting = level2 * 3 / 4 / positions_ / (inputs_ + padded_outputs_) / rows * rows;
+    const int64_t fitting =
+        round_up(level2 / 2 / positions_ / (inputs_ + padded_outputs_), 2 * rows);
     const int64_t blocks = divide_rounding_up(tiles_, std::clamp(fitting, least, kTallestBlock));
     height_ = std::min(tiles_, round_up(divide_rounding_up(tiles_, blocks), rows));
     blocks_ = divide_rounding_up(tiles_, height_);
@@ -115,13 +113,14 @@ class Winograd {
 
   void multiply(GatheredProduct product, int64_t position, float* products) const {
     product.source_offset = position * input_stride_;
-    for (int64_t left = 0; left < padded_outputs_; left += kernels_.panel_width) {
-      product.columns = std::min<int64_t>(kernels_.panel_width, padded_outputs_ - left);
+    for (int64_t panel = 0; panel < panels_.count; ++panel) {
+      const int64_t left = panels_.left(panel);
+      product.columns = panels_.padded_columns(panel);
       product.b = convolution_.weights + (position * padded_outputs_ + left) * inputs_;
       product.y = products + left;
       product.upcoming = reinterpret_cast<uintptr_t>(product.b + product.columns * inputs_);
-      product.upcoming_bytes = kernels_.panel_width * inputs_ * kFloat;
-      kernels_.multiply(product);
+      product.upcoming_bytes = product.columns * inputs_ * kFloat;
+      panels_.multiply(product);
     }
   }
 
@@ -136,7 +135,7 @@ class Winograd {
   }
 
   const Convolution& convolution_;
-  const ConvolutionKernels& kernels_;
+  Panels panels_;
   int64_t size_;
   const WinogradTransforms& transforms_;
   int64_t positions_, inputs_, outputs_, padded_outputs_, down_, across_, tiles_;

@@ -21,7 +21,9 @@ FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed, int6
                          transposed};
   if (transposed) std::swap(filters.inputs, filters.outputs);
   filters.winograd = winograd;
-  if (winograd && ((winograd != 2 && winograd != 4) || groups != 1 || transposed || shape.size() != 4 || shape[2] != 3 || shape[3] != 3 || std::min(shape[0], shape[1]) < 16)) {
+  if (winograd &&
+      ((winograd != 2 && winograd != 4) || groups != 1 || transposed || shape.size() != 4 ||
+       shape[2] != 3 || shape[3] != 3 || std::min(shape[0], shape[1]) < 16)) {
     refuse("filters of the shape ", shape, " do not suit Winograd's tiles of ", winograd);
   }
   return filters;
@@ -56,6 +58,28 @@ void convolve_plainly(const Window& window, const FilterShape& filters, const Sl
   });
 }
 
+// Input 0, channels-last. The engine's reordering works in squares, which an image's few channels
+// do not fill.
+const Slot& interleaved_input(Call& call) {
+  const Slot& x = call.input_in_any_layout(0);
+  const int64_t channels = x.shape[1], pixels = product(x.shape.from(2));
+  if (x.layout != Layout::Plain || channels != 3) return call.input(0, Layout::ChannelsLast);
+  Slot& result = call.temporary(x.type, x.shape, Layout::ChannelsLast);
+  const float* planes = x.data<float>();
+  float* y = result.data<float>();
+  parallel_for(call.threads(), x.size / 3, grain_for(3 * sizeof(float)),
+               [&](int64_t i, int64_t end) {
+                 while (i < end) {
+                   const int64_t image = i / pixels, stop = std::min(end, (image + 1) * pixels);
+                   const float* first = planes + 2 * image * pixels;
+                   for (; i < stop; ++i) {
+                     for (int c = 0; c < 3; ++c) y[3 * i + c] = first[c * pixels + i];
+                   }
+                 }
+               });
+  return result;
+}
+
 class Conv final : public Step {
  public:
   explicit Conv(const Attributes& attributes)
@@ -63,7 +87,7 @@ class Conv final : public Step {
         groups_(attributes.integer("group")),
         transposed_(attributes.flag("transposed")),
         winograd_(attributes.integer("winograd", 0)),
-packed_shape_(attributes.integers("packed_shape")),
+        packed_shape_(attributes.integers("packed_shape")),
         activation_(fused_activation(attributes)) {}
 
   void run(Call& call) const override {
@@ -118,7 +142,7 @@ packed_shape_(attributes.integers("packed_shape")),
 
   void run_float32(Call& call, const Shape& shape, Convolution convolution) const {
     constexpr Layout kLayout = Layout::ChannelsLast;
-    const Slot& x = call.input(0, kLayout);
+    const Slot& x = interleaved_input(call);
     convolution.x = x.data<float>();
     if (call.has_input(3) && (call.input_as_is(3).shape != shape || x.size == 0)) {
       Slot& sums = call.temporary(x.type, shape, kLayout);
@@ -141,7 +165,8 @@ packed_shape_(attributes.integers("packed_shape")),
     if (y.size == 0) return;
     convolution.y = y.data<float>();
     if (x.size) {
-      if (winograd_) convolution.scratch = call.scratch<float>(scratch_size(convolution, call.threads()));
+      if (winograd_)
+        convolution.scratch = call.scratch<float>(scratch_size(convolution, call.threads()));
       return convolve(convolution, call.threads());
     }
     for (int64_t i = 0; i < y.size; ++i) {
@@ -181,8 +206,8 @@ packed_shape_(attributes.integers("packed_shape")),
 // Returns the size in bytes of packed filters. Given the weights and a target, it also packs them.
 int64_t pack(Helper::Arrays arrays, const Attributes& settings) {
   const Dimensions shape = settings.integers("packed_shape");
-  const FilterShape filters =
-      filter_shape(shape, settings.integer("group"), settings.flag("transposed"), settings.integer("winograd"));
+  const FilterShape filters = filter_shape(
+      shape, settings.integer("group"), settings.flag("transposed"), settings.integer("winograd"));
   checked_multiply(element_count(shape), 64 * sizeof(float));  // More than any padding adds.
   const size_t nbytes = packed_size(filters) * sizeof(float);
   if (arrays.empty()) return nbytes;

@@ -23,6 +23,7 @@ from ortcore_cpu._types import FLOAT32, FLOATS
 from ortcore_providers import ElementType, Node, RewriteContext, Value, rewrite
 
 CONV = "ortcore_cpu.Conv"
+_WIDEST_PAD = 2**16
 _MOST_FOLDS = 8  # Keeps the rewriting of a long chain linear.
 # Tiles of 2 make the weights 1.8 times as large, and tiles of 4 make them 4 times as large. So each
 # is used only up to this many pairs of channels: 16 MiB and 9 MiB for a layer.
@@ -132,6 +133,29 @@ def pack_convolution(node: Node, context: RewriteContext) -> Node | None:
     return _as_packed(node)
 
 
+@rewrite(CONV)
+def absorb_padding(conv: Node, context: RewriteContext) -> Node | None:
+    """Conv(Pad(x)) -> Conv(x) with more pads, if the Pad puts zeros around the spatial axes."""
+    pad, attributes = context.producer(conv.inputs[0], "Pad"), conv.attributes
+    if pad is None or pad.attributes["mode"] != "constant" or pad.input(3) is not None:
+        return None
+    if attributes["transposed"] or attributes["auto_pad"] != "NOTSET":
+        return None
+    if (fill := pad.input(2)) is not None and context.scalar(fill, pad.inputs[0]) != 0:
+        return None
+    rank, given = len(attributes["packed_shape"]), context.contents(pad.input(1)) or ()
+    widths = [width for width in given if isinstance(width, int) and 0 <= width < _WIDEST_PAD]
+    old = attributes.get("pads") or (0,) * (2 * rank - 4)
+    if not len(widths) == len(given) == len(old) + 4 == 2 * rank or min(old) < 0:
+        return None
+    if any(widths[:2] + widths[rank : rank + 2]):
+        return None
+    pads = tuple(a + b for a, b in zip(old, widths[2:rank] + widths[rank + 2 :], strict=True))
+    return dataclasses.replace(
+        _extended(conv, conv, pads=pads), inputs=(pad.inputs[0], *conv.inputs[1:])
+    )
+
+
 @rewrite("BatchNormalization")
 def fold_batch_normalization(node: Node, context: RewriteContext) -> Node | None:
     """BatchNormalization(Conv(x, w, b)) -> Conv(x, w', b')."""
@@ -196,6 +220,7 @@ def activate_convolution(node: Node, context: RewriteContext) -> Node | None:
 # After the shared rewrites, which make Gelu and Swish of plain arithmetic.
 fuse(
     pack_convolution,
+    absorb_padding,
     fold_batch_normalization,
     fold_arithmetic,
     absorb_residual,

@@ -1,0 +1,187 @@
+#include <algorithm>
+
+#include "harness.h"
+#include "kernels/channels.h"
+#include "math/convolution.h"
+
+namespace ortcore::cpu::testing {
+namespace {
+
+WindowAxis axis(int64_t input, int64_t kernel, int64_t stride, int64_t dilation, int64_t pad,
+                bool transposed = false) {
+  const int64_t span = (kernel - 1) * dilation + 1;
+  const int64_t output =
+      transposed ? (input - 1) * stride + span - 2 * pad : (input + 2 * pad - span) / stride + 1;
+  return {input, output, kernel, stride, dilation, pad, pad};
+}
+
+// Calls visit(input pixel, output pixel, tap) for each pair that a tap joins, over two images.
+template <typename Visit>
+void for_each_pair(const WindowAxis& h, const WindowAxis& w, bool transposed, Visit visit) {
+  const auto near = [=](const WindowAxis& a) { return transposed ? a.input : a.output; };
+  const auto far = [=](const WindowAxis& a) { return transposed ? a.output : a.input; };
+  for (int64_t pixel = 0; pixel < 2 * near(h) * near(w); ++pixel) {
+    for (int64_t tap = 0; tap < h.kernel * w.kernel; ++tap) {
+      const int64_t y = h.source(pixel / near(w) % near(h), tap / w.kernel);
+      const int64_t x = w.source(pixel % near(w), tap % w.kernel);
+      if (y < 0 || y >= far(h) || x < 0 || x >= far(w)) continue;
+      const int64_t other = (pixel / near(w) / near(h) * far(h) + y) * far(w) + x;
+      transposed ? visit(pixel, other, tap) : visit(other, pixel, tap);
+    }
+  }
+}
+
+void check_convolution(FilterShape filters, WindowAxis h, WindowAxis w, UnaryKind kind) {
+  filters.taps = h.kernel * w.kernel;
+  const int64_t groups = filters.groups, inputs = filters.inputs, outputs = filters.outputs;
+  describe(
+      {groups, inputs, outputs, filters.taps, filters.transposed, filters.winograd, int(kind)});
+  const int64_t channels = groups * outputs, size = 2 * h.output * w.output * channels;
+  const auto x = random_floats(2 * h.input * w.input * groups * inputs);
+  const auto weights = random_floats(channels * inputs * filters.taps);
+  const auto bias = random_floats(channels), addend = random_floats(size);
+  std::vector<float> packed(packed_size(filters)), y = addend;
+  pack_filters(filters, weights.data(), packed.data(), 2);
+  Convolution convolution = {2, {WindowAxis{}, h, w}, filters, x.data(), packed.data()};
+  const bool fused = kind != UnaryKind::Identity;
+  if (fused) {
+    convolution.bias = bias.data();
+    convolution.addend = filters.adds_in_place() ? y.data() : addend.data();
+  }
+  std::vector<float> scratch(scratch_size(convolution, 2));
+  convolution.y = y.data();
+  convolution.activation.kind = kind;
+  convolution.scratch = scratch.data();
+  convolve(convolution, 2);
+
+  std::vector<double> want(size);
+  for_each_pair(h, w, filters.transposed, [&](int64_t from, int64_t to, int64_t tap) {
+    for (int64_t m = 0; m < channels; ++m) {
+      for (int64_t c = 0, first = m / outputs * inputs; c < inputs; ++c) {
+        const int64_t filter =
+            filters.transposed ? (first + c) * outputs + m % outputs : m * inputs + c;
+        want[to * channels + m] +=
+            double{x[from * groups * inputs + first + c]} * weights[filter * filters.taps + tap];
+      }
+    }
+  });
+  for (int64_t i = 0; i < size; ++i) {
+    double sum = want[i] + (fused ? double{bias[i % channels]} + addend[i] : 0);
+    if (kind == UnaryKind::Relu) sum = std::max(sum, 0.0);
+    check_near(y[i], kind == UnaryKind::Neg ? -sum : sum, filters.winograd ? 2e-4 : 2e-5);
+  }
+}
+
+// None; one that is applied in registers; and one that is not.
+constexpr UnaryKind kActivations[] = {UnaryKind::Identity, UnaryKind::Relu, UnaryKind::Neg};
+
+TEST(kernels, convolutions_of_every_panel_width) {
+  int turn = 0;
+  for (int64_t outputs : {1, 3, 8, 12, 16, 23, 32, 48, 64, 70, 80, 101}) {
+    for (bool transposed : {false, true}) {
+      for (int64_t inputs : {3, 37}) {
+        const FilterShape filters = {1 + turn % 5 / 4, inputs, outputs, 0, transposed};
+        check_convolution(filters, axis(3, 2, 1 + turn % 2, 2, 1, transposed),
+                          axis(4 + turn % 7, 3, 2, 1, 1, transposed), kActivations[turn % 3]);
+        ++turn;
+      }
+    }
+  }
+}
+
+TEST(kernels, depthwise_convolutions) {
+  int turn = 0;
+  for (int64_t channels : {3, 16, 37, 70}) {
+    for (int64_t kernel : {2, 3, 5, 7}) {
+      for (int64_t stride : {1, 2}) {
+        check_convolution({channels, 1, 1}, axis(4, 3, 1, 1, 1), axis(29, kernel, stride, 1, 2),
+                          kActivations[turn++ % 3]);
+      }
+    }
+  }
+}
+
+TEST(kernels, winograd_convolutions) {
+  int turn = 0;
+  for (int64_t tile : {2, 4}) {
+    for (int64_t outputs : {16, 21, 32, 70}) {
+      check_convolution({1, 16 + turn, outputs, 0, false, tile}, axis(7, 3, 1, 1, turn % 2),
+                        axis(10, 3, 1, 1, 1), kActivations[turn % 3]);
+      ++turn;
+    }
+  }
+}
+
+TEST(kernels, pools) {
+  const WindowAxis h = axis(5, 3, 2, 1, 1), w = axis(31, 2, 1, 2, 1);
+  for (int64_t channels : {1, 16, 37, 70}) {
+    describe({channels});
+    const int64_t size = 2 * h.output * w.output * channels;
+    const auto x = random_floats(2 * h.input * w.input * channels);
+    std::vector<double> largest(size, -kInf), sums(size), counts(size);
+    for_each_pair(h, w, false, [&](int64_t from, int64_t to, int64_t) {
+      for (int64_t c = 0, i = to * channels; c < channels; ++c, ++i) {
+        largest[i] = std::max<double>(largest[i], x[from * channels + c]);
+        sums[i] += x[from * channels + c];
+        ++counts[i];
+      }
+    });
+    std::vector<float> y(size);
+    const auto check = [&](Pooling pooling, auto want) {
+      pool(pooling, 2, {WindowAxis{}, h, w}, channels, x.data(), y.data(), 2);
+      for (int64_t i = 0; i < size; ++i) check_near(y[i], want(i), 1e-6);
+    };
+    check(Pooling::Maximum, [&](int64_t i) { return largest[i]; });
+    check(Pooling::Average, [&](int64_t i) { return sums[i] / counts[i]; });
+    check(Pooling::AverageWithPadding, [&](int64_t i) { return sums[i] / 6; });
+  }
+}
+
+TEST(kernels, sums_and_normalization_by_channel) {
+  const ChannelKernels& kernels = channel_kernels();
+  constexpr int64_t kRows = 41;
+  for (int64_t channels : {1, 16, 37}) {
+    describe({channels});
+    const auto x = random_floats(kRows * channels), affine = random_floats(3 * channels);
+    const float *mean = affine.data(), *scale = mean + channels, *shift = scale + channels;
+    std::vector<float> y(x.size());
+    std::vector<double> sums(channels), squares(channels);
+    if (channels == 1) {
+      kernels.normalize_run(x.data(), y.data(), kRows, *mean, *scale, *shift);
+      kernels.sum_run(x.data(), kRows, nullptr, sums.data());
+      kernels.sum_run(x.data(), kRows, mean, squares.data());
+    } else {
+      kernels.normalize_rows(x.data(), y.data(), kRows, channels, mean, scale, shift);
+      kernels.sum_rows(x.data(), kRows, channels, nullptr, sums.data());
+      kernels.sum_rows(x.data(), kRows, channels, mean, squares.data());
+    }
+    for (int64_t c = 0; c < channels; ++c) {
+      double sum = 0, square = 0;
+      for (int64_t i = c; i < kRows * channels; i += channels) {
+        const double deviation = double{x[i]} - mean[c];
+        check_near(y[i], deviation * scale[c] + shift[c], 1e-6);
+        sum += x[i];
+        square += deviation * deviation;
+      }
+      check_near(sums[c], sum, 1e-5);
+      check_near(squares[c], square, 1e-4);
+    }
+  }
+}
+
+TEST(kernels, blends) {
+  const int64_t offsets[] = {40, 0, 3, 40};
+  const auto x = random_floats(77), weights = random_floats(4);
+  for (int64_t taps : {2, 4}) {
+    std::vector<float> y(37);
+    channel_kernels().blend(x.data(), offsets, weights.data(), taps, y.data(), 37);
+    for (int64_t i = 0; i < 37; ++i) {
+      double want = 0;
+      for (int64_t t = 0; t < taps; ++t) want += double{weights[t]} * x[offsets[t] + i];
+      check_near(y[i], want, 1e-6);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ortcore::cpu::testing
