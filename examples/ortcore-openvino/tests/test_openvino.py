@@ -180,3 +180,12 @@ def test_an_index_made_from_a_shape_is_checked_too():
     np.testing.assert_array_equal(made.run(None, {"x": X[0, :2]})[0], X[2:])
     with pytest.raises(InvalidArgument, match="takes -3 to 2"):
         made.run(None, {"x": X[0]})
+
+
+def test_a_square_weight_may_be_read_both_ways():
+    w = np.arange(16, dtype=np.float32).reshape(4, 4)
+    text = """(float[n, 4] x) => (float[n, 4] a, float[n, 4] b) {
+        a = MatMul(x, w) b = Gemm<transB = 1>(x, w) }"""
+    made = session(text, [("w", w)])
+    assert_runs_on(made, NAME)
+    np.testing.assert_array_equal(made.run(None, {"x": X}), [X @ w, X @ w.T])
