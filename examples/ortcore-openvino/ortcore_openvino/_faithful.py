@@ -24,11 +24,12 @@ _ON_DATA = """
     Abs And AveragePool BatchNormalization Ceil Clip Conv ConvTranspose Cos DepthToSpace Elu Erf
     Floor Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish
     InstanceNormalization LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul
-    MaxPool Mish Neg Not Or Pow PRelu Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu
+    MaxPool Mish Neg Not Or Pow PRelu Reciprocal ReduceMean ReduceSum Relu
     Round Selu Sigmoid Sign Sin Softmax Softplus Split Sqrt Swish Tanh Tile Transpose Xor
 """
 CHECKED = _ON_SIZES.union(_ON_DATA.split())
-"""Add an operator once `ortcore check` passes with it. Exp, Max and Min do not: they lose NaNs."""
+"""Add an operator once `ortcore check` passes with it. Exp, Max, Min, ReduceMax and ReduceMin
+do not: they lose NaNs and infinities."""
 
 
 def refusals(graph: Graph, free: Sequence[Node]) -> dict[Node, str]:
@@ -116,8 +117,8 @@ def _type_fault(node: Node, sizes: set[Value], floats: set[Value]) -> str | None
     for value in (*_operands(node), *node.writes):
         if value.shape is None:
             return f"the rank of {value.name!r} is unknown, and OpenVINO needs it"
-        if value.constant and not value.constant.size:
-            return f"{value.name!r} is empty, and OpenVINO takes an empty constant for a scalar"
+        if 0 in value.shape:
+            return f"{value.name!r} is always empty, which OpenVINO may misread or crash on"
         if value.element_type in _INTEGERS:
             # Shape looks at no element, and `bounds` covers the indices of Gather.
             harmless = node.operator in ("Gather", "Shape", "Size") and value is node.reads[-1]
