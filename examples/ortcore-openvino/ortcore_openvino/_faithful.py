@@ -140,8 +140,8 @@ def _misreading(node: Node) -> str | None:
     match node.operator:
         case "Gather" if not _gathered_size(node):
             return "OpenVINO does not check indices, and the size of the axis is unknown"
-        case "AveragePool" if node.attributes["ceil_mode"] and node.attributes["count_include_pad"]:
-            return "OpenVINO and ONNX disagree on the divisor under ceil_mode and count_include_pad"
+        case "AveragePool" | "MaxPool" if node.attributes["ceil_mode"]:
+            return "under ceil_mode, OpenVINO and ONNX disagree on the last window"
         case "Gemm" if len(node.reads[0].shape or ()) != 2:
             return "OpenVINO's Gemm predates vectors and batches"
     return None

@@ -99,10 +99,11 @@ class OpenVINOProgram(Program):
         except IndexError:
             request = self._compiled.create_infer_request()
         try:
-            for index, tensor in enumerate(inputs):
-                request.set_input_tensor(index, _lend(tensor))
             for index, port in enumerate(self._compiled.outputs):
                 request.set_output_tensor(index, _lend(outputs[index]) if outputs else _own(port))
+            # Inputs go last: an output that merely repeats one shares its place in the request.
+            for index, tensor in enumerate(inputs):
+                request.set_input_tensor(index, _lend(tensor))
             request.infer(share_outputs=True)
         except RuntimeError as error:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
@@ -111,10 +112,11 @@ class OpenVINOProgram(Program):
         found = [tuple(result.shape) for result in results]
         if outputs is None:
             outputs = self._allocate(found, context)
-            for tensor, result in zip(outputs, results, strict=True):
-                tensor.numpy()[...] = result.data
         elif found != [tensor.shape for tensor in outputs]:
             raise Fail("The outputs have other shapes than expected.")
+        for tensor, result in zip(outputs, results, strict=True):
+            if tensor.size and (data := result.data).ctypes.data != tensor.buffer.host_address:
+                tensor.numpy()[...] = data
         self._idle_requests.append(request)
         return outputs
 

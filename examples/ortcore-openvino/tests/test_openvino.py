@@ -189,3 +189,13 @@ def test_a_square_weight_may_be_read_both_ways():
     made = session(text, [("w", w)])
     assert_runs_on(made, NAME)
     np.testing.assert_array_equal(made.run(None, {"x": X}), [X @ w, X @ w.T])
+
+
+@pytest.mark.parametrize("copy", ["Concat<axis = 0>(x)", "Cast<to = 1>(x)", "Mul(x, one)"])
+@pytest.mark.parametrize("rows", ["3", "n"])
+def test_an_output_may_merely_repeat_an_input(copy, rows):
+    kind = f"float[{rows}, 4]"
+    text = f"({kind} x) => ({kind} y, {kind} z) {{ y = {copy} z = Neg(x) }}"
+    made = session(text, [("one", np.float32(1))])
+    for x in (X, X + 1):
+        np.testing.assert_array_equal(made.run(None, {"x": x}), [x, -x])
