@@ -8,16 +8,10 @@ from importlib.metadata import version
 
 import numpy as np
 
-from benchmarks.__main__ import (
-    MAX_WAITING,
-    TURN_SECONDS,
-    print_header,
-    print_row,
-    processor,
-    with_spread,
-)
+from benchmarks.__main__ import MAX_WAITING, TURN_SECONDS, processor
 from benchmarks.contender import contender
 from benchmarks.runtimes import RUNTIMES, Load, Run
+from benchmarks.tables import print_header, print_row, with_spread
 from benchmarks.workloads import minilm, tokens
 
 TARGET = 1.05
