@@ -8,6 +8,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
+from benchmarks.convolutional import images, phonemes, piper, rapidocr, resnet50
 from benchmarks.decoding import decoding_steps, smollm2
 
 Feed = dict[str, NDArray[Any]]
@@ -46,6 +47,29 @@ WORKLOADS = [
     Workload("MiniLM 1x128", minilm, lambda: tokens(1, [128]), target=1.35),
     Workload("MiniLM 8x256", minilm, lambda: tokens(8, [256]), target=1.5),
     Workload("MiniLM 1x5..44", minilm, lambda: tokens(1, _SHUFFLED_LENGTHS), target=1.3),
+    Workload("ResNet-50 1x224x224", resnet50, lambda: images(1, 3, 224, 224), target=1.1),
+    Workload(
+        "OCR detector 736x736",
+        lambda: rapidocr("det"),
+        lambda: images(1, 3, 736, 736),
+        target=1.25,
+        tolerance=1e-3,
+    ),
+    Workload(
+        "OCR recogniser 2x48x320",
+        lambda: rapidocr("rec"),
+        lambda: images(2, 3, 48, 320),
+        target=1.1,
+        tolerance=1e-3,
+    ),
+    Workload(
+        "OCR classifier 6x48x192",
+        lambda: rapidocr("cls"),
+        lambda: images(6, 3, 48, 192),
+        target=1.1,
+        tolerance=1e-3,
+    ),
+    Workload("Piper, 60 phonemes", piper, lambda: phonemes(60), target=1.1),
     Workload(
         "SmolLM2-135M, a token after 16..256",
         smollm2,
