@@ -41,8 +41,8 @@ class Toolkit:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.functions = Functions(gpu)
-        self.cublaslt = CublasLt()
-        self.cudnn = Cudnn(gpu)
+        self.cublaslt = CublasLt(gpu.lock)
+        self.cudnn = Cudnn(gpu.lock)
 
 
 class CudaBackend(KernelBackend):

@@ -107,7 +107,7 @@ class Functions:
     def load(self, source: str, name: str, folder: Path) -> Any:
         if source not in self._loaded:
             image = cached_image(source, self._gpu.architecture, folder)
-            with self._gpu.capturing:  # Loading may wait for the whole device.
+            with self._gpu.lock:  # Loading may wait for the whole device.
                 module = invoke(cu.cuModuleLoadData, image)
                 self._loaded[source] = invoke(cu.cuModuleGetFunction, module, name.encode())
         return self._loaded[source]

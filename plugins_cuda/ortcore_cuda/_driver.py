@@ -64,8 +64,12 @@ class Gpu:
         self.name = name.split(b"\0")[0].decode(errors="replace")
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{end}") for end in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
-        self.capturing = threading.RLock()
-        """Waiting for the whole device is an error while any of its streams is being captured."""
+        self.lock = threading.RLock()
+        """Held to capture, to do what may wait for the whole device, and to call a library.
+
+        Such a wait is an error during a capture. It is one lock since a capture calls libraries,
+        and a finaliser may free memory at any time: two locks would be taken in both orders.
+        """
         self._context: Any = None
 
     def attribute(self, name: str) -> int:
@@ -79,7 +83,7 @@ class Gpu:
         return self._context
 
     def synchronize(self) -> None:
-        with self.capturing, self:
+        with self.lock, self:
             invoke(cu.cuCtxSynchronize)
 
     def __enter__(self) -> None:

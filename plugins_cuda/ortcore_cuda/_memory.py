@@ -35,7 +35,7 @@ class DeviceAllocator(Allocator):
                 raise _exhausted(self._gpu) from None
 
     def free(self, handle: int) -> None:
-        with self._gpu.capturing, self._gpu:  # Freeing may wait for the whole device.
+        with self._gpu.lock, self._gpu:  # Freeing may wait for the whole device.
             invoke(cu.cuMemFree, handle)
 
     def address(self, handle: int) -> int:
@@ -62,11 +62,11 @@ class CallersAllocator(ExternalAllocator):
             return handle
 
     def free(self, handle: int) -> None:
-        with self._gpu.capturing, self._gpu:
+        with self._gpu.lock, self._gpu:
             super().free(handle)
 
     def empty_cache(self) -> None:
-        with self._gpu.capturing, self._gpu:
+        with self._gpu.lock, self._gpu:
             super().empty_cache()
 
 
@@ -94,7 +94,7 @@ class PinnedAllocator(Allocator):
         return Pinned(host_address, address)
 
     def free(self, handle: Pinned) -> None:
-        with self._gpu.capturing, self._gpu:
+        with self._gpu.lock, self._gpu:
             invoke(cu.cuMemFreeHost, handle.host_address)
 
     def address(self, handle: Pinned) -> int:
@@ -140,7 +140,7 @@ class SealableAllocator(Allocator):
         return slab
 
     def free(self, handle: Slab) -> None:
-        with self._gpu.capturing, self._gpu:
+        with self._gpu.lock, self._gpu:
             invoke(cu.cuMemUnmap, *handle)
             invoke(cu.cuMemAddressFree, *handle)
 

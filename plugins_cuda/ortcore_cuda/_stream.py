@@ -60,7 +60,7 @@ class CudaGraph:
         # The stream is a new one, since a caller's may be the legacy one, which cannot be captured.
         stream = create_stream()
         try:
-            with gpu.capturing, _no_collection():
+            with gpu.lock, _no_collection():
                 graph = _capture(stream, commands)
         finally:
             cu.cuStreamDestroy(stream)

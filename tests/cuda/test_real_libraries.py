@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import json
 import subprocess
+import threading
 
 import pytest
 
@@ -57,7 +58,7 @@ class DevicelessCudnn(cudnn.Cudnn):
     DEVICEPROP = {"ENGINEHEUR": 204, "EXECUTION_PLAN": 407}
 
     def __init__(self):
-        super().__init__(None)
+        super().__init__(threading.RLock())
         self.device, text = ctypes.c_void_p(), json.dumps(H100).encode()
         self.call(
             "cudnnBackendCreateDescriptor", self.DEVICEPROP_DESCRIPTOR, ctypes.byref(self.device)
@@ -99,7 +100,7 @@ def test_our_numbers_and_signatures_are_those_of_the_headers():
 
 def test_cublaslt_takes_our_descriptors_and_would_refuse_others():
     problem = cublaslt.Problem(FLOATS[1], 8, 16, 24, 3, has_bias=True, activation="GeluTanh")
-    product = cublaslt.Product(cublaslt.CublasLt(), problem)
+    product = cublaslt.Product(cublaslt.CublasLt(threading.RLock()), problem)
     product._set_bias(1 << 20)
     with pytest.raises(Fail, match="INVALID_VALUE"):
         product._operation.set(cublaslt.Constants.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_int64(1))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import threading
 import weakref
+from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,7 +110,8 @@ class Problem:
 
 
 class CublasLt:
-    def __init__(self) -> None:
+    def __init__(self, lock: AbstractContextManager[Any]) -> None:
+        self.lock = lock
         self.library = declare("cublasLt", SIGNATURES)
         self.version: int = self.library.cublasLtGetVersion()
 
@@ -148,7 +149,7 @@ class Product:
     def __init__(self, lt: CublasLt, problem: Problem) -> None:
         self.problem = p = problem
         self._lt = lt
-        self._lock = threading.Lock()  # The bias's address is set on the shared descriptor.
+        self._lock = lt.lock  # The bias's address is set on the shared descriptor.
         compute = _C.CUBLAS_COMPUTE_32F_FAST_TF32 if p.tf32 else _C.CUBLAS_COMPUTE_32F
         self._operation = operation = _Descriptor(lt, "MatmulDesc", compute, _C.CUDA_R_32F)
         for attribute, transposed in (

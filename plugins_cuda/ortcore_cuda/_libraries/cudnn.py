@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from ctypes import byref, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cached_property
 from typing import Any
 
-from ortcore_cuda._driver import Gpu
 from ortcore_cuda._libraries.cudnn_constants import Constants
 from ortcore_cuda._libraries.loading import declare
 from ortcore_providers import Fail, OutOfMemory
@@ -48,16 +47,15 @@ class Unsupported(Fail):
 
 
 class Cudnn:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, lock: AbstractContextManager[Any]) -> None:
         self.library = declare("cudnn", SIGNATURES)
-        self.lock = threading.RLock()
+        self.lock = lock
         """One thread at a time may use a handle."""
-        self._gpu = gpu
 
     @cached_property
     def handle(self) -> int:
         handle = c_void_p()
-        with self._gpu.capturing:  # Creating one may wait for the whole device.
+        with self.lock:  # Creating one may wait for the whole device.
             self.call("cudnnCreate", byref(handle))
         return handle.value or 0
 
