@@ -117,7 +117,8 @@ class Launch:
 
 
 def address_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.address
+    """An empty tensor is never copied to the device, so its address may be the host's."""
+    return tensor.address if tensor is not None and tensor.nbytes else 0
 
 
 def alignment_of(addresses: Sequence[int], most: int) -> int:
