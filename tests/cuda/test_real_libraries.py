@@ -132,9 +132,8 @@ def test_cudnn_takes_our_description_of_attention(library):
     operations = Attention(ElementType.FLOAT16, shapes, strides).describe(library)
     graph = cudnn.Descriptor(library, "OPERATIONGRAPH").link("OPERATIONGRAPH_OPS", *operations)
     graph.finalize()  # Its engines are compiled, which takes a driver.
-    misfit = Attention(ElementType.FLOAT16, [(1, 12, 128, 0)] * 4, strides)
     with pytest.raises(Fail):
-        misfit.describe(library)
+        cudnn.Descriptor(library, "OPERATION_SDPA_FWD").finalize()
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx():
