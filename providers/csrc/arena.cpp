@@ -85,22 +85,22 @@ std::shared_ptr<Buffer> Arena::allocate(size_t nbytes, Lifetime lifetime, Stream
   if (nbytes > kLargestRequest) refuse(nbytes, "no memory is that large");
   buffer->nbytes = nbytes;
   const size_t rounded = round_up(nbytes, allocator_->alignment);
-  {
-    std::lock_guard lock(arena_mutex());
-    if (sealed_) throw Error(ErrorKind::Fail, "Cannot allocate in " + name_ + ": it is sealed.");
-    const FreeEntry* fit = best_fit(rounded, lifetime, kNoStream);
-    if (const FreeEntry* own = stream ? best_fit(rounded, lifetime, stream) : nullptr) {
-      if (!fit || own->chunk->nbytes <= fit->chunk->nbytes) fit = own;
-    }
-    if (fit) {
-      const ChunkRef chunk = fit->chunk;
-      free_.erase(entry_for(chunk));
-      lease(chunk, rounded, stream, *buffer);
-      return buffer;
-    }
-  }
-  grow(rounded, lifetime, stream, *buffer);
+  if (!try_reuse(rounded, lifetime, stream, *buffer)) grow(rounded, lifetime, stream, *buffer);
   return buffer;
+}
+
+bool Arena::try_reuse(size_t rounded, Lifetime lifetime, StreamTag stream, Lease& buffer) {
+  std::lock_guard lock(arena_mutex());
+  if (sealed_) throw Error(ErrorKind::Fail, "Cannot allocate in " + name_ + ": it is sealed.");
+  const FreeEntry* fit = best_fit(rounded, lifetime, kNoStream);
+  if (const FreeEntry* own = stream ? best_fit(rounded, lifetime, stream) : nullptr) {
+    if (!fit || own->chunk->nbytes <= fit->chunk->nbytes) fit = own;
+  }
+  if (!fit) return false;
+  const ChunkRef chunk = fit->chunk;
+  free_.erase(entry_for(chunk));
+  lease(chunk, rounded, stream, buffer);
+  return true;
 }
 
 Arena::FreeEntry Arena::entry_for(ChunkRef chunk) {
@@ -232,6 +232,10 @@ void Arena::grow(size_t rounded, Lifetime lifetime, StreamTag stream, Lease& buf
   if (try_grow(nbytes, rounded, lifetime, stream, buffer, failure)) return;
   shrink();
   if (try_grow(rounded, rounded, lifetime, stream, buffer, failure)) return;
+  // Sharing a block between lifetimes may pin it, which is better than failing while it has room.
+  for (const Lifetime any : {Lifetime::Workspace, Lifetime::Lasting}) {
+    if (try_reuse(rounded, any, stream, buffer)) return;
+  }
   refuse(buffer.nbytes, failure);
 }
 

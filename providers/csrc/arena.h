@@ -114,6 +114,7 @@ class Arena final : public BufferSource, public std::enable_shared_from_this<Are
   size_t next_block_nbytes(size_t rounded) const;
 
   // These take it.
+  bool try_reuse(size_t rounded, Lifetime lifetime, StreamTag stream, Lease& buffer);
   void grow(size_t rounded, Lifetime lifetime, StreamTag stream, Lease& buffer);
   bool try_grow(size_t nbytes, size_t rounded, Lifetime lifetime, StreamTag stream, Lease& buffer,
                 std::string& failure);

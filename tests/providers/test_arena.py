@@ -168,3 +168,11 @@ def test_small_workspace_leaves_room_under_a_limit_for_lasting_buffers():
     limited = Arena(HostAllocator(), ArenaConfig(limit=1 << 16), Statistics())
     workspace, lasting = limited.allocate(8), limited.allocate(1 << 15, True)
     assert not workspace.overlaps(lasting)
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_block_that_took_the_whole_limit_serves_both_lifetimes(lasting):
+    arena, _, _ = make(limit=64 * KIB)
+    arena.allocate(64 * KIB, lasting)
+    first, second = arena.allocate(8, lasting), arena.allocate(32 * KIB, not lasting)
+    assert not first.overlaps(second)
