@@ -69,7 +69,7 @@ class Registration:
                 return fault
         except Unavailable as error:
             return str(error)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return f"devices() raised {type(error).__name__}: {error}"
         self.known_devices = [DeviceState(self.provider, device) for device in devices]
         return None if devices else "it found no device"

@@ -62,6 +62,16 @@ def _device_fault(device: Device) -> str | None:
     identity = device.identity
     if not isinstance(identity, DeviceIdentity) or not isinstance(identity.type, DeviceType):
         return f"a device's identity is {identity!r}, not a DeviceIdentity with a DeviceType"
+    for owner, name, wanted in (
+        (identity, "vendor_id", int),
+        (identity, "device_id", int),
+        (device, "name", str),
+        (device, "label", str),
+        (device, "emulated", bool),
+        (device, "survives_fork", bool),
+    ):
+        if not isinstance(given := getattr(owner, name), wanted):
+            return f"a device's {name} is {given!r}, where {wanted.__name__} is expected"
     if not isinstance(device.allocators, Mapping):
         return f"a device's allocators are {device.allocators!r}, not a dict by MemoryKind"
     for kind, allocator in device.allocators.items():

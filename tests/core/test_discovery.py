@@ -215,3 +215,22 @@ def test_options_arrive_typed(settings):
 def test_a_bad_option_is_named_with_the_valid_ones(settings, message):
     with pytest.raises(InvalidArgument, match=message):
         open_with(**settings)
+
+
+@pytest.mark.parametrize(
+    ("members", "reason"),
+    [
+        ({"label": 5}, "label is 5, where str"),
+        ({"emulated": None}, "emulated is None, where bool"),
+        ({"identity": DeviceIdentity(DeviceType.GPU, 1, "0")}, "device_id is '0', where int"),
+        ({"label": property(lambda self: 1 / 0)}, "ZeroDivisionError"),
+        ({"devices": lambda self: sys.exit("no driver")}, "SystemExit: no driver"),
+    ],
+)
+def test_a_broken_device_costs_only_its_own_provider(members, reason):
+    manager = SessionManager()
+    manager.register(type("Broken", (Toy,), members)())
+    assert TOY not in manager.get_available_providers()
+    assert CPU in manager.get_available_providers()
+    with pytest.raises(Unavailable, match=reason):
+        InferenceSession(unary("Neg"), providers=[TOY], manager=manager)
