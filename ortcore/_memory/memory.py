@@ -38,6 +38,8 @@ class Memory:
         self._statistics = Statistics()
         self._config = ArenaConfig()
         self._arena: Arena | None = None
+        self._replaced: list[Arena] = []
+        """Earlier shared arenas, which open sessions may still pool in."""
 
     @property
     def arena(self) -> Arena:
@@ -61,15 +63,22 @@ class Memory:
         """Let the arena go with its last user. It refers back here, unseen by the collector."""
         if (arena := self._arena) is not None:
             self._arena = None
-            arena.keep_idle_blocks(bool(self.device.sessions))
+            if self.device.sessions:
+                self._replaced.append(arena)
+                arena.shrink()
 
     def keep_idle_blocks(self, keep: bool) -> None:
         if self._arena is not None:
             self._arena.keep_idle_blocks(keep)
+        while self._replaced and not keep:
+            arena = self._replaced.pop()
+            arena.keep_idle_blocks(False)
+            arena.shrink()
 
     def shrink(self) -> None:
-        if self._arena is not None:
-            self._arena.shrink()
+        for arena in (self._arena, *self._replaced):
+            if arena is not None:
+                arena.shrink()
 
     def stats(self) -> AllocatorStats:
         return AllocatorStats(*self._statistics.snapshot())

@@ -27,7 +27,7 @@ from tests.support.memories import (
     value_in,
 )
 from tests.support.models import ramp, unary
-from tests.support.providers import SIMULATED, TOY, Toy, bytes_in_use, device_of
+from tests.support.providers import CPU, SIMULATED, TOY, Toy, bytes_in_use, device_of
 
 ARENA = OrtAllocatorType.ORT_ARENA_ALLOCATOR
 CPU_INFO = OrtMemoryInfo("Cpu", ARENA, 0, OrtMemType.DEFAULT)
@@ -229,3 +229,12 @@ def test_faulty_external_functions_are_named(manager):
         register(CPU_INFO, None, alloc=lambda nbytes, returned=returned: returned, free=id)
         with pytest.raises(error, match=message):
             empty([1], 1)
+
+
+def test_a_replaced_arena_keeps_no_idle_block_once_the_sessions_have_closed(manager):
+    session, device = InferenceSession(unary("Neg")), device_of(manager, CPU)
+    _small, large = (session.run(None, {"x": np.ones(n, np.float32)}) for n in (4, 1 << 20))
+    ortcore.create_and_register_allocator(device.memory_info(DEFAULT))
+    session.close()
+    del large
+    assert device.allocator_stats()["default"].bytes_reserved < 4 << 20
