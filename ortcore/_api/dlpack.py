@@ -72,6 +72,9 @@ def from_dlpack_object(
 
 
 def _capsule_of(source: Any) -> object:
+    # PyTorch negates some views lazily, and exports their memory without a word of that.
+    if callable(is_neg := getattr(source, "is_neg", None)) and is_neg() is True:
+        raise NotShareable("The tensor's memory holds its negative. Call .resolve_neg() first.")
     try:
         try:
             return source.__dlpack__(stream=None, max_version=_VERSION)

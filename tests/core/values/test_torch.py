@@ -53,3 +53,10 @@ def test_torch_memory_binds_by_pointer():
     )
     session.run_with_iobinding(binding)
     assert torch.equal(y, -x)
+
+
+def test_a_lazily_negated_tensor_is_refused():
+    session, negated = InferenceSession(unary("Neg")), torch.tensor([1 + 2j]).conj().imag
+    with pytest.raises(InvalidArgument, match="resolve_neg"):
+        session.run(None, {"x": negated})
+    assert session.run(None, {"x": negated.resolve_neg()})[0].tolist() == [2]
