@@ -89,7 +89,7 @@ test-providers: build ## Run the whole conformance suite on the built-in provide
 test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 	$(BIN)/python -m pytest -m kit tests/test_kit.py
 
-test-mutants: dev ## Run the whole conformance suite on each provider with a planted bug (slow)
+test-mutants: dev ## Run the conformance suite on each provider with a planted bug, until it is caught
 	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
 
 test-examples: example-providers ## Test and check the WebGPU and OpenVINO providers

@@ -69,7 +69,7 @@ def check(
         if str(path) != "-":
             path.write_bytes(b"")  # Fail now, not after the run, and leave no older verdict.
     workers = jobs or min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    report = _run(job, workers, 1 if exit_first else None)
+    report = _run(job, workers, exit_first)
     for path, render in wanted:
         if str(path) == "-":
             sys.stdout.write(render(report))
@@ -80,7 +80,7 @@ def check(
     raise typer.Exit(0 if report.passed else 1)
 
 
-def _run(job: Job, workers: int, max_failures: int | None) -> Report:
+def _run(job: Job, workers: int, exit_first: bool) -> Report:
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     from ortcore.testing import _runner
@@ -95,7 +95,7 @@ def _run(job: Job, workers: int, max_failures: int | None) -> Report:
             text = f"{len(report.results)} cases, {len(report.having(Status.FAILED))} failed"
             bar.update(task, completed=done, total=total, description=text)
 
-        return _runner.check(job, workers, max_failures, show)
+        return _runner.check(job, workers, lambda failure: exit_first, show)
 
 
 def _summarise(report: Report, verbose: bool) -> None:

@@ -203,10 +203,13 @@ def _with_expectations(result: Result, expected: Any) -> Result:
 def check(
     job: Job,
     workers: int = 1,
-    max_failures: int | None = None,
+    stops: Callable[[Result], bool] = lambda failure: False,
     progress: Callable[[Report, int, int], None] = lambda report, done, total: None,
 ) -> Report:
-    """Run the chosen cases. `progress` is told how many batches are done, and of how many."""
+    """Run the chosen cases, until a failure for which `stops` is true.
+
+    `progress` is told how many batches are done, and of how many.
+    """
     start = time.monotonic()
     crew = [Worker(job) for _ in range(workers)]
     report = Report(job, crew[0].describe())
@@ -232,7 +235,7 @@ def check(
     threads = [threading.Thread(target=work, args=(w,)) for w in crew[: max(len(order), 1)]]
     for thread in threads:
         thread.start()
-    running, done, failures = len(threads), 0, 0
+    running, done = len(threads), 0
     try:
         while running and report.complete:
             item = news.get()
@@ -240,8 +243,7 @@ def check(
                 raise item
             if isinstance(item, Result):
                 report.results.append(item)
-                failures += item.status is Status.FAILED
-                report.complete = max_failures is None or failures < max_failures
+                report.complete = not (item.status is Status.FAILED and stops(item))
             running -= item is None
             done += isinstance(item, str)
             progress(report, done, len(order))
