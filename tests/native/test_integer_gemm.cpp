@@ -79,6 +79,24 @@ TEST(kernels, integer_products_are_exact_by_every_method) {
   }
 }
 
+TEST(kernels, depthwise_sums_are_exact) {
+  for (int64_t count = 1; count <= kStripWidth; ++count) {
+    const auto x = random_integers<uint8_t>(count + 5, 0, 255);
+    const auto weights = random_integers<uint16_t>(3 * kStripWidth, -255, 255);
+    const std::vector<uint32_t> words(weights.begin(), weights.end());
+    const uint8_t* taps[] = {&x[0], &x[3], &x[1]};
+    const uint8_t flip = count % 3 ? 128 : 0;
+    int32_t sums[kStripWidth];
+    integer_gemm_kernels().sum_taps(taps, words.data(), 3, 2, count, flip, sums);
+    for (int64_t i = 0; i < count; ++i) {
+      int32_t sum = 0;
+      for (int t = 0; t < 3; ++t)
+        sum += (taps[t][2 + i] ^ flip) * int16_t(weights[t * kStripWidth + i]);
+      CHECK(sums[i] == sum);
+    }
+  }
+}
+
 TEST(kernels, quantisation_rounds_to_even_and_saturates) {
   const std::vector<float> cases = {-kInf, kInf, kNan, 1e10f, -1, 1, 3, 5, -3, 400};
   const int codes[] = {-128, 127, -128, 127, 1, 1, 3, 3, -1, 127};

@@ -160,15 +160,51 @@ int32_t copy_row(const uint8_t* __restrict x, uint8_t flip, uint8_t* __restrict 
   return sum;
 }
 
-void sum_taps(const uint8_t* const* x, const int16_t* const* weights, int64_t taps, int64_t first,
-              int64_t count, uint8_t flip, int32_t zero, int32_t* __restrict sums) {
-  for (int64_t i = 0; i < kStripWidth; ++i) sums[i] = 0;
-  for (int64_t t = 0; t < taps; ++t) {
-    const uint8_t* values = x[t] + first;
-    const int16_t* factors = weights[t] + first;
-    for (int64_t i = 0; i < count; ++i) {
-      sums[i] = uint32_t(sums[i]) + int16_t(uint8_t(values[i] ^ flip) - zero) * factors[i];
+ORTCORE_INLINE Bits load_bytes(const uint8_t* x) {
+#if defined(ORTCORE_ISA_AVX512)
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x));
+  return Bits(_mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+#elif defined(ORTCORE_ISA_AVX2)
+  return Bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(x))));
+#else
+  Bits v = {};
+  for (int lane = 0; lane < kLanes; ++lane) v[lane] = x[lane];
+  return v;
+#endif
+}
+
+// Goes on from channel `i` while `Vectors` whole vectors remain, and returns where it stopped.
+template <int Vectors>
+ORTCORE_INLINE int64_t sum_vectors(const uint8_t* const* x, const uint32_t* weights, int64_t taps,
+                                   int64_t first, int64_t i, int64_t count, uint32_t flip,
+                                   int32_t* sums) {
+  for (; i + Vectors * kLanes <= count; i += Vectors * kLanes) {
+    Bits totals[Vectors] = {};
+    for (int64_t t = 0; t < taps; ++t) {
+      ORTCORE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const int64_t at = i + v * kLanes;
+        totals[v] += multiply_pairs(Shorts(load_bytes(x[t] + first + at) ^ flip),
+                                    Shorts(load_bits(weights + t * kStripWidth + at)));
+      }
     }
+    ORTCORE_UNROLL
+    for (int v = 0; v < Vectors; ++v) store_bits(sums + i + v * kLanes, totals[v]);
+  }
+  return i;
+}
+
+void sum_taps(const uint8_t* const* x, const uint32_t* weights, int64_t taps, int64_t first,
+              int64_t count, uint8_t flip, int32_t* sums) {
+  int64_t i = sum_vectors<4>(x, weights, taps, first, 0, count, flip, sums);
+  i = sum_vectors<1>(x, weights, taps, first, i, count, flip, sums);
+  if (i < count) store_bits(sums + i, Bits{});
+  for (; i < count; ++i) {
+    uint32_t total = 0;
+    for (int64_t t = 0; t < taps; ++t) {
+      total += (x[t][first + i] ^ flip) * int16_t(weights[t * kStripWidth + i]);
+    }
+    sums[i] = total;
   }
 }
 

@@ -69,9 +69,10 @@ struct IntegerGemmKernels {
   void (*finish)(const IntegerProduct& product, const Strip& strip);
   // y[i] = x[i] ^ flip, unless `y` is null. Returns the sum of those.
   int32_t (*copy_row)(const uint8_t* x, uint8_t flip, uint8_t* y, int64_t count);
-  // sums[i] = the sum over t of ((x[t][i] ^ flip) - zero) * weights[t][i], for depthwise filters.
-  void (*sum_taps)(const uint8_t* const* x, const int16_t* const* weights, int64_t taps,
-                   int64_t first, int64_t count, uint8_t flip, int32_t zero, int32_t* sums);
+  // For depthwise filters: sums[i] is the sum over t of (x[t][first + i] ^ flip) times a weight.
+  // Those are `kStripWidth` to a tap, each an int16 in the low half of a word whose rest is zero.
+  void (*sum_taps)(const uint8_t* const* x, const uint32_t* weights, int64_t taps, int64_t first,
+                   int64_t count, uint8_t flip, int32_t* sums);
 };
 
 ORTCORE_KERNEL_FAMILY(IntegerGemmKernels, integer_gemm_kernels)

@@ -65,7 +65,12 @@ struct UnpreparedDot {
 
   using Operand = Bits;
   ORTCORE_INLINE static Bits left(Bits a) { return a; }
-  ORTCORE_INLINE static Bits right(Bits b) { return b; }
+  ORTCORE_INLINE static Bits right(Bits b) {
+#if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
+    asm("" : "+v"(b));  // Or GCC loads it again for each row.
+#endif
+    return b;
+  }
 };
 
 #if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)

@@ -2,10 +2,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/strided.h"
 #include "parallel/parallel_for.h"
 #include "steps/integer_operands.h"
-#include "steps/window.h"
+#include "steps/tap_finder.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -14,20 +13,19 @@ enum Input { kX, kXScale, kXZero, kW, kWScale, kWZero, kYScale, kYZero, kBias };
 
 // The patches that are gathered at a time, so that they stay in the caches.
 constexpr int64_t kPatchBytes = 1 << 19;
+// The pixels whose taps are found at a time.
+constexpr int64_t kBlock = 32;
 
-struct Geometry {
-  Window window;
-  int64_t channels, filters, groups;
-  int64_t taps = 1, inputs = 1, outputs = 1;  // The last two count the pixels of one image.
-
-  // Calls visit(pixel's bytes, tap) for each input of an output pixel, counted over all images.
-  template <typename Visit>
-  void for_each_input(const Slot& x, int64_t pixel, Visit visit) const {
-    const uint8_t* image = bytes_of(x) + pixel / outputs * inputs * channels;
-    for_each_tap(window, false, pixel % outputs,
-                 [&](int64_t source, int64_t tap) { visit(image + source * channels, tap); });
-  }
-};
+// Runs are short, so a call of memcpy would cost more than the copying.
+void copy_run(uint8_t* to, const uint8_t* from, int64_t count) {
+  const auto in_pieces = [&]<int64_t Size>() {
+    for (int64_t i = 0; i + Size < count; i += Size) std::memcpy(to + i, from + i, Size);
+    std::memcpy(to + count - Size, from + count - Size, Size);
+  };
+  if (count >= 16) return in_pieces.operator()<16>();
+  if (count >= 4) return in_pieces.operator()<4>();
+  if (count > 0) to[0] = from[0], to[count / 2] = from[count / 2], to[count - 1] = from[count - 1];
+}
 
 // With the attribute `packed_shape`, the weights come packed, as `pack` would leave them.
 class IntegerConv : public Step {
@@ -41,7 +39,7 @@ class IntegerConv : public Step {
 
   void run(Call& call) const override {
     const Shape shape = packed_shape_.empty() ? call.input(kW).shape : Shape(packed_shape_);
-    const Geometry geometry = measure(call.input_in_any_layout(kX).shape, shape);
+    const IntegerGeometry geometry = measure(call.input_in_any_layout(kX).shape, shape);
     const Slot& x = call.input(kX, Layout::ChannelsLast);
     const auto each = [&](Input index, int64_t count, const char* name) {
       return one_or_each(call.optional_input(index), count, name);
@@ -67,9 +65,9 @@ class IntegerConv : public Step {
   }
 
  private:
-  Geometry measure(const Shape& x, const Shape& weights) const {
+  IntegerGeometry measure(const Shape& x, const Shape& weights) const {
     if (weights.size() < 3) refuse("the weights have the shape ", weights, ", with no kernel");
-    Geometry geometry = {settings_.sliding(x, weights.from(2)), x[1], weights[0], groups_};
+    IntegerGeometry geometry = {settings_.sliding(x, weights.from(2)), x[1], weights[0], groups_};
     if (groups_ < 1 || weights[0] % groups_ || checked_multiply(weights[1], groups_) != x[1]) {
       refuse("weights of shape ", weights, " in ", groups_, " groups do not fit ", x[1],
              " channels");
@@ -101,7 +99,20 @@ class IntegerConv : public Step {
     return packed;
   }
 
-  void run_patches(Call& call, const Slot& x, const Geometry& geometry, IntegerProduct all) const {
+  static const uint8_t** tap_lists(Call& call, int64_t taps) {
+    return call.scratch<const uint8_t*>(
+        checked_multiply(taps, kBlock * thread_count(call.threads())));
+  }
+
+  static void gather(const uint8_t* const* pixels, int64_t taps, int64_t first, int64_t width,
+                     uint8_t flip, uint8_t* patch) {
+    for (int64_t tap = 0; tap < taps; ++tap)
+      copy_run(patch + tap * width, pixels[tap] + first, width);
+    if (flip) std::for_each(patch, patch + taps * width, [](uint8_t& byte) { byte ^= 128; });
+  }
+
+  void run_patches(Call& call, const Slot& x, const IntegerGeometry& geometry,
+                   IntegerProduct all) const {
     const int64_t width = geometry.channels / groups_;
     const int64_t depth = all.depth = checked_multiply(geometry.taps, width);
     all.columns = geometry.filters / groups_;
@@ -120,24 +131,22 @@ class IntegerConv : public Step {
     const int64_t most = std::min(all.rows, std::max<int64_t>(kPatchBytes / (stride + 4), 128));
     uint8_t* patches = call.scratch<uint8_t>(checked_multiply(most, stride));
     int32_t* sums = all.b_zero.data ? call.scratch<int32_t>(most) : nullptr;
-    const uint8_t padding = uint8_t(all.a_zero.at(0, 0)) ^ flip;
+    const TapFinder finder(call, x, geometry, all.a_zero.at(0, 0) ^ flip);
+    const int64_t taps = geometry.taps;
+    const uint8_t** lists = tap_lists(call, taps);
     for (int64_t top = 0; top < all.rows; top += most) {
       call.poll();
       for (int64_t group = 0; group < groups_; ++group) {
         IntegerProduct part = columns_from(all, group * all.columns);
         part.rows = std::min(most, all.rows - top);
-        parallel_for(call.threads(), part.rows, 32, [&](int64_t begin, int64_t end) {
-          uint8_t* block = patches + begin * stride;
-          const int64_t nbytes = (end - begin) * stride;
-          std::memset(block, padding, nbytes);
+        parallel_for(call.threads(), part.rows, kBlock, [&](int64_t begin, int64_t end, int slot) {
+          const uint8_t** list = lists + slot * kBlock * taps;
           for (int64_t row = begin; row < end; ++row) {
-            geometry.for_each_input(x, top + row, [&](const uint8_t* pixel, int64_t tap) {
-              std::memcpy(patches + row * stride + tap * width, pixel + group * width, width);
-            });
-          }
-          if (flip) std::for_each(block, block + nbytes, [](uint8_t& byte) { byte ^= 128; });
-          for (int64_t row = begin; sums && row < end; ++row) {
-            sums[row] = integer_gemm_kernels().copy_row(patches + row * stride, 0, nullptr, depth);
+            const int64_t within = (row - begin) % kBlock;
+            if (within == 0) finder.find(top + row, std::min(kBlock, end - row), list);
+            uint8_t* patch = patches + row * stride;
+            gather(list + within * taps, taps, group * width, width, flip, patch);
+            if (sums) sums[row] = integer_gemm_kernels().copy_row(patch, 0, nullptr, depth);
           }
         });
         part.a = patches;
@@ -150,49 +159,44 @@ class IntegerConv : public Step {
     }
   }
 
-  void run_depthwise(Call& call, const Slot& x, const Geometry& geometry,
+  void run_depthwise(Call& call, const Slot& x, const IntegerGeometry& geometry,
                      IntegerProduct all) const {
     const Slot& given = call.input(kW);
     given.require(weight_type_);
     const int64_t channels = geometry.channels, taps = geometry.taps;
     const uint8_t weight_flip = flip_to(ElementType::Int8, weight_type_);
-    int16_t* weights = call.scratch<int16_t>(given.size);
+    const int64_t padded = (channels + kStripWidth - 1) / kStripWidth * kStripWidth;
+    uint32_t* weights = call.scratch<uint32_t>(checked_multiply(padded, taps));
+    int32_t* weight_sums = call.scratch<int32_t>(padded);
+    std::fill_n(weight_sums, padded, 0);
     for (int64_t c = 0; c < channels; ++c) {
+      uint32_t* own = weights + c / kStripWidth * kStripWidth * taps + c % kStripWidth;
       for (int64_t tap = 0; tap < taps; ++tap) {
-        weights[tap * channels + c] =
+        const int weight =
             int8_t(bytes_of(given)[c * taps + tap] ^ weight_flip) - all.b_zero.at(c, 0);
+        own[tap * kStripWidth] = uint16_t(weight);
+        weight_sums[c] = uint32_t(weight_sums[c]) + weight;
       }
     }
-    const int32_t zero = all.a_zero.at(0, 0);
-    const uint8_t flip = flip_to(ElementType::UInt8, x.type);
-    all.a_zero = all.b_zero = {};
+    all.b_zero = {};
 
-    // For each pixel of a block, the inputs and weights of the taps that are not in the padding.
-    constexpr int64_t kBlock = 16;
-    const int64_t listed = checked_multiply(taps, kBlock * thread_count(call.threads()));
-    const auto** all_pixels = call.scratch<const uint8_t*>(listed);
-    const auto** all_factors = call.scratch<const int16_t*>(listed);
+    const uint8_t flip = flip_to(ElementType::UInt8, x.type);
+    const TapFinder finder(call, x, geometry, all.a_zero.at(0, 0) ^ flip);
+    const uint8_t** lists = tap_lists(call, taps);
     const IntegerGemmKernels& kernels = integer_gemm_kernels();
     parallel_for(call.threads(), all.rows, kBlock, [&](int64_t begin, int64_t end, int slot) {
-      const uint8_t** pixels = all_pixels + slot * kBlock * taps;
-      const int16_t** factors = all_factors + slot * kBlock * taps;
+      const uint8_t** list = lists + slot * kBlock * taps;
       alignas(64) int32_t sums[kBlock * kStripWidth];
       for (int64_t top = begin; top < end; top += kBlock) {
         const int64_t rows = std::min(kBlock, end - top);
-        int64_t counts[kBlock] = {};
-        for (int64_t r = 0; r < rows; ++r) {
-          geometry.for_each_input(x, top + r, [&](const uint8_t* pixel, int64_t tap) {
-            pixels[r * taps + counts[r]] = pixel;
-            factors[r * taps + counts[r]++] = weights + tap * channels;
-          });
-        }
+        finder.find(top, rows, list);
         for (int64_t left = 0; left < channels; left += kStripWidth) {
           const int64_t columns = std::min(kStripWidth, channels - left);
           for (int64_t r = 0; r < rows; ++r) {
-            kernels.sum_taps(pixels + r * taps, factors + r * taps, counts[r], left, columns, flip,
-                             zero, sums + r * kStripWidth);
+            kernels.sum_taps(list + r * taps, weights + left * taps, taps, left, columns, flip,
+                             sums + r * kStripWidth);
           }
-          kernels.finish(all, {top, rows, left, columns, sums, nullptr});
+          kernels.finish(all, {top, rows, left, columns, sums, weight_sums + left});
         }
       }
     });
