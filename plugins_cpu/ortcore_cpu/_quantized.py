@@ -61,6 +61,12 @@ def dequantized(
     return np.asarray(steps.astype(np.float32, copy=False) * factors)
 
 
+def split_codes(packed: Array, bits: int) -> Array:
+    """Split each byte into its codes, the lowest first, along the last axis."""
+    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+
+
 def element_type_of(type_: ValueType | None) -> ElementType:
     """For type rules."""
     if not isinstance(type_, TensorType):

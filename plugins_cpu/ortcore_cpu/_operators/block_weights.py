@@ -1,4 +1,4 @@
-"""MatMulNBits and GatherBlockQuantized, whose weights stay compressed."""
+"""MatMulNBits, whose weights stay compressed."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import numpy as np
 
 from ortcore_cpu import _native
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import element_type_of
-from ortcore_cpu._table import numpy_kernel, operator
+from ortcore_cpu._quantized import element_type_of, split_codes
+from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import Array, ElementType, Node, TensorType, Value, ValueType
-
-
-def _codes(packed: Array, bits: int) -> Array:
-    """Split each byte into its codes, the lowest first, along the last axis."""
-    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+from ortcore_providers import (
+    Array,
+    ElementType,
+    Node,
+    TensorType,
+    Value,
+    ValueType,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class _Blocks:
         """For the scales and the zero points, which as uint8 are packed as the weights are."""
         if values.dtype == np.uint8:
             rows = values.reshape(self.columns, -(-self.count * self.bits // 8))
-            values = _codes(rows, self.bits)[:, : self.count]
+            values = split_codes(rows, self.bits)[:, : self.count]
         return values.astype(np.float32).reshape(self.columns, self.count)
 
 
@@ -141,62 +142,10 @@ def _multiply_reordered(node: Node, blocks: _Blocks, emit: Emitter) -> None:
         order = order.reshape(-1)[: blocks.depth]
         if order.size < blocks.depth or order.min() < 0 or order.max() >= blocks.count:
             raise ValueError(f"g_idx must hold {blocks.depth} numbers below {blocks.count}")
-        codes = _codes(blocks.words(b).view(np.uint8), blocks.bits)[:, : blocks.depth]
+        codes = split_codes(blocks.words(b).view(np.uint8), blocks.bits)[:, : blocks.depth]
         middle = np.float32(2 ** (blocks.bits - 1))
         steps = codes - (middle if zeros is None else blocks.reals(zeros)[:, order])
         y = a @ (steps * blocks.reals(scales)[:, order]).T
         return np.asarray(y if bias is None else y + bias)
 
     emit.numpy(kernel, [node.input(index) for index in range(6)], node.outputs)
-
-
-def _gathered_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
-    data, indices = (t.shape if isinstance(t, TensorType) else None for t in inputs[:2])
-    shape = None if data is None or indices is None else (None,) * (len(data) + len(indices) - 1)
-    return [TensorType(element_type_of(inputs[2]), shape)]
-
-
-@numpy_kernel(
-    "com.microsoft.GatherBlockQuantized",
-    types={ElementType.UINT8, ElementType.UINT4, ElementType.INT4},
-    type_rule=_gathered_type,
-)
-def gather_blocks(
-    data: Array,
-    indices: Array,
-    scales: Array,
-    zeros: Array | None = None,
-    *,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-    block_size: int = 128,
-    bits: int = 4,
-) -> Array:
-    """uint8 holds codes of `bits` packed along the last axis, around the middle of their range."""
-    gathered, blocked = (range(data.ndim)[axis] for axis in (gather_axis, quantize_axis))
-    is_packed, shape = data.dtype == np.uint8, list(data.shape)
-    if block_size < 1 or bits not in (2, 4, 8):
-        raise ValueError(f"it cannot take {bits} bits in blocks of {block_size}")
-    if is_packed and bits < 8:
-        if blocked != data.ndim - 1 or gathered == blocked:
-            raise ValueError("packed bytes must be quantised along the last axis, and not gathered")
-        shape[-1] *= 8 // bits
-    length = shape[blocked]
-    shape[blocked] = -(-length // block_size)
-    stored = [*shape[:-1], -(-shape[-1] * bits // 8)] if is_packed else shape
-    if list(scales.shape) != shape or (zeros is not None and list(zeros.shape) != stored):
-        raise ValueError(f"the scales must have the shape {shape}, and the zero points {stored}")
-
-    def pick(array: Array, positions: Array) -> Array:
-        taken = array.take(positions.reshape(-1), gathered)
-        return (_codes(taken, bits) if taken.dtype == np.uint8 else taken).astype(np.float32)
-
-    def parameter(array: Array) -> Array:
-        if gathered == blocked:
-            return pick(array, indices % length // block_size)
-        return np.asarray(pick(array, indices).take(np.arange(length) // block_size, blocked))
-
-    steps = pick(data, indices)
-    steps -= is_packed * 2 ** (bits - 1) if zeros is None else parameter(zeros)
-    y = steps * parameter(scales)
-    return np.reshape(y, (*y.shape[:gathered], *indices.shape, *y.shape[gathered + 1 :]))
