@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks import chart
 from benchmarks.arithmetic import flops, peak_flops
@@ -32,12 +33,17 @@ class Result:
     workload: Workload
     warm_ups: dict[str, WarmUp]
     rounds: list[dict[str, Turn]]
+    unquantized: WarmUp | None = None
 
     @property
     def error(self) -> float:
         """The largest relative error of any of our outputs; NaN if any is."""
         errors = []
         warm_ups = self.warm_ups
+        if self.unquantized:
+            floats = _joined(self.unquantized)
+            far, usual = (np.linalg.norm(_joined(warm_ups[n]) - floats) for n in (OURS, PEER))
+            return float(np.maximum(far / usual - 1, 0))
         for ours, theirs in zip(warm_ups[OURS].outputs, warm_ups[PEER].outputs, strict=True):
             for got, want in zip(ours, theirs, strict=True):
                 if (got.shape, got.dtype) != (want.shape, want.dtype):
@@ -61,8 +67,16 @@ class Result:
         return np.divide(self.seconds(PEER), self.seconds(runtime)).tolist()
 
 
+def _joined(warm_up: WarmUp) -> NDArray[np.float64]:
+    return np.concatenate([np.ravel(y) for run in warm_up.outputs for y in run], dtype=np.float64)
+
+
 def measure(workload: Workload, runtimes: Sequence[str], threads: int, rounds: int) -> Result:
     model, feeds = workload.model(), workload.feeds()
+    unquantized = None
+    if workload.float_model:
+        with contender(PEER, workload.float_model(), feeds, threads) as original:
+            unquantized = original.warm_up
     with contextlib.ExitStack() as stack:
         rivals = {}
         for name in runtimes:
@@ -75,7 +89,9 @@ def measure(workload: Workload, runtimes: Sequence[str], threads: int, rounds: i
         for number in range(rounds):
             order = sorted(rivals, reverse=number % 2 == 1)
             turns.append({name: rivals[name].take_turn(TURN_SECONDS) for name in order})
-    return Result(workload, {name: rival.warm_up for name, rival in rivals.items()}, turns)
+    return Result(
+        workload, {name: rival.warm_up for name, rival in rivals.items()}, turns, unquantized
+    )
 
 
 def processor() -> str:

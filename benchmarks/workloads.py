@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,21 @@ class Workload:
     feeds: Callable[[], list[Feed]]  # One pass runs each of these once, in order.
     target: float  # The speed over onnxruntime that we aim for.
     tolerance: float = 1e-4  # The relative error allowed in each output.
+    # What a quantised model was made from. Its error is then how much further from that model our
+    # results are than onnxruntime's, as a fraction.
+    float_model: Callable[[], str] | None = None
 
 
 def minilm() -> str:
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def minilm_int8() -> str:
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+
+
+def has_vnni() -> bool:
+    return "vnni" in Path("/proc/cpuinfo").read_text()
 
 
 def tokens(batch: int, lengths: Iterable[int]) -> list[Feed]:
@@ -70,6 +82,14 @@ WORKLOADS = [
         tolerance=1e-3,
     ),
     Workload("Piper, 60 phonemes", piper, lambda: phonemes(60), target=1.1),
+    Workload(
+        "MiniLM int8 1x128",
+        minilm_int8,
+        lambda: tokens(1, [128] * 8),  # The error of one text is mostly chance.
+        target=1.2 if has_vnni() else 1.0,
+        tolerance=0.1,
+        float_model=minilm,
+    ),
     Workload(
         "SmolLM2-135M, a token after 16..256",
         smollm2,
