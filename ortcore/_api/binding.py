@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from ortcore._api.arguments import instance_of
 from ortcore._api.external import OrtExternalAllocation, borrowed_tensor
@@ -82,6 +82,11 @@ class IOBinding:
 
     def after_fork(self) -> None:
         self._in_use = threading.Lock()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidType(
+            "An IOBinding cannot be pickled or copied. Call io_binding() for another."
+        )
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         """Bind an array of any layout. One that cannot be shared is copied again at every run."""

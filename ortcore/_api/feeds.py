@@ -15,7 +15,7 @@ from ortcore._api.value import OrtValue
 from ortcore._discovery.registry import Registry
 from ortcore._execution.delivery import writable_array
 from ortcore._memory.device import owner_of
-from ortcore.errors import InvalidArgument, InvalidType
+from ortcore.errors import InvalidArgument, InvalidType, OutOfMemory
 from ortcore_providers import (
     Array,
     Data,
@@ -42,6 +42,8 @@ def read_feed(feed: Mapping[str, Any], signature: Signature, registry: Registry)
             inputs[name] = _to_data(given, declared, registry)
         except InvalidArgument as error:
             raise type(error)(f"Input {name!r}: {error}") from None
+        except MemoryError as error:
+            raise OutOfMemory(f"Input {name!r} cannot be made dense: {error}") from None
         signature.check_input(name, inputs[name])
     return inputs
 

@@ -29,7 +29,7 @@ _PREFERRED = {
 
 def read_providers(providers: Any, provider_options: Any) -> list[Request]:
     """Read `InferenceSession`'s two arguments."""
-    if not providers:
+    if providers is None or (isinstance(providers, Sequence) and not providers):
         if provider_options:
             raise InvalidArgument("provider_options was given without providers.")
         return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -310,6 +310,9 @@ class OrtValue:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return dlpack.cuda_array_interface(self._content)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidType("An OrtValue cannot be pickled or copied. Use its numpy() instead.")
 
     def __repr__(self) -> str:
         if not self.has_value():

@@ -69,7 +69,10 @@ class DirectRun:
         return DirectRun(preparation)
 
     def run(self, feed: object) -> list[Any] | None:
-        inputs = self._admit(feed)
+        try:
+            inputs = self._admit(feed)
+        except MemoryError:
+            return None  # The long way says which input it was.
         if inputs is None or self._device.fault is not None:
             return None
         try:

@@ -108,6 +108,7 @@ def test_a_flag_that_is_neither_0_nor_1_is_refused():
     ("arguments", "message"),
     [
         ({"providers": CPU}, "must be a list"),
+        ({"providers": np.array([CPU, CPU])}, "must be a list"),
         ({"providers": [3]}, "a name or a"),
         ({"providers": [CPU], "provider_options": [{}, {}]}, "each of the 1 providers"),
         ({"provider_options": [{}]}, "without providers"),

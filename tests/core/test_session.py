@@ -1,8 +1,18 @@
+import pickle
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from ortcore import InferenceSession, OrtError, RunOptions, SessionOptions, errors, get_ep_devices
+from ortcore import (
+    InferenceSession,
+    OrtError,
+    OrtValue,
+    RunOptions,
+    SessionOptions,
+    errors,
+    get_ep_devices,
+)
 from ortcore.errors import Cancelled, Fail, InvalidArgument
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
 from tests.support.providers import CPU, SIMULATED
@@ -221,3 +231,18 @@ def test_a_wrong_manager_or_a_lone_device_is_named():
         InferenceSession(unary("Neg"), manager="default")
     with pytest.raises(OrtError, match="must be a list"):
         SessionOptions().add_provider_for_devices(get_ep_devices()[0])
+
+
+def test_a_feed_too_large_to_make_dense_is_out_of_memory():
+    with pytest.raises(errors.OutOfMemory, match="Input 'x'"):
+        InferenceSession(unary("Neg")).run(None, {"x": np.broadcast_to(ramp(1), (2**50,))})
+
+
+def test_values_and_bindings_refuse_to_be_pickled():
+    value, binding = (
+        OrtValue.ortvalue_from_numpy(ramp(2)),
+        InferenceSession(unary("Neg")).io_binding(),
+    )
+    for thing in (value, binding):
+        with pytest.raises(InvalidArgument, match=f"{type(thing).__name__} cannot be pickled"):
+            pickle.dumps(thing)
