@@ -51,7 +51,7 @@ class ControlFlow:
             state = results[: len(state)]
             turn += 1
         stacks = [
-            self._stack([row[index] for row in turns], value, 0)
+            self._stack([row[index] for row in turns], value, index, 0)
             for index, value in enumerate(scanned)
         ]
         return [*state, *stacks]
@@ -75,7 +75,7 @@ class ControlFlow:
             turns.append([self._array(data) for data in results[len(state) :]])
             state = results[: len(state)]
         stacks = [
-            self._stack([row[index] for row in turns[::step]], scanned[index], axis)
+            self._stack([row[index] for row in turns[::step]], scanned[index], index, axis)
             for index, (axis, step) in enumerate(self._ways("output", len(scanned)))
         ]
         return [*state, *stacks]
@@ -95,12 +95,13 @@ class ControlFlow:
             )
         return [(axis, -1 if back else 1) for axis, back in zip(axes, directions, strict=True)]
 
-    def _stack(self, arrays: list[Array], value: Value, axis: int) -> Tensor:
+    def _stack(self, arrays: list[Array], value: Value, index: int, axis: int) -> Tensor:
         if not isinstance(value.type, TensorType):
             raise self._error(f"its scanned output {value.name!r} is {value.type}, not a tensor")
         if not arrays:
-            shape = [size if isinstance(size, int) else 0 for size in value.shape or ()]
-            shape.insert(0 if value.shape is None else self._axis(axis, len(shape) + 1), 0)
+            known = self._node.attributes.get(f"item_shape_{index}", value.shape)
+            shape = [size if isinstance(size, int) else 0 for size in known or ()]
+            shape.insert(0 if known is None else self._axis(axis, len(shape) + 1), 0)
             return Tensor.from_numpy(np.empty(shape, value.type.element_type.dtype))
         if len(shapes := list(dict.fromkeys(array.shape for array in arrays))) > 1:
             raise self._error(

@@ -38,6 +38,7 @@ class Body:
     declared: Sequence[ValueType | None]
     fill: Callable[[Builder, Sequence[Value]], Sequence[Value]]
     """Given the inputs, adds the nodes and returns the outputs."""
+    output_shapes: Sequence[tuple[int, ...] | None] = ()
 
 
 @dataclass(slots=True)

@@ -58,7 +58,7 @@ def _loop(builder: Builder, node: Node, attributes: dict[str, Any], count: int) 
     _expect(node, "condition", node.input(1), ElementType.BOOL)
     before = [TensorType(ElementType.INT64, ()), TensorType(ElementType.BOOL, ())]
     body, state = _iterate(builder, node, attributes["body"], before, _types(node)[2:], [], 1)
-    attributes["body"] = body
+    _adopt(attributes, body, 1 + len(state))
     _expect_count(node, "outputs in its body", len(body.outputs), 1 + count)
     _expect(node, "body's condition", body.outputs[0], ElementType.BOOL)
     return state + [_stacked(node, v, 0, None) for v in body.outputs[1 + len(state) :]]
@@ -87,7 +87,7 @@ def _scan(builder: Builder, node: Node, attributes: dict[str, Any], count: int) 
             tensor = TensorType(tensor.element_type, tuple(shape))
         slices.append(tensor)
     body, state = _iterate(builder, node, attributes["body"], [], tensors[:carried], slices, 0)
-    attributes["body"] = body
+    _adopt(attributes, body, carried)
     _expect_count(node, "outputs in its body", len(body.outputs), count)
     stacks = zip(body.outputs[carried:], attributes["scan_output_axes"], strict=True)
     return state + [_stacked(node, value, axis, steps) for value, axis in stacks]
@@ -151,6 +151,25 @@ def _iterate(
         hints.either(result.type, hints.content(given))
         for given, result in zip(start, graph.outputs[carried], strict=True)
     ]
+
+
+def _adopt(attributes: dict[str, Any], body: Graph, first_item: int) -> None:
+    """Put the built body in place, and keep what only its declaration says of its items' shapes.
+
+    A declaration may be wrong, so it never enters a type. It only shapes the result of no turns.
+    """
+    shapes = dict(enumerate(attributes["body"].output_shapes[first_item:]))
+    for index, item in enumerate(body.outputs[first_item:]):
+        # A copy of a node has the attribute, and no declaration.
+        declared = attributes.pop(f"item_shape_{index}", None) or shapes.get(index)
+        inferred = (None,) * len(declared or ()) if item.shape is None else item.shape
+        if declared and len(declared) == len(inferred):
+            sizes = [
+                a if isinstance(a, int) else b for a, b in zip(inferred, declared, strict=True)
+            ]
+            if item.shape is None or sizes != [a if isinstance(a, int) else 0 for a in inferred]:
+                attributes[f"item_shape_{index}"] = tuple(sizes)
+    attributes["body"] = body
 
 
 def _build(builder: Builder, node: Node, body: Body, types: Sequence[ValueType]) -> Graph:

@@ -58,7 +58,8 @@ class Parser:
         outputs = [text(info.name) for info in proto.output]
         nodes, free = in_order(self._parse_nodes(proto.node), inputs, initializers, outputs)
         types = [type_from(info.type, f"Input {info.name!r}") for info in proto.input]
-        return RawGraph(text(proto.name), inputs, types, initializers, nodes, outputs, free)
+        shapes = [_declared_shape(info.type.tensor_type) for info in proto.output]
+        return RawGraph(text(proto.name), inputs, types, initializers, nodes, outputs, free, shapes)
 
     def function(self, proto: onnx.FunctionProto) -> Function:
         name, inputs, outputs = text(proto.name), _names(proto.input), _names(proto.output)
@@ -131,3 +132,9 @@ class Parser:
 
 def _names(field: Sequence[str]) -> list[str]:
     return [name if type(name) is str else text(name) for name in field[:]]
+
+
+def _declared_shape(tensor: onnx.TypeProto.Tensor) -> tuple[int, ...] | None:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(max(dimension.dim_value, 0) for dimension in tensor.shape.dim)

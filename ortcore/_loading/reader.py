@@ -169,7 +169,9 @@ class Reader:
             return self.read(graph, scope, builder)
 
         final = [self._name(name, scope) for name in names]
-        return Body(graph.name, final, [declared[name] for name in names], fill)
+        return Body(
+            graph.name, final, [declared[name] for name in names], fill, graph.output_shapes
+        )
 
 
 def check_opset(domain: str, version: int | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ class RawGraph:
     outputs: list[str]
     free: list[str]
     """The names that it reads but does not define."""
+    output_shapes: Sequence[tuple[int, ...] | None] = ()
+    """As declared, and so not to be trusted. An unknown size is 0."""
 
 
 @dataclass(eq=False, slots=True)

@@ -92,13 +92,20 @@ class _Writer:
         proto.output.extend("" if value is None else self._name(value) for value in node.outputs)
         declared: dict[str, Any] = {}
         if node.attributes and onnx.defs.has(node.op_type, node.domain):
-            declared = onnx.defs.get_schema(node.op_type, node.domain).attributes
+            schema = onnx.defs.get_schema(node.op_type, node.domain)
+            declared = schema.attributes
+            proto.input.extend([""] * (schema.min_input - len(node.inputs)))
+        repeats = node.operator in ("Loop", "Scan")
         for name, value in node.attributes.items():
+            if repeats and name not in declared:
+                continue
             attribute = proto.attribute.add(name=name)
             # Only the schema can tell 1 from 1.0, and the type of an empty list.
             kind = declared[name].type.name if name in declared else _attribute_kind(value)
             attribute.type = getattr(onnx.AttributeProto, kind)
             self._write_attribute(value, kind, attribute)
+            if repeats and kind == "GRAPH":
+                _declare_items(node, attribute.g)
 
     def _write_attribute(self, value: Any, kind: str, proto: onnx.AttributeProto) -> None:
         match kind:
@@ -141,6 +148,16 @@ class _Writer:
             name = f"{stem}~{next(self._serials)}"
         self._taken.add(name)
         return name
+
+
+def _declare_items(node: Node, body: onnx.GraphProto) -> None:
+    """ONNX has each `item_shape_N` of a Loop or Scan as the shape of an output of its body."""
+    first = len(body.input) - node.attributes.get("num_scan_inputs", 1)
+    for index, output in enumerate(body.output[first:]):
+        if sizes := node.attributes.get(f"item_shape_{index}"):
+            output.type.tensor_type.ClearField("shape")
+            for size in sizes:
+                output.type.tensor_type.shape.dim.add(dim_value=size or None)
 
 
 def _constants(graph: Graph) -> Iterator[Value]:

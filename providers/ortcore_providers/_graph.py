@@ -50,6 +50,9 @@ class Node:
 
     An attribute is an int, float, str, `Constant`, `Graph` or `ValueType`, or a tuple of one of
     those. The default domain is "".
+
+    A Loop or Scan may have `item_shape_N`, which ONNX lacks: if no turn runs, that is the shape of
+    the items of scan output N. Otherwise their type gives it, with 0 for an unknown size.
     """
 
     op_type: str

@@ -53,6 +53,28 @@ def test_a_loop_swaps_its_state_and_stacks_its_items(turns):
         assert_close(result, want, ulps=0)
 
 
+@pytest.mark.parametrize("provider", ["CPUExecutionProvider", "ReferenceExecutionProvider"])
+@pytest.mark.parametrize(
+    ("declared", "turns", "want"),
+    [([70], 0, (0, 70)), (["n", 70], 0, (0, 0, 70)), (None, 0, (0,)), ([3, 3], 2, (2, 70))],
+)
+def test_a_declared_item_shape_counts_only_if_no_turn_runs(
+    provider, declared, turns, want, tmp_path
+):
+    step = body([node("Neg", ["x"], ["item"])], [TURN, GO], [GO, tensor("item", declared)])
+    nodes = [node("Loop", ["n", ""], ["items"], body=step), node("Shape", ["items"], ["shape"])]
+    inputs = [tensor("x"), tensor("n", [], TensorProto.INT64)]
+    outputs = [tensor("items"), tensor("shape", None, TensorProto.INT64)]
+    options = ortcore.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    for session in (
+        ortcore.InferenceSession(model(nodes, inputs, outputs), options, providers=[provider]),
+        ortcore.InferenceSession(tmp_path / "saved.onnx", providers=[provider]),
+    ):
+        items, shape = session.run(None, {"x": ramp(70), "n": np.array(turns)})
+        assert items.shape == tuple(shape) == want
+
+
 def test_items_of_different_shapes_are_refused():
     step = body(
         [node("Concat", ["a", "a"], ["twice"], axis=0)],

@@ -47,5 +47,5 @@ def repeat(node: Node, emit: Emitter) -> None:
     }
     for index, item in enumerate(items):
         sizes = [size if isinstance(size, int) else 0 for size in item.shape or ()]
-        attributes[f"item_shape_{index}"] = sizes
+        attributes.setdefault(f"item_shape_{index}", sizes)
     emit.step(node.op_type, node.inputs, node.outputs, attributes)
