@@ -45,6 +45,8 @@ _REFERENCE_OPERATORS = """Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh BitCast
     LpNormalization MatMul Mean OneHot PRelu Pad ReduceL1 ReduceL2 ReduceMean ReduceSumSquare Relu
     ScatterElements ScatterND Sigmoid Sinh Softmax Softplus Softsign SpaceToDepth Tan"""
 _BY_REFERENCE = frozenset(_REFERENCE_OPERATORS.split())
+# These may read a weight of any size. Weight normalisation is exported as ReduceL2, Div and Mul.
+_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceMean", "ReduceSumSquare")
 
 
 class Folder:
@@ -72,7 +74,8 @@ class Folder:
             results = None
             if on_host and largest > _WEIGHT_BYTES:
                 results = self._defer(node, cost, sum(map(_footprint, sources)))
-            if results is None and (on_host or largest <= MAX_RESULT_BYTES) and self._spend(cost):
+            is_quick = on_host or largest <= MAX_RESULT_BYTES or node.operator in _REDUCTIONS
+            if results is None and is_quick and self._spend(cost):
                 results = self._compute(node, on_host)
         except OrtError:
             return None

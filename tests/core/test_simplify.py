@@ -39,6 +39,11 @@ def test_constants_fold_on_the_host_and_in_the_reference():
     assert simplified(body, w=normal(2, 4)).nodes[0].inputs[1].shape == (4, 4)
 
 
+def test_the_normalisation_of_a_large_weight_folds():
+    body = "n = ReduceL2(w, first) u = Div(w, n) g = Mul(u, gain) y = MatMul(x, g)"
+    assert remaining(body, w=normal(4, 70_000), first=[0], gain=3.0) == {"MatMul": 1}
+
+
 def test_a_constant_cast_like_a_variable_folds():
     assert remaining("k = CastLike(two, x) e = Exp(k) y = Mul(x, e)", two=2) == {"Mul": 1}
 

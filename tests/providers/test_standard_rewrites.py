@@ -236,6 +236,14 @@ def test_attention_zeroes_fully_masked_rows_if_the_model_does():
     assert attention(f"{SPLIT} {KEYS} {SDPA} {MERGE}", (2, 1, 7, 1)) == {"ortcore.Attention": 1}
 
 
+@pytest.mark.parametrize("mask", [(5,), (2, 7, 5)], ids=str)
+def test_attention_sums_a_bias_and_a_mask(mask):
+    body = """kt = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, kt) d = Div(s, three)
+        biased = Add(bias, d) masked = Add(biased, mask) p = Softmax(masked) y = MatMul(p, v)"""
+    found = attention(body, mask, bias=normal(2, 1, 5))
+    assert found == {"Add": 1, "Unsqueeze": 1, "ortcore.Attention": 1}
+
+
 def test_heads_stay_apart_if_more_happens_to_them():
     body = f"{SPLIT} {KEYS} qr = Relu(qt) {EAGER.replace('qt', 'qr')} {MERGE}"
     found = attention(body)

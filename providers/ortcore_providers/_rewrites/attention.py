@@ -41,15 +41,16 @@ _SWAP_HEADS = (0, 2, 1, 3)
 def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
     """MatMul(Softmax(MatMul(Q, Kt) * scale + mask), V) -> Attention(Q, K, V, mask).
 
-    The scale may also be a divisor, or be applied to Q and K first. The mask may be absent, and
-    the weights may go through Where(IsNaN(w), 0, w).
+    The scale may also be a divisor, or be applied to Q and K first. The mask may be absent, or
+    be added in two parts, such as a bias for positions and one for padding, which are then summed
+    first. The weights may go through Where(IsNaN(w), 0, w).
     """
     weights, v = node.inputs
     softmax, zero_nan = _softmax(weights, context)
     scores = None if softmax is None else _scores(softmax.inputs[0], context)
     if softmax is None or scores is None:
         return None
-    product, scale, mask = scores
+    product, scale, masks = scores
     q, q_scale = _unscaled(product.inputs[0], context)
     transposed, k_scale = _unscaled(product.inputs[1], context)
     scale *= q_scale * k_scale
@@ -61,7 +62,7 @@ def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
         return Declined("the Softmax is not over the keys")
     if transposed.element_type not in _TYPES or not 1e-30 < scale < 1e30:
         return Declined("the element type or the scale is unusual")
-    if mask is not None and not _mask_fits(context.shape(mask), shapes[0], shapes[1]):
+    if not all(_mask_fits(context.shape(mask), shapes[0], shapes[1]) for mask in masks):
         return Declined("the mask is not known to fit the scores")
     head_sizes = static([shapes[0][-1], shapes[2][-1]]) if rank == 3 else (0, 0)
     if head_sizes is None or (rank == 3 and 0 in head_sizes):
@@ -71,7 +72,11 @@ def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
     k = context.new_value(transposed)
     perm = (*range(rank - 2), rank - 1, rank - 2)
     nodes = [Node("Transpose", (transposed,), (k,), {"perm": perm})]
-    if mask is not None and rank == len(context.shape(mask) or ()) == 3:
+    mask = masks[0] if masks else None
+    if len(masks) == 2:
+        mask = context.new_value(masks[0])
+        nodes.append(Node("Add", masks, (mask,)))
+    if mask is not None and rank == max(len(context.shape(part) or ()) for part in masks) == 3:
         axes = context.new_constant(f"{mask.name}.axes", np.array([1], np.int64))
         nodes.append(Node("Unsqueeze", (mask, axes), (context.new_value(mask),)))
         mask = nodes[-1].outputs[0]
@@ -134,16 +139,19 @@ def _softmax(weights: Value | None, context: RewriteContext) -> tuple[Node | Non
 
 
 def _scores(
-    value: Value | None, context: RewriteContext
-) -> tuple[Node, float, Value | None] | None:
-    """Return the MatMul, the scale and the mask, from MatMul * scale + mask."""
+    value: Value | None, context: RewriteContext, most_masks: int = 2
+) -> tuple[Node, float, tuple[Value, ...]] | None:
+    """Return the MatMul, the scale and the masks, from MatMul * scale + mask + mask."""
+    product, scale = _unscaled(value, context)
+    if matmul := context.private_producer(product, "MatMul"):
+        return matmul, scale, ()
     add = context.private_producer(value, "Add")
-    if add is not None and len(add.reads) != 2:
+    if add is None or len(add.reads) != 2 or not most_masks:
         return None
-    for scaled, mask in (add.inputs, add.inputs[::-1]) if add else [(value, None)]:
-        product, scale = _unscaled(scaled, context)
-        if matmul := context.private_producer(product, "MatMul"):
-            return matmul, scale, mask
+    for most in range(most_masks):  # A mask may be a MatMul too, so the nearest one is taken.
+        for rest, mask in (add.reads, add.reads[::-1]):
+            if found := _scores(rest, context, most):
+                return found[0], found[1], (*found[2], mask)
     return None
 
 
