@@ -24,6 +24,13 @@ struct Sum {
   {
     return elementwise_kernels().sum(x, count);
   }
+  // Widening costs more than adding, so a column is widened once for each eight rows.
+  static Total of_eight(const T* x, int64_t stride)
+    requires std::is_same_v<T, float>
+  {
+    const auto pair = [=](int row) { return x[row * stride] + x[(row + 1) * stride]; };
+    return (pair(0) + pair(2)) + (pair(4) + pair(6));
+  }
 };
 
 template <typename T>
@@ -47,6 +54,7 @@ struct SumSquare : Sum<T> {
   using Total = typename Sum<T>::Total;
   static Total of(T x) { return Total(x) * Total(x); }
   static void of_run() = delete;
+  static void of_eight() = delete;
 };
 
 template <typename T>
@@ -59,6 +67,7 @@ struct L1 : Sum<T> {
   using Total = typename Sum<T>::Total;
   static Total of(T x) { return x < T(0) ? 0 - Total(x) : Total(x); }
   static void of_run() = delete;
+  static void of_eight() = delete;
 };
 
 template <typename T>
@@ -67,6 +76,7 @@ struct Product : Sum<T> {
   static constexpr Total kEmpty = 1;
   static Total merge(Total a, Total b) { return a * b; }
   static void of_run() = delete;
+  static void of_eight() = delete;
 };
 
 template <typename T, bool kLargest>
@@ -115,7 +125,7 @@ struct Problem {
 
 constexpr int64_t kRun = 4096;    // Short enough for a float32 sum to stay accurate.
 constexpr int64_t kGrain = 8192;  // Elements read.
-constexpr int64_t kColumns = 512;
+constexpr int64_t kColumns = 512, kFewestColumns = 64;
 
 template <typename Reducer, typename T>
 [[gnu::noinline]] auto reduce_run(const T* x, int64_t count) {
@@ -166,15 +176,25 @@ void reduce(Call& call, const Problem& problem) {
   T* y = reinterpret_cast<T*>(problem.y);
   const int64_t length = problem.length, inner = problem.inner;
   if (inner == 1) return reduce_rows<Reducer>(call, x, y, problem.outer, length);
-  const int64_t blocks = (inner + kColumns - 1) / kColumns;
-  const int64_t grain = kGrain / (length * std::min(inner, kColumns) + 1) + 1;
+  // With few blocks, narrower ones give each thread its share. No column's result changes.
+  const int64_t shares = (thread_count(call.threads()) - 1) / problem.outer + 1;
+  const int64_t columns = std::clamp((inner / shares + 15) / 16 * 16, kFewestColumns, kColumns);
+  const int64_t blocks = (inner + columns - 1) / columns;
+  const int64_t grain = kGrain / (length * std::min(inner, columns) + 1) + 1;
   parallel_for(call.threads(), problem.outer * blocks, grain, [=](int64_t index, int64_t end) {
     for (; index < end; ++index) {
-      const int64_t outer = index / blocks, first = index % blocks * kColumns;
-      const int64_t count = std::min(kColumns, inner - first);
+      const int64_t outer = index / blocks, first = index % blocks * columns;
+      const int64_t count = std::min(columns, inner - first), last = (outer + 1) * length;
       typename Reducer::Total totals[kColumns];
       std::fill_n(totals, count, Reducer::kEmpty);
-      for (int64_t row = outer * length; row < (outer + 1) * length; ++row) {
+      int64_t row = outer * length;
+      if constexpr (requires { Reducer::of_eight(x, inner); }) {
+        for (; row + 8 <= last; row += 8) {
+          const T* from = x + row * inner + first;
+          for (int64_t i = 0; i < count; ++i) totals[i] += Reducer::of_eight(from + i, inner);
+        }
+      }
+      for (; row < last; ++row) {
         const T* from = x + row * inner + first;
         for (int64_t i = 0; i < count; ++i) {
           totals[i] = Reducer::merge(totals[i], Reducer::of(from[i]));
