@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,10 @@ from typing import Any
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.delivery import Delivery, writable_array
 from ortcore._execution.results import check_results
-from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
-from ortcore_providers import Data, Tensor, TensorType, Value
+from ortcore_providers import Data, ElementType, MapType, SequenceType, Tensor, TensorType, Value
 from ortcore_providers._native import Gate
 
 
@@ -61,7 +61,8 @@ class DirectRun:
             return None
         if len(graph.outputs) != len(partition.outputs) or {*graph.outputs} != {*partition.outputs}:
             return None
-        if not all(isinstance(value.type, TensorType) for value in graph.inputs + graph.outputs):
+        tensors = [*graph.inputs, *(value for value in graph.outputs if not _is_maps(value))]
+        if not all(isinstance(value.type, TensorType) for value in tensors):
             return None
         if (stream := device.borrow_stream()) is not None:
             device.return_stream(stream)
@@ -89,6 +90,9 @@ class DirectRun:
         order: Mapping[str, int],
     ) -> Prepared | None:
         """Take a binding of checked types. `order` gives the model's outputs' positions."""
+        types = {value.element_type for value in self._step.partition.outputs}
+        if None in types or ElementType.STRING in types:
+            return None
         given = [inputs.get(value.name) for value in self._step.partition.inputs]
         bound = [place for place in outputs.values() if place is not None]
         devices = {self._device}
@@ -135,7 +139,14 @@ class DirectRun:
         named = {str(index): data for index, data in enumerate(results)}
         with Work(self._host) as work:
             delivered = Delivery([], dict.fromkeys(named)).deliver(named, work)
-        return [writable_array(tensor) for tensor in tensors_in(delivered)]
+        return [
+            writable_array(data) if isinstance(data, Tensor) else copy.deepcopy(data)
+            for data in delivered
+        ]
+
+
+def _is_maps(value: Value) -> bool:
+    return isinstance(value.type, SequenceType) and isinstance(value.type.element, MapType)
 
 
 def _are_in(results: Sequence[Data], places: Sequence[Tensor | None]) -> bool:

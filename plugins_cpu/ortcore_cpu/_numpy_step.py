@@ -13,6 +13,7 @@ from ortcore_providers import (
     ElementType,
     Fail,
     InvalidArgument,
+    MapType,
     OptionalType,
     OrtError,
     OutOfMemory,
@@ -58,6 +59,8 @@ def _to_data(result: Any, type_: ValueType, arena: Arena, in_sequence: bool = Fa
     if isinstance(type_, OptionalType):
         return None if result is None else _to_data(result, type_.element, arena, in_sequence)
     if isinstance(type_, SequenceType):
+        if isinstance(type_.element, MapType):
+            return list(result)
         return [_to_data(item, type_.element, arena, True) for item in result]
     if not isinstance(type_, TensorType) or isinstance(result, Tensor):
         return result  # type: ignore[no-any-return]

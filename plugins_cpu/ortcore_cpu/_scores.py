@@ -1,45 +1,56 @@
-"""What the models of `ai.onnx.ml` share: their input as rows, and the transform of their scores."""
+"""How the models of `ai.onnx.ml` turn raw scores into their outputs."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from ortcore_providers import Array
+from ortcore_cpu._lowering import Emitter
+from ortcore_providers import Array, ElementType, InvalidArgument, Node, Value
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 """In the order of TreeEnsemble's numbers for them."""
 
-_ZERO = 1e-7  # Scores nearer to zero than this are left out of SOFTMAX_ZERO.
 
+def finish_scores(
+    node: Node,
+    emit: Emitter,
+    raw: Value,
+    transform: str,
+    *,
+    base: Sequence[float] = (),
+    labels: Array | None = None,
+    binary_column: int | None = None,
+    binary_total: float = 0,
+) -> None:
+    """Write `transform(raw + base)` to the node's last output, and the best label to its first.
 
-def as_rows(x: Array) -> Array:
-    if x.ndim not in (1, 2):
-        raise ValueError("the input must have the shape [features] or [rows, features]")
-    return np.atleast_2d(x).astype(np.float64)
-
-
-def transform(scores: Array, name: str) -> Any:
-    if name == "NONE":
-        return scores
-    if name == "LOGISTIC":
-        return 1 / (1 + np.exp(-scores))
-    if name == "PROBIT":
-        return np.vectorize(_probit, [float])(scores)
-    if name not in TRANSFORMS:
-        raise ValueError(f"post_transform is {name!r}, not one of {', '.join(TRANSFORMS)}")
-    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-    if name == "SOFTMAX_ZERO":
-        powers = np.where(np.abs(scores) > _ZERO, powers, 0)
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def two_sided(score: Array) -> Array:
-    """From a binary classifier's one column, the margin for each class."""
-    return np.hstack([-score, score])
+    With a `binary_column`, that is the score of the second of two classes, and the first class has
+    the rest of `binary_total`: 0 for a margin, and 1 for a probability.
+    """
+    if transform not in TRANSFORMS:
+        raise InvalidArgument(
+            f"{node} has the post_transform {transform!r}, not one of {', '.join(TRANSFORMS)}."
+        )
+    scores, best = emit.temporary(ElementType.DOUBLE), emit.temporary(ElementType.INT64)
+    attributes = {
+        "post_transform": "NONE" if transform == "PROBIT" else transform,
+        "base": list(base) or [0],
+        "binary_column": binary_column,
+        "binary_total": binary_total,
+    }
+    emit.step("Scores", [emit.cast(raw, ElementType.DOUBLE)], [scores, best], attributes)
+    if labels is not None and node.outputs[0] is not None:
+        emit.step("Gather", [emit.constant(labels), best], node.outputs[:1], {"axis": 0})
+    position = int(node.op_type.endswith("Classifier"))
+    for output in filter(None, node.outputs[position:]):
+        if transform == "PROBIT":
+            emit.numpy(np.vectorize(_probit, [float]), [scores], [output])
+        else:
+            emit.step("Cast", [scores], [output], {"to": output.element_type})
 
 
 def _probit(p: float) -> float:

@@ -212,7 +212,7 @@ void bind_runs(py::module_& module) {
       .def(py::init([](const std::vector<Declared>& declared) {
              std::vector<Declaration> inputs;
              for (const auto& [name, type, shape] : declared) {
-               inputs.push_back({name, element_type(type), shape});
+               inputs.push_back({name, type ? element_type(type) : ElementType{}, shape});
              }
              return Gate(std::move(inputs));
            }),

@@ -10,9 +10,9 @@ from ortcore_providers._errors import InvalidArgument
 
 def as_strings(array: Array) -> Array:
     """Return a flat copy in which every element is a `str`. Bytes are decoded as UTF-8."""
-    strings = np.empty(array.size, object)
-    strings[:] = [_as_text(item) for item in array.reshape(-1).tolist()]
-    return strings
+    items = array.ravel().tolist()
+    is_text = set(map(type, items)) <= {str}
+    return np.fromiter(items if is_text else map(_as_text, items), object, len(items))
 
 
 def _as_text(item: object) -> str:

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 from ortcore.errors import InvalidArgument
 from tests.support.cpu import cpu_session, run_nodes, run_operator, sample
 from tests.support.models import model, node, ramp, tensor
+from tests.support.steps import step_names
 
 ML = "ai.onnx.ml"
 
@@ -171,3 +172,70 @@ def test_a_position_outside_a_sequence_is_refused(position):
     nodes = [node("SequenceConstruct", ["x", "x"], ["s"]), node("SequenceAt", ["s", "i"], ["y"])]
     with pytest.raises(InvalidArgument, match=f"position {position} .* sequence of 2"):
         run_nodes(nodes, {"x": ramp(2), "i": np.array(position)}, ["y"])
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[a-zA-Z0-9_]+", r"\w+", r"\d+", "[^ .]+", "[a-zé']+", "a|ab", "[[:alpha:]]+"]
+)
+def test_tokens_are_those_of_onnxruntime(pattern):
+    x = np.array(["ab l'été_2, naïve.\nx9 ٣4", "", "Zürich abab"], object)
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": pattern}
+    assert_as_onnxruntime("Tokenizer", {"x": x}, "com.microsoft", **settings)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "message"),
+    [
+        ("Scaler", {"offset": [1.0, 2.0, 3.0]}, "offset has 3 values"),
+        ("Normalizer", {"norm": "L3"}, "L3"),
+        ("LinearRegressor", {"coefficients": [1.0] * 3}, "3"),
+        ("LinearRegressor", {"coefficients": [1.0] * 3, "targets": 2}, "3 coefficients for 2"),
+        ("LinearRegressor", {"coefficients": [1.0] * 2, "intercepts": [1.0] * 2}, "has 2 values"),
+        ("LinearRegressor", {"coefficients": [1.0] * 2, "post_transform": "EXP"}, "'EXP'"),
+    ],
+)
+def test_attributes_that_do_not_fit_are_refused(op_type, attributes, message):
+    with pytest.raises(InvalidArgument, match=f"'tested'.*{message}"):
+        cpu_session(single(op_type, {"x": ROWS}, ML, **attributes)).run(None, {"x": ROWS})
+
+
+def test_maps_and_labels_are_the_callers_own_and_bad_text_names_its_input():
+    nodes = [
+        node("ZipMap", ["x"], ["maps"], domain=ML, classlabels_strings=["a", "b"]),
+        node("Identity", ["words"], ["same"]),
+    ]
+    inputs = [tensor("x", [1, 2]), tensor("words", [2], TensorProto.STRING)]
+    outputs = map(helper.make_empty_tensor_value_info, ["maps", "same"])
+    session = cpu_session(model(nodes, inputs, outputs, 20, [(ML, 3)]))
+    feed = {"x": np.float32([[1, 2]]), "words": np.array(["p", "q"], object)}
+    for _ in range(2):
+        maps, same = session.run(None, feed)
+        assert (maps, same.tolist()) == ([{"a": 1, "b": 2}], ["p", "q"])
+        maps[0]["a"], same[0] = 9, "changed"
+    with pytest.raises(InvalidArgument, match=r"Input 'words'.*of type int"):
+        session.run(None, {**feed, "words": np.array(["p", 1], object)})
+
+
+def test_a_text_pipeline_is_one_step_with_the_same_counts():
+    pool = {"pool_strings": ["a", "bb", "a", "bb", "bb", "c"], "ngram_counts": [0, 2]}
+    lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "#", "separators": [" ", ","]}
+    nodes = [
+        node("StringNormalizer", ["x"], ["low"], case_change_action="LOWER", locale="C"),
+        node("Tokenizer", ["low"], ["tokens"], domain="com.microsoft", **settings),
+        node("Flatten", ["tokens"], ["rows"]),
+        node(
+            "TfIdfVectorizer",
+            ["rows"],
+            ["y"],
+            mode="TF",
+            ngram_indexes=[3, 2, 1, 0],
+            **pool,
+            **lengths,
+        ),
+    ]
+    inputs = [tensor("x", [3], TensorProto.STRING)]
+    proto = model(nodes, inputs, [tensor("y")], 20, [("com.microsoft", 1)])
+    (y,) = cpu_session(proto).run(None, {"x": np.array(["A  BB,c", "", "a z bb a"], object)})
+    np.testing.assert_array_equal(y, [[1, 1, 1, 1], [0, 0, 0, 0], [0, 1, 1, 2]])
+    assert step_names(proto) == []  # Flatten would be a native one.

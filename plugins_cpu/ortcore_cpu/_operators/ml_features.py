@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,13 @@ import numpy as np
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import numpy_kernel, operator
-from ortcore_providers import Array, Constant, ElementType, InvalidArgument, Node
+from ortcore_providers import Array, Constant, ElementType, InvalidArgument, Node, Value
 
 _NAN = object()  # The key for every NaN, since no NaN equals another.
+
+
+def as_floats(x: Value, emit: Emitter) -> Value:
+    return x if x.element_type is ElementType.FLOAT else emit.cast(x, ElementType.DOUBLE)
 
 
 def _per_feature(values: Sequence[float], x: Array, name: str) -> Array:
@@ -33,23 +38,10 @@ def binarize(x: Array, *, threshold: float) -> Array:
     return x > threshold
 
 
-@numpy_kernel("ai.onnx.ml.Scaler")
-def scale(x: Array, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Any:
-    kind = np.float64 if x.dtype == np.float64 else np.float32
-    shifted = x.astype(kind) - _per_feature(offset, x, "offset").astype(kind)
-    return shifted * _per_feature(scale, x, "scale").astype(kind)
-
-
-@numpy_kernel("ai.onnx.ml.Normalizer")
-def normalize(x: Array, *, norm: str) -> Any:
-    x = x.astype(np.float64)
-    if norm == "MAX":
-        sizes = x.max(-1, keepdims=True, initial=-np.inf)
-    elif norm in ("L1", "L2"):
-        sizes = np.linalg.norm(x, int(norm[1]), -1, keepdims=True)
-    else:
-        raise ValueError(f"norm is {norm!r}, but must be MAX, L1 or L2")
-    return x / np.where(sizes == 0, 1, sizes)
+@operator("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer")
+def lower_scaling(node: Node, emit: Emitter) -> None:
+    attributes = {"offset": 0, "scale": 1, **node.attributes}
+    emit.step(node.op_type, [as_floats(node.reads[0], emit)], node.outputs, attributes)
 
 
 @numpy_kernel("ai.onnx.ml.Imputer")
@@ -102,6 +94,11 @@ def listed(node: Node, *prefixes: str) -> list[Any]:
         if name.startswith(prefixes) and (isinstance(given, Constant) or given):
             return given.numpy().ravel().tolist() if isinstance(given, Constant) else list(given)
     return []
+
+
+def class_labels(node: Node) -> Array:
+    labels = listed(node, "classlabels_")
+    return np.array(labels, object if labels and isinstance(labels[0], str) else np.int64)
 
 
 def _lookup(node: Node, keys: list[Any], values: list[Any], default: Any) -> Callable[..., Array]:
@@ -172,6 +169,7 @@ def lower_zip_map(node: Node, emit: Emitter) -> None:
             raise ValueError(
                 f"it takes one or more rows with a score for each of {len(labels)} labels"
             )
-        return [dict(zip(labels, row, strict=False)) for row in np.atleast_2d(x).tolist()]
+        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
+        return list(map(dict, map(zip, itertools.repeat(labels), rows)))
 
     emit.numpy(zip_rows, node.inputs, node.outputs)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._operators.ml_features import listed
-from ortcore_cpu._scores import as_rows, transform, two_sided
+from ortcore_cpu._operators.ml_features import as_floats, class_labels
+from ortcore_cpu._scores import finish_scores
 from ortcore_cpu._table import operator
-from ortcore_providers import Array, Node
+from ortcore_providers import Array, ElementType, InvalidArgument, Node
 
 _Kernel = Callable[[Array], Any]
 
@@ -21,12 +21,19 @@ _SMALLEST_PROBABILITY = 1e-7
 
 
 def _model(name: str) -> Callable[[Callable[[Node], _Kernel]], object]:
-    """Register a function that reads a node's attributes once, and returns its kernel."""
+    """Register a function that reads a node's attributes once, and returns its kernel.
+
+    The last result of that is the scores, as they are before `post_transform`.
+    """
 
     def register(prepare: Callable[[Node], _Kernel]) -> object:
         @operator(f"ai.onnx.ml.{name}", numpy=True)
         def lower(node: Node, emit: Emitter) -> None:
-            emit.numpy(prepare(node), node.inputs, node.outputs)
+            scores = emit.temporary(ElementType.DOUBLE)
+            labels = node.outputs[:1] if node.op_type == "SVMClassifier" else ()
+            emit.numpy(prepare(node), node.inputs, [*labels, scores])
+            name = "NONE" if node.attributes.get("one_class") else node.attributes["post_transform"]
+            finish_scores(node, emit, scores, name)
 
         return prepare
 
@@ -44,36 +51,52 @@ def _matrix(values: Array, rows: Array, name: str) -> Array:
     return values.reshape(-1, features)
 
 
-def _affine(x: Array, coefficients: Array, intercepts: Array, count: int) -> Any:
-    rows = as_rows(x)
+def _as_rows(x: Array) -> Array:
+    if x.ndim not in (1, 2):
+        raise ValueError("the input must have the shape [features] or [rows, features]")
+    return np.atleast_2d(x).astype(np.float64)
+
+
+def _affine(x: Array, coefficients: Array, intercept: Array, count: int) -> Any:
+    rows = _as_rows(x)
     matrix = _matrix(coefficients, rows, "coefficients")
     if count and len(matrix) != count:
         raise ValueError(f"it takes {coefficients.size // count} features, not {rows.shape[1]}")
-    return rows @ matrix.T + (intercepts if intercepts.size else 0)
+    return rows @ matrix.T + (intercept if intercept.size else 0)
 
 
-@_model("LinearRegressor")
-def linear_regressor(node: Node) -> _Kernel:
+def _two_sided(score: Array) -> Array:
+    """From a binary classifier's one column, the margin for each class."""
+    return np.hstack([-score, score])
+
+
+@operator("ai.onnx.ml.LinearRegressor", "ai.onnx.ml.LinearClassifier")
+def lower_linear_model(node: Node, emit: Emitter) -> None:
     coefficients, intercepts = _array(node, "coefficients"), _array(node, "intercepts")
-    targets, name = node.attributes["targets"], node.attributes["post_transform"]
-    return lambda x: transform(_affine(x, coefficients, intercepts, targets), name)
-
-
-@_model("LinearClassifier")
-def linear_classifier(node: Node) -> _Kernel:
-    return _classify_linearly(node, _array(node, "intercepts"), _array(node, "intercepts").size)
-
-
-def _classify_linearly(node: Node, intercepts: Array, count: int) -> _Kernel:
-    coefficients, labels = _array(node, "coefficients"), np.array(listed(node, "classlabels_"))
-
-    def classify(x: Array) -> tuple[Array, Array]:
-        scores = _affine(x, coefficients, intercepts, count)
-        if scores.shape[1] == 1 and len(labels) == 2:
-            scores = two_sided(scores)
-        return labels[scores.argmax(1)], transform(scores, node.attributes["post_transform"])
-
-    return classify
+    labels = class_labels(node) if node.op_type == "LinearClassifier" else None
+    features = (node.reads[0].shape or (None,))[-1]
+    if labels is None:
+        count = node.attributes["targets"]
+    elif not intercepts.size and isinstance(features, int) and features:
+        count = coefficients.size // features
+    else:
+        count = intercepts.size or len(labels)
+    if count < 1 or not coefficients.size or coefficients.size % count:
+        raise InvalidArgument(f"{node} has {coefficients.size} coefficients for {count} scores.")
+    x = as_floats(node.reads[0], emit)
+    assert x.element_type is not None
+    weights = coefficients.reshape(count, -1).T.astype(x.element_type.dtype, "C")
+    scores = emit.temporary(x.element_type)
+    emit.lower(Node("MatMul", (x, emit.constant(weights)), (scores,)))
+    finish_scores(
+        node,
+        emit,
+        scores,
+        node.attributes["post_transform"],
+        base=intercepts.tolist(),
+        labels=labels,
+        binary_column=0 if labels is not None and (len(labels), count) == (2, 1) else None,
+    )
 
 
 def _similarities(node: Node) -> _Kernel:
@@ -83,7 +106,7 @@ def _similarities(node: Node) -> _Kernel:
 
     def similarities(x: Array) -> Any:
         gamma, offset, degree = parameters
-        rows = as_rows(x)
+        rows = _as_rows(x)
         vectors = _matrix(support, rows, "support vector elements")
         products = rows @ vectors.T
         if kind == "RBF":
@@ -103,13 +126,13 @@ def _similarities(node: Node) -> _Kernel:
 @_model("SVMRegressor")
 def svm_regressor(node: Node) -> _Kernel:
     coefficients, rho = _array(node, "coefficients"), _array(node, "rho")
-    similarities = _similarities(node) if node.attributes["n_supports"] else as_rows
+    similarities = _similarities(node) if node.attributes["n_supports"] else _as_rows
 
     def regress(x: Array) -> Any:
         scores = _affine(similarities(x), coefficients, rho[:1], 1)
         if node.attributes["one_class"]:
             return np.where(scores > 0, 1, -1)
-        return transform(scores, node.attributes["post_transform"])
+        return scores
 
     return regress
 
@@ -117,11 +140,17 @@ def svm_regressor(node: Node) -> _Kernel:
 @_model("SVMClassifier")
 def svm_classifier(node: Node) -> _Kernel:
     """One against one, laid out as in libsvm."""
-    labels, rho = np.array(listed(node, "classlabels_")), _array(node, "rho")
+    labels, rho = class_labels(node), _array(node, "rho")
     counts = node.attributes.get("vectors_per_class", ())
+    coefficients = _array(node, "coefficients")
+
+    def classify_linearly(x: Array) -> tuple[Array, Array]:
+        scores = _affine(x, coefficients, rho[:1], len(labels))
+        return labels[scores.argmax(1)], scores
+
     if not any(counts):
-        return _classify_linearly(node, rho[:1], len(labels))
-    similarities, coefficients = _similarities(node), _array(node, "coefficients")
+        return classify_linearly
+    similarities = _similarities(node)
     slopes, offsets = _array(node, "prob_a"), _array(node, "prob_b")
     edges = [0, *itertools.accumulate(counts)]
     spans = [slice(*pair) for pair in itertools.pairwise(edges)]
@@ -143,10 +172,10 @@ def svm_classifier(node: Node) -> _Kernel:
             votes[:, i] += scores[:, column] > 0
             votes[:, j] += scores[:, column] <= 0
         if slopes.size:
-            scores = _couple(transform(-(scores * slopes + offsets), "LOGISTIC"), classes)
+            scores = _couple(1 / (1 + np.exp(scores * slopes + offsets)), classes)
         elif classes == 2:
-            scores = two_sided(scores)
-        return labels[votes.argmax(1)], transform(scores, node.attributes["post_transform"])
+            scores = _two_sided(scores)
+        return labels[votes.argmax(1)], scores
 
     return classify
 

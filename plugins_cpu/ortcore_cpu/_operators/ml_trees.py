@@ -1,19 +1,18 @@
-"""Tree ensembles. A native step walks the trees; the few scores are finished in NumPy."""
+"""Tree ensembles. One step walks the trees, and another finishes the scores."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ortcore_cpu._forest import Forest, column, read_by_ids, read_by_position
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._operators.ml_features import listed
-from ortcore_cpu._scores import TRANSFORMS, transform, two_sided
+from ortcore_cpu._operators.ml_features import class_labels
+from ortcore_cpu._scores import TRANSFORMS, finish_scores
 from ortcore_cpu._table import operator
-from ortcore_providers import Array, ElementType, InvalidArgument, Node, Value
+from ortcore_providers import ElementType, InvalidArgument, Node, Value
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # In the order of TreeEnsemble's numbers.
 
@@ -44,9 +43,8 @@ def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:
     return scores
 
 
-def _base_values(node: Node) -> Array:
-    base = column(node, "base_values", np.float64)
-    return base if base.size else np.zeros(1)
+def _base_values(node: Node) -> list[float]:
+    return list(column(node, "base_values", np.float64))
 
 
 @operator("ai.onnx.ml.TreeEnsemble")
@@ -55,38 +53,33 @@ def lower_ensemble(node: Node, emit: Emitter) -> None:
         forest = read_by_position(node)
         aggregate = dict(enumerate(_AGGREGATES))[node.attributes["aggregate_function"]]
         name = dict(enumerate(TRANSFORMS))[node.attributes["post_transform"]]
-    emit.numpy(
-        lambda scores: transform(scores, name), [_walk(node, emit, forest, aggregate)], node.outputs
-    )
+    finish_scores(node, emit, _walk(node, emit, forest, aggregate), name)
 
 
 @operator("ai.onnx.ml.TreeEnsembleRegressor")
 def lower_regressor(node: Node, emit: Emitter) -> None:
     with _reading(node):
         forest = read_by_ids(node, "target", node.attributes.get("n_targets", 1))
-    base, name = _base_values(node), node.attributes["post_transform"]
     scores = _walk(node, emit, forest, node.attributes["aggregate_function"])
-    emit.numpy(lambda scores: transform(scores + base, name), [scores], node.outputs)
+    finish_scores(node, emit, scores, node.attributes["post_transform"], base=_base_values(node))
 
 
 @operator("ai.onnx.ml.TreeEnsembleClassifier")
 def lower_classifier(node: Node, emit: Emitter) -> None:
-    labels = np.array(listed(node, "classlabels_"))
+    labels = class_labels(node)
     with _reading(node):
         forest = read_by_ids(node, "class", len(labels))
-    base, name = _base_values(node), node.attributes["post_transform"]
+    name = node.attributes["post_transform"]
     # Converters write a binary classifier as one score for the second class, under either id:
     # a probability if no weight is negative and nothing transforms it, and otherwise a margin.
     voted = np.unique(forest.targets).tolist()
-    single = voted if len(labels) == 2 and len(voted) == 1 else None
-    is_probability = name == "NONE" and (forest.weights >= 0).all()
-
-    def finish(scores: Array) -> tuple[Array, Any]:
-        scores = scores + base
-        if single:
-            score = scores[:, single]
-            scores = np.hstack([1 - score, score]) if is_probability else two_sided(score)
-        # Rounded first, so that a tie which the output shows goes to the first class.
-        return labels[scores.astype(np.float32).argmax(1)], transform(scores, name)
-
-    emit.numpy(finish, [_walk(node, emit, forest, "SUM")], node.outputs)
+    finish_scores(
+        node,
+        emit,
+        _walk(node, emit, forest, "SUM"),
+        name,
+        base=_base_values(node),
+        labels=labels,
+        binary_column=voted[0] if len(labels) == 2 and len(voted) == 1 else None,
+        binary_total=int(name == "NONE" and (forest.weights >= 0).all()),
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from ortcore_cpu._table import numpy_kernel
 from ortcore_providers import Array, ElementType, TensorType, ValueType
 
 _START_MARK, _END_MARK = "\x02", "\x03"
+_RUN_OF_A_CLASS = re.compile(r"(?:\\[wd]|\[\^?(?:\w(?:-\w)?|[ '.,#@]){1,40}+\])\+")
 
 
 @functools.lru_cache(maxsize=64)
@@ -26,12 +28,24 @@ def _compiled(pattern: str) -> Any:
         raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
 
 
+@functools.lru_cache(maxsize=64)
+def _finder(pattern: str) -> Callable[[str], list[str]]:
+    """Return a function that lists the matches in a text, but for empty ones."""
+    compiled = _compiled(pattern)
+    if _RUN_OF_A_CLASS.fullmatch(pattern):
+        # `re` reads these as RE2 does, never backtracks in them, and is far cheaper to call.
+        return re.compile(pattern, re.ASCII).findall
+    return lambda text: [found for match in compiled.finditer(text) if (found := match.group())]
+
+
 def _padded(rows: Sequence[Sequence[str]], shape: tuple[int, ...], padding: str) -> Array:
     """Lay rows of different lengths along a new last axis."""
-    table = np.full((len(rows), max(map(len, rows), default=0)), padding, object)
-    for index, row in enumerate(rows):
-        table[index, : len(row)] = row
-    return table.reshape(*shape, table.shape[1])
+    width = max(map(len, rows), default=0)
+    items: list[str] = []
+    for row in rows:
+        items += row
+        items += [padding] * (width - len(row))
+    return np.fromiter(items, object, len(items)).reshape(*shape, width)
 
 
 @numpy_kernel("StringConcat")
@@ -69,9 +83,12 @@ def normalize(
         raise ValueError(f"case_change_action is {case_change_action!r}, not one of {[*changes]}")
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
         raise ValueError("the input must have the shape [C] or [1, C]")
-    key = changes["NONE" if is_case_sensitive else "LOWER"]
-    dropped, change = set(map(key, stopwords)), changes[case_change_action]
-    words = [change(word) for word in x.flat if key(word) not in dropped]
+    words = x.ravel().tolist()
+    if stopwords:
+        key = changes["NONE" if is_case_sensitive else "LOWER"]
+        dropped = set(map(key, stopwords))
+        words = [word for word in words if key(word) not in dropped]
+    words = list(map(changes[case_change_action], words))
     return np.array(words or [""], object).reshape(*x.shape[:-1], -1)
 
 
@@ -93,18 +110,17 @@ def tokenize(
     if bool(separators) == bool(tokenexp):
         raise ValueError("exactly one of separators and tokenexp must be set")
 
-    def tokens(text: str) -> list[str]:
-        if tokenexp:
-            parts = [match.group() for match in _compiled(tokenexp).finditer(text)]
-        elif tuple(separators) == ("",):
-            parts = list(text)
-        else:
-            parts = [text]
-            for separator in separators:
-                parts = [piece for part in parts for piece in _between(separator, part)]
-        return [part for part in parts if len(part) >= max(mincharnum, 1)]
+    def separate(text: str) -> list[str]:
+        if tuple(separators) == ("",):
+            return list(text)
+        parts = [text]
+        for separator in separators:
+            parts = [piece for part in parts for piece in _between(separator, part) if piece]
+        return parts
 
-    rows = [tokens(text) for text in x.flat]
+    rows = list(map(_finder(tokenexp) if tokenexp else separate, x.ravel().tolist()))
+    if mincharnum > 1:
+        rows = [[token for token in row if len(token) >= mincharnum] for row in rows]
     if mark and any(rows):
         rows = [[_START_MARK, *row, _END_MARK] for row in rows]
     return _padded(rows, x.shape, pad_value)

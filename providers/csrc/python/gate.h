@@ -8,7 +8,8 @@
 
 namespace ortcore::python {
 
-// What the model declares for a tensor. A size below zero may be anything.
+// What the model declares for a tensor. A size below zero may be anything. With no element type,
+// it is a sequence of maps, as classifiers give.
 struct Declaration {
   py::object name;
   ElementType element_type;
@@ -38,9 +39,11 @@ class Gate {
       const py::handle given = PyDict_GetItem(feed.ptr(), declared.name.ptr());
       if (!given || !py::type::handle_of(given).is(ndarray_)) return py::none();
       auto array = py::reinterpret_borrow<py::array>(given);
-      if (declared.element_type == ElementType::String ||
-          !array.dtype().is(dtype_of(declared.element_type)) ||
-          !declared.allows(array.shape(), array.ndim())) {
+      // An array that was pickled has a dtype of its own.
+      const py::dtype dtype = array.dtype(), &wanted = dtype_of(declared.element_type);
+      if (!(dtype.is(wanted) || dtype.equal(wanted)) ||
+          !declared.allows(array.shape(), array.ndim()) ||
+          (declared.element_type == ElementType::String && !holds_only_text(array))) {
         return py::none();
       }
       tensors[index] = py::cast(from_numpy(std::move(array)));
@@ -59,18 +62,42 @@ class Gate {
       const py::handle result = PyList_GET_ITEM(results.ptr(), index);
       py::detail::make_caster<Tensor> caster;
       // One reference is the list's. Another means a repeat, or a tensor that the program keeps.
-      if (Py_REFCNT(result.ptr()) > 1 || !caster.load(result, false)) return py::none();
+      if (Py_REFCNT(result.ptr()) > 1) return py::none();
+      if (declared.element_type == ElementType{}) {
+        if (!is_list_of_fresh_maps(result)) return py::none();
+        arrays[index] = result;
+        continue;
+      }
+      if (!caster.load(result, false)) return py::none();
       const Tensor& tensor = caster;
-      if (tensor.element_type != declared.element_type || !is_fresh_on_host(tensor) ||
+      const bool is_text = tensor.element_type == ElementType::String;
+      if (tensor.element_type != declared.element_type || !(is_text || is_fresh_on_host(tensor)) ||
           !declared.allows(tensor.shape.data(), tensor.shape.size())) {
         return py::none();
       }
-      arrays[index] = to_numpy(tensor, result);
+      py::object array = to_numpy(tensor, result);
+      arrays[index] = is_text ? array.attr("copy")() : array;
     }
     return arrays;
   }
 
  private:
+  static bool holds_only_text(const py::array& array) {
+    const auto* items = static_cast<PyObject* const*>(array.data());
+    const auto is_text = [](PyObject* item) { return item && PyUnicode_Check(item); };
+    using Api = py::detail::npy_api;
+    constexpr int kDense = Api::NPY_ARRAY_C_CONTIGUOUS_ | Api::NPY_ARRAY_ALIGNED_;
+    return (array.flags() & kDense) == kDense && std::all_of(items, items + array.size(), is_text);
+  }
+
+  static bool is_list_of_fresh_maps(py::handle result) {
+    if (!PyList_CheckExact(result.ptr())) return false;
+    PyObject** items = PySequence_Fast_ITEMS(result.ptr());
+    return std::all_of(items, items + PyList_GET_SIZE(result.ptr()), [](PyObject* item) {
+      return PyDict_CheckExact(item) && Py_REFCNT(item) == 1;
+    });
+  }
+
   static bool is_fresh_on_host(const Tensor& tensor) {
     const Buffer& buffer = *tensor.buffer;
     return tensor.buffer.use_count() == 1 && !buffer.borrowed && !buffer.read_only &&
