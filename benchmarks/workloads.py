@@ -9,6 +9,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
+from benchmarks import public_models
 from benchmarks.convolutional import images, phonemes, piper, rapidocr, resnet50
 from benchmarks.decoding import decoding_steps, smollm2
 
@@ -50,6 +51,29 @@ def tokens(batch: int, lengths: Iterable[int]) -> list[Feed]:
         }
         for length in lengths
     ]
+
+
+def speech_steps() -> list[Feed]:
+    """Return 512 samples a step, each after 64 of context, with the state that the last left."""
+    import ortcore
+
+    session = ortcore.InferenceSession(public_models.silero_vad())
+    signal, state = public_models.noise(1, 64 + 32 * 512) / 10, np.zeros((2, 1, 128), np.float32)
+    feeds: list[Feed] = []
+    for start in range(0, 32 * 512, 512):
+        feeds.append({"input": signal[:, start:][:, :576], "state": state, "sr": np.array(16000)})
+        _, state = session.run(None, feeds[-1])
+    return feeds
+
+
+def one_node() -> str:
+    import onnx.parser
+
+    text = '<ir_version: 10, opset_import: ["" : 21]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
+    path = public_models.CACHE / "one_node.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(onnx.parser.parse_model(text), path)
+    return str(path)
 
 
 _SHUFFLED_LENGTHS = [5 + 17 * index % 40 for index in range(40)]  # Each of 5 to 44, once.
@@ -96,4 +120,18 @@ WORKLOADS = [
         lambda: decoding_steps(smollm2(), range(16, 257, 80)),
         target=1.1,
     ),
+    Workload(
+        "DistilBERT 1x128",
+        public_models.distilbert,
+        lambda: [public_models.text(1, 128)],
+        target=1.3,
+    ),
+    Workload(
+        "DINOv2-small 224x224",
+        public_models.dinov2,
+        lambda: [{"pixel_values": public_models.noise(1, 3, 224, 224)}],
+        target=1.3,
+    ),
+    Workload("silero-vad step", public_models.silero_vad, speech_steps, target=1.0),
+    Workload("One node", one_node, lambda: [{"x": public_models.noise(8)}] * 100, target=1.0),
 ]

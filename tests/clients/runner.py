@@ -21,7 +21,7 @@ def run_script(runtime, script, *arguments):
         done = subprocess.run(
             [sys.executable, *LAUNCHERS[runtime], SCRIPTS / script, *map(str, arguments)],
             cwd=folder,
-            env={**os.environ, "CLIENT_REPORT": str(report)},
+            env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "CLIENT_REPORT": str(report)},
             capture_output=True,
             encoding="utf-8",
             timeout=1200,

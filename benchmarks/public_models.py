@@ -1,0 +1,91 @@
+"""Public models of several kinds. Each function returns a path, and exports the first time."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+
+Feed = dict[str, NDArray[Any]]
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortcore-tests"
+
+
+def export(
+    name: str,
+    kind: str,
+    feed: Feed,
+    free_axes: Mapping[str, Mapping[int, str]],
+    **settings: object,
+) -> str:
+    """Export the first output of the class `kind` of transformers, by tracing it on `feed`."""
+    path = CACHE / name.replace("/", "--") / "model.onnx"
+    if path.exists():
+        return str(path)
+    torch, transformers = import_module("torch"), import_module("transformers")
+    model = getattr(transformers, kind).from_pretrained(name)
+    module = torch.nn.Module()
+    module.model = model
+    module.forward = lambda *inputs: model(**dict(zip(feed, inputs, strict=True)), **settings)[0]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging, torch.no_grad():
+        draft = Path(staging) / path.name
+        inputs = tuple(map(torch.from_numpy, feed.values()))
+        torch.onnx.export(
+            module.eval(), inputs, draft, input_names=[*feed], dynamic_axes=free_axes, dynamo=False
+        )
+        draft.rename(path)
+    return str(path)
+
+
+def noise(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def text(batch: int, length: int, padding: int = 0) -> Feed:
+    """Return random tokens, of which the last row ends in this much padding."""
+    mask = np.ones((batch, length), np.int64)
+    mask[-1, length - padding :] = 0
+    words = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    return {"input_ids": words, "attention_mask": mask}
+
+
+_FREE_TEXT = {name: {0: "batch", 1: "length"} for name in ("input_ids", "attention_mask")}
+
+
+def distilbert() -> str:
+    return export("distilbert/distilbert-base-uncased", "AutoModel", text(2, 9, 3), _FREE_TEXT)
+
+
+def mpnet() -> str:
+    return export("sentence-transformers/all-mpnet-base-v2", "AutoModel", text(2, 9, 3), _FREE_TEXT)
+
+
+def t5() -> str:
+    feed = {**text(2, 9, 3), "decoder_input_ids": text(2, 4)["input_ids"]}
+    free = {**_FREE_TEXT, "decoder_input_ids": {0: "batch", 1: "written"}}
+    return export("google-t5/t5-small", "AutoModelForSeq2SeqLM", feed, free, use_cache=False)
+
+
+def dinov2() -> str:
+    feed = {"pixel_values": noise(1, 3, 224, 224)}
+    return export("facebook/dinov2-small", "AutoModel", feed, {"pixel_values": {0: "batch"}})
+
+
+def wav2vec2() -> str:
+    feed, free = {"input_values": noise(1, 4000)}, {"input_values": {0: "batch", 1: "samples"}}
+    return export("facebook/wav2vec2-base-960h", "AutoModelForCTC", feed, free)
+
+
+def kokoro() -> str:
+    return hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+
+
+def silero_vad() -> str:
+    return str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"))
