@@ -64,6 +64,25 @@ def test_a_square_mask_gives_the_rows_of_the_last_queries():
     assert_all_close(ours("Attention", *inputs, square, past, **settings), want)
 
 
+@pytest.mark.parametrize("per_column", [False, True])
+def test_quantized_attention(per_column):
+    x = (normal(2, 5, 16) * 30 + 120).clip(0, 255).astype(np.uint8)
+    weights = (normal(16, 72) * 15).clip(-60, 60).astype(np.int8)
+    scales = np.abs(normal(72)) / 100 if per_column else np.float32(0.01)
+    zeros = np.full(np.shape(scales), 2, np.int8)
+    inputs = (
+        x,
+        weights,
+        normal(72),
+        np.float32(0.03),
+        scales,
+        np.int32([3, 5]),
+        np.uint8(120),
+        zeros,
+    )
+    assert_as_onnxruntime("QAttention", *inputs, num_heads=3, constant=[1, 2, 4, 7])
+
+
 @pytest.mark.parametrize("mask", ["none", "ends", "keys", "queries"])
 @pytest.mark.parametrize(("tokens", "past", "causal"), [(19, 0, 0), (1, 6, 1), (3, 4, 1)])
 def test_multi_head_attention(tokens, past, causal, mask):

@@ -107,7 +107,7 @@ def test_weights_that_fit_bfloat16_take_half_the_bytes_and_lose_nothing(depth, c
     proto = product(weights, transposed)
     fast, plain = cpu_session(proto), cpu_session(proto, optimize=False)
     assert weight_nbytes(fast) < 0.55 * weight_nbytes(plain)
-    for rows in (0, 1, 2, 7, 301):
+    for rows in (0, 1, 3, 4, 7, 301):
         feed = {"x": normal(rows, depth), "r": normal(rows, columns)}
         want = np.maximum(feed["x"].astype(float) @ weights + normal(columns) + feed["r"], 0)
         np.testing.assert_allclose(fast.run(None, feed)[0], want, rtol=0, atol=3e-4)

@@ -129,15 +129,20 @@ void multiply_narrow_strip(const Product& strip, const float* next_panel) {
   });
 }
 
-void multiply_packed_row(const Product& product, int threads) {
+// Only the first row fetches B from memory; the others find it in the cache.
+void multiply_packed_rows(const Product& product, int threads) {
   const GemmKernels& kernels = gemm_kernels();
   const int64_t panels = divide_up(product.columns, kernels.panel_width);
   const int64_t width = kernels.panel_width * panels_per_task(panels, threads);
   const int64_t grain = width * divide_up(kTaskWork / 4 / width, product.depth + 1);
   parallel_for(threads, product.columns, grain, [&](int64_t left, int64_t right) {
-    Product part = part_of(product, 0, 1, left, right - left);
-    part.b.data += left / density(product) * product.depth;
-    kernels.multiply_row(part);
+    for (; left < right; left += width) {
+      for (int64_t row = 0; row < product.rows; ++row) {
+        Product part = part_of(product, row, 1, left, width);
+        part.b.data += left / density(product) * product.depth;
+        kernels.multiply_row(part);
+      }
+    }
   });
 }
 
@@ -195,8 +200,8 @@ void multiply_packed(std::span<const Product> products, int threads) {
   whole.columns = 0;
   for (const Product& product : products) whole.columns += padded_columns(product);
   if (whole.rows == 0 || whole.columns == 0) return;
-  if (whole.rows == 1) {
-    for (const Product& product : products) multiply_packed_row(product, threads);
+  if (whole.rows <= (whole.narrow ? kThin : 1)) {
+    for (const Product& product : products) multiply_packed_rows(product, threads);
     return;
   }
 

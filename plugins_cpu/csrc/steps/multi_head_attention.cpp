@@ -113,6 +113,7 @@ class MultiHeadAttention final : public Step {
     } else if (past || call.has_input(kPastValue)) {
       past_k = HeadView::of("past_key", call.input(kPastKey));
       past_v = HeadView::of("past_value", call.input(kPastValue));
+      if (past_k.tokens != past_v.tokens) refuse("past_key and past_value differ in length");
     } else if (!call.has_output(1) && !call.has_output(2)) {
       return 0;
     }
