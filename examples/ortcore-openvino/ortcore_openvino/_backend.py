@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ortcore_openvino import OpenVINOOptions
-from ortcore_openvino._faithful import bounds, only_cast, refusals, untied, within
+from ortcore_openvino._faithful import checks, only_cast, refusals, untied
 from ortcore_openvino._program import OpenVINOProgram
 from ortcore_openvino._runtime import gist
 from ortcore_providers import (
@@ -70,14 +70,16 @@ class OpenVINOBackend(Backend):
             self._ask(kinds[len(kinds) // 2 :], reasons)
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
-        checks = []
-        for node, value, limit in bounds(partition):
-            if value.constant is None:
-                checks.append((node, value, limit))
-            elif not within(value.constant.numpy(), limit):
-                return Declined(f"{node} has {value.name!r} outside [{-limit}, {limit})")
+        pending = []
+        for node, values, check in checks(partition):
+            arrays = [value.constant.numpy() for value in values if value.constant]
+            if len(arrays) < len(values):
+                pending.append((node, values, check))
+            elif fault := check(*arrays):
+                return Declined(f"{node} {fault}")
         # What is to be checked must come out, unless it goes in.
-        shown = [value for _, value, _ in checks if value not in partition.inputs]
+        varying = [value for _, values, _ in pending for value in values if not value.constant]
+        shown = [value for value in varying if value not in partition.inputs]
         outputs = tuple(dict.fromkeys([*partition.outputs, *shown]))
         graph = dataclasses.replace(partition, outputs=outputs)
         floats = only_cast(graph, graph.nodes)
@@ -94,7 +96,7 @@ class OpenVINOBackend(Backend):
             compiled = self._core.compile_model(model, self._options.device_type, config)
         except (RuntimeError, ValueError) as error:  # Protobuf refuses 2 GiB with a ValueError.
             return Declined(f"OpenVINO failed to compile it: {gist(error)}")
-        program = OpenVINOProgram(compiled, graph, len(partition.outputs), as_floats, checks)
+        program = OpenVINOProgram(compiled, graph, len(partition.outputs), as_floats, pending)
         constants = [op for op in model.get_ops() if op.get_type_name() == "Constant"]
         program.private_weight_bytes = sum(op.get_byte_size() for op in constants)
         return program

@@ -8,10 +8,14 @@ Cast to float32.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ortcore_providers import Array, ElementType, Graph, Node, Value
+
+Check = Callable[..., str | None]
+"""Says what is wrong with some arrays, as a phrase that can follow a node's name."""
 
 EXACT = 2**24
 """OpenVINO divides integers as float32, which holds them up to here."""
@@ -22,14 +26,14 @@ _ON_SIZES = _VIEWS | {"Add", "Cast", "Concat", "Div", "Equal", "Expand", "Gather
 _ON_SIZES |= {"Range", "Shape", "Size", "Slice", "Sub", "Where"}
 _ON_DATA = """
     Abs And AveragePool BatchNormalization Ceil Clip Conv ConvTranspose Cos DepthToSpace Elu Erf
-    Floor Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish
+    Floor Gelu Gemm GlobalAveragePool Greater GreaterOrEqual HardSigmoid HardSwish
     InstanceNormalization LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul
     MaxPool Mish Neg Not Or Pow PRelu Reciprocal ReduceMean ReduceSum Relu
     Round Selu Sigmoid Sign Sin Softmax Softplus Split Sqrt Swish Tanh Tile Transpose Xor
 """
 CHECKED = _ON_SIZES.union(_ON_DATA.split())
-"""Add an operator once `ortcore check` passes with it. Exp, Max, Min, ReduceMax and ReduceMin
-do not: they lose NaNs and infinities."""
+"""Add an operator once `ortcore check` passes with it. Exp, Max, Min and their reductions do not:
+they lose NaNs and infinities. So do a few that networks cannot do without: see the README."""
 
 
 def refusals(graph: Graph, free: Sequence[Node]) -> dict[Node, str]:
@@ -79,23 +83,38 @@ def untied(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def bounds(graph: Graph) -> Iterator[tuple[Node, Value, int]]:
-    """Yield the operands that must lie in [-limit, limit), which OpenVINO does not check."""
+def checks(graph: Graph) -> Iterator[tuple[Node, Sequence[Value], Check]]:
+    """Yield the operands for which OpenVINO would give a wrong result in place of an error."""
     for node in graph.nodes:
+        operands = [value for value in node.inputs if value is not None]
         if node.operator == "Gather":
-            yield node, node.reads[-1], _gathered_size(node) or 0
-        elif node.operator == "Div" and node.reads[0].element_type in _INTEGERS:
-            yield node, node.reads[0], EXACT
+            yield node, operands[1:], partial(_outside, _axis_size(node) or 0)
+        elif node.operator == "Div" and operands[0].element_type in _INTEGERS:
+            yield node, operands[:1], partial(_outside, EXACT)
+            yield node, operands[1:], _zero
+        elif node.operator == "Mul" and operands[0].element_type in _INTEGERS:
+            yield node, operands, _overflow
 
 
-def within(array: Array, limit: int) -> bool:
-    return not array.size or (-limit <= int(array.min()) and int(array.max()) < limit)
+def _outside(limit: int, array: Array) -> str | None:
+    if not array.size or (-limit <= int(array.min()) and int(array.max()) < limit):
+        return None
+    return f"takes {-limit} to {limit - 1}, but was given {array.min()} to {array.max()}"
+
+
+def _zero(divisor: Array) -> str | None:
+    return None if divisor.all() else "divides an integer by zero"
+
+
+def _overflow(a: Array, b: Array) -> str | None:
+    fits = (abs(a.astype(float) * b) < 2**31).all()
+    return None if fits else "makes a size of 2**31 or more, which OpenVINO would wrap around"
 
 
 def _is_size(value: Value, sizes: set[Value]) -> bool:
     if value.constant is None or value.element_type not in _INTEGERS:
         return value in sizes
-    return within(value.constant.numpy(), EXACT)
+    return not _outside(EXACT, value.constant.numpy())
 
 
 def _operands(node: Node) -> tuple[Value, ...]:
@@ -120,7 +139,7 @@ def _type_fault(node: Node, sizes: set[Value], floats: set[Value]) -> str | None
         if 0 in value.shape:
             return f"{value.name!r} is always empty, which OpenVINO may misread or crash on"
         if value.element_type in _INTEGERS:
-            # Shape looks at no element, and `bounds` covers the indices of Gather.
+            # Shape looks at no element, and `checks` covers the indices of Gather.
             harmless = node.operator in ("Gather", "Shape", "Size") and value is node.reads[-1]
             harmless |= value in floats and node.reads[0] in floats
             if not (harmless or _is_size(value, sizes)):
@@ -130,18 +149,26 @@ def _type_fault(node: Node, sizes: set[Value], floats: set[Value]) -> str | None
     return None
 
 
-def _gathered_size(node: Node) -> int | None:
+def _axis_size(node: Node) -> int | None:
     shape, axis = node.reads[0].shape or (), node.attributes["axis"]
     size = shape[axis] if -len(shape) <= axis < len(shape) else None
     return size if isinstance(size, int) else None
 
 
+def _makes_bool(node: Node) -> bool:
+    return node.writes[0].element_type is ElementType.BOOL
+
+
 def _misreading(node: Node) -> str | None:
     match node.operator:
-        case "Gather" if not _gathered_size(node):
+        case "Gather" if not _axis_size(node):
             return "OpenVINO does not check indices, and the size of the axis is unknown"
         case "AveragePool" | "MaxPool" if node.attributes["ceil_mode"]:
             return "under ceil_mode, OpenVINO and ONNX disagree on the last window"
+        case "Split" if not node.input(1) and (_axis_size(node) or -1) % len(node.outputs):
+            return "OpenVINO's parts are equal, and the axis is not known to divide evenly"
+        case "Cast" if node.reads[0].element_type is ElementType.FLOAT and _makes_bool(node):
+            return "OpenVINO casts NaN to false"
         case "Gemm" if len(node.reads[0].shape or ()) != 2:
             return "OpenVINO's Gemm predates vectors and batches"
     return None

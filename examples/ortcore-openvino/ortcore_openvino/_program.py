@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_openvino._faithful import within
+from ortcore_openvino._faithful import Check
 from ortcore_openvino._runtime import gist, import_openvino
 from ortcore_providers import (
+    Array,
     Buffer,
     Fail,
     Graph,
@@ -40,13 +41,17 @@ class OpenVINOProgram(Program):
         graph: Graph,
         output_count: int,
         as_floats: Sequence[int],
-        checks: Sequence[tuple[Node, Value, int]],
+        checks: Sequence[tuple[Node, Sequence[Value], Check]],
     ) -> None:
-        """Outputs past `output_count` exist for `checks`, which are as `bounds` yields them."""
+        """Outputs past `output_count` exist for `checks` alone."""
         self._compiled, self._output_count, self._as_floats = compiled, output_count, as_floats
         self._types = [value.element_type for value in graph.outputs if value.element_type]
         values = graph.inputs + graph.outputs
-        self._checks = [(str(node), values.index(value), limit) for node, value, limit in checks]
+
+        def find(value: Value) -> int | Array:
+            return value.constant.numpy().copy() if value.constant else values.index(value)
+
+        self._checks = [(str(node), [*map(find, given)], check) for node, given, check in checks]
         self._shapes: dict[Any, list[tuple[int, ...]]] = {}
         self._idle_requests: list[Any] = []
 
@@ -65,12 +70,10 @@ class OpenVINOProgram(Program):
             if len(self._shapes) >= _MAX_SHAPES:
                 self._shapes.clear()
             self._shapes[key] = [tensor.shape for tensor in outputs]
-        for node, index, limit in self._checks:
-            if not within(array := (inputs + outputs)[index].numpy(), limit):
-                raise InvalidArgument(
-                    f"{node} takes {-limit} to {limit - 1}, but was given values from "
-                    f"{array.min()} to {array.max()}."
-                )
+        tensors = inputs + outputs
+        for node, operands, check in self._checks:
+            if fault := check(*[tensors[x].numpy() if isinstance(x, int) else x for x in operands]):
+                raise InvalidArgument(f"{node} {fault}.")
         return outputs[: self._output_count]
 
     def close(self) -> None:

@@ -199,3 +199,34 @@ def test_an_output_may_merely_repeat_an_input(copy, rows):
     made = session(text, [("one", np.float32(1))])
     for x in (X, X + 1):
         np.testing.assert_array_equal(made.run(None, {"x": x}), [x, -x])
+
+
+@pytest.mark.parametrize(
+    ("result", "good", "bad", "message"),
+    [
+        ("Mul(n, big)", 3 * 2**23, 256, "wrap around"),
+        ("Mul(n, n)", 9, 50000, "wrap around"),
+        ("Div(big, n)", 2**23 // 3, 0, "by zero"),
+    ],
+)
+def test_arithmetic_on_sizes_is_right_or_an_error(result, good, bad, message):
+    text = f"(float[k] x) => (int64[1] y) {{ n = Shape(x) y = {result} }}"
+    made = session(text, [("big", np.array([2**23]))])
+    assert_runs_on(made, NAME)
+    with pytest.raises(InvalidArgument, match=message):
+        made.run(None, {"x": np.zeros(bad, np.float32)})
+    assert made.run(None, {"x": np.zeros(3, np.float32)})[0] == good
+
+
+@pytest.mark.parametrize(
+    ("body", "want"),
+    [
+        ("t, y = Split<axis = 2, num_outputs = 2>(x)", [[[2], [-np.inf]]]),
+        ("y = GlobalMaxPool(x)", [[[np.nan], [-np.inf]]]),
+        ("t = Cast<to = 9>(x) y = Cast<to = 1>(t)", [[[1, 0, 1], [1, 1, 1]]]),
+    ],
+)
+def test_what_openvino_misreads_is_computed_elsewhere(body, want):
+    made = session(f"(float[1, 2, n] x) => (float[1, 2, ?] y) {{ {body} }}")
+    x = np.array([[[np.nan, 0, 2], [-np.inf] * 3]], np.float32)
+    np.testing.assert_array_equal(made.run(None, {"x": x})[0], want)
