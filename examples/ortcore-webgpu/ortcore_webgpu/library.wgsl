@@ -38,7 +38,7 @@ fn power(x: f32, y: f32) -> f32 {
     if (y == 0 || x == 1 || (x == -1 && abs(y) > 0x1p24)) { return 1; }
     if (is_nan(x) || is_nan(y)) { return x + y; }
     if (x < 0 && x >= -0x1.fffffep127 && y != floor(y)) { return sqrt(x); }
-    let magnitude = exp2(y * log2(abs(x)));
+    let magnitude = select(exp2(y * log2(abs(x))), 1 / abs(x), x == 0 && y < 0);
     return select(magnitude, -magnitude, bitcast<i32>(x) < 0 && y - 2 * floor(y / 2) == 1);
 }
 

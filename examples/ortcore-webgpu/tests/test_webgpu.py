@@ -173,3 +173,11 @@ def test_int64_is_rounded_once():
     x[:4] = -(2**63), -(2**32), 2**40 + 2**16, 2**40 + 2**16 + 1
     y = run("(int64[n] x) => (float[n] y) { y = Cast<to = 1>(x) }", x)
     np.testing.assert_array_equal(y, x.astype(np.float32))
+
+
+def test_pow_has_the_special_cases_of_c():
+    x = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2, 3], np.float32)
+    exponents = np.array([[np.nan, np.inf, -np.inf, 0, 1, -1, 2, -2, 3, 1.5, -1.5]], np.float32).T
+    y = run("(float[n] x, float[m, 1] e) => (float[m, n] y) { y = Pow(x, e) }", x, exponents)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(y, np.power(x, exponents), rtol=1e-5)
