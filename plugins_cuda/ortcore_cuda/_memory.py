@@ -122,7 +122,8 @@ class SealableAllocator(Allocator):
         self._locate(self._properties)
 
     def allocate(self, nbytes: int) -> Slab:
-        with self._gpu, contextlib.ExitStack() as undo:
+        # Setting access may wait for the whole device.
+        with self._gpu.lock, self._gpu, contextlib.ExitStack() as undo:
             nbytes += -nbytes % self._granularity
             try:
                 physical = invoke(cu.cuMemCreate, nbytes, self._properties, 0)
@@ -148,7 +149,7 @@ class SealableAllocator(Allocator):
         return handle.address
 
     def seal(self, handle: Slab) -> bool:
-        with self._gpu:
+        with self._gpu.lock, self._gpu:
             (status,) = cu.cuMemSetAccess(*handle, [self._access("READ")], 1)
         refusals = cu.CUresult.CUDA_ERROR_NOT_SUPPORTED, cu.CUresult.CUDA_ERROR_INVALID_VALUE
         if status and status not in refusals:

@@ -60,7 +60,9 @@ class Cudnn:
         return handle.value or 0
 
     def aim(self, descriptor: Descriptor, attribute: str) -> None:
-        """Tell a graph, a search or a plan which device it is for."""
+        """Tell a graph, a search or a plan its device. Hold the lock until it is finalised."""
+        # The stream of the last launch may be gone: a capture's is destroyed as soon as it ends.
+        self.call("cudnnSetStream", self.handle, None)
         if attribute != "ENGINEHEUR":
             descriptor.set(f"{attribute}_HANDLE", "HANDLE", self.handle)
 
@@ -126,8 +128,8 @@ class Plan:
     def __init__(self, cudnn: Cudnn, configuration: Descriptor) -> None:
         self._cudnn = cudnn
         self._plan = plan = Descriptor(cudnn, "EXECUTION_PLAN")
-        cudnn.aim(plan, "EXECUTION_PLAN")
         with cudnn.lock:
+            cudnn.aim(plan, "EXECUTION_PLAN")
             plan.link("EXECUTION_PLAN_ENGINE_CONFIG", configuration).finalize()
         self.workspace_nbytes: int = plan.get("EXECUTION_PLAN_WORKSPACE_SIZE", "INT64")[0]
 
@@ -156,9 +158,9 @@ def plans(
     `unwanted` names the numerical and behavioural notes that rule an engine out.
     """
     graph = Descriptor(cudnn, "OPERATIONGRAPH")
-    cudnn.aim(graph, "OPERATIONGRAPH")
     try:
         with cudnn.lock:
+            cudnn.aim(graph, "OPERATIONGRAPH")
             graph.link("OPERATIONGRAPH_OPS", *operations).finalize()
     except Unsupported:
         return
@@ -179,9 +181,9 @@ def plans(
 def _suggestions(cudnn: Cudnn, graph: Descriptor, mode: str) -> list[Descriptor]:
     search = Descriptor(cudnn, "ENGINEHEUR").link("ENGINEHEUR_OPERATION_GRAPH", graph)
     search.set("ENGINEHEUR_MODE", "HEUR_MODE", Constants[f"CUDNN_HEUR_MODE_{mode}"])
-    cudnn.aim(search, "ENGINEHEUR")
     try:
         with cudnn.lock:
+            cudnn.aim(search, "ENGINEHEUR")
             return search.finalize().get_parts("ENGINEHEUR_RESULTS", "ENGINECFG", _MAX_ENGINES)
     except Unsupported:
         return []
