@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ortcore_cpu._types import HALVES, Types
-from ortcore_providers import ElementType, Node, TypeRule
+from ortcore_providers import ElementType, Node, Rewrite, TypeRule
 
 if TYPE_CHECKING:
     from ortcore_cpu._lowering import Emitter
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 Guard: TypeAlias = Callable[[Node], str | None]
 """Says why a node cannot run, as a phrase that can follow "declined: ", or returns None."""
 Lowering: TypeAlias = Callable[[Node, "Emitter"], None]
-Rule: TypeAlias = Any
-"""What `ortcore_providers.rewrite` makes."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -56,10 +54,10 @@ class Table:
     entries: dict[str, list[Entry]] = field(default_factory=dict)
     """By `Node.operator`, native ones first. The first that accepts a node runs it."""
     type_rules: dict[str, TypeRule] = field(default_factory=dict)
-    fusions: dict[int, list[Rule]] = field(default_factory=dict)
+    fusions: dict[int, list[Rewrite]] = field(default_factory=dict)
     """By stage."""
 
-    def fusion_passes(self) -> list[list[Rule]]:
+    def fusion_passes(self) -> list[list[Rewrite]]:
         return [self.fusions[stage] for stage in sorted(self.fusions)]
 
     def find(self, node: Node) -> Entry | str:
@@ -148,7 +146,7 @@ def numpy_kernel(*names: str, **acceptance: Any) -> Callable[[_Function], _Funct
     return register
 
 
-def fuse(*rules: Rule, stage: int = 0) -> None:
+def fuse(*rules: Rewrite, stage: int = 0) -> None:
     """Add rewrites, to be applied when the session optimises.
 
     Each stage is one pass over the graph, lowest first. Within one, a node is offered to the rules

@@ -35,7 +35,13 @@ from ortcore_providers._external_allocator import ExternalAllocator
 from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._headers import get_include
 from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
-from ortcore_providers._rewrites import STANDARD_REWRITES, RewriteContext, apply_rewrites, rewrite
+from ortcore_providers._rewrites import (
+    STANDARD_REWRITES,
+    Rewrite,
+    RewriteContext,
+    apply_rewrites,
+    rewrite,
+)
 from ortcore_providers._value_types import (
     MapType,
     OptionalType,
@@ -103,6 +109,7 @@ __all__ = [
     "Profiler",
     "Program",
     "Provider",
+    "Rewrite",
     "RewriteContext",
     "RunContext",
     "SequenceType",

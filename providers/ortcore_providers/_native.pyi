@@ -94,7 +94,10 @@ class Statistics:
 
 @final
 class Arena:
-    """Pools an allocator's blocks: best fit, with coalescing where blocks may be split."""
+    """Pools an allocator's blocks: best fit, with coalescing where blocks may be split.
+
+    A provider gets one from a context, and calls `allocate` and `empty`. The rest is the core's.
+    """
 
     def __init__(
         self,

@@ -17,6 +17,8 @@ MODULES = [
     "ortcore_providers",
 ]
 PROTOCOLS = {"__call__", "__enter__", "__array__", "__dlpack__", "__dlpack_device__", "__len__"}
+# Of these native classes, the contract promises only the members named.
+PARTLY_PUBLIC = {"Arena": {"allocate", "empty"}}
 
 
 def signature(function):
@@ -39,6 +41,7 @@ def members(kind):
         yield from (f"{name} = {member.value!r}" for name, member in kind.__members__.items())
     own = [base for base in kind.__mro__ if base.__module__.startswith("ortcore")]
     names = {name for base in own for name in [*vars(base), *inspect.get_annotations(base)]}
+    names = PARTLY_PUBLIC.get(kind.__name__, names)
     for name in sorted(names - set(getattr(kind, "__members__", ()))):
         if name.startswith("_") and name not in PROTOCOLS and name != "__init__":
             continue

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from ortcore_cuda._kernels.formulas import MAX_OPERANDS, OPERATORS, Formula, formula_of
 from ortcore_cuda._kernels.launch import FLOATS
-from ortcore_providers import Graph, Node, RewriteContext, Value, rewrite
+from ortcore_providers import Graph, Node, Rewrite, RewriteContext, Value, rewrite
 
 _CHAIN = "ortcore_cuda.Chain"
 _MAX_FORMULAS = 32
 
 
-def chain_rule(graph: Graph) -> Any:
+def chain_rule(graph: Graph) -> Rewrite:
     """Return the rule for `graph`, whose shape arithmetic it leaves for the host to evaluate."""
     derived: set[Value] = set()
     for node in graph.nodes:

@@ -7,12 +7,11 @@ it meets the next convolution's first and the two cancel.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from ortcore_cuda._kernels.formulas import OPERATORS
-from ortcore_providers import ElementType, Node, RewriteContext, Value, rewrite
+from ortcore_providers import ElementType, Node, Rewrite, RewriteContext, Value, rewrite
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -90,7 +89,7 @@ def average_channels_last(node: Node, context: RewriteContext) -> list[Node] | N
     ]
 
 
-def rules(use_tf32: bool) -> list[Any]:
+def rules(use_tf32: bool) -> list[Rewrite]:
     @rewrite("Conv")
     def convolve(node: Node, context: RewriteContext) -> list[Node] | None:
         return _convolve(use_tf32, node, context)

@@ -13,7 +13,7 @@ from ortcore_providers._kernels.placement import Kernels, host_nodes, is_measure
 from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.schedule import Schedule
 from ortcore_providers._kernels.table import Kernel, KernelTable
-from ortcore_providers._rewrites.driver import Rule, apply_rewrites
+from ortcore_providers._rewrites.driver import Rewrite, apply_rewrites
 
 _INCIDENTAL = "views and shape arithmetic stay with the nodes around them, which run elsewhere"
 
@@ -25,7 +25,7 @@ class KernelBackend(Backend):
     `call.backend`, to fuse with `rewrites`, to `decline` more, or to wrap each `run`.
     """
 
-    rewrites: Sequence[Rule] = ()
+    rewrites: Sequence[Rewrite] = ()
     """Applied to each partition unless optimisation is off, wherever the results have kernels."""
 
     def __init__(self, kernels: KernelTable) -> None:

@@ -98,7 +98,9 @@ class KernelTable:
         Inputs are tensors on the device, with shapes already checked. An omitted one is None, or
         left off if it comes last. Those that only describe shapes, such as Slice's `starts`, are
         not passed: see `Call.geometry`. The function is not called if all outputs are empty.
-        Of several kernels for one operator, the first that accepts a node runs it.
+        Of several kernels for one operator, the first that accepts a node runs it. A node is
+        declined if `inspect.signature(function)`, which sees through `functools.wraps`, does not
+        take its number of inputs.
 
         Args:
             operators: Names as in `Node.operator`.

@@ -1,7 +1,7 @@
 """Graph rewrites: the driver, and the patterns that several providers want."""
 
 from ortcore_providers._rewrites import activation, attention, layout, normalization
-from ortcore_providers._rewrites.driver import RewriteContext, apply_rewrites, rewrite
+from ortcore_providers._rewrites.driver import Rewrite, RewriteContext, apply_rewrites, rewrite
 
 STANDARD_REWRITES = (
     attention.absorb_head_transposes,
@@ -17,4 +17,4 @@ STANDARD_REWRITES = (
 """Rules that tidy Transpose and Reshape, and make LayerNormalization, RMSNormalization, Gelu,
 Swish and `ortcore.Attention` nodes. Choose among those with `apply_rewrites(accept=...)`."""
 
-__all__ = ["STANDARD_REWRITES", "RewriteContext", "apply_rewrites", "rewrite"]
+__all__ = ["STANDARD_REWRITES", "Rewrite", "RewriteContext", "apply_rewrites", "rewrite"]

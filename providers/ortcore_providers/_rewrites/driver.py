@@ -24,23 +24,25 @@ _MAX_STEPS = 1000  # For one of the graph's nodes. Only rules that undo each oth
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Rule:
-    operators: tuple[str, ...]
-    function: _Function
+class Rewrite:
+    """What `rewrite` makes, and `apply_rewrites` and `KernelBackend.rewrites` take."""
+
+    _operators: tuple[str, ...]
+    _function: _Function
 
 
-def rewrite(*operators: str) -> Callable[[_Function], Rule]:
+def rewrite(*operators: str) -> Callable[[_Function], Rewrite]:
     """Make a rule of `function(node, context)`, for the nodes with these `Node.operator` names.
 
     The function is given the last node of its pattern, and looks back through `context`. It
     returns nodes, in order, that write that node's outputs; or `Declined` if the pattern is there
     but a guard fails; or None. It edits nothing. An `Identity` stands for "no node at all".
     """
-    return lambda function: Rule(operators, function)
+    return lambda function: Rewrite(operators, function)
 
 
 def apply_rewrites(
-    graph: Graph, rules: Iterable[Rule], accept: Callable[[Node], bool] | None = None
+    graph: Graph, rules: Iterable[Rewrite], accept: Callable[[Node], bool] | None = None
 ) -> Graph:
     """Return `graph` with the rules applied and dead nodes removed, and its interface unchanged.
 
@@ -111,14 +113,14 @@ class _Editor:
     """Keeps reader counts exact as it goes, so that a node is removed the moment that it dies."""
 
     def __init__(
-        self, graph: Graph, rules: Iterable[Rule], accept: Callable[[Node], bool] | None
+        self, graph: Graph, rules: Iterable[Rewrite], accept: Callable[[Node], bool] | None
     ) -> None:
         self._graph = graph
         self._accept = accept
         self._rules: dict[str, list[_Function]] = {}
         for rule in rules:
-            for operator in rule.operators:
-                self._rules.setdefault(operator, []).append(rule.function)
+            for operator in rule._operators:
+                self._rules.setdefault(operator, []).append(rule._function)
         self._context = RewriteContext(graph)
         self._readers = self._context._readers
         self._producers = self._context._producers
