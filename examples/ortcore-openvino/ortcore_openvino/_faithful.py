@@ -8,6 +8,7 @@ Cast to float32.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ EXACT = 2**24
 """OpenVINO divides integers as float32, which holds them up to here."""
 
 _INTEGERS = (ElementType.INT32, ElementType.INT64)
+_WRAPPING = {"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub}
 _VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _ON_SIZES = _VIEWS | {"Add", "Cast", "Concat", "Div", "Equal", "Expand", "Gather", "Mul"}
 _ON_SIZES |= {"Range", "Shape", "Size", "Slice", "Sub", "Where"}
@@ -92,8 +94,8 @@ def checks(graph: Graph) -> Iterator[tuple[Node, Sequence[Value], Check]]:
         elif node.operator == "Div" and operands[0].element_type in _INTEGERS:
             yield node, operands[:1], partial(_outside, EXACT)
             yield node, operands[1:], _zero
-        elif node.operator == "Mul" and operands[0].element_type in _INTEGERS:
-            yield node, operands, _overflow
+        elif node.operator in _WRAPPING and operands[0].element_type in _INTEGERS:
+            yield node, operands, partial(_overflow, _WRAPPING[node.operator])
 
 
 def _outside(limit: int, array: Array) -> str | None:
@@ -106,8 +108,8 @@ def _zero(divisor: Array) -> str | None:
     return None if divisor.all() else "divides an integer by zero"
 
 
-def _overflow(a: Array, b: Array) -> str | None:
-    fits = (abs(a.astype(float) * b) < 2**31).all()
+def _overflow(combine: Callable[[Array, Array], Array], a: Array, b: Array) -> str | None:
+    fits = (abs(combine(a.astype(float), b)) < 2**31).all()
     return None if fits else "makes a size of 2**31 or more, which OpenVINO would wrap around"
 
 

@@ -204,13 +204,14 @@ def test_an_output_may_merely_repeat_an_input(copy, rows):
 @pytest.mark.parametrize(
     ("result", "good", "bad", "message"),
     [
-        ("Mul(n, big)", 3 * 2**23, 256, "wrap around"),
-        ("Mul(n, n)", 9, 50000, "wrap around"),
-        ("Div(big, n)", 2**23 // 3, 0, "by zero"),
+        ("y = Mul(n, big)", 3 * 2**23, 256, "wrap around"),
+        ("y = Mul(n, n)", 9, 50000, "wrap around"),
+        ("t = Mul(n, big) y = Add(t, t)", 6 * 2**23, 200, "wrap around"),
+        ("y = Div(big, n)", 2**23 // 3, 0, "by zero"),
     ],
 )
 def test_arithmetic_on_sizes_is_right_or_an_error(result, good, bad, message):
-    text = f"(float[k] x) => (int64[1] y) {{ n = Shape(x) y = {result} }}"
+    text = f"(float[k] x) => (int64[1] y) {{ n = Shape(x) {result} }}"
     made = session(text, [("big", np.array([2**23]))])
     assert_runs_on(made, NAME)
     with pytest.raises(InvalidArgument, match=message):
