@@ -1,4 +1,4 @@
-"""Pack, Unpack and DequantizePacked."""
+"""Pack and Unpack."""
 
 from __future__ import annotations
 
@@ -59,14 +59,3 @@ def unpack(x: Array, count: Array, *, axis: int, **spelling: int) -> Array:
     numbers = bits.reshape(*rows, groups, code.width) @ (1 << np.arange(code.width, dtype=np.int64))
     digits = numbers[..., None] // code.place_values % code.radix
     return np.moveaxis(digits.reshape(*rows, groups * code.size)[..., :length], -1, axis)
-
-
-@numpy_kernel("DequantizePacked", types={ElementType.UINT8})
-def dequantize_packed(x: Array, **attributes: object) -> Array:
-    """The onnx package decodes it: that is where its formats' codebooks are defined."""
-    from onnx import helper
-    from onnx.reference import ReferenceEvaluator
-
-    node = helper.make_node("DequantizePacked", ["x"], ["y"], None, None, None, None, **attributes)
-    (y,) = ReferenceEvaluator(node).run(None, {"x": x})
-    return np.asarray(y)

@@ -1,0 +1,90 @@
+"""ONNX's node tests, through a default session, judged by ONNX's own comparison."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+import ortcore
+from tests.support.providers import REFERENCE
+
+RANDOM = ("bernoulli",)
+
+KNOWN_MISSES = {
+    **{
+        f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_expanded{version}": (
+            "The graph takes Log(1 + tiny), in which the sum rounds to 1. The expected value is "
+            "that of the LogSoftmax operator, whose own case passes."
+        )
+        for dtype in ("float16", "float32", "float64")
+        for axis in (0, 1, -1)
+        for version in ("", "_ver18")
+    },
+    **dict.fromkeys(
+        ["test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"],
+        "Two elements are two float16 roundings off, where the tolerance allows one. The expected "
+        "values were summed in float16, and ours are summed in float32.",
+    ),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "The node has no pads, yet the expected values count ceil_mode's overhang as padding."
+    ),
+}
+
+
+def as_data(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return [as_data(item) for item in value]
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def compare(got, want, case):
+    if isinstance(want, list):
+        for pair in zip(got, want, strict=True):
+            compare(*pair, case)
+    elif isinstance(want, np.ndarray):
+        Runner.assert_similar_outputs([want], [got], case.rtol, case.atol)
+    else:
+        assert got == want
+
+
+def run_case(case):
+    """Return whether the CPU ran it without the reference provider."""
+    with ortcore.InferenceSession(case.model) as session:
+        for inputs, outputs in case.data_sets:
+            names = [info.name for info in case.model.graph.input]
+            results = session.run(None, dict(zip(names, map(as_data, inputs), strict=False)))
+            compare(results, as_data(list(outputs)), case)
+        return REFERENCE not in session.get_providers()
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """For each deterministic case: True if the CPU passes alone, False with help, or the error."""
+    found = {}
+    with warnings.catch_warnings(action="ignore"):
+        for case in collect_testcases(None):
+            if not any(word in case.name for word in RANDOM):
+                try:
+                    found[case.name] = run_case(case)
+                except (AssertionError, ortcore.OrtError) as error:
+                    found[case.name] = " ".join(str(error).split())[:300]
+    return found
+
+
+def test_every_miss_is_known_and_every_known_miss_still_misses(outcomes):
+    misses = {name: why for name, why in outcomes.items() if isinstance(why, str)}
+    assert [f"{name}: {why}" for name, why in misses.items() if name not in KNOWN_MISSES] == []
+    assert misses.keys() == KNOWN_MISSES.keys()
+
+
+def test_enough_pass_with_and_without_the_reference(outcomes):
+    alone, helped = (list(outcomes.values()).count(each) for each in (True, False))
+    print(f"Of {len(outcomes)} cases, {alone + helped} pass, and {alone} without the reference.")
+    assert (alone + helped) / len(outcomes) >= 0.985
+    assert alone / len(outcomes) >= 0.75
