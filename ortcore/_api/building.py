@@ -126,9 +126,8 @@ def _open_cache(
     from ortcore._cache import CachedLoad, Folder
 
     folder = Folder(os.path.expanduser(path), lambda message: warn(message, UserWarning))
-    # Providers bear on the graph through the types that they give their own operators.
-    variant = [simplified, sorted(registry.registrations)]
-    return CachedLoad(folder, files, variant, lambda: _load(files, simplified))
+    distributions = {name: each.distribution for name, each in registry.registrations.items()}
+    return CachedLoad(folder, files, distributions, simplified, lambda: _load(files, simplified))
 
 
 def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -24,13 +24,24 @@ from ortcore_providers import Constant, Tensor
 
 class CachedLoad:
     def __init__(
-        self, folder: Folder, files: ModelFiles, variant: object, load: Callable[[], Model]
+        self,
+        folder: Folder,
+        files: ModelFiles,
+        distributions: Mapping[str, str | None],
+        variant: object,
+        load: Callable[[], Model],
     ) -> None:
-        """`variant` names whatever the result of `load` depends on, beyond `files`."""
+        """`distributions` names each provider's package, if it came from one.
+
+        `variant` names whatever else the result of `load` depends on, beyond `files`.
+        """
+        versions = {each: _version(each) for each in set(distributions.values())}
+        releases = {provider: versions[each] for provider, each in distributions.items()}
         self._folder = folder
         self._files = files
-        self._key = _key(files, variant)
-        self.sharing = Sharing(folder)
+        # Providers bear on the graph through the types that they give their own operators.
+        self._key = _key(files, [variant, sorted(releases.items())])
+        self.sharing = Sharing(folder, releases=releases)
         entry = self._read_entry()
         self._is_new = entry is None
         if entry is None:
@@ -96,6 +107,13 @@ class _Originals:
             "The cached graph no longer matches what the model loads as, and has been removed. "
             "Create the session again."
         )
+
+
+def _version(distribution: str | None) -> str | None:
+    try:
+        return metadata.version(distribution) if distribution else None
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _key(files: ModelFiles, variant: object) -> object:

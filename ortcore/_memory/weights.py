@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeAlias
 
@@ -65,6 +65,8 @@ class Sharing:
     files: WeightFiles | None = None
     digests: dict[Constant, bytes] = field(default_factory=dict)
     """Those known so far, which spare reading the constants. Loading adds to them."""
+    releases: Mapping[str, str | None] = field(default_factory=dict)
+    """The version of each provider's package. Another version may pack in another way."""
 
 
 class Slabs:
@@ -125,15 +127,20 @@ class Slabs:
             pack(_frozen_arrays(tensors), target.numpy())
             return target
 
-        files = self._sharing.files if nbytes >= SMALLEST_SHARED_NBYTES else None
+        # A small result of a large source is kept too, or the model would be parsed to make it.
+        largest = max([nbytes, *(source.nbytes for source in sources)])
+        files = self._sharing.files if nbytes and largest >= SMALLEST_SHARED_NBYTES else None
+        # Devices share the files, and a layout's name means something only to whoever chose it.
+        maker = device.provider.name
+        file_key = key if pack is None else (maker, self._sharing.releases.get(maker), *key)
         if weight := device.weights.get(key) or self._new.get((device, key)):
-            if files is not None and not files.holds(key):
-                files.write(key, content())
+            if files is not None and not files.holds(file_key):
+                files.write(file_key, content())
             return weight
         if files is None:
             weight = self._in_slab(device, nbytes, content)
         else:
-            weight = self._through_file(device, files, key, nbytes, content)
+            weight = self._through_file(device, files, file_key, nbytes, content)
         self._new[device, key] = weight
         return weight
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_providers import Value
+from ortcore_providers import Array, Value
 
 _SMALLEST_SIZE = 1 << 16  # A matrix below this may well stay in a cache.
 
@@ -23,13 +23,19 @@ _GIVEN_UP: weakref.WeakSet[Emitter] = weakref.WeakSet()
 
 def fit_bfloat16(matrices: Sequence[Value | None], emit: Emitter) -> bool:
     """Whether all of these float32 constants are worth packing as bfloat16, and lose nothing."""
-    constants = [value.constant for value in matrices if value and value.constant]
+    values = [value for value in matrices if value]
     if not emit.context.optimize or emit in _GIVEN_UP:
         return False
-    if sum(constant.size for constant in constants) < _SMALLEST_SIZE:
+    if sum(value.constant.size for value in values if value.constant) < _SMALLEST_SIZE:
         return False
-    for constant in constants:
-        if np.bitwise_or.reduce(constant.numpy().view(np.uint32), axis=None) & 0xFFFF:
-            _GIVEN_UP.add(emit)
-            return False
-    return True
+    # The answer is kept as a weight of one byte, so that a warm cache spares reading the matrices.
+    (fits,) = emit.context.packed_weight(values, "whether bfloat16 holds them", 1, _judge).numpy()
+    if not fits:
+        _GIVEN_UP.add(emit)
+    return bool(fits)
+
+
+def _judge(matrices: Sequence[Array], answer: Array) -> None:
+    answer[0] = not any(
+        np.bitwise_or.reduce(matrix.view(np.uint32), axis=None) & 0xFFFF for matrix in matrices
+    )

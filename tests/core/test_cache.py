@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ortcore import InferenceSession, SessionOptions
 from tests.support.models import model, node, ramp, save, tensor, weighted
-from tests.support.providers import CPU, SIMULATED, bytes_in_use, manager_with
+from tests.support.providers import CPU, SIMULATED, Toy, bytes_in_use, manager_with
 
 W = ramp(128, 128) % 7
 X = ramp(2, 128) % 5
@@ -72,6 +72,40 @@ def test_a_second_start_neither_parses_nor_writes(path, cache, loads, provider):
     session.close()
     assert bytes_in_use(manager, provider)["read_only"] == 0
     assert mapped_files("self", cache) == set()
+
+
+@pytest.mark.parametrize("low_bits", [0, 2**-14], ids=["fits bfloat16", "does not"])
+def test_choosing_how_to_pack_a_large_matrix_needs_no_second_parse(cache, loads, low_bits):
+    w, x = ramp(256, 256) % 7 + np.float32(low_bits), np.eye(2, 256, dtype=np.float32)
+    for _ in range(2):
+        (y,) = start(weighted("MatMul", w), cache).run(None, {"x": x})
+        np.testing.assert_array_equal(y, w[:2])
+    assert len(loads) == 1
+
+
+class Scaler(Toy):
+    """Packs its weight by multiplying it by `factor`, which its layout does not name."""
+
+    def compile(self, partition, context):
+        def pack(sources, target):
+            target.view(np.float32)[:] = self.factor * sources[0].ravel()
+
+        self.packed = context.packed_weight([partition.nodes[0].inputs[1]], "mine", W.nbytes, pack)
+        return super().compile(partition, context)
+
+
+def test_providers_that_name_a_layout_alike_do_not_share_its_bytes(cache):
+    for name, factor in [("DoubleExecutionProvider", 2), ("TripleExecutionProvider", 3)]:
+        provider = Scaler(name=name, factor=factor)
+        with start(weighted("Add", W), cache, name, manager_with(provider)):
+            assert (provider.packed.numpy().view(np.float32) == factor * W.ravel()).all()
+
+
+def test_a_new_release_of_a_provider_packs_its_weights_again(path, cache, monkeypatch):
+    check(start(path, cache))
+    monkeypatch.setattr("ortcore._cache.load._version", lambda distribution: "99.0")
+    check(start(path, cache))
+    assert sum(entry.stat().st_size > W.nbytes for entry in entries(cache)) == 2
 
 
 def test_processes_that_start_together_map_one_read_only_copy(path, cache):
