@@ -44,7 +44,29 @@ def unsupported(node: Node) -> str | None:
         return "it needs Pillow: pip install pillow"
     if node.operator == "ai.onnx.ml.TreeEnsemble" and node.attributes["post_transform"]:
         return "onnx.reference ignores its post_transform"
+    if node.operator == "ai.onnx.ml.SVMClassifier" and _class_count(node) == 2:
+        return "onnx.reference can give the wrong label of two"
+    if node.operator == "ai.onnx.ml.TreeEnsembleClassifier" and _is_one_margin(node):
+        return "onnx.reference takes a binary classifier's margin for a probability"
+    if node.operator == "TfIdfVectorizer" and len(set(node.attributes.get("weights", ()))) > 1:
+        columns = node.attributes["ngram_indexes"]
+        if tuple(columns) != tuple(range(len(columns))):
+            return "onnx.reference takes its weights by column, not by n-gram"
     return None
+
+
+def _class_count(node: Node) -> int:
+    return sum(len(each) for name, each in node.attributes.items() if "classlabels" in name)
+
+
+def _is_one_margin(node: Node) -> bool:
+    """Whether trees vote for one class of two, with weights that cannot be probabilities."""
+    given = node.attributes
+    if _class_count(node) != 2 or len(set(given.get("class_ids", ()))) != 1:
+        return False
+    tensor = given.get("class_weights_as_tensor")
+    weights = given.get("class_weights", ()) if tensor is None else tensor.numpy()
+    return given["post_transform"] == "NONE" and bool(np.min(weights, initial=0) < 0)
 
 
 def _optional_get_element(node: Node, optional: Any) -> Any:
@@ -129,6 +151,37 @@ def _normalize_strings(node: Node, x: Array) -> Any:
     return np.array(words, object).reshape(*x.shape[:-1], -1)
 
 
+def _split_strings(node: Node, x: Array) -> Any:
+    delimiter, limit = node.attributes.get("delimiter"), node.attributes.get("maxsplit", -1)
+    texts = list(x.flat) if delimiter else [text.strip() for text in x.flat]
+    rows: list[list[str]]
+    rows = [text.split(delimiter or None, limit) if text else [] for text in texts]
+    width = max(map(len, rows), default=0)
+    table = np.array([row + [""] * (width - len(row)) for row in rows], object)
+    return table.reshape(*x.shape, width), np.reshape([len(row) for row in rows], x.shape)
+
+
+def _top_k(node: Node, x: Array, k: Array) -> Any:
+    axis, count = node.attributes["axis"], int(k.item())
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"k is {count}, but the axis has {x.shape[axis]} elements")
+    # Ranks can be negated whatever the type, and a stable sort gives ties to the lower index.
+    sortable = x.astype(np.float32) if x.dtype.kind == "V" else x
+    ranks = np.unique(sortable, return_inverse=True)[1].reshape(x.shape)
+    order = np.argsort(-ranks if node.attributes["largest"] else ranks, axis, kind="stable")
+    indices = order.take(np.arange(count), axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Any:
+    if (classes := int(depth.item())) < 1:
+        raise ValueError(f"the depth is {classes}, not a positive number")
+    off, on = values
+    places, columns = indices.astype(np.int64)[..., None], np.arange(classes)
+    hot = (places == columns) | (places == columns - classes)
+    return np.where(np.moveaxis(hot, -1, node.attributes["axis"]), on, off)
+
+
 def _normalize_rows(node: Node, x: Array) -> Any:
     x = x.astype(np.float64)
     if node.attributes["norm"] == "MAX":
@@ -154,6 +207,7 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "LSTM": recurrent.run,
     "LpPool": pooling.lp_pool,
     "MaxPool": pooling.max_pool,
+    "OneHot": _one_hot,
     "Optional": lambda node, x=None: x,
     "OptionalGetElement": _optional_get_element,
     "OptionalHasElement": lambda node, x=None: np.array(x is not None),
@@ -164,6 +218,8 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "Softsign": lambda node, x: x / (1 + np.abs(x)),
     "SplitToSequence": _split_to_sequence,
     "StringNormalizer": _normalize_strings,
+    "StringSplit": _split_strings,
+    "TopK": _top_k,
     "ai.onnx.ml.Normalizer": _normalize_rows,
     "ai.onnx.ml.Scaler": _scale,
 }

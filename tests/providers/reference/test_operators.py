@@ -162,6 +162,13 @@ ML = {"domain": "ai.onnx.ml"}
             [WORDS],
             {"case_change_action": "LOWER", "stopwords": ["THE"], "locale": "C.UTF-8"},
         ),
+        ("StringSplit", [WORDS], {"outputs": 2}),
+        ("StringSplit", [WORDS], {"outputs": 2, "maxsplit": 1}),
+        ("StringSplit", [WORDS], {"outputs": 2, "delimiter": " "}),
+        ("TopK", [normal(2, 3), [0]], {"outputs": 2}),
+        ("TopK", [np.int32([[1, 5], [2, 5], [2, -(2**31)]]), [2]], {"outputs": 2, "axis": 0}),
+        ("TopK", [np.float32([2, 1, 3, 1]), [3]], {"outputs": 2, "largest": 0}),
+        ("OneHot", [[0, -1, 5, -7], [3], np.float32([0.5, 2])], {"axis": 0}),
         ("Normalizer", [normal(5, 3)], {"norm": "MAX"} | ML),
         ("Normalizer", [normal(5, 3)], {"norm": "L2"} | ML),
         ("Scaler", [np.int32([[27, -3]])], {"offset": [1.5], "scale": [0.3]} | ML),
@@ -175,3 +182,34 @@ def test_conversions_and_small_operators(op_type, inputs, attributes):
 def test_cubic_sampling_beyond_the_border(align_corners):
     settings = {"mode": "cubic", "padding_mode": "border", "align_corners": align_corners}
     check_operator("GridSample", normal(2, 3, 5, 6), normal(2, 4, 3, 2), **settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (
+            """y, z = ai.onnx.ml.SVMClassifier<classlabels_ints = [0, 1], rho = [0.1],
+                vectors_per_class = [1, 1], support_vectors = [1.0, 2.0],
+                coefficients = [1.0, -1.0]>(x)""",
+            "wrong label",
+        ),
+        (
+            """y, z = ai.onnx.ml.TreeEnsembleClassifier<classlabels_int64s = [0, 1],
+                nodes_treeids = [0], nodes_nodeids = [0], nodes_modes = ["LEAF"],
+                nodes_featureids = [0], nodes_values = [0.0], nodes_truenodeids = [0],
+                nodes_falsenodeids = [0], class_treeids = [0], class_nodeids = [0],
+                class_ids = [0], class_weights = [-1.0]>(x)""",
+            "margin for a probability",
+        ),
+        (
+            """y = Cast<to = 7>(x) z = TfIdfVectorizer<mode = "TFIDF", min_gram_length = 1,
+                max_gram_length = 1, max_skip_count = 0, ngram_counts = [0],
+                ngram_indexes = [1, 0], pool_int64s = [1, 2], weights = [0.5, 3.0]>(y)""",
+            "weights by column",
+        ),
+    ],
+    ids=["svm", "trees", "n-grams"],
+)
+def test_models_that_onnx_reference_scores_wrongly_are_declined(text, reason):
+    graph = load(parse(f"(float[2, 1] x) => (int64[] y, float[] z) {{ {text} }}")).graph
+    assert reason in ReferenceBackend().decline(graph.nodes[-1])
