@@ -169,3 +169,18 @@ def test_lstm_differs_only_by_the_rounding_of_activations(shape, constant):
         hidden_size=5,
         direction="bidirectional",
     )
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("segments", [True, False])
+def test_quantized_embedding(dtype, segments):
+    ids = np.int32([[1, 5, 2, 0], [8, 3, 3, 7]])
+    shapes = [(9, 12), (6, 12), (2, 12), (12,), (12,)]
+    tables = [sample(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+    scales, zeros = [f32(0.01 * n) for n in range(1, 6)], [dtype(7 * n) for n in range(5)]
+    if not segments:
+        tables[2] = scales[2] = zeros[2] = None
+    mask = np.int32([[1, 1, 0, 0], [1, 1, 1, 1]])
+    inputs = ids, ids % 2 if segments else None, *tables, mask, *scales, *zeros
+    constant = [*range(2, 7), *range(8, 18)]
+    assert_as_onnxruntime("QEmbedLayerNormalization", *inputs, outputs=(0, 1), constant=constant)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ortcore_cpu._composites import (
@@ -82,9 +83,21 @@ def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]
 
 @composite("com.microsoft.EmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
 def embed(node: Node, parts: Parts) -> None:
-    ids, segment_ids, words, positions, segments, scale, shift, mask, position_ids = map(
-        node.input, range(9)
-    )
+    def read(index: int, rows: Value | None) -> Value | None:
+        table = node.input(index)
+        return table if rows is None else parts.add("Gather", table, rows, axis=0)
+
+    expand_embedding(node, parts, read, node.input(8))
+
+
+def expand_embedding(
+    node: Node,
+    parts: Parts,
+    read: Callable[[int, Value | None], Value | None],
+    position_ids: Value | None = None,
+) -> None:
+    """`read(index, rows)` gives those rows of an input as floats, or else all of it."""
+    ids, segment_ids, segments, mask = map(node.input, (0, 1, 4, 7))
     if (segment_ids is None) != (segments is None):
         raise Unfit("segment_ids and segment_embedding are not given together")
 
@@ -95,11 +108,12 @@ def embed(node: Node, parts: Parts) -> None:
         zero, one = parts.constant(0, _INT64), parts.constant(1, _INT64)
         length = indices("Gather", indices("Shape", ids, start=0), one, axis=0)
         position_ids = indices("Range", zero, length, one)
-    total = parts.add("Gather", words, ids, axis=0)
-    terms = [(positions, position_ids)] + [(segments, segment_ids)] * (segments is not None)
-    for count, (table, rows) in enumerate(terms, 1):
+    total = read(2, ids)
+    terms = [read(3, position_ids)] + ([read(4, segment_ids)] if segments else [])
+    for count, term in enumerate(terms, 1):
         into = node.outputs[2:] if count == len(terms) else ()
-        total = parts.add("Add", total, parts.add("Gather", table, rows, axis=0), into=into)
+        total = parts.add("Add", total, term, into=into)
+    scale, shift = read(5, None), read(6, None)
     settings = {"axis": -1, "epsilon": node.attributes.get("epsilon", 1e-12)}
     parts.add("LayerNormalization", total, scale, shift, into=node.outputs[:1], **settings)
 

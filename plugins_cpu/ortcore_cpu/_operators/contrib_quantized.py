@@ -6,6 +6,7 @@ import numpy as np
 
 from ortcore_cpu._composites import Attributes, Inputs, Parts, Unfit, composite, size, tensors
 from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._operators.contrib_layers import expand_embedding
 from ortcore_cpu._quantized import BYTES
 from ortcore_cpu._table import load_table, operator
 from ortcore_cpu._types import FLOAT32
@@ -20,7 +21,7 @@ from ortcore_providers import (
     Value,
 )
 
-_FLOAT = ElementType.FLOAT
+_FLOAT, _INT32 = ElementType.FLOAT, ElementType.INT32
 
 
 def _typed_as(index: int, *, same_shape: bool = False) -> TypeRule:
@@ -119,6 +120,31 @@ def average_pool(node: Node, parts: Parts) -> None:
     x = _float(parts, "Transpose", x, perm=(0, rank - 1, *range(1, rank - 1)))
     y = _float(parts, name, x, **attributes)
     _finish(node, parts, _float(parts, "Transpose", y, perm=(0, *range(2, rank), 1)), 3)
+
+
+def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    ids, words, *_ = tensors(inputs, 0, 2, 3, 5, 6, 8, 9, 11, 12)
+    if ids.shape is not None and len(ids.shape) != 2:
+        raise ValueError(f"input_ids has {len(ids.shape)} axes where 2 were expected")
+    batch, length = size(ids, 0), size(ids, 1)
+    return [TensorType(_FLOAT, (batch, length, size(words, 1))), TensorType(_INT32, (batch,))]
+
+
+@composite("com.microsoft.QEmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
+def embed(node: Node, parts: Parts) -> None:
+    """Only the rows that are looked up are dequantised, so the tables stay 8-bit."""
+
+    def real(index: int, rows: Value | None) -> Value | None:
+        codes, scale, zero = (node.input(index + offset) for offset in (0, 6, 11))
+        if codes is None:
+            return None
+        if scale is None:
+            raise Unfit(f"the scale of input {index} is omitted")
+        if rows is not None:
+            codes = parts.add("Gather", codes, rows, into=[parts.value(codes.element_type)], axis=0)
+        return _float(parts, "DequantizeLinear", codes, scale, zero)
+
+    expand_embedding(node, parts, real)
 
 
 def _float_weights(weights: Array, scale: Array, zero: Array) -> Array:
