@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Mapping
 from pathlib import PurePath
 
+from ortcore._loading import limits
 from ortcore._loading.diagnosis import placeholder
 from ortcore._loading.model import LoadOptions
 from ortcore._loading.sources import File, Memory, Source
@@ -23,8 +25,12 @@ class ExternalData:
     """
 
     def __init__(self, model_path: str | None, options: LoadOptions) -> None:
-        self._in_memory = {os.path.normpath(k): v for k, v in options.external_files.items()}
+        self._in_memory = {
+            os.path.normpath(name): Memory(bytes(data), f"External data file {name!r}")
+            for name, data in options.external_files.items()
+        }
         self._sources: dict[str, Source] = {}
+        self._used = collections.Counter[object]()
         named = options.external_data_folder
         beside = []
         if model_path is not None:
@@ -50,6 +56,17 @@ class ExternalData:
             )
         return source, offset
 
+    def count_use(self, what: str, source: Source, nbytes: int) -> None:
+        """Refuse a model that makes large weights by reading one file over and over."""
+        file = source.stamp[:2] if isinstance(source, File) else source  # By any of its names.
+        self._used[file] += nbytes
+        if self._used[file] > limits.MAX_EXTERNAL_USES * source.size:
+            raise InvalidGraph(
+                f"{source.label} has {source.size} bytes, but with {what} the tensors that overlap "
+                f"in it add up to {self._used[file]}; the limit is {limits.MAX_EXTERNAL_USES} "
+                "times its size."
+            )
+
     @property
     def locations(self) -> list[str]:
         """Those that have been opened."""
@@ -66,10 +83,8 @@ class ExternalData:
 
     def _open(self, what: str, location: str) -> Source:
         label = f"External data file {location!r}"
-        source: Source
-        if (data := self._in_memory.get(os.path.normpath(location))) is not None:
-            source = Memory(bytes(data), label)
-        else:
+        source: Source | None = self._in_memory.get(os.path.normpath(location))
+        if source is None:
             hold = len(self._sources) < _MAX_HELD_FILES
             source = File(self._resolve(what, location), label, hold=hold)
         if found := placeholder(source):

@@ -12,5 +12,7 @@ MAX_STRUCTURE_BYTES = 2**31 - 1
 """The size of a model without its raw weights; protobuf's own limit."""
 MAX_DENSIFIED_BYTES = 2**30
 """The dense size of all the sparse initializers together."""
+MAX_EXTERNAL_USES = 4
+"""Tensors may overlap in an external file, but add up to only this many times its size."""
 MAX_RANK = 64
 """NumPy's own limit."""

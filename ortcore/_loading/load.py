@@ -61,7 +61,7 @@ def _read(
 
     graph = Graph(tuple(builder.nodes), inputs, tuple(results), raw.name)
     outputs = interface.outputs(proto.graph, results, options)
-    return Model(graph, outputs, defaults, _metadata(proto), close)
+    return Model(graph, outputs, defaults, _metadata(proto), close, tensors.densified)
 
 
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:

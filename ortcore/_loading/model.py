@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -58,3 +58,5 @@ class Model:
     metadata: ModelMetadata
     close: Callable[[], None]
     """Closes the model's files. Large constants that were not retained can no longer be read."""
+    densified: Collection[Constant] = ()
+    """The constants that the file stores as sparse tensors."""

@@ -37,6 +37,8 @@ class Tensors:
         self._skeleton = skeleton
         self._external = external
         self._densified_bytes = 0
+        self.densified: list[Constant] = []
+        self._by_place: dict[object, Constant] = {}
 
     def dense(self, proto: onnx.TensorProto, name: str) -> Constant:
         what = f"Tensor {name!r}"
@@ -48,18 +50,14 @@ class Tensors:
         source, offset = self._locate(proto, element_type, shape, nbytes, what)
         if nbytes <= SMALL_BYTES and not isinstance(source, Memory):
             source, offset = Memory(source.read(offset, nbytes), what), 0
-
-        def read() -> Tensor:
-            data = source.array(offset, nbytes, element_type.dtype.itemsize)
-            if element_type is ElementType.BOOL:
-                data = data != 0  # Native code may assume that a bool is 0 or 1.
-            return Tensor(Tensor.from_numpy(data).buffer, element_type, shape)
-
-        if isinstance(source, File) and element_type is not ElementType.BOOL:
-            return Constant(
-                element_type, shape, read, lambda array: source.fill(array.data, offset)
-            )
-        return Constant(element_type, shape, read)
+        elif nbytes > SMALL_BYTES and proto.data_location == proto.EXTERNAL and self._external:
+            # Tied weights are one constant, however many tensors point at them.
+            place = source, offset, element_type, shape
+            if place not in self._by_place:
+                self._external.count_use(what, source, nbytes)
+                self._by_place[place] = _stored(source, offset, nbytes, element_type, shape)
+            return self._by_place[place]
+        return _stored(source, offset, nbytes, element_type, shape)
 
     def sparse(self, proto: onnx.SparseTensorProto, name: str) -> Constant:
         """Return the dense form of a sparse tensor."""
@@ -85,7 +83,8 @@ class Tensors:
             dense[positions] = entries
             return Tensor.from_numpy(dense.reshape(shape))
 
-        return Constant(element_type, shape, read)
+        self.densified.append(Constant(element_type, shape, read))
+        return self.densified[-1]
 
     def _locate(
         self,
@@ -116,6 +115,20 @@ class Tensors:
                 f"size of {nbytes} bytes, but its data has {stored}."
             )
         return source, offset
+
+
+def _stored(
+    source: Source, offset: int, nbytes: int, element_type: ElementType, shape: tuple[int, ...]
+) -> Constant:
+    def read() -> Tensor:
+        data = source.array(offset, nbytes, element_type.dtype.itemsize)
+        if element_type is ElementType.BOOL:
+            data = data != 0  # Native code may assume that a bool is 0 or 1.
+        return Tensor(Tensor.from_numpy(data).buffer, element_type, shape)
+
+    if isinstance(source, File) and element_type is not ElementType.BOOL:
+        return Constant(element_type, shape, read, lambda array: source.fill(array.data, offset))
+    return Constant(element_type, shape, read)
 
 
 def _checked_shape(dimensions: Sequence[int], what: str) -> tuple[int, ...]:

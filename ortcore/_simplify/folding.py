@@ -1,19 +1,20 @@
 """Computes nodes whose inputs are all constant, within limits that no model can raise.
 
-Work is counted in bytes read and written, not in seconds, so that the same model always gives the
-same graph. A node that is over a limit, or that fails, is left to be run.
+Work is counted in bytes read and written and in multiplications, not in seconds, so that the same
+model always gives the same graph. A node that is over a limit, or that fails, is left to be run.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ortcore_providers import (
     Array,
     Constant,
+    ElementType,
     Graph,
     Node,
     OrtError,
@@ -52,15 +53,19 @@ _REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceMean", "ReduceSumSquare")
 class Folder:
     """Folds the nodes of one model."""
 
-    def __init__(self) -> None:
+    def __init__(self, densified: Collection[Constant]) -> None:
         self._allowance = WORK_BYTES
-        self._costs: dict[Constant, int] = {}  # The work of reading each constant met so far.
+        # The work of reading each constant met so far. A sparse one is met now, so that its zeros,
+        # which take no room in the model, add nothing to the allowance.
+        self._costs = {constant: _footprint(constant) for constant in densified}
 
     def fold(self, node: Node) -> list[Value | None] | None:
         """Return constants for a node's outputs, or None to keep the node."""
         sources = [value.constant for value in node.reads if value.constant is not None]
         if len(sources) < len(node.reads) or node.operator in ("Shape", "SequenceMap"):
             return None
+        if any(value.element_type is ElementType.STRING for value in node.reads + node.writes):
+            return None  # The number of strings says nothing of their bytes.
         on_host = _host_ops.can_evaluate(node)
         if not on_host and node.operator not in _BY_REFERENCE:
             return None
@@ -96,7 +101,9 @@ class Folder:
         operands = _operands(node)
         size = _host_ops.result_size(node, operands) if on_host else _inferred_size(node)
         width = max(v.element_type.dtype.itemsize for v in node.writes if v.element_type)
-        if size is None or size * width > MAX_RESULT_BYTES or not self._spend(size * width):
+        if size is None or size * width > MAX_RESULT_BYTES:
+            return None
+        if not self._spend(size * (width + _products(node))):
             return None
         arrays = _host_ops.evaluate(node, operands) if on_host else _run_reference(node)
         if arrays is None:
@@ -130,6 +137,13 @@ class Folder:
 
 def _footprint(constant: Constant) -> int:
     return constant.size * constant.element_type.dtype.itemsize
+
+
+def _products(node: Node) -> int:
+    """Count the multiplications behind each element of a matrix product."""
+    if node.op_type not in ("Gemm", "MatMul") or not (first := node.reads[0].constant):
+        return 0
+    return math.prod(first.shape[:1] if node.attributes.get("transA") else first.shape[-1:])
 
 
 def _operands(node: Node) -> list[Array | None]:

@@ -9,6 +9,7 @@ from typing import Any
 from ortcore._loading.model import Model
 from ortcore._simplify.folding import Folder
 from ortcore._simplify.sizes import SizeFolder
+from ortcore.errors import OutOfMemory
 from ortcore_providers import Constant, Graph, Node, Value
 
 # Two of these with the same inputs are still two nodes: they draw random numbers, or a provider
@@ -25,15 +26,20 @@ _MAX_COMPARED_SIZE = 64  # Elements. Larger constants are equal only if they are
 
 def simplify(model: Model) -> Model:
     """Return a model that gives the same results from the same inputs, in linear time."""
-    return dataclasses.replace(model, graph=_Simplifier(model.graph).simplify(model.graph))
+    try:
+        return dataclasses.replace(model, graph=_Simplifier(model).simplify(model.graph))
+    except OutOfMemory:
+        raise
+    except MemoryError:
+        raise OutOfMemory("There is not enough memory to fold the model's constants.") from None
 
 
 class _Simplifier:
-    def __init__(self, root: Graph) -> None:
+    def __init__(self, model: Model) -> None:
         self._replacements: dict[Value, Value] = {}
         self._keys: dict[Constant, Hashable] = {}
-        self._folder = Folder()
-        self._sizes = SizeFolder(root.inputs)
+        self._folder = Folder(model.densified)
+        self._sizes = SizeFolder(model.graph.inputs)
 
     def simplify(self, graph: Graph) -> Graph:
         kept: dict[Hashable, Node] = {}

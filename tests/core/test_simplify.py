@@ -4,9 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from ortcore._simplify import simplify
+from ortcore.errors import OutOfMemory
 from ortcore_providers import Constant, ElementType, Graph, Node, Tensor, TensorType, Value, to_onnx
 from tests.support.graphs import load, normal, operators, parse, run_onnxruntime
 from tests.support.models import minilm_path
@@ -138,6 +140,42 @@ def test_many_moderate_results_share_one_budget():
     body = f"{nodes} y = Sum(x, {', '.join(f'k{i}' for i in range(200))})"
     graph = simplified(body, a0=0.0, one=1.0, size=[2**16, 4])
     assert 100 < operators(graph)["Expand"] < 200
+
+
+def test_the_zeros_of_a_sparse_weight_add_nothing_to_the_budget():
+    nodes = " ".join(f"a{i + 1} = Add(a{i}, one) k{i} = Expand(a{i}, size)" for i in range(200))
+    body = f"t = Neg(zeros) {nodes} y = Sum(x, t, {', '.join(f'k{i}' for i in range(200))})"
+    proto = parse(f"{HEAD} {{ {body} }}", a0=0.0, one=1.0, size=[2**16, 4])
+    values, indices = (
+        numpy_helper.from_array(normal(1), "zeros"),
+        numpy_helper.from_array(np.array([0])),
+    )
+    proto.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(values, indices, [16, 2**16, 4])
+    )
+    assert operators(simplify(load(proto)).graph)["Expand"] > 100
+
+
+@pytest.mark.parametrize("product", ["MatMul", "Gemm<transA = 1>"])
+def test_multiplications_count_as_work(product):
+    body = f"a = ConstantOfShape(size) y = {product}(a, a)"
+    assert len(simplified(body, size=[64, 64]).nodes) == 0
+    assert len(simplified(body, size=[512, 512]).nodes) == 1
+
+
+def test_a_long_string_is_not_multiplied():
+    body = "s = Expand(word, size) y = Cast<to = 1>(s)"
+    graph = simplified(body, word=np.array(["1" * 1000], object), size=[1000])
+    assert operators(graph) == {"Expand": 1, "Cast": 1}
+
+
+def test_running_out_of_memory_is_an_error_of_ours(monkeypatch):
+    def refuse(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr("ortcore_providers._host_ops.evaluate", refuse)
+    with pytest.raises(OutOfMemory, match="fold"):
+        simplified("y = Neg(one)", one=1.0)
 
 
 def test_a_chain_of_doublings_cannot_make_a_read_exponential():

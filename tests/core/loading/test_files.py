@@ -336,3 +336,28 @@ def test_faults_in_external_data_are_found_by_the_load(tmp_path, proto, content,
     write(tmp_path / "w.bin", content)
     with pytest.raises(OrtError, match=cause):
         load_model(write(tmp_path / "m.onnx", proto))
+
+
+def overlapping(tmp_path, places):
+    write(tmp_path / "w.bin", ramp(W.size + len(places)).tobytes())
+    proto = model([], [], [tensor(f"w{index}") for index in range(len(places))])
+    for index, (location, offset) in enumerate(places):
+        proto.graph.initializer.append(external(location, offset=offset).graph.initializer[0])
+        proto.graph.initializer[-1].name = f"w{index}"
+    return write(tmp_path / "m.onnx", proto)
+
+
+def test_tied_external_weights_are_one_constant(tmp_path):
+    *tied, other = load_model(
+        overlapping(tmp_path, [("w.bin", 0)] * 50 + [("w.bin", 4)])
+    ).graph.outputs
+    (constant,) = {value.constant for value in tied}
+    np.testing.assert_array_equal(constant.numpy(), W)
+    np.testing.assert_array_equal(other.constant.numpy(), W + 1)
+
+
+@pytest.mark.parametrize("spelling", ["", "./"])
+def test_a_small_file_cannot_be_read_into_large_weights(tmp_path, spelling):
+    places = [(spelling * index + "w.bin", 4 * index) for index in range(5)]
+    with pytest.raises(InvalidGraph, match=r"'w4' the tensors that overlap.*limit is 4"):
+        load_model(overlapping(tmp_path, places))

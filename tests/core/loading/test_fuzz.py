@@ -11,6 +11,7 @@ from onnx import AttributeProto, defs, helper
 from onnx import TensorProto as T
 
 from ortcore._loading import expand_function, load_model, specialise
+from ortcore._simplify import simplify
 from ortcore.errors import OrtError
 from tests.support.models import model, node, ramp, tensor
 
@@ -101,13 +102,15 @@ def odd_node(rng):
 def exercise(source):
     """Return whether it loads."""
     try:
-        graph = load_model(source).graph
+        loaded = load_model(source)
+        graph = loaded.graph
         for each in graph.walk():
             expand_function(each)
             for value in each.reads:
                 if value.constant:
                     value.constant.read()
         specialise(graph, [None] * len(graph.inputs))
+        simplify(loaded)
     except OrtError:
         return False
     return True
