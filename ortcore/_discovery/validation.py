@@ -8,12 +8,15 @@ from ortcore._discovery.options import schema_fault
 from ortcore_providers import (
     CONTRACT_VERSION,
     Allocator,
+    Backend,
     Device,
     DeviceIdentity,
     DeviceType,
     MemoryKind,
     Provider,
 )
+
+_MAX_TOLERANCE = 0.1  # A dozen roundings of bfloat16.
 
 
 def role_fault(thing: object, role: type) -> str | None:
@@ -44,6 +47,15 @@ def provider_fault(provider: Provider) -> str | None:
     if not isinstance(name, str) or not name:
         return f"its name is {name!r}, where text such as 'AcmeExecutionProvider' is expected"
     return schema_fault(provider.options)
+
+
+def tolerance_fault(backend: Backend) -> str | None:
+    if 0 <= backend.tolerance <= _MAX_TOLERANCE:
+        return None
+    return (
+        f"its backend's tolerance is {backend.tolerance!r}, but must be from 0 to "
+        f"{_MAX_TOLERANCE}, or wrong results would pass"
+    )
 
 
 def devices_fault(devices: Sequence[Device]) -> str | None:

@@ -14,6 +14,8 @@ from ortcore.testing._cases import GROUPS, matches
 # These move no element, so a backend with no kernel at all can take them.
 _TRIVIAL = frozenset({"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"})
 
+_TIMEOUT_S = 60.0
+
 CLAIMS_NOTHING = "The provider claims nothing: it computed no operator in any case."
 
 
@@ -33,13 +35,15 @@ class Job:
     target: str
     settings: Mapping[str, str] = field(default_factory=dict)
     patterns: Sequence[str] = ()
-    timeout_s: float = 60.0
+    timeout_s: float = _TIMEOUT_S
 
     def command(self, case: str | None = None) -> str:
         """Return the command line that repeats the check, or one case of it."""
         words = ["ortcore", "check", self.target]
         for name, value in self.settings.items():
             words += ["--option", f"{name}={value}"]
+        if self.timeout_s != _TIMEOUT_S:
+            words += ["--timeout", f"{self.timeout_s:g}"]
         for pattern in self.patterns if case is None else [case]:
             words += ["-k", pattern]
         return shlex.join(words)

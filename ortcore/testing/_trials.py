@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ortcore._api.session import InferenceSession
+from ortcore._discovery.validation import tolerance_fault
 from ortcore.testing._cases import Failure, Unclaimed, blaming
 from ortcore.testing._compare import Tolerance, difference, is_float, precision
 from ortcore.testing._rig import Rig
@@ -94,6 +95,8 @@ def run_all(rig: Rig, session: InferenceSession, runs: Iterable[Run]) -> None:
 
 def judge(rig: Rig, session: InferenceSession, results: Sequence[Any], run: Run) -> None:
     """Raise unless `results` are what the run expects."""
+    if fault := tolerance_fault(rig.backend(session)):
+        raise Failure(f"{fault}.")
     given = [data.dtype for data in run.feed.values() if isinstance(data, np.ndarray)]
     for output, got, want in zip(session.get_outputs(), results, run.expected, strict=True):
         arrays = [a for a in (want if isinstance(want, list) else [want]) if a is not None]

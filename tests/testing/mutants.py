@@ -193,6 +193,12 @@ def secretly_half_precision():
     return computing("MatMul", lambda call, a, b: a.astype(np.float16) @ b)
 
 
+@mutant(RELU, r"tolerance is 1000.0, but must be from 0 to 0.1")
+def excuses_itself():
+    kernels = table(Relu=lambda call, x: view(call.output).fill(0))
+    return Toy(kernels, backend=type("Backend", (KernelBackend,), {"tolerance": 1e3}))
+
+
 @mutant(
     "generated/Relu/float32/empty", r"(?s)Crash: .*Segmentation fault.*mutants\.py.* in compute"
 )

@@ -4,12 +4,14 @@ import json
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 
 from ortcore.testing._cases import GROUPS, matches, may_hold
+from ortcore.testing._checks import batches
 from ortcore.testing._results import CLAIMS_NOTHING, Description, Job, Report, Result, Status
 from ortcore.testing._runner import check
 
@@ -54,6 +56,16 @@ def test_a_failure_comes_with_a_command_that_repeats_it():
         (RELU, "failed")
     ]
     assert ortcore("check", f"{SPECIMENS}:Tunable", "-k", RELU).returncode == 0
+
+
+def test_the_command_keeps_the_limit_that_a_hang_was_judged_by():
+    assert Job("x", timeout_s=2).command("copies") == "ortcore check x --timeout 2 -k copies"
+
+
+def test_no_two_cases_share_a_name_so_that_none_hides_another():
+    made = [batch for batch in batches() if not batch.name.startswith("node/")]
+    names = Counter(case.name for batch in made for case in batch.cases())
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_cases_go_on_after_a_crash():
