@@ -26,12 +26,13 @@ from ortcore._cli.terminal import console, plugins_to_stderr, print_json, say
 from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._loading import LoadOptions, load_model
 from ortcore._simplify import simplify
-from ortcore.errors import FallbackWarning
+from ortcore.errors import FallbackWarning, InvalidArgument
 from ortcore_providers import Value, to_onnx
 
 if TYPE_CHECKING:
     from ortcore._diff import Finding, Trials
 
+_MODEL_NAME = "model.onnx"
 _SHOWN_NODES = 20
 _HEADLINES = {
     "wrong kernel": "Wrong kernel: given the trusted inputs, {provider} gets {last} wrong.",
@@ -74,6 +75,11 @@ def diff(
 
     from ortcore._diff import Search, Trials, Verdict
 
+    folder = folder or Path(f"{model.stem}-diff")
+    if (target := folder / _MODEL_NAME).exists() and target.samefile(model):
+        raise InvalidArgument(
+            f"The minimal model would overwrite {str(model)!r}. Give --output another folder."
+        )
     suspect = parse_provider(provider)
     against = against or (REFERENCE if suspect[0] == CPU else CPU)
     trusted = parse_provider(against)
@@ -94,7 +100,7 @@ def diff(
                 task = bar.add_task("Comparing nodes", total=len(search.nodes))
                 finding = search.run(lambda: bar.advance(task))
             report = {"provider": suspect[0], "trusted": trusted[0], "compared": len(search.nodes)}
-            report |= _describe(finding, trials, folder or Path(f"{model.stem}-diff"))
+            report |= _describe(finding, trials, folder)
     if as_json:
         print_json(report)
     else:
@@ -108,8 +114,8 @@ def _describe(finding: Finding | None, trials: Trials, folder: Path) -> dict[str
         return {"verdict": "same"}
     part, distance = finding.part, finding.outcome.distance
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "model.onnx").write_bytes(to_onnx(part).SerializeToString())
-    files: dict[str, Any] = {"model": str(folder / "model.onnx")}
+    (folder / _MODEL_NAME).write_bytes(to_onnx(part).SerializeToString())
+    files: dict[str, Any] = {"model": str(folder / _MODEL_NAME)}
     for role, values in (("inputs", part.inputs), ("expected", part.outputs)):
         named = {value.name: trials.known[value] for value in values}
         written = write_outputs(named, folder / role)

@@ -15,8 +15,6 @@ from ortcore_providers import Graph, Node
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # Two runs' rounding errors differ by chance, so one explains another that is this much larger.
 _ROUNDING_SPREAD = 10
-# How many stretches of rounding to look past for a real fault.
-_MAX_STRETCHES = 8
 # A real fused group is smaller than this. A longer part is not worth trying without each node.
 _MAX_SINGLE_DROPS = 64
 
@@ -54,9 +52,7 @@ class Search:
         kernel = self._first_wrong_kernel(advance)
         end = len(self.nodes) if kernel is None else self.nodes.index(kernel.part.nodes[0])
         rounding, start = None, 0
-        for _ in range(_MAX_STRETCHES):
-            if (stop := self._first_departure(start, end)) is None:
-                break
+        while (stop := self._first_departure(start, end)) is not None:
             part, outcome = self._shrink(self.nodes[start:stop])
             if not self._is_rounding(part, outcome):
                 return Finding(Verdict.WRONG_GROUP, part, outcome)

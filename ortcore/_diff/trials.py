@@ -12,7 +12,8 @@ import numpy as np
 
 from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, SessionOptions
 from ortcore._diff.distance import Distance, distance, epsilon
-from ortcore.errors import DeviceLost, FallbackWarning, InvalidArgument, OrtError
+from ortcore._discovery.validation import tolerance_fault
+from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
 from ortcore_providers import Graph, Node, Value, to_onnx
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ Side: TypeAlias = tuple[str, Mapping[str, str]]
 Known: TypeAlias = dict[Value, Any]
 
 _NUDGE_IN_EPSILONS = 2
+_MAX_WEIGHT_BYTES = 2_000_000_000  # Parts are given to sessions as protobuf, which ends at 2 GiB.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +47,17 @@ class Trials:
         self._suspect = suspect
         self._trusted = trusted
         self._manager = manager
+        weights = {value for node in graph.walk() for value in node.reads}
+        if (nbytes := sum(v.constant.nbytes for v in weights if v.constant)) > _MAX_WEIGHT_BYTES:
+            raise InvalidArgument(
+                f"The model has {nbytes:,} bytes of weights, but at most {_MAX_WEIGHT_BYTES:,} can "
+                "be compared. Export it with fewer layers."
+            )
         with self._open(graph, suspect) as session:
             preparation = session._executor.preparation
             backend = preparation.backends[0]
+            if fault := tolerance_fault(backend.backend):
+                raise EPFail(f"{suspect[0]} cannot be compared: {fault}.")
             self._extra_tolerance = backend.backend.tolerance
             taken = [step for step in preparation.plan.program_steps() if step.backend is backend]
         if not taken:

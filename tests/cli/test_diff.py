@@ -33,7 +33,7 @@ def install(monkeypatch, tmp_path):
     """Offer a NumPy provider, `bent`, whose results pass through `bend(node, inputs, result)`."""
     monkeypatch.chdir(tmp_path)
 
-    def install(bend=lambda node, inputs, result: result, rules=()):
+    def install(bend=lambda node, inputs, result: result, rules=(), tolerance=0.0):
         table = KernelTable()
 
         @table.kernel(*FUNCTIONS)
@@ -50,7 +50,7 @@ def install(monkeypatch, tmp_path):
 
             def open(self, options):
                 backend = KernelBackend(table)
-                backend.rewrites = rules
+                backend.rewrites, backend.tolerance = rules, tolerance
                 return backend
 
         monkeypatch.setattr(SessionManager, "_default", manager_with(Bent()))
@@ -136,6 +136,45 @@ def test_rounding_that_a_model_amplifies_is_no_fault(install, tmp_path):
     report = ortcore_json("diff", save(proto, tmp_path / "m.onnx"), "-p", "bent")
 
     assert (report["verdict"], report["node"]["name"]) == ("rounding", "down")
+
+
+def test_no_amount_of_rounding_hides_a_later_wrong_fusion(install, tmp_path):
+    def bend(node, inputs, result):
+        return np.nextafter(result, np.inf, dtype=np.float32)
+
+    install(bend, [subtract_the_wrong_way_round])
+    nodes = [node("Identity", ["x"], ["b0"])]
+    for i in range(12):
+        nodes += [
+            node("Add", [f"b{i}", "big"], [f"a{i}"]),
+            node("Sub", [f"a{i}", "big"], [f"b{i + 1}"]),
+        ]
+    nodes += [node("Neg", ["x"], ["n"], "negate"), node("Add", ["z", "n"], ["y"], "join")]
+    inputs, outputs = [tensor(name, [50]) for name in "xz"], [tensor("b12"), tensor("y")]
+    proto = model(nodes, inputs, outputs, big=np.float32(10_000.5))
+
+    report = failing_report(save(proto, tmp_path / "m.onnx"), "-p", "bent")
+
+    assert (report["verdict"], report["node"]["name"]) == ("wrong group", "join")
+
+
+@pytest.mark.parametrize("tolerance", [1.0, float("nan")])
+def test_a_provider_cannot_excuse_itself(install, tmp_path, tolerance):
+    install(last_element_off("join"), tolerance=tolerance)
+    assert "must be from 0 to 0.1" in refusal("diff", layers(tmp_path), "-p", "bent")
+
+
+def test_the_minimal_model_never_replaces_the_original(install, tmp_path):
+    install(last_element_off("join"))
+    original = layers(tmp_path).rename(tmp_path / "model.onnx").read_bytes()
+    assert "would overwrite" in refusal("diff", "model.onnx", "-p", "bent", "-o", tmp_path)
+    assert (tmp_path / "model.onnx").read_bytes() == original
+
+
+def test_a_model_past_protobufs_limit_is_refused(install, tmp_path, monkeypatch):
+    install()
+    monkeypatch.setattr("ortcore._diff.trials._MAX_WEIGHT_BYTES", 255)
+    assert "256 bytes of weights" in refusal("diff", layers(tmp_path), "-p", "bent")
 
 
 def test_a_provider_that_takes_nothing_does_not_agree(install, tmp_path):
