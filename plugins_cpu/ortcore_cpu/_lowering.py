@@ -14,6 +14,7 @@ from ortcore_cpu._table import Table
 from ortcore_cpu._types import HALVES
 from ortcore_providers import (
     Array,
+    Buffer,
     CompileContext,
     Constant,
     ElementType,
@@ -56,6 +57,7 @@ class Emitter:
         self._slots: dict[Value, int] = {}
         self._sources: dict[int, list[int]] = {}  # The slots whose bytes a slot may share.
         self._widened: dict[Value, Value] = {}
+        self._halves: dict[Value, Value] = {}  # The reverse of that.
         self._steps: list[_Step] = []
         self._records: list[tuple[str, Sequence[Node]]] = []
         self._node = Node("", (), ())
@@ -149,11 +151,30 @@ class Emitter:
         element_type: ElementType = ElementType.UINT8,
     ) -> Value:
         """As `CompileContext.packed_weight`, but return a flat tensor for steps to read."""
-        buffer = self.context.packed_weight(sources, layout, nbytes, pack)
+        buffer = self.packed_bytes(sources, layout, nbytes, pack)
         value = self.temporary(element_type)
         tensor = Tensor(buffer, element_type, [nbytes * 8 // element_type.bits])
         self._plan.add_weight(self._slot_of(value), tensor)
         return value
+
+    def packed_bytes(
+        self,
+        sources: Sequence[Value],
+        layout: str,
+        nbytes: int,
+        pack: Callable[[Sequence[Array], Array], None],
+    ) -> Buffer:
+        """As `CompileContext.packed_weight`, but a widened source goes by the model's own.
+
+        A cache knows that one's digest, and so need not read it.
+        """
+        stored = [self._halves.get(value, value) for value in sources]
+
+        def widen_and_pack(arrays: Sequence[Array], target: Array) -> None:
+            pairs = zip(sources, arrays, strict=True)
+            pack([x.astype(np.float32) if v in self._halves else x for v, x in pairs], target)
+
+        return self.context.packed_weight(stored, layout, nbytes, widen_and_pack)
 
     def shares(self, result: Value | None, source: Value | None) -> None:
         """Say that `result` may be all the bytes of `source`. It only ever saves a copy."""
@@ -187,10 +208,20 @@ class Emitter:
         if slot is None:
             slot = self._slots[value] = len(self._slots)
             if value.constant is not None:
-                is_text = value.element_type is ElementType.STRING
-                weight = value.constant.read() if is_text else self.context.weight(value)
-                self._plan.add_weight(slot, weight)
+                self._plan.add_weight(slot, self._weight(value, value.constant))
         return slot
+
+    def _weight(self, value: Value, constant: Constant) -> Tensor:
+        if constant.element_type is ElementType.STRING:
+            return constant.read()
+        if value not in self._halves or not constant.size:
+            return self.context.weight(value)
+
+        def copy(sources: Sequence[Array], target: Array) -> None:
+            target.view(np.float32)[:] = sources[0].ravel()
+
+        buffer = self.packed_bytes([value], "as float32", constant.nbytes, copy)
+        return Tensor(buffer, ElementType.FLOAT, constant.shape)
 
     def _widen(self, value: Value) -> Value:
         if value.element_type not in HALVES:
@@ -207,6 +238,7 @@ class Emitter:
             self._widened[value] = Value(
                 value.name, TensorType(ElementType.FLOAT, narrow.shape), constant
             )
+            self._halves[self._widened[value]] = value
         return self._widened[value]
 
     def _fuse(self, graph: Graph) -> Graph:

@@ -29,7 +29,7 @@ def fit_bfloat16(matrices: Sequence[Value | None], emit: Emitter) -> bool:
     if sum(value.constant.size for value in values if value.constant) < _SMALLEST_SIZE:
         return False
     # The answer is kept as a weight of one byte, so that a warm cache spares reading the matrices.
-    (fits,) = emit.context.packed_weight(values, "whether bfloat16 holds them", 1, _judge).numpy()
+    (fits,) = emit.packed_bytes(values, "whether bfloat16 holds them", 1, _judge).numpy()
     if not fits:
         _GIVEN_UP.add(emit)
     return bool(fits)

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ortcore import InferenceSession, SessionOptions
+from tests.support.graphs import parse
 from tests.support.models import model, node, ramp, save, tensor, weighted
 from tests.support.providers import CPU, SIMULATED, Toy, bytes_in_use, manager_with
 
@@ -80,6 +81,16 @@ def test_choosing_how_to_pack_a_large_matrix_needs_no_second_parse(cache, loads,
     for _ in range(2):
         (y,) = start(weighted("MatMul", w), cache).run(None, {"x": x})
         np.testing.assert_array_equal(y, w[:2])
+    assert len(loads) == 1
+
+
+@pytest.mark.parametrize("op_type", ["MatMul", "Mul"])
+def test_weights_that_are_widened_need_no_second_parse(cache, loads, op_type):
+    w, x = (ramp(256, 256) % 7).astype(np.float16), np.eye(256, dtype=np.float16)
+    proto = parse(f"(float16[n, 256] x) => (float16[] y) {{ y = {op_type}(x, w) }}", w=w)
+    for _ in range(2):
+        (y,) = start(proto, cache).run(None, {"x": x})
+        np.testing.assert_array_equal(y, w if op_type == "MatMul" else x * w, strict=True)
     assert len(loads) == 1
 
 
