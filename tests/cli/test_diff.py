@@ -150,7 +150,8 @@ def test_no_amount_of_rounding_hides_a_later_wrong_fusion(install, tmp_path):
             node("Sub", [f"a{i}", "big"], [f"b{i + 1}"]),
         ]
     nodes += [node("Neg", ["x"], ["n"], "negate"), node("Add", ["z", "n"], ["y"], "join")]
-    inputs, outputs = [tensor(name, [50]) for name in "xz"], [tensor("b12"), tensor("y")]
+    inputs = [tensor(name, [50]) for name in "xz"]
+    outputs = [*(tensor(f"b{i + 1}") for i in range(12)), tensor("y")]  # Each pair departs.
     proto = model(nodes, inputs, outputs, big=np.float32(10_000.5))
 
     report = failing_report(save(proto, tmp_path / "m.onnx"), "-p", "bent")
