@@ -24,10 +24,9 @@ KNOWN_MISSES = {
         for axis in (0, 1, -1)
         for version in ("", "_ver18")
     },
-    **dict.fromkeys(
-        ["test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"],
-        "Two elements are two float16 roundings off, where the tolerance allows one. The expected "
-        "values were summed in float16, and ours are summed in float32.",
+    "test_attention_4d_causal_fp16_expanded": (
+        "Rounding to float16 after each node of the body leaves two elements two roundings off, "
+        "where the tolerance allows one. The Attention operator's own case passes."
     ),
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The node has no pads, yet the expected values count ceil_mode's overhang as padding."
