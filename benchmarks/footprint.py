@@ -13,6 +13,8 @@ from pathlib import Path
 MIB = 2**20
 WORKERS = 4
 
+_sessions: list[object] = []  # Kept open until the process has been measured.
+
 
 def _kibibytes(file: str, field: str) -> int:
     return int(Path(file).read_text().split(f"\n{field}:")[1].split()[0])
@@ -35,8 +37,10 @@ def probe(runtime: str, model: str, task: str) -> dict[str, float]:
     start = time.perf_counter()
     load = RUNTIMES[runtime]()
     imported, bare = time.perf_counter(), _resident()
-    unshared = 1024 * _kibibytes("/proc/self/smaps_rollup", "Pss")
+    if task == "import":
+        return {}
     run = load(model, 2)
+    _sessions.append(run)
     figures = {"import": 1e3 * (imported - start), "create": 1e3 * (time.perf_counter() - imported)}
     figures["both"] = figures["import"] + figures["create"]
     if task == "workspace":
@@ -48,7 +52,7 @@ def probe(runtime: str, model: str, task: str) -> dict[str, float]:
     for each in [run, *(load(model, 2) for _ in range(3 if task == "sessions" else 0))]:
         each(feed(1, 16))
         figures["sessions"] = (_resident() - bare) / os.path.getsize(model)
-    return {**figures, "unshared": unshared}
+    return figures
 
 
 def _start(runtime: str, model: str, task: str, cache: str = "") -> subprocess.Popen[str]:
@@ -65,22 +69,19 @@ def _once(runtime: str, model: str, task: str, cache: str = "") -> dict[str, flo
     return json.loads(_start(runtime, model, task, cache).communicate()[0])
 
 
-def _workers(runtime: str, model: str, cache: str) -> float:
-    """The growth in the summed PSS of several processes, in units of the model's file."""
+def _summed_pss(runtime: str, model: str, task: str, cache: str) -> int:
+    """Of several processes that are all alive, so that what they share counts once."""
     with contextlib.ExitStack() as stack:
-        workers, total = [], 0.0
-        for _ in range(WORKERS):
-            workers.append(stack.enter_context(_start(runtime, model, "start", cache)))
+        workers = [stack.enter_context(_start(runtime, model, task, cache)) for _ in range(WORKERS)]
         for worker in workers:
-            total -= json.loads(worker.stdout.readline())["unshared"]
-        for worker in workers:
-            total += 1024 * _kibibytes(f"/proc/{worker.pid}/smaps_rollup", "Pss")
-    return total / os.path.getsize(model)
+            worker.stdout.readline()
+        return 1024 * sum(_kibibytes(f"/proc/{each.pid}/smaps_rollup", "Pss") for each in workers)
 
 
 def _round(runtime: str, model: str, cache: str) -> dict[str, float]:
     figures = _once(runtime, model, "sessions") | _once(runtime, model, "workspace")
-    figures["workers"] = _workers(runtime, model, cache)
+    loaded, bare = (_summed_pss(runtime, model, task, cache) for task in ("start", "import"))
+    figures["workers"] = (loaded - bare) / os.path.getsize(model)
     figures["cached"] = _once(runtime, model, "start", cache)["both"]
     return figures
 

@@ -28,11 +28,18 @@ def _open(model: str | bytes) -> tuple[ortcore.InferenceSession, ortcore.OrtEpDe
     return ortcore.InferenceSession(model, options, manager=manager), cpu
 
 
-def _transformer(batch: int, length: int) -> np.ndarray:
-    (session, cpu), feeds = _open(minilm()), tokens(batch, [length])
-    seconds = _best(lambda: session.run(None, feeds[0]), 7)
-    peak = cpu.allocator_stats()["default"].peak_bytes
-    return np.array([flops(minilm(), feeds), seconds, peak, np.nan])
+def _transformer(*sizes: tuple[int, int]) -> np.ndarray:
+    """Two sizes take turns for equally long, so that a slow spell falls on both."""
+    sides = [(*_open(minilm()), tokens(batch, [length])) for batch, length in sizes]
+
+    def seconds(side: int, calls: int) -> float:
+        session, _, (feed,) = sides[side]
+        return _best(lambda: [session.run(None, feed) for _ in range(calls)], 1) / calls
+
+    growth = np.median([seconds(1, 1) / seconds(0, 10) for _ in range(15)])
+    needed = [flops(minilm(), feeds) for _, _, feeds in sides]
+    peaks = [cpu.allocator_stats()["default"].peak_bytes for _, cpu, _ in sides]
+    return np.array([needed[1] / needed[0], growth, peaks[1] / peaks[0], np.nan])
 
 
 def _chain(count: int) -> np.ndarray:
@@ -55,8 +62,8 @@ def _chain(count: int) -> np.ndarray:
 def print_scaling() -> None:
     print_header("Growth from", "Arithmetic", "Time", "Workspace", "Load time")
     for name, growth in (
-        ("MiniLM 2x64 to 20x64", _transformer(20, 64) / _transformer(2, 64)),
-        ("MiniLM 2x50 to 2x500", _transformer(2, 500) / _transformer(2, 50)),
+        ("MiniLM 2x64 to 20x64", _transformer((2, 64), (20, 64))),
+        ("MiniLM 2x50 to 2x500", _transformer((2, 50), (2, 500))),
         ("5,000 to 50,000 nodes", _chain(50_000) / _chain(5_000)),
     ):
         print_row(name, *("" if np.isnan(each) else f"{each:.1f}" for each in growth))
