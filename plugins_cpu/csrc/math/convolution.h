@@ -33,7 +33,7 @@ struct Convolution {
   const float* x = nullptr;
   const float* weights = nullptr;  // Packed.
   const float* bias = nullptr;     // May be null.
-  const float* addend = nullptr; // May be null; or `y`, if `filters.adds_in_place()`.
+  const float* addend = nullptr;   // May be null; or `y`, if `filters.adds_in_place()`.
   float* y = nullptr;
   Unary activation = {};
   float* scratch = nullptr;  // Of `scratch_size` floats.

@@ -28,7 +28,8 @@ class Blocks final : public Step {
       } else if (shape[axis] % factor == 0) {
         shape[axis] /= factor;
       } else {
-        refuse("axis ", axis, " has ", shape[axis], " elements, which ", factor, " does not divide");
+        refuse("axis ", axis, " has ", shape[axis], " elements, which ", factor,
+               " does not divide");
       }
     }
     Slot& y = call.output(0, x.type, shape, x.layout);

@@ -64,7 +64,8 @@ class Resize final : public Step {
     if (settings_.is_nearest()) {
       gather(x, y, axes, call.threads());
     } else {
-      dispatch(kFloats, x.type, [&]<typename T>(T) { interpolate(call, x.data<T>(), y.data<T>(), axes); });
+      dispatch(kFloats, x.type,
+               [&]<typename T>(T) { interpolate(call, x.data<T>(), y.data<T>(), axes); });
     }
     if (settings_.crops()) extrapolate(y, axes, call.input(4));
   }
@@ -91,7 +92,8 @@ class Resize final : public Step {
         count = std::min(end - begin, length - begin % length);
         const int64_t* sources = offsets.back().data() + begin % length;
         const auto copy = [=, to = y.bytes + begin * chunk](auto nbytes) {
-          for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * nbytes, from + sources[i], nbytes);
+          for (int64_t i = 0; i < count; ++i)
+            std::memcpy(to + i * nbytes, from + sources[i], nbytes);
         };
         chunk == 4 ? copy(std::integral_constant<int64_t, 4>()) : copy(chunk);
       }
@@ -128,8 +130,8 @@ class Resize final : public Step {
       const int64_t period = axis.output * inner;
       for (int64_t index = 0; index < axis.output; ++index) {
         if (!settings_.is_outside(axis, index)) continue;
-        copy_strided(y.bytes + index * inner * y.width(), Shape{period, 1}, value.bytes, Shape{0, 0},
-                     y.width(), Shape{y.size / period, inner}, 1);
+        copy_strided(y.bytes + index * inner * y.width(), Shape{period, 1}, value.bytes,
+                     Shape{0, 0}, y.width(), Shape{y.size / period, inner}, 1);
       }
     }
   }

@@ -22,9 +22,10 @@ int64_t checked_size(double size) {
 
 ResizeSettings::ResizeSettings(const Attributes& attributes)
     : mode_(Mode(attributes.choice("mode", {"nearest", "linear", "cubic"}))),
-      transform_(Transform(attributes.choice(
-          "coordinate_transformation_mode", {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
-                                             "align_corners", "asymmetric", "tf_crop_and_resize"}))),
+      transform_(
+          Transform(attributes.choice("coordinate_transformation_mode",
+                                      {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
+                                       "align_corners", "asymmetric", "tf_crop_and_resize"}))),
       rounding_(Rounding(attributes.choice(
           "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}))),
       policy_(Policy(
@@ -41,7 +42,9 @@ std::vector<ResizeAxis> ResizeSettings::axes(Call& call, const Shape& shape) con
   while (axes_.empty() && chosen.size() < shape.size()) chosen.push_back(chosen.size());
   const int64_t count = chosen.size();
 
-  const auto size_of = [&](size_t index) { return call.has_input(index) ? call.input(index).size : 0; };
+  const auto size_of = [&](size_t index) {
+    return call.has_input(index) ? call.input(index).size : 0;
+  };
   if (size_of(2) + size_of(3) != count || (size_of(2) && size_of(3))) {
     refuse("there are ", size_of(2), " scales and ", size_of(3), " sizes, where ", count,
            " of just one were expected");
@@ -88,7 +91,7 @@ void ResizeSettings::fit_sizes(std::vector<ResizeAxis>& axes, const Shape& chose
 
 double ResizeSettings::coordinate(const ResizeAxis& axis, int64_t index) const {
   const auto unscaled = [&](double position, double offset = 0) {
- const double exact = offset + position * axis.denominator / axis.numerator;
+    const double exact = offset + position * axis.denominator / axis.numerator;
     return axis.is_single && is_nearest() ? as_single(exact) : exact;
   };
   const double last = axis.input - 1;
