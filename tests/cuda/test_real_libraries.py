@@ -14,11 +14,12 @@ if reason := standin.missing():
     pytest.skip(reason, allow_module_level=True)
 
 from ortcore_cuda import _compiler
+from ortcore_cuda._driver import cu, failure
 from ortcore_cuda._kernels.convolution import unwanted_notes
 from ortcore_cuda._kernels.launch import kernel_source
 from ortcore_cuda._libraries import cublaslt, cudnn, cudnn_constants
 from ortcore_cuda._libraries.cudnn_graphs import Attention, Convolution
-from ortcore_providers import ElementType, Fail, Window
+from ortcore_providers import DeviceLost, ElementType, Fail, Window
 
 FLOATS = [ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16]
 FILL = kernel_source("movement", "Fill<unsigned>", 24)
@@ -125,6 +126,28 @@ def test_cudnn_has_an_h100_engine(
     for problem in problems:
         notes = unwanted_notes(problem, use_tf32=False)
         assert next(cudnn.plans(library, problem.describe(library), modes, notes, 1 << 28), None)
+
+
+@pytest.mark.parametrize("tile", ["6x6", "13x13"])
+def test_exact_float32_takes_no_large_winograd_tile(library, monkeypatch, tile):
+    """cuDNN suggests no such engine here, so every engine is given the note."""
+    note, get = cudnn.Constants[f"CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_{tile}"], cudnn.Descriptor.get
+
+    def with_note(self, attribute, *arguments):
+        return get(self, attribute, *arguments) + [note] * (attribute == "ENGINE_NUMERICAL_NOTE")
+
+    monkeypatch.setattr(cudnn.Descriptor, "get", with_note)
+    window, image = Window(*[(each, each) for each in (3, 1, 1, 1, 1)]), (1, 64, 28, 28)
+    problem = Convolution(ElementType.FLOAT, image, (64, 64, 3, 3), image, window)
+    for use_tf32 in (True, False):
+        notes = unwanted_notes(problem, use_tf32)
+        found = cudnn.plans(library, problem.describe(library), ["A"], notes, 1 << 28)
+        assert any(found) == use_tf32
+
+
+def test_a_client_that_the_mps_server_ended_has_lost_its_device():
+    status = cu.CUresult.CUDA_ERROR_MPS_CLIENT_TERMINATED
+    assert isinstance(failure("cuStreamSynchronize", status), DeviceLost)
 
 
 def test_cudnn_takes_our_description_of_attention(library):

@@ -134,7 +134,7 @@ def _pointwise(
     operation.link("OPERATION_POINTWISE_PW_DESCRIPTOR", settings.finalize())
     operation.link("OPERATION_POINTWISE_XDESC", x).link("OPERATION_POINTWISE_YDESC", y)
     operation.set("OPERATION_POINTWISE_ALPHA1", "FLOAT", 1)
-    operation.set("OPERATION_POINTWISE_ALPHA2", "FLOAT", 1)
     if operand is not None:
+        operation.set("OPERATION_POINTWISE_ALPHA2", "FLOAT", 1)
         operation.link("OPERATION_POINTWISE_BDESC", operand)
     return operation.finalize()
