@@ -122,7 +122,7 @@ build/corpus: | dev
 	ORTCORE_CORPUS=$@ $(BIN)/python -m pytest tests/cpu
 
 fuzz: dev build/corpus ## Fuzz the loader, then the kernels, for FUZZ_SECONDS in all
-	ORTCORE_FUZZ_SECONDS=$$(($(FUZZ_SECONDS) / 8)) \
+	ORTCORE_FUZZ_SECONDS=$$(($(FUZZ_SECONDS) / 4)) \
 		$(BIN)/python -m pytest tests/core/loading/test_fuzz.py
 	$(BIN)/python -m tests.fuzz build/corpus --seconds $$(($(FUZZ_SECONDS) * 3 / 4))
 

@@ -86,7 +86,7 @@ def diff(
     with plugins_to_stderr(), warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with open_session(model, [against]) as session:
             sizes = Sizes(session._signature, shapes, dims)
-            feed = gather_inputs(session, files, sizes, random, seed).feed
+            feed = gather_inputs(session, files, sizes, random, seed, lowest=-1).feed
         options = LoadOptions(type_rules=default_manager()._registry.type_rules)
         with contextlib.closing(load_model(model, options)) as original:
             loaded = simplify(original)

@@ -48,8 +48,12 @@ def gather_inputs(
     sizes: Sizes,
     fill: bool,
     seed: int,
+    lowest: int = 0,
 ) -> Inputs:
-    """Inputs are made up only if there are no files, or with `fill`. Open sizes are then 1."""
+    """Inputs are made up only if there are no files, or with `fill`. Open sizes are then 1.
+
+    Made-up floats lie between `lowest` and 1.
+    """
     signature = session._signature
     data = read_feed(read_files(files or (), signature), signature, session._registry)
     shapes = {name: each.shape for name, each in data.items() if isinstance(each, Tensor)}
@@ -64,7 +68,7 @@ def gather_inputs(
             raise InvalidArgument(
                 f"No file gives the input {name!r}. Add --input {name}=FILE, or --random."
             )
-        data[name] = Tensor.from_numpy(_random(name, declared, sizes.of(name, 1), random))
+        data[name] = Tensor.from_numpy(_random(name, declared, sizes.of(name, 1), random, lowest))
     described = [
         {"name": name, "type": describe_data(each), "random": name not in given}
         for name, each in data.items()
@@ -73,7 +77,11 @@ def gather_inputs(
 
 
 def _random(
-    name: str, declared: ValueType, shape: tuple[int, ...] | None, random: np.random.Generator
+    name: str,
+    declared: ValueType,
+    shape: tuple[int, ...] | None,
+    random: np.random.Generator,
+    lowest: int,
 ) -> Array:
     if not isinstance(declared, TensorType):
         raise InvalidArgument(
@@ -86,6 +94,7 @@ def _random(
     if element_type is ElementType.STRING:
         return np.array(random.choice(_WORDS, shape), object)
     if "float" in str(element_type) or "complex" in str(element_type):
-        return random.random(shape, np.float32).astype(element_type.dtype)
+        floats = lowest + (1 - lowest) * random.random(shape, np.float32)
+        return np.asarray(floats).astype(element_type.dtype)
     # Integers are mostly indices or masks, for which 0 and 1 are nearly always in range.
     return random.integers(2, size=shape, dtype=np.int8).astype(element_type.dtype)

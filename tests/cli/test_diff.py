@@ -189,3 +189,11 @@ def test_the_planted_node_of_minilm_is_named(install):
     install(last_element_off(planted))
     report = failing_report(minilm_path(), "-p", "bent", "--dim", "sequence_length=7")
     assert (report["verdict"], report["node"]["name"]) == ("wrong kernel", planted)
+
+
+def test_made_up_inputs_reach_a_fault_that_needs_negative_ones(install, tmp_path):
+    install(lambda node, inputs, result: np.abs(result))
+    proto = model([node("Tanh", ["x"], ["y"])], [tensor("x", [20])], [tensor("y")])
+    assert (
+        failing_report(save(proto, tmp_path / "m.onnx"), "-p", "bent")["verdict"] == "wrong kernel"
+    )
