@@ -4,6 +4,8 @@ import enum
 import importlib
 import inspect
 import re
+import sys
+import types
 from pathlib import Path
 
 PATH = Path(__file__).with_suffix(".txt")
@@ -63,9 +65,21 @@ def describe(name, thing):
         yield from (f"{name}.{member}" for member in members(thing))
 
 
+def load(name):
+    """`ortcore.ray` has the same names whether or not its extra is installed."""
+    if name != "ortcore.ray" or "ray" in sys.modules:
+        return importlib.import_module(name)
+    sys.modules["ray"] = types.ModuleType("ray")
+    try:
+        return importlib.import_module(name)
+    finally:
+        del sys.modules["ray"]
+        sys.modules.pop(name, None)
+
+
 def render():
     lines = []
-    for module in map(importlib.import_module, MODULES):
+    for module in map(load, MODULES):
         for name in sorted(module.__all__):
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))
     return "\n".join(lines) + "\n"
