@@ -1,5 +1,6 @@
 // ortcore_cpu._native, documented in _native.pyi. No other file of the provider touches Python.
 #include <cxxabi.h>
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
 
@@ -52,6 +53,33 @@ class PythonCaller final : public Caller {
     });
   }
 
+  // A string never changes, so its characters can be read without the GIL.
+  std::string_view utf8(Text text, std::string& spare) const override {
+    auto* string = static_cast<PyObject*>(text.handle);
+    if (!string) return {};
+    const size_t length = PyUnicode_GET_LENGTH(string);
+    const void* data = PyUnicode_DATA(string);
+    if (PyUnicode_IS_ASCII(string)) return {static_cast<const char*>(data), length};
+    spare.clear();
+    for (size_t index = 0; index < length; ++index) {
+      const uint32_t code = PyUnicode_READ(PyUnicode_KIND(string), data, index);
+      int following = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+      spare += char((following ? 0xff80 >> following : 0) | code >> 6 * following);
+      while (following--) spare += char(0x80 | (code >> 6 * following & 0x3f));
+    }
+    return spare;
+  }
+
+  void change_case(std::span<Text> texts, bool to_upper) override {
+    with_gil([&] {
+      const py::object change = py::type::of(py::str()).attr(to_upper ? "upper" : "lower");
+      for (Text& text : texts) {
+        if (text.handle)
+          text = {handle_for(change(py::handle(static_cast<PyObject*>(text.handle))))};
+      }
+    });
+  }
+
   // Keeps a string alive until the run ends, each distinct one once, and returns its handle.
   PyObject* handle_for(py::handle text) {
     if (!strings_) strings_ = py::dict();
@@ -78,8 +106,9 @@ const Tensor* as_tensor(py::handle data) {
       .value_ptr<Tensor>();
 }
 
+// A string tensor's buffer is owned by an array of its strings.
 py::list strings_of(py::handle tensor) {
-  return tensor.attr("numpy")().attr("ravel")().attr("tolist")();
+  return held(tensor.cast<const Tensor&>().buffer->owner).attr("ravel")().attr("tolist")();
 }
 
 void store_strings(Frame& frame, py::handle tensor, Slot& slot) {
@@ -103,15 +132,17 @@ py::object wrap(const Slot& slot, std::shared_ptr<Buffer> buffer) {
 py::object view_of(Frame& frame, const Slot& slot) {
   if (slot.layout == Layout::Opaque) return held(slot.storage->object);
   if (slot.type == ElementType::String) {
-    py::list strings(slot.size);
+    py::array strings(py::dtype(py::detail::npy_api::NPY_OBJECT_), slot.size);
+    auto* items = static_cast<PyObject**>(strings.mutable_data());
     const py::str empty;
-    for (int64_t index = 0; index < slot.size; ++index) {
-      PyObject* handle = reinterpret_cast<PyObject**>(slot.bytes)[index];
-      strings[index] = py::handle(handle ? handle : empty.ptr());
+    for (const Text text : std::span(slot.data<Text>(), slot.size)) {
+      PyObject* string = text.handle ? static_cast<PyObject*>(text.handle) : empty.ptr();
+      Py_XDECREF(std::exchange(*items++, Py_NewRef(string)));
     }
-    const py::object array = py::module_::import("numpy").attr("array")(strings, "object");
-    const std::vector<int64_t> shape(slot.shape.begin(), slot.shape.end());
-    return py::type::of<Tensor>().attr("from_numpy")(array.attr("reshape")(shape));
+    auto buffer = std::make_shared<Buffer>();
+    buffer->borrowed = true;
+    buffer->owner = hold(std::move(strings));
+    return wrap(slot, std::move(buffer));
   }
   auto buffer = std::make_shared<Buffer>();
   buffer->nbytes = slot.nbytes();
@@ -124,6 +155,43 @@ py::object view_of(Frame& frame, const Slot& slot) {
   }
   return wrap(slot, std::move(buffer));
 }
+
+void store_object(Call& call, size_t index, const py::object& data) {
+  Slot& slot = call.frame().temporary();
+  call.frame().hold_object(slot, hold(data));
+  call.pass(index, slot);
+}
+
+// Its result is a list of dicts.
+class ZipMap final : public Step {
+ public:
+  explicit ZipMap(const Attributes& attributes) {
+    for (const std::string& label : attributes.texts("strings")) labels_.push_back(py::str(label));
+    for (const int64_t label : attributes.integers("integers")) labels_.push_back(py::int_(label));
+  }
+
+  void run(Call& call) const override {
+    const Slot& x = call.input(0);
+    if (x.rank() < 1 || x.rank() > 2 || x.shape.back() != std::ssize(labels_) || labels_.empty()) {
+      refuse("it takes one or more rows with a score for each of ", labels_.size(), " labels");
+    }
+    const float* scores = x.data<float>();
+    caller_of(call.frame()).with_gil([&] {
+      py::list maps;
+      for (const float* end = scores + x.size; scores < end;) {
+        py::dict map;
+        for (const py::object& label : labels_) map[label] = py::float_(*scores++);
+        maps.append(std::move(map));
+      }
+      store_object(call, 0, maps);
+    });
+  }
+
+ private:
+  std::vector<py::object> labels_;
+};
+
+const Registration kZipMap("ZipMap", make<ZipMap>);
 
 class PythonStep final : public Step {
  public:
@@ -149,11 +217,7 @@ class PythonStep final : public Step {
 
   static void store(Call& call, size_t index, const py::object& data) {
     const Tensor* tensor = as_tensor(data);
-    if (!tensor) {
-      Slot& slot = call.frame().temporary();
-      call.frame().hold_object(slot, hold(data));
-      return call.pass(index, slot);
-    }
+    if (!tensor) return store_object(call, index, data);
     Slot& slot = call.output(index, tensor->element_type, tensor->shape);
     if (slot.type == ElementType::String) return store_strings(call.frame(), data, slot);
     if (!slot.size) return;

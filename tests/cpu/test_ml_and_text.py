@@ -216,7 +216,7 @@ def test_maps_and_labels_are_the_callers_own_and_bad_text_names_its_input():
         session.run(None, {**feed, "words": np.array(["p", 1], object)})
 
 
-def test_a_text_pipeline_is_one_step_with_the_same_counts():
+def test_a_text_pipeline_is_native():
     pool = {"pool_strings": ["a", "bb", "a", "bb", "bb", "c"], "ngram_counts": [0, 2]}
     lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
     settings = {"mark": 0, "mincharnum": 1, "pad_value": "#", "separators": [" ", ","]}
@@ -238,4 +238,4 @@ def test_a_text_pipeline_is_one_step_with_the_same_counts():
     proto = model(nodes, inputs, [tensor("y")], 20, [("com.microsoft", 1)])
     (y,) = cpu_session(proto).run(None, {"x": np.array(["A  BB,c", "", "a z bb a"], object)})
     np.testing.assert_array_equal(y, [[1, 1, 1, 1], [0, 0, 0, 0], [0, 1, 1, 2]])
-    assert step_names(proto) == []  # Flatten would be a native one.
+    assert step_names(proto) == ["StringNormalizer", "TokenNumbers", "Flatten", "TfIdfVectorizer"]

@@ -20,6 +20,10 @@ struct StepTiming {
 struct Caller {
   // Runs the process's pending signal handlers, and throws what they raise.
   virtual void handle_signals() = 0;
+  // The bytes may be put in `spare`, and are good until that is next used.
+  virtual std::string_view utf8(Text text, std::string& spare) const = 0;
+  // Replaces each string with one in upper or lower case, by Unicode's default rules.
+  virtual void change_case(std::span<Text> texts, bool to_upper) = 0;
 
   BufferSource* arena = nullptr;
   const Cancellation* cancellation = nullptr;

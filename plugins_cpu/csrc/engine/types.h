@@ -22,6 +22,11 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// A handle that the run keeps valid; null is the empty string. `Caller` reads it.
+struct Text {
+  void* handle;
+};
+
 // clang-format off
 template <typename T> inline constexpr ElementType kTypeOf = ElementType::Undefined;
 template <> inline constexpr ElementType kTypeOf<float> = ElementType::Float32;
@@ -37,10 +42,10 @@ template <> inline constexpr ElementType kTypeOf<uint16_t> = ElementType::UInt16
 template <> inline constexpr ElementType kTypeOf<uint32_t> = ElementType::UInt32;
 template <> inline constexpr ElementType kTypeOf<uint64_t> = ElementType::UInt64;
 template <> inline constexpr ElementType kTypeOf<Bool> = ElementType::Bool;
+template <> inline constexpr ElementType kTypeOf<Text> = ElementType::String;
 // clang-format on
 
-// In a slot, a string is a handle that the run keeps valid; null is the empty string. So steps
-// move strings as they move any other element, and only NumPy kernels read them.
+// In a slot, a string is a `Text`, so steps move strings as they move any other element.
 constexpr int slot_bits(ElementType type) {
   return type == ElementType::String ? 8 * sizeof(void*) : bit_width(type);
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import numpy_kernel, operator
+from ortcore_cpu._types import FLOAT32
 from ortcore_providers import Array, Constant, ElementType, InvalidArgument, Node, Value
 
 _NAN = object()  # The key for every NaN, since no NaN equals another.
@@ -160,16 +160,8 @@ def lower_dict_vectorizer(node: Node, emit: Emitter) -> None:
     emit.numpy(lambda x: [[x.get(key, absent) for key in vocabulary]], node.inputs, node.outputs)
 
 
-@operator("ai.onnx.ml.ZipMap", numpy=True)
+@operator("ai.onnx.ml.ZipMap", types=FLOAT32)
 def lower_zip_map(node: Node, emit: Emitter) -> None:
     labels = listed(node, "classlabels_")
-
-    def zip_rows(x: Array) -> list[dict[Any, float]]:
-        if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
-            raise ValueError(
-                f"it takes one or more rows with a score for each of {len(labels)} labels"
-            )
-        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
-        return list(map(dict, map(zip, itertools.repeat(labels), rows)))
-
-    emit.numpy(zip_rows, node.inputs, node.outputs)
+    kind = "strings" if labels and isinstance(labels[0], str) else "integers"
+    emit.step(node.op_type, node.inputs, node.outputs, {kind: labels})
