@@ -22,6 +22,11 @@ SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocati
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	.venv-asan/bin/python
 
+# Makes an environment that sees all of .venv, and keeps to itself whatever is installed in it.
+overlay = $(BIN)/python -m venv --without-pip $(1) && \
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+	> "$$($(1)/bin/python $(SITE))/ortcore.pth"
+
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
@@ -59,9 +64,9 @@ test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qe
 	cmake --build build/neon
 	ctest --test-dir build/neon --output-on-failure
 
-test-clients: dev ## Run programs written for onnxruntime on both runtimes (downloads models)
-	@$(INSTALL) '.[clients]'
-	$(BIN)/python -m pytest -m clients -rP tests/clients $(ARGS)
+# The newer huggingface_hub in .venv declares a pytest plugin that the one in use lacks.
+test-clients: .venv-clients/installed ## Run programs written for onnxruntime on both runtimes (downloads models)
+	.venv-clients/bin/python -m pytest --disable-plugin-autoload -m clients tests/clients $(ARGS)
 
 test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan, UBSan and TSan
 	for kind in address,undefined thread; do \
@@ -77,9 +82,8 @@ test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
 soak: dev ## Do a million runs on 8 threads and a thousand loads, and check that memory stays flat
 	$(BIN)/python -m tests.serving.soak $(ARGS)
 
-bench: dev ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
-	@$(INSTALL) '.[bench]'
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv-bench/installed ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
+	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 test-providers: build ## Run the whole conformance suite on the built-in providers
 	$(BIN)/ortcore check cpu
@@ -101,17 +105,15 @@ test-examples: example-providers ## Test and check the WebGPU and OpenVINO provi
 	$(BESIDE) -m ortcore check WebGpuExecutionProvider
 
 test-examples-models: example-providers ## Run MiniLM and ResNet-50 on both (downloads models)
-	$(BESIDE) -m pip --quiet install safetensors torch
+	$(BESIDE) -m pip --quiet install safetensors torch==2.13.0
 	$(BESIDE) -m pytest -rP examples/tests
 
 bench-openvino: example-providers ## Time OpenVINO alone and through ortcore
 	$(BESIDE) -m benchmarks.openvino_overhead $(ARGS)
 
-# Their environment sees all of .venv, while `make test` still finds only the built-in providers.
+# Apart from .venv, so that `make test` still finds only the built-in providers.
 example-providers: dev
-	$(BIN)/python -m venv --without-pip .venv-examples
-	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
-		> "$$($(BESIDE) $(SITE))/ortcore.pth"
+	$(call overlay,.venv-examples)
 	$(BESIDE) -m pip --quiet --disable-pip-version-check install --no-build-isolation $(EXAMPLE_PROVIDERS)
 	rm -rf $(EXAMPLE_PROVIDERS:%=%/build) $(EXAMPLE_PROVIDERS:%=%/*.egg-info)
 
@@ -160,7 +162,7 @@ format: dev ## Format Python and C++
 	@$(BIN)/clang-format -i $(FORMATTED)
 
 clean: ## Remove .venv and all that was built
-	rm -rf .venv .venv-asan .venv-examples build dist
+	rm -rf .venv .venv-* build dist
 
 .venv/tools:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -187,4 +189,14 @@ clean: ## Remove .venv and all that was built
 .venv/cuda .venv/cuda-test: pyproject.toml | .venv/dev
 	@echo "Installing NVIDIA's libraries."
 	@$(INSTALL) '.[$(@F)]'
+	@touch $@
+
+# Apart from .venv, since optimum needs older releases of huggingface_hub and tokenizers.
+.venv-clients/installed .venv-bench/installed: .venv-%/installed: pyproject.toml | .venv/dev
+	@echo "Installing the $* extra in $(@D). PyTorch makes it large."
+	@$(call overlay,$(@D))
+	@$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' \
+		< pyproject.toml > $(@D)/requirements.txt
+	@$(@D)/bin/python -m pip --quiet --disable-pip-version-check install -r $(@D)/requirements.txt
 	@touch $@
