@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.clients.runner import run_on_both
+from tests.clients.runner import exported
 
 pytestmark = pytest.mark.clients
 
@@ -10,7 +10,9 @@ pytestmark = pytest.mark.clients
 @pytest.mark.parametrize(
     ("model", "exporter"), [("resnet", "dynamo"), ("resnet", "traced"), ("whisper", "dynamo")]
 )
-def test_an_export_gives_what_pytorch_and_onnxruntime_give(model, exporter):
-    ours, theirs = run_on_both("torch_export.py", model, exporter)
-    for want in (ours["pytorch"], theirs["logits"]):
-        np.testing.assert_allclose(ours["logits"], want, atol=1e-4 * np.abs(want).max(), rtol=0)
+def test_an_export_gives_what_pytorch_and_onnxruntime_give(run_on_both, model, exporter):
+    folder = exported(f"{model}-{exporter}", "torch_export.py", model, exporter)
+    title = f"torch.onnx.export, {model}, {exporter}"
+    ours, theirs = run_on_both(title, "run_model.py", folder / "model.onnx", folder / "feed.npz")
+    for want in (np.load(folder / "expected.npy"), theirs["run"][0]):
+        np.testing.assert_allclose(ours["run"][0], want, atol=1e-4 * np.abs(want).max(), rtol=0)

@@ -25,4 +25,4 @@ TextEmbedding.add_custom_model(
     NAME, PoolingType.MEAN, True, ModelSource(hf=NAME), dim=384, model_file=model_file
 )
 model = TextEmbedding(NAME, cache_dir=".", threads=2, specific_model_path=str(folder))
-report(lambda: np.stack(list(model.embed(SENTENCES * 4, batch_size=6))))
+report(embed=lambda: np.stack(list(model.embed(SENTENCES * 4, batch_size=6))))

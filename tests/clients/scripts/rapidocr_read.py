@@ -26,4 +26,4 @@ def read():
     return {"lines": list(result.txts), "boxes": result.boxes, "scores": result.scores}
 
 
-report(read, repeats=2)
+report(read=read)

@@ -1,35 +1,48 @@
-"""What the clients' scripts share: a cache for their exports, and how they hand back results."""
+"""How a client's script hands back its results, and is timed."""
 
 import os
-import pickle
-import tempfile
 import time
-from pathlib import Path
+from multiprocessing.connection import Connection
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortcore-tests"
+import onnxruntime
 
-
-def cached(name, make):
-    """Return the folder `name` of the cache, which `make(folder)` fills the first time."""
-    folder = CACHE / name
-    if not folder.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as staging:
-            draft = Path(staging) / name
-            draft.mkdir()
-            make(draft)
-            draft.rename(folder)
-    return folder
+TURN_SECONDS = 0.1
 
 
-def report(work, repeats=3):
-    """Hand back what `work()` returns, and its best time. Return plain data and arrays."""
-    import onnxruntime
+class RunClock:
+    """Adds up the time that all sessions spend running, which leaves out the client's own."""
 
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        results = work()
-        times.append(time.perf_counter() - start)
+    def __init__(self):
+        self.seconds = 0.0
+        for name in ("run", "run_with_iobinding"):
+            method = getattr(onnxruntime.InferenceSession, name)
+            setattr(onnxruntime.InferenceSession, name, self._timed(method))
+
+    def _timed(self, method):
+        def timed(*arguments, **keywords):
+            start = time.perf_counter()
+            outputs = method(*arguments, **keywords)
+            self.seconds += time.perf_counter() - start
+            return outputs
+
+        return timed
+
+    def best(self, work):
+        """Repeat `work()` for a turn, and return its least time in runs and its least in all."""
+        in_runs, in_all = [], []
+        while sum(in_all) < TURN_SECONDS:
+            self.seconds, start = 0.0, time.perf_counter()
+            work()
+            in_all.append(time.perf_counter() - start)
+            in_runs.append(self.seconds)
+        return min(in_runs), min(in_all)
+
+
+def report(**works):
+    """Hand back what each function returns, as plain data and arrays, then time them on request."""
     runtime = onnxruntime.InferenceSession.__module__.partition(".")[0]
-    Path(os.environ["CLIENT_REPORT"]).write_bytes(pickle.dumps((runtime, results, min(times))))
+    with Connection(int(os.environ["CLIENT_PIPE"])) as runner:
+        runner.send((runtime, {name: work() for name, work in works.items()}))
+        clock = RunClock()
+        while name := runner.recv():
+            runner.send(clock.best(works[name]))

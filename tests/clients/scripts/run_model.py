@@ -10,4 +10,4 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 2
 session = onnxruntime.InferenceSession(sys.argv[1], options)
 feed = dict(np.load(sys.argv[2]))
-report(lambda: session.run(None, feed), repeats=2)
+report(run=lambda: session.run(None, feed))

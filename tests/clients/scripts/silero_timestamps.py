@@ -32,7 +32,7 @@ signal += np.random.default_rng(0).normal(0, 0.002, len(signal))
 audio = torch.from_numpy(signal.astype(np.float32))
 model = load_silero_vad(onnx=True, opset_version=opset)
 report(
-    lambda: {
+    detect=lambda: {
         "timestamps": get_speech_timestamps(audio, model, sampling_rate=rate),
         "probabilities": model.audio_forward(audio, rate).numpy(),
     }

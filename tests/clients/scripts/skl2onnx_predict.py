@@ -45,14 +45,7 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 2
 session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 expected = estimator.predict(x)
-
-
-def predict():
-    """Score every row at once, as a job does, and then some alone, as a server does."""
-    labels, scores = session.run(None, {"X": x})
-    for row in range(100):
-        scores += session.run(None, {"X": x[row : row + 1]})[1]
-    return {"labels": labels, "scores": scores, "sklearn": expected}
-
-
-report(predict, repeats=10)
+report(
+    batch=lambda: (*session.run(None, {"X": x}), expected),
+    rows=lambda: [session.run(None, {"X": x[row : row + 1]}) for row in range(100)],
+)
