@@ -45,12 +45,14 @@ def as_json(value: Any) -> Any:
 
 
 def write_outputs(outputs: Mapping[str, Any], target: Path) -> dict[str, Path]:
-    """Write to a .npz or .json file, or else into a folder. Return where each output went."""
+    """Write to a file of a known suffix, or else into a folder. Return where each output went."""
     suffix = target.suffix.lower()
     if suffix == ".npz":
         _write_archive(outputs, target)
     elif suffix == ".json":
         _write_json(outputs, target)
+    elif suffix in (".npy", ".pb"):
+        _write_only(outputs, target)
     else:
         target.mkdir(parents=True, exist_ok=True)
         return {
@@ -87,15 +89,38 @@ def _for_npy(value: Any) -> Array | None:
 
 def _write_one(name: str, value: Any, stem: Path) -> Path:
     if (array := _for_npy(value)) is not None:
-        np.save(path := Path(f"{stem}.npy"), array, allow_pickle=False)
+        _write_npy(array, path := Path(f"{stem}.npy"))
     elif isinstance(value, np.ndarray):
-        from onnx import numpy_helper
-
-        path = Path(f"{stem}.pb")
-        path.write_bytes(numpy_helper.from_array(value, name).SerializeToString())
+        _write_pb(name, value, path := Path(f"{stem}.pb"))
     else:
         _write_json({name: value}, path := Path(f"{stem}.json"))
     return path
+
+
+def _write_only(outputs: Mapping[str, Any], path: Path) -> None:
+    suffix, remedy = path.suffix.lower(), "Write to a folder or a .json file."
+    if len(outputs) != 1:
+        raise InvalidArgument(
+            f"A {suffix} file holds one output, but the model has {len(outputs)}. {remedy}"
+        )
+    ((name, value),) = outputs.items()
+    if suffix == ".pb" and isinstance(value, np.ndarray):
+        _write_pb(name, value, path)
+    elif (array := _for_npy(value)) is not None:
+        _write_npy(array, path)
+    else:
+        raise InvalidArgument(f"A {suffix} file cannot hold the output {name!r}. {remedy}")
+
+
+def _write_npy(array: Array, path: Path) -> None:
+    with path.open("wb") as file:  # Given a path, np.save would add ".npy" to ".NPY".
+        np.save(file, array, allow_pickle=False)
+
+
+def _write_pb(name: str, array: Array, path: Path) -> None:
+    from onnx import numpy_helper
+
+    path.write_bytes(numpy_helper.from_array(array, name).SerializeToString())
 
 
 def _write_json(outputs: Mapping[str, Any], path: Path) -> None:

@@ -35,7 +35,7 @@ def run(
             "--output",
             "-o",
             metavar="PATH",
-            help="Write the outputs to a .npz or .json file, or a file for each into a folder.",
+            help="Write the outputs to a .npz, .json, .npy or .pb file, or into a folder.",
         ),
     ] = None,
     providers: ProvidersOption = None,

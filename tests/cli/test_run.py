@@ -115,6 +115,20 @@ def test_outputs_get_safe_and_distinct_file_names(folder, target):
         np.testing.assert_array_equal(got, A + offset)
 
 
+def test_an_only_output_is_written_to_the_file_that_is_named(folder):
+    for target in ("y.npy", "Y.NPY", "y.pb"):
+        assert ortcore("run", "sub.onnx", "-i", "both.npz", "-o", target).exit_code == 0
+    for got in np.load("y.npy"), np.load("Y.NPY"), numpy_helper.to_array(onnx.load_tensor("y.pb")):
+        np.testing.assert_array_equal(got, np.float32(DIFFERENCE), strict=True)
+
+    nodes = [node("Neg", ["x"], ["y"]), node("Abs", ["x"], ["z"])]
+    save(model(nodes, [tensor("x", [2])], [tensor("y"), tensor("z")]), "two.onnx")
+    assert "holds one output, but the model has 2" in refusal("run", "two.onnx", "-o", "z.npy")
+    save(unary("Identity", TensorProto.BFLOAT16, [2]), "half.onnx")
+    assert "cannot hold the output 'y'" in refusal("run", "half.onnx", "-o", "z.npy")
+    assert not (folder / "z.npy").exists()
+
+
 def test_a_type_that_npy_lacks_is_written_as_pb():
     onnx.save_tensor(numpy_helper.from_array(A.astype(ml_dtypes.bfloat16)), "x.pb")
     save(unary("Identity", TensorProto.BFLOAT16), "half.onnx")
@@ -176,7 +190,7 @@ def test_a_bad_file_is_a_message(folder, name, content, message):
         ("-i gone.npy", "No such file"),
         ("-i both.npz --dim n=5", "ask for [5, 3]"),
         ("--dim n=999999999999999999", "999999999999999999"),
-        ("-o a.npy", "a.npy"),
+        ("-o sub.onnx", "sub.onnx"),
     ],
 )
 def test_a_mistake_is_a_message(arguments, message):
