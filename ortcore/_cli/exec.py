@@ -23,7 +23,7 @@ PARSING = {
 def exec(
     command: Annotated[
         list[str],
-        typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGS]...", help="As `python` takes them."),
+        typer.Argument(metavar="COMMAND", help="SCRIPT or -m MODULE, and then its arguments."),
     ],
     no_reference: Annotated[
         bool,
