@@ -89,11 +89,13 @@ def _completed(declared: ValueType | None, value: Value, options: LoadOptions) -
         return declared
     if declared.shape is None:
         return value.type
-    shape = tuple(
-        inferred if size is None or size in options.dimensions_by_name else size
-        for size, inferred in zip(declared.shape, value.shape, strict=True)
-    )
-    return replace(declared, shape=shape)
+    shape = []
+    for size, inferred in zip(declared.shape, value.shape, strict=True):
+        # An override by denotation does not say which names it has fixed.
+        is_fixed = options.dimensions_by_denotation and isinstance(inferred, int)
+        is_open = size is None or size in options.dimensions_by_name
+        shape.append(inferred if is_fixed or is_open else size)
+    return replace(declared, shape=tuple(shape))
 
 
 def _with_overrides(

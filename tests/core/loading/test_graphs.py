@@ -154,6 +154,9 @@ def test_free_dimensions_are_overridden():
     options = LoadOptions(dimensions_by_name={"n": 4}, dimensions_by_denotation={"data_time": 5})
     loaded = load_model(proto, options)
     assert loaded.graph.inputs[0].shape == loaded.outputs[0][1].shape == (4, 5, 3)
+    proto = model([node("Neg", ["x"], ["y"])], [x], [tensor("y", ["n", "time", 3])])
+    loaded = load_model(proto, LoadOptions(dimensions_by_denotation={"DATA_TIME": 5}))
+    assert loaded.outputs[0][1].shape == ("n", 5, 3)
     with pytest.raises(InvalidArgument, match="axis 2 of input 'x' to 9"):
         load_model(proto, LoadOptions(dimensions_by_denotation={"FIXED": 9}))
 
