@@ -28,6 +28,7 @@ from ortcore._api.selection import read_providers
 from ortcore._api.signature import NodeArg, node_arg
 from ortcore._api.value import OrtValue
 from ortcore._api.warning import warn_of_keywords
+from ortcore._compat.underscored import Underscored
 from ortcore._compat.unsupported import unsupported_method
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._loading import ModelMetadata
@@ -51,7 +52,7 @@ Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 _NO_SETTINGS = RunSettings()
 
 
-class InferenceSession:
+class InferenceSession(Underscored):
     """Any number of threads may run one session at once."""
 
     # What a subclass or a caller adds lies apart, in `__dict__`, and is pickled as it is.
@@ -64,7 +65,7 @@ class InferenceSession:
         "_log",
         "_manager",
         "_metadata",
-        "_providers",
+        "_options_by_provider",
         "_recipe",
         "_registry",
         "_signature",
@@ -116,7 +117,7 @@ class InferenceSession:
         self._executor = built.executor
         self._signature = built.signature
         self._metadata = built.metadata
-        self._providers = built.providers
+        self._options_by_provider = built.providers
         self._files = built.files
         self._log = built.log
         self._finalizer = weakref.finalize(self, built.executor.close)
@@ -302,10 +303,10 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """Return the providers in the order that they were asked to take nodes."""
-        return list(self._providers)
+        return list(self._options_by_provider)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return copy.deepcopy(self._providers)
+        return copy.deepcopy(self._options_by_provider)
 
     def set_providers(
         self,

@@ -14,7 +14,7 @@ class _Importer(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in modules.CONTENTS and modules.remedy_for(name) is None:
             return None
-        return ModuleSpec(name, self, is_package=bool(modules.children(name)))
+        return modules.spec(name, self)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         if remedy := modules.remedy_for(spec.name):

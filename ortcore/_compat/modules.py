@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -100,12 +101,18 @@ def children(name: str) -> list[str]:
     return [other for other in CONTENTS if other.rpartition(".")[0] == name]
 
 
+def spec(name: str, loader: Loader | None) -> ModuleSpec:
+    # With no origin, it would be taken for a namespace package: a stray folder, not a library.
+    return ModuleSpec(name, loader, origin=ortcore.__file__, is_package=bool(children(name)))
+
+
 @functools.cache
 def module(name: str) -> ModuleType:
     """Return one of `CONTENTS`. It is not added to `sys.modules`."""
     made = ModuleType(name, f"ortcore, standing in for {name}.")
     vars(made).update(CONTENTS[name](), __file__=ortcore.__file__)
-    made.__spec__ = ModuleSpec(name, None, is_package=bool(children(name)))
+    made.__spec__ = spec(name, None)
+    made.__package__ = made.__spec__.parent
     if children(name):
         made.__path__ = []
     for child in children(name):

@@ -139,3 +139,41 @@ def test_type_helper_agrees_with_the_real_one(element):
     assert (
         TypeHelper.get_input_type(session, "x") == TypeHelper.get_output_type(session, "y") == text
     )
+
+
+@pytest.mark.parametrize("from_file", [True, False])
+def test_the_private_attributes_that_clients_read_agree(from_file, tmp_path):
+    source = unary("Relu", shape=["n"]).SerializeToString()
+    if from_file:
+        (tmp_path / "relu.onnx").write_bytes(source)
+        source = str(tmp_path / "relu.onnx")
+
+    def read(runtime):
+        options = runtime.SessionOptions()
+        options.logid = "mine"
+        session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        return [
+            (session._model_path, session._model_bytes, session._model_meta.graph_name),
+            (session._providers, list(session._provider_options), session._sess_options.logid),
+            [*map(str, session._inputs_meta + session._outputs_meta)],
+            session._overridable_initializers,
+        ]
+
+    assert read(ortcore) == read(onnxruntime)
+
+
+def test_a_subclass_may_keep_its_own_under_those_names():
+    class Session(ortcore.InferenceSession):
+        def __init__(self, model, providers):
+            self._providers = providers
+            super().__init__(model, providers=providers)
+
+    session = Session(unary("Relu"), None)
+    assert session._providers is None
+    assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+@pytest.mark.parametrize("name", modules.CONTENTS)
+def test_a_module_does_not_look_like_a_namespace_package(name):
+    module = modules.module(name)
+    assert module.__spec__.origin == module.__file__
