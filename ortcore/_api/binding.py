@@ -22,6 +22,7 @@ from ortcore._forking import watch_forks
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import owner_of
 from ortcore._memory.memory import Memory
+from ortcore._memory.spoilage import share_fate
 from ortcore._memory.work import Work
 from ortcore.errors import Fail, InvalidArgument, InvalidType
 from ortcore_providers import Array, Data, Tensor
@@ -244,8 +245,10 @@ class IOBinding:
             return OrtValue._wrap(self._results.get(name), self._host, declared)
         if (owner := self._external_outputs.get(name)) is None:
             return value
-        memory = value._tensor("An output").buffer.memory
-        return self._borrow(memory, owner.element_type, owner.shape, owner.pointer, owner)
+        bound = value._tensor("An output")
+        layout = owner.element_type, owner.shape, owner.pointer
+        share_fate(owning := borrowed_tensor(bound.buffer.memory, *layout, owner), bound)
+        return OrtValue._wrap(owning, self._host)
 
     def _write_back(self, results: dict[str, Data]) -> dict[str, Data]:
         for name, value in self._rewritten.items():

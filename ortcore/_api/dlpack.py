@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortcore._api.external import borrowed_buffer
-from ortcore._api.transfers import as_array, device_copy, host_copy, settle, synchronize
+from ortcore._api.transfers import as_array, device_copy, host_copy, settle_to_read, synchronize
 from ortcore._discovery.registry import Registry
 from ortcore._memory.device import DeviceState, host_can_use
 from ortcore._memory.memory import Memory
@@ -133,7 +133,7 @@ def to_capsule(
     buffer, own = tensor.buffer, dlpack_device(tensor.buffer)
     device = own if dl_device is None else tuple(dl_device)
     _check_stream(stream, device)
-    settle(buffer)
+    settle_to_read(tensor)
     if device == _HOST:
         if not host_can_use(buffer) and copy is False:
             raise NotShareable(f"A tensor in {buffer.memory} reaches the CPU only as a copy.")
@@ -181,7 +181,7 @@ def cuda_array_interface(data: Data) -> dict[str, Any]:
         raise AttributeError("Only a tensor in CUDA memory has __cuda_array_interface__.")
     if data.dtype.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ lacks {data.element_type}. Use DLPack.")
-    settle(data.buffer)
+    settle_to_read(data)
     return {
         "version": 3,
         "shape": data.shape,

@@ -10,6 +10,7 @@ from typing import Any
 from ortcore._api.options import Request, SessionOptions
 from ortcore._discovery.registry import Registry
 from ortcore._memory.copies import to_host
+from ortcore._memory.spoilage import check_readable
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidType
 from ortcore_providers import Constant, Tensor
@@ -52,5 +53,6 @@ def _snapshot(name: str, value: Any, registry: Registry) -> Constant:
     tensor = getattr(value, "_data", None)
     if not isinstance(tensor, Tensor):
         raise InvalidType(f"Initializer {name!r} is {value!r:.80}, not an OrtValue of a tensor.")
+    check_readable(tensor)
     with Work(registry.host) as work:
         return Constant.from_numpy(to_host(tensor, work).numpy().copy())

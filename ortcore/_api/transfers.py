@@ -8,6 +8,7 @@ from ortcore._memory.copies import clone, copy_buffer
 from ortcore._memory.counting import note_copy
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.memory import Memory
+from ortcore._memory.spoilage import check_readable, note_written, spoiled
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidType
 from ortcore_providers import Array, Buffer, Data, ElementType, Tensor
@@ -20,6 +21,12 @@ def settle(buffer: Buffer) -> None:
     if (device := owner_of(buffer)) is not None:
         device.check()
         device.settle()
+
+
+def settle_to_read(tensor: Tensor) -> None:
+    """`settle`, and raise if a run has failed to write `tensor`."""
+    settle(tensor.buffer)
+    check_readable(tensor)
 
 
 def synchronize(device: DeviceState) -> None:
@@ -45,6 +52,8 @@ def overwrite(target: Data, array: Array) -> bool:
     settle(buffer)
     buffer.copy_from(Tensor.from_numpy(array).buffer)
     note_copy(array.nbytes)
+    if spoiled:
+        note_written([target])
     return True
 
 
@@ -52,6 +61,7 @@ def host_copy(tensor: Tensor, host: DeviceState) -> Tensor:
     """Return a copy in NumPy's own memory, so that holding it holds nothing of any arena."""
     if tensor.element_type is ElementType.STRING:
         return Tensor.from_numpy(tensor.numpy())
+    check_readable(tensor)
     words = np.empty(-(-tensor.nbytes // 16), np.complex128)  # Aligned for every element type.
     copy = Tensor(Tensor.from_numpy(words).buffer, tensor.element_type, tensor.shape)
     with Work(host) as work:
@@ -60,6 +70,7 @@ def host_copy(tensor: Tensor, host: DeviceState) -> Tensor:
 
 
 def device_copy(tensor: Tensor, memory: Memory, host: DeviceState) -> Tensor:
+    check_readable(tensor)
     with Work(host) as work:
         return clone(tensor, memory, work)
 
@@ -68,7 +79,7 @@ def as_array(tensor: Tensor, host: DeviceState) -> Array:
     """Return a view if the host can use the tensor in place, else a copy."""
     if not is_viewable(tensor):
         return copied_array(tensor, host)
-    settle(tensor.buffer)
+    settle_to_read(tensor)
     return tensor.numpy()
 
 

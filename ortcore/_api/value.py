@@ -22,9 +22,9 @@ from ortcore._api.transfers import (
     is_viewable,
     overwrite,
     plain_array,
-    settle,
+    settle_to_read,
 )
-from ortcore._api.writing import assign, check_assignable
+from ortcore._api.writing import assign, assigning, check_assignable
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.memory import Memory
@@ -243,10 +243,11 @@ class OrtValue:
 
     def data_ptr(self) -> int:
         """Return the address of the first element on its device; 0 for an empty tensor."""
-        buffer = self._in_place("data_ptr()").buffer
+        tensor = self._in_place("data_ptr()")
+        buffer = tensor.buffer
         if buffer.nbytes and not buffer.address:
             raise InvalidArgument(f"There are no pointers into {buffer.memory}.")
-        settle(buffer)
+        settle_to_read(tensor)
         return buffer.address if buffer.nbytes else 0
 
     def as_sparse_tensor(self) -> SparseTensor:
@@ -273,7 +274,7 @@ class OrtValue:
             return
         source = data if isinstance(data, OrtValue) else self._over(plain_array(data), self._host)
         check_assignable(source, self, "update_inplace")
-        with Work(self._host) as work:
+        with assigning([source], [self], Work(self._host)) as work:
             assign(source._tensor("update_inplace"), self, work)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 from ortcore._api.arguments import instance_of
 from ortcore._api.devices import OrtSyncStream
 from ortcore._api.value import OrtValue
-from ortcore._api.writing import assign, check_assignable
+from ortcore._api.writing import assign, assigning, check_assignable
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument, InvalidType
 
@@ -63,7 +63,8 @@ def copy_tensors(
         lanes = {device: (device.default.arena, stream._stream)}
     if not dst:
         return
-    with stream._turn if stream else contextlib.nullcontext(), Work(dst[0]._host, lanes) as work:
+    work = Work(dst[0]._host, lanes)
+    with stream._turn if stream else contextlib.nullcontext(), assigning(src, dst, work):
         if stream is not None:
             work.queue(stream._device).mark_busy()  # Others may have queued work on it.
         for source, target in zip(src, dst, strict=True):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ortcore._api.transfers import as_array
-from ortcore._memory.copies import copy_buffer
+from ortcore._memory.copies import copy_buffer, tensors_in
 from ortcore._memory.counting import note_copy
 from ortcore._memory.device import host_can_use, owner_of
+from ortcore._memory.spoilage import check_readable, note_written
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, ElementType, Tensor
@@ -58,6 +60,18 @@ def check_apart(outputs: Mapping[str, OrtValue]) -> None:
                 raise InvalidArgument(
                     f"Outputs {name!r} and {other_name!r} are bound to memory that overlaps."
                 )
+
+
+@contextlib.contextmanager
+def assigning(
+    sources: Sequence[OrtValue], targets: Sequence[OrtValue], work: Work
+) -> Iterator[Work]:
+    """Surround calls of `assign`, so that no spoiled value is read, and none written stays so."""
+    for tensor in tensors_in([source._content for source in sources]):
+        check_readable(tensor)
+    with work:
+        yield work
+    note_written(tensors_in([target._content for target in targets]))
 
 
 def assign(source: Tensor, target: OrtValue, work: Work) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.delivery import Delivery, writable_array
 from ortcore._execution.results import check_results
+from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
+from ortcore._memory.spoilage import is_spoiled, spoiled
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
 from ortcore_providers import Data, ElementType, MapType, SequenceType, Tensor, TensorType, Value
@@ -121,6 +123,8 @@ class DirectRun:
         for device in prepared.devices:
             if device.unfinished or device.fault is not None:
                 return None
+        if spoiled and _touches_spoiled(prepared):
+            return None
         try:
             results = self._run([*prepared.inputs], prepared.context)
         except Exception as error:
@@ -143,6 +147,11 @@ class DirectRun:
             writable_array(data) if isinstance(data, Tensor) else copy.deepcopy(data)
             for data in delivered
         ]
+
+
+def _touches_spoiled(prepared: Prepared) -> bool:
+    tensors = tensors_in([*prepared.inputs, *prepared.context.bound_outputs])
+    return any(map(is_spoiled, tensors))
 
 
 def _is_maps(value: Value) -> bool:

@@ -18,6 +18,8 @@ from ortcore._execution.direct import DirectRun, Prepared
 from ortcore._execution.steps import NOT_FED, execute
 from ortcore._execution.trace import Trace
 from ortcore._forking import Lock, watch_forks
+from ortcore._memory.copies import tensors_in
+from ortcore._memory.spoilage import check_readable, is_spoiled, note_written, spoiled
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
 from ortcore.errors import Fail
@@ -117,6 +119,9 @@ class Executor:
             if trace is not None:
                 settings = dataclasses.replace(settings, profiler=settings.profiler or trace)
                 start_ns = time.monotonic_ns()
+            for name, data in inputs.items():
+                for tensor in tensors_in(data):
+                    check_readable(tensor, name)
             given = [inputs.get(name, unfed) for name, unfed in self._unfed.items()]
             delivery = Delivery(given, outputs)
             destinations = {
@@ -129,8 +134,10 @@ class Executor:
                 results = execute(plan, given, work, settings, destinations, {})
                 wanted = {name: results[self._positions[name]] for name in outputs}
                 delivered = delivery.deliver(wanted, work)
+                if spoiled:
+                    _note_rewritten(delivered, work)
                 if defer and self._may_defer:
-                    work.defer((given, results, delivered))
+                    work.defer((given, results, delivered), tensors_in(delivered))
             if trace is not None:
                 trace.span("Session", "model_run", start_ns, time.monotonic_ns())
             return delivered, work
@@ -165,6 +172,13 @@ class Executor:
 
     def after_fork(self) -> None:
         self._running[:] = [thread for thread in self._running if thread == get_ident()]
+
+
+def _note_rewritten(outputs: list[Data], work: Work) -> None:
+    """An output that an earlier run spoiled is good again only once this one has succeeded."""
+    if tensors := [tensor for tensor in tensors_in(outputs) if is_spoiled(tensor)]:
+        work.catch_up()
+        note_written(tensors)
 
 
 @atexit.register

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
+from ortcore._memory.spoilage import Failure, spoil
 from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Queue:
 class Work:
     """A queue on each device that is touched. Leaving its `with` block waits for them all."""
 
-    __slots__ = ("_lanes", "_lock", "_queues", "_sources", "failure", "host", "trace")
+    __slots__ = ("_lanes", "_lock", "_queues", "_sources", "_written", "failure", "host", "trace")
 
     def __init__(self, host: DeviceState, lanes: Mapping[DeviceState, Lane] | None = None) -> None:
         self.host = host
@@ -91,7 +92,8 @@ class Work:
         self._queues: dict[DeviceState, Queue] = {}
         self._sources: set[DeviceState] = set()
         self._lock: Lock | None = None
-        self.failure: tuple[type[OrtError], str] | None = None
+        self._written: Sequence[Tensor] = ()
+        self.failure: Failure | None = None
         """What deferred work met. Whoever found that out may not be the one who queued it."""
 
     def queue(self, device: DeviceState) -> Queue:
@@ -133,11 +135,15 @@ class Work:
             for queue in self._queues.values():
                 queue.keep(thing)
 
-    def defer(self, held: object) -> None:
-        """Leave the waiting to `finish`, or to whoever next touches one of the devices."""
+    def defer(self, held: object, written: Sequence[Tensor]) -> None:
+        """Leave the waiting to `finish`, or to whoever next touches one of the devices.
+
+        If the work then fails, the tensors in `written` are spoiled.
+        """
         self._lock = Lock()
         self.keep(held)
         queued = [device for device, queue in self._queues.items() if queue.stream is not None]
+        self._written = written if queued else ()
         with self._lock:
             for device in self._sources.union(queued):
                 device.unfinished.append(self)
@@ -150,10 +156,10 @@ class Work:
         with self._lock:
             devices = self._sources.union(self._queues)
             try:
-                self._close_queues()
-            except OrtError as error:
-                self.failure = type(error), f"An earlier run, told not to wait, failed: {error}"
+                with contextlib.suppress(OrtError):
+                    self._close_queues()
             finally:
+                self._written = ()
                 for device in devices:
                     if self in device.unfinished:
                         device.unfinished.remove(self)
@@ -169,12 +175,19 @@ class Work:
                     step(queue)
                 except BaseException as error:
                     failure = failure or error
+                    self._remember(error)
         self._queues.clear()
         if failure is not None:
             try:
                 raise failure
             finally:
                 del failure  # The traceback would otherwise hold this frame in a cycle.
+
+    def _remember(self, error: BaseException) -> None:
+        """Keep deferred work's first error, even if Ctrl-C is what its finder gets."""
+        if self._lock is not None and self.failure is None and isinstance(error, OrtError):
+            self.failure = type(error), f"An earlier run, told not to wait, failed: {error}"
+            spoil(self._written, self.failure)
 
     def __enter__(self) -> Self:
         return self

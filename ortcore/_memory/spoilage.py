@@ -1,0 +1,72 @@
+"""The tensors that a run failed to write after its call had returned.
+
+The run's error goes to whoever first waits, who may not be the one that holds its outputs. So each
+output raises it again at every read, until it is written anew.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from ortcore._memory.device import owner_of
+from ortcore_providers import OrtError, Tensor
+
+Failure: TypeAlias = tuple[type[OrtError], str]
+
+spoiled: dict[weakref.ref[Tensor], Failure] = {}
+"""Nearly always empty, which a hot path may test before it calls anything here."""
+
+_originals: weakref.WeakKeyDictionary[Tensor, Tensor] = weakref.WeakKeyDictionary()
+
+
+def spoil(tensors: Iterable[Tensor], failure: Failure) -> None:
+    for tensor in tensors:
+        spoiled[weakref.ref(_originals.get(tensor, tensor), _forget)] = failure
+
+
+def share_fate(twin: Tensor, original: Tensor) -> None:
+    """Note that two tensors describe the same bytes of someone else's memory."""
+    _originals[twin] = original
+
+
+def is_spoiled(tensor: Tensor) -> bool:
+    return bool(_marks_on(tensor))
+
+
+def check_readable(tensor: Tensor, input_name: str | None = None) -> None:
+    """Wait for any run that may be writing `tensor`, and raise if one has failed to."""
+    if (device := owner_of(tensor.buffer)) is not None and device.unfinished:
+        device.settle()
+    if spoiled and (marks := _marks_on(tensor)):
+        _, (kind, cause) = marks[0]
+        subject = "The value" if input_name is None else f"Input {input_name!r}"
+        raise kind(
+            f"{subject} holds no result, until a run or update_inplace writes it anew. {cause}"
+        )
+
+
+def note_written(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        for marked, _ in _marks_on(tensor):
+            if tensor.nbytes >= marked.nbytes:
+                _forget(weakref.ref(marked))
+
+
+def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
+    """Borrowed memory is not matched by address, since its owner may rewrite or reuse it unseen."""
+    if not spoiled:
+        return []
+    tensor = _originals.get(tensor, tensor)
+    return [
+        (marked, failure)
+        for mark, failure in spoiled.copy().items()
+        if (marked := mark()) is not None
+        if marked is tensor
+        or (not marked.buffer.borrowed and marked.buffer.overlaps(tensor.buffer))
+    ]
+
+
+def _forget(mark: weakref.ref[Tensor]) -> None:
+    spoiled.pop(mark, None)
