@@ -42,6 +42,7 @@ class DirectRun:
         outputs = preparation.plan.graph.outputs
         order = [partition.outputs.index(value) for value in outputs]
         self._order = None if order == sorted(order) else order
+        self._positions = {str(index): index for index in range(len(outputs))}
         self._device = backend.device
         self._host = preparation.host
         self._admit = _gate(partition.inputs).admit
@@ -82,7 +83,9 @@ class DirectRun:
             results = self._run(inputs, self._context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
-        arrays = self._release(results) or self._release_slowly(results)
+        if not (arrays := self._release(results)):
+            delivered = self._deliver(results, [], dict.fromkeys(self._positions), self._positions)
+            arrays = [*map(_callers_own, delivered)]
         return arrays if self._order is None else [arrays[index] for index in self._order]
 
     def prepare(
@@ -132,21 +135,25 @@ class DirectRun:
         places = prepared.context.bound_outputs
         if _are_in(results, places) if places else self._release(results):
             return {name: results[position] for name, position in prepared.positions.items()}
-        check_results(self._step, results)
-        wanted = {name: results[position] for name, position in prepared.positions.items()}
-        with Work(self._host) as work:
-            delivered = Delivery([*prepared.inputs], prepared.outputs).deliver(wanted, work)
-        return dict(zip(wanted, delivered, strict=True))
+        delivered = self._deliver(results, prepared.inputs, prepared.outputs, prepared.positions)
+        return dict(zip(prepared.outputs, delivered, strict=True))
 
-    def _release_slowly(self, results: Sequence[Data]) -> list[Any]:
+    def _deliver(
+        self,
+        results: Sequence[Data],
+        inputs: list[Data],
+        outputs: Mapping[str, Destination],
+        positions: Mapping[str, int],
+    ) -> list[Data]:
+        """The long way out, for results that are wrong, shared, or not where they are wanted."""
         check_results(self._step, results)
-        named = {str(index): data for index, data in enumerate(results)}
+        wanted = {name: results[position] for name, position in positions.items()}
         with Work(self._host) as work:
-            delivered = Delivery([], dict.fromkeys(named)).deliver(named, work)
-        return [
-            writable_array(data) if isinstance(data, Tensor) else copy.deepcopy(data)
-            for data in delivered
-        ]
+            return Delivery(inputs, outputs).deliver(wanted, work)
+
+
+def _callers_own(data: Data) -> Any:
+    return writable_array(data) if isinstance(data, Tensor) else copy.deepcopy(data)
 
 
 def _touches_spoiled(prepared: Prepared) -> bool:
