@@ -42,7 +42,10 @@ class SparseTensor:
     def sparse_coo_from_numpy(
         cls, dense_shape: Sequence[int], values: Array, coo_indices: Array, ort_device: OrtDevice
     ) -> SparseTensor:
-        """`coo_indices` are linear, of shape [n], or coordinates, of shape [n, rank]."""
+        """`coo_indices` are linear, of shape [n], or coordinates, of shape [n, rank].
+
+        As in ONNX, they ascend, with no repeats.
+        """
         return cls._make("coo", dense_shape, values, [coo_indices], ort_device)
 
     @classmethod
@@ -54,7 +57,7 @@ class SparseTensor:
         outer_indices: Array,
         ort_device: OrtDevice,
     ) -> SparseTensor:
-        """`inner_indices` are columns, and `outer_indices` where each row starts, then n."""
+        """`inner_indices` are each row's ascending columns; `outer_indices` its start, then n."""
         return cls._make("csr", dense_shape, values, [inner_indices, outer_indices], ort_device)
 
     @classmethod

@@ -41,6 +41,8 @@ def check_indices(sparse: Sparse) -> None:
     else:
         _check_shape("COO indices", indices[0], values, (*values, len(shape)))
         _check_range("COO index", indices[0], shape if indices[0].ndim == 2 else math.prod(shape))
+        if (position := _first_not_rising(_linear(indices[0], shape))) is not None:
+            raise _disordered("COO index", indices[0], position, "")
 
 
 def _check_rows(shape: tuple[int, ...], count: int, inner: Array, outer: Array) -> None:
@@ -53,6 +55,9 @@ def _check_rows(shape: tuple[int, ...], count: int, inner: Array, outer: Array) 
                 f"CSR outer indices are out of range or order: they must rise from 0 to {count}, "
                 f"the number of values, but are {np.array2string(outer, threshold=12)}."
             )
+        rows = np.repeat(np.arange(shape[0]), np.diff(outer))
+        if (position := _first_not_rising(rows * shape[1] + inner)) is not None:
+            raise _disordered("CSR inner index", inner, position, " within a row")
 
 
 def _check_blocks(shape: tuple[int, ...], values: tuple[int, ...], indices: Array) -> None:
@@ -62,7 +67,35 @@ def _check_blocks(shape: tuple[int, ...], values: tuple[int, ...], indices: Arra
             f"expected, with blocks that tile {list(shape)}."
         )
     _check_shape("Block indices", indices, (2, values[0]))
-    _check_range("block index", indices.T, (shape[0] // values[1], shape[1] // values[2]))
+    grid = shape[0] // values[1], shape[1] // values[2]
+    _check_range("block index", indices.T, grid)
+    order = np.argsort(places := _linear(indices.T, grid), kind="stable")
+    if (rank := _first_not_rising(places[order])) is not None:
+        raise InvalidArgument(
+            f"The block index {indices.T[order[rank]].tolist()}, at position {order[rank]}, is "
+            f"also at position {order[rank - 1]}. Each block may be given only once."
+        )
+
+
+def _linear(indices: Array, shape: tuple[int, ...]) -> Array:
+    """Return the place of each index, which must be in range, in the flattened tensor."""
+    if indices.ndim == 1 or not len(indices):
+        return indices.ravel()
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return indices @ np.array(strides, np.int64)
+
+
+def _first_not_rising(places: Array) -> int | None:
+    falls = np.flatnonzero(places[1:] <= places[:-1])
+    return int(falls[0]) + 1 if falls.size else None
+
+
+def _disordered(what: str, indices: Array, position: int, scope: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"The {what} {indices[position].tolist()}, at position {position}, follows "
+        f"{indices[position - 1].tolist()}, but indices must ascend{scope}, with no repeats. Sort "
+        "them and add up repeats, as SciPy's sum_duplicates() and PyTorch's coalesce() do."
+    )
 
 
 def _check_shape(what: str, indices: Array, *allowed: tuple[int, ...]) -> None:

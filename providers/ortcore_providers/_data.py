@@ -10,7 +10,7 @@ from ortcore_providers._native import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Sparse:
-    """A sparse tensor whose indices have been checked against `dense_shape`.
+    """A sparse tensor. Its indices are in range and distinct, and for COO and CSR they ascend.
 
     | `format` | `values` | `indices` |
     | --- | --- | --- |

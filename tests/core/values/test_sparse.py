@@ -23,7 +23,8 @@ def csr(inner, outer):
 
 
 def blocks(indices, shape=(4, 6)):
-    return SparseTensor.blocksparse_from_numpy(shape, ramp(1, 2, 2), np.array(indices), HOST)
+    values = ramp(len(indices[0]), 2, 2)
+    return SparseTensor.blocksparse_from_numpy(shape, values, np.array(indices), HOST)
 
 
 def test_arrays_are_shared_kept_alive_and_come_back_read_only():
@@ -61,6 +62,13 @@ def test_each_format_has_its_own_view():
         (coo, [[[0, 0], [0, 3]]], r"index \[0, 3\]"),
         (coo, [[0]], "shape"),
         (coo, [[0.5, 1]], "integers"),
+        (coo, [[4, 4]], "index 4, at position 1, follows 4"),
+        (coo, [[4, 1]], "index 1, at position 1, follows 4"),
+        (coo, [[[0, 2], [0, 2]]], r"index \[0, 2\], at position 1, follows \[0, 2\]"),
+        (coo, [[[1, 0], [0, 2]]], "must ascend"),
+        (csr, [[1, 1], [0, 2, 2]], "follows 1.*within a row"),
+        (csr, [[2, 0], [0, 0, 2]], "follows 2.*within a row"),
+        (blocks, [[[1, 0, 1], [2, 0, 2]]], r"\[1, 2\], at position 2, is also at position 0"),
         (csr, [[0, 3], [0, 1, 2]], "inner index 3"),
         (csr, [[0, 1], [0, 3, 2]], "must rise"),
         (csr, [[0, 1], [0, 2]], "outer indices have shape"),
@@ -72,6 +80,13 @@ def test_each_format_has_its_own_view():
 def test_indices_are_checked(make, arguments, message):
     with pytest.raises(InvalidArgument, match=message):
         make(*arguments)
+
+
+def test_columns_start_afresh_in_each_row_and_blocks_come_in_any_order():
+    for inner in ([2, 0], [1, 1]):
+        assert csr(inner, [0, 1, 2]).as_csrc_view().inner().tolist() == inner
+    assert coo([[0, 2], [1, 0]]).as_coo_view().indices().tolist() == [[0, 2], [1, 0]]
+    assert blocks([[1, 0], [0, 2]]).as_blocksparse_view().indices().tolist() == [[1, 0], [0, 2]]
 
 
 def test_a_copy_on_a_device_reads_back(manager):
@@ -93,9 +108,10 @@ def test_it_passes_through_a_session_and_is_checked_again_at_every_run():
     for result in (bound, *binding.copy_outputs_to_cpu(), *session.run(["x", "x"], {"x": value})):
         same(result.as_coo_view().indices(), indices)
         assert not np.shares_memory(result.as_coo_view().indices(), indices)
-    indices[1] = 99
-    with pytest.raises(InvalidArgument, match="99"):
-        session.run_with_iobinding(binding)
+    for index, cause in ((99, "99"), (0, "no repeats")):
+        indices[1] = index
+        with pytest.raises(InvalidArgument, match=cause):
+            session.run_with_iobinding(binding)
 
 
 @pytest.mark.parametrize(
