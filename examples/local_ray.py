@@ -25,7 +25,13 @@ def local_cluster(num_cpus: int | None = None) -> Iterator[None]:
         import ray
 
         with mock.patch.dict(os.environ, HOME=home):
-            ray.init("local", num_cpus=num_cpus, include_dashboard=False, _temp_dir=home)
+            ray.init(
+                "local",
+                num_cpus=num_cpus,
+                resources={"TPU": 0},  # Of any that it finds, Ray asks a metadata service.
+                include_dashboard=False,
+                _temp_dir=home,
+            )
         try:
             yield
         finally:
