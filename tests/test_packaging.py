@@ -2,6 +2,8 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,12 @@ class Tiny(Provider, Device, Backend):
 def ortcore_providers():
     return [Tiny()]
 """
+CLIENT = """
+from importlib.metadata import version
+import onnxruntime, ortcore
+print(onnxruntime.InferenceSession is ortcore.InferenceSession)
+print(version("onnxruntime") == onnxruntime.__version__)
+"""
 
 
 def call(*command, cwd):
@@ -86,6 +94,34 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
 
 
+def shipped_files():
+    """Where each file of the packages, Python or not, belongs in a wheel."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
+    places = {folder: Path(folder).name for folder in settings["wheel"]["packages"]}
+    places["providers/csrc/include"] = "ortcore_providers/include"
+    return {
+        f"{place}/{name}"
+        for folder, place in places.items()
+        for name in call("git", "ls-files", cwd=ROOT / folder).splitlines()
+    }
+
+
+@pytest.mark.packaging
+def test_the_wheel_holds_every_file_of_the_packages_and_no_stray_one(sources):
+    with zipfile.ZipFile(sources["wheel"]) as wheel:
+        held = {each.filename for each in wheel.infolist() if not each.is_dir()}
+    held = {name for name in held if not name.startswith("ortcore-")}
+    extensions = {name for name in held if name.endswith(".so")}
+
+    assert held - extensions == shipped_files()
+    assert {name.partition(".")[0] for name in extensions} == {
+        "ortcore_cpu/_native",
+        "ortcore_providers/_native",
+    }
+    for ending in (".cu", ".h", ".in", ".pyi", "/py.typed", ".dist-info/METADATA"):
+        assert any(name.endswith(ending) for name in held), ending
+
+
 @pytest.mark.packaging
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_ortcore_installs_whole_and_runs_outside_the_checkout(sources, kind, tmp_path):
@@ -100,10 +136,8 @@ def test_ortcore_installs_whole_and_runs_outside_the_checkout(sources, kind, tmp
     assert report["set_aside"] == []
 
     (site,) = venv.glob("lib/python*/site-packages")
-    for package in ("ortcore", "ortcore_providers", "ortcore_cpu"):
-        assert (site / package / "py.typed").exists()
-    for package in ("ortcore_providers", "ortcore_cpu"):
-        assert (site / package / "_native.pyi").exists()
-    headers = {path.name for path in (ROOT / "providers/csrc/include/ortcore").iterdir()}
-    assert {path.name for path in (site / "ortcore_providers/include/ortcore").iterdir()} == headers
+    assert sorted(name for name in shipped_files() if not (site / name).is_file()) == []
+    call(venv / "bin/ortcore", "new", "acme", "--style", "native", cwd=tmp_path)
+    (tmp_path / "client.py").write_text(CLIENT)
+    assert call(venv / "bin/ortcore", "exec", "client.py", cwd=tmp_path).split() == ["True"] * 2
     shutil.rmtree(venv)
