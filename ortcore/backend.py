@@ -10,10 +10,12 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from ortcore._api.arguments import instance_of, list_of, optional
 from ortcore._api.manager import get_available_providers
 from ortcore._api.options import RunOptions, SessionOptions
 from ortcore._api.session import InferenceSession
 from ortcore.errors import InvalidArgument, InvalidGraph, NotImplemented
+from ortcore_providers import Array, ElementType
 
 __all__ = [
     "Backend",
@@ -32,7 +34,7 @@ _TEST_RUNNER_KEYWORDS = ("atol", "rtol")  # onnx.backend.test hands its toleranc
 
 class BackendRep(base.BackendRep):
     def __init__(self, session: InferenceSession) -> None:
-        self.session = session
+        self.session = instance_of(InferenceSession, session, "session")
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run on a list in the model's order, a dict by name, or a model's only input.
@@ -104,10 +106,11 @@ class Backend(base.Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Run one node on an array for each input that it names, at `opset_version` if given."""
-        names = [name for name in node.input if name]
+        names = [name for name in instance_of(onnx.NodeProto, node, "node").input if name]
+        inputs = list_of(object, inputs, "inputs")
         if len(inputs) != len(names):
             raise InvalidArgument(f"Got {len(inputs)} inputs, but the node takes {names}.")
-        feed = {name: np.asarray(array) for name, array in zip(names, inputs, strict=True)}
+        feed = {name: _as_array(array, name) for name, array in zip(names, inputs, strict=True)}
         graph = onnx.helper.make_graph(
             [node],
             node.op_type,
@@ -122,14 +125,20 @@ class Backend(base.Backend):
 
 
 def _provider(device: str | None) -> tuple[str, dict[str, str]]:
-    kind, _, number = (device or "CPU").partition(":")
+    kind, _, number = (optional(str, device, "device") or "CPU").partition(":")
     name = f"{kind}ExecutionProvider"
     return name, {"device_id": number} if number else {}
 
 
-def _declared(name: str, array: Any) -> onnx.ValueInfoProto:
-    element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    return onnx.helper.make_tensor_value_info(name, element_type, array.shape)
+def _as_array(given: object, name: str) -> Array:
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise InvalidArgument(f"Input {name!r} is not an array: {error}") from None
+
+
+def _declared(name: str, array: Array) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, ElementType.of(array.dtype), array.shape)
 
 
 def _newest_version(node: onnx.NodeProto) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ortcore._api.arguments import dict_of, instance_of, optional
 from ortcore._api.building import CACHE_DIR
 from ortcore._api.devices import OrtEpDevice
 from ortcore._api.enums import OrtHardwareDeviceType
@@ -44,7 +45,9 @@ class Predictor:
         the actor was given one, and weights are shared through a cache in the user's cache folder.
         """
         resources = _assigned_resources()
-        options = SessionOptions() if sess_options is None else copy.copy(sess_options)
+        options = copy.copy(
+            optional(SessionOptions, sess_options, "sess_options") or SessionOptions()
+        )
         if resources is not None and not options.intra_op_num_threads:
             options.intra_op_num_threads = max(1, int(resources.get("CPU", 1)))
         if CACHE_DIR not in options._config and "ORTCORE_CACHE_DIR" not in os.environ:
@@ -56,14 +59,17 @@ class Predictor:
 
         signature = self.session._signature
         self._inputs = {each.name: each.name for each in self.session.get_inputs()}
-        self._inputs.update(inputs or {})
-        self._outputs = dict(outputs or {name: name for name in signature.output_names})
+        self._inputs.update(_columns(inputs, "inputs"))
+        self._outputs = _columns(outputs, "outputs") or {
+            name: name for name in signature.output_names
+        }
         for name in self._inputs:
             signature.input_type(name)
         signature.requested(list(self._outputs))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Return the batch with a column added, or replaced, for each output."""
+        batch = dict_of(batch, "batch")
         feed = {name: _column(batch, column, name) for name, column in self._inputs.items()}
         results = self.session.run(list(self._outputs), feed)
         rows = len(next(iter(batch.values())))
@@ -75,6 +81,11 @@ class Predictor:
                     "rows. Leave it out of `outputs`."
                 )
         return {**batch, **dict(zip(self._outputs.values(), results, strict=True))}
+
+
+def _columns(given: object, what: str) -> dict[str, str]:
+    columns = dict_of(given, what).items()
+    return {name: instance_of(str, column, f"{what}[{name!r}]") for name, column in columns}
 
 
 def _assigned_resources() -> Mapping[str, float] | None:

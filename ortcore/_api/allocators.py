@@ -98,7 +98,8 @@ def create_and_register_allocator(
     With `alloc` and `free`, which are callables or the addresses of C functions, its blocks come
     from them in place of the device's allocator. `ORT_DEVICE_ALLOCATOR` turns pooling off.
     """
-    _register(described_memory(None, mem_info), mem_info, arena_cfg, alloc, free, empty_cache)
+    memory = described_memory(None, instance_of(OrtMemoryInfo, mem_info, "mem_info"))
+    _register(memory, mem_info, arena_cfg, alloc, free, empty_cache)
 
 
 def create_and_register_allocator_v2(
@@ -128,9 +129,8 @@ def create_and_register_allocator_v2(
     }
     info = OrtMemoryInfo._of(memory_of_kind(device, mem_info._kind), mem_info._kind)
     functions = [options.get(name) for name in _FUNCTION_OPTIONS]
-    _register(
-        described_memory(None, info), mem_info, arena_cfg or OrtArenaCfg(settings), *functions
-    )
+    arena_cfg = OrtArenaCfg(settings) if arena_cfg is None else arena_cfg
+    _register(described_memory(None, info), mem_info, arena_cfg, *functions)
 
 
 def _number(option: Any) -> Any:
@@ -148,7 +148,7 @@ def _register(
         OrtArenaCfg() if settings is None else instance_of(OrtArenaCfg, settings, "arena_cfg")
     )
     allocator = None
-    if any(function not in (None, 0, "0") for function in functions):
+    if not all(isinstance(each, int | str | None) and each in (None, 0, "0") for each in functions):
         if not has_addresses(memory):
             raise InvalidArgument(f"Blocks of {memory} have no addresses for alloc to return.")
         allocator = ExternalAllocator(

@@ -1,9 +1,13 @@
-"""Checks of the plain arguments that values, bindings and allocators take."""
+"""Checks of plain arguments. Each names the argument, as `what`, if it refuses it."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, TypeVar
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeGuard, TypeVar
+
+import numpy as np
 
 from ortcore.errors import InvalidArgument, InvalidType
 
@@ -18,20 +22,57 @@ def instance_of(kind: type[Wanted], given: object, what: str) -> Wanted:
     return given
 
 
-def integer(given: Any, what: str, least: int = 0) -> int:
-    """Return an integer from `least` up that fits in 64 bits."""
+def optional(kind: type[Wanted], given: object, what: str) -> Wanted | None:
+    return None if given is None else instance_of(kind, given, what)
+
+
+def list_of(kind: type[Wanted], given: object, what: str) -> list[Wanted]:
+    if isinstance(given, str | bytes | Mapping) or not is_iterable(given):
+        raise InvalidType(f"{what} is of type {type(given).__name__}, where a list is expected.")
+    return [instance_of(kind, item, f"{what}[{index}]") for index, item in enumerate(given)]
+
+
+def is_iterable(given: object) -> TypeGuard[Iterable[Any]]:
+    return isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0
+
+
+def dict_of(given: object, what: str) -> dict[str, Any]:
+    """Return a copy of a mapping whose keys are text. None is an empty one."""
+    if not isinstance(given, Mapping | None):
+        raise InvalidType(f"{what} is of type {type(given).__name__}, where a dict is expected.")
+    return {instance_of(str, key, f"A key of {what}"): item for key, item in (given or {}).items()}
+
+
+def flag(given: object, what: str) -> bool:
+    """Text is refused, since "0" and "false" would count as true."""
+    if not isinstance(given, int | np.bool_ | np.integer | None):
+        raise InvalidType(f"{what} is {given!r:.60}, where True or False is expected.")
+    return bool(given)
+
+
+def path_text(given: object, what: str) -> str:
+    if not isinstance(given, str | bytes | os.PathLike):
+        raise InvalidType(f"{what} is {given!r:.60}, where a path is expected.")
+    return os.fsdecode(given)
+
+
+def any_integer(given: Any, what: str) -> int:
     try:
-        number = operator.index(given)
+        return operator.index(given)
     except TypeError:
         raise InvalidType(f"{what} is {given!r:.60}, where an integer is expected.") from None
-    if not least <= number < 1 << 64:
+
+
+def integer(given: Any, what: str, least: int = 0) -> int:
+    """Return an integer from `least` up that fits in 64 bits."""
+    if not least <= (number := any_integer(given, what)) < 1 << 64:
         raise InvalidArgument(f"{what} is {number}, but must be from {least} to 2**64 - 1.")
     return number
 
 
-def dimensions(given: Any) -> tuple[int, ...]:
+def dimensions(given: Any, what: str = "shape") -> tuple[int, ...]:
     """Return a shape as a tuple. `byte_count` then refuses one that is negative or overflows."""
     try:
         return tuple(map(operator.index, given))
     except TypeError:
-        raise InvalidType(f"The shape {given!r:.80} is not a sequence of integers.") from None
+        raise InvalidType(f"The {what} {given!r:.80} is not a sequence of integers.") from None

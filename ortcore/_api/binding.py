@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
-from ortcore._api.arguments import instance_of
+from ortcore._api.arguments import instance_of, integer
 from ortcore._api.external import OrtExternalAllocation, borrowed_tensor
 from ortcore._api.locating import described_memory, named_device
 from ortcore._api.memory_info import OrtMemoryInfo
@@ -61,7 +61,7 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         if not hasattr(session, "_signature"):
-            raise InvalidType(f"IOBinding needs an InferenceSession, not {session!r:.80}.")
+            raise InvalidType(f"session is {session!r:.80}, but must be an InferenceSession.")
         self._session = session
         self._host = session._registry.host
         self._inputs: dict[str, Data] = {}
@@ -91,7 +91,8 @@ class IOBinding:
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         """Bind an array of any layout. One that cannot be shared is copied again at every run."""
-        self.bind_ortvalue_input(name, OrtValue._over(plain_array(arr_on_cpu), self._host))
+        array = plain_array(arr_on_cpu, "arr_on_cpu")
+        self.bind_ortvalue_input(name, OrtValue._over(array, self._host))
 
     def bind_input(
         self,
@@ -152,7 +153,7 @@ class IOBinding:
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Have each run write into a value. It may be an input too."""
         data = instance_of(OrtValue, ortvalue, "ortvalue")._data
-        self._session._signature.check_output(name, data)
+        self._session._signature.check_output(instance_of(str, name, "name"), data)
         if ortvalue.is_tensor():
             check_writable(ortvalue, f"Output {name!r}")
         elif data is None:
@@ -276,7 +277,7 @@ class IOBinding:
 
     @_alone
     def _bind_to_memory(self, name: str, memory: Memory) -> None:
-        self._session._signature.check_output(name, None)
+        self._session._signature.check_output(instance_of(str, name, "name"), None)
         self._set_output(name, memory)
 
     def _set_output(self, name: str, place: Destination) -> None:
@@ -289,15 +290,19 @@ class IOBinding:
         self._prepared, self._changed = None, True
 
     def _memory(self, device_type: str, device_id: int, info: OrtMemoryInfo | None) -> Memory:
-        if info is None and device_type == "cpu":
+        is_plain = info is None and type(device_type) is str and type(device_id) is int
+        if is_plain and device_type == "cpu":
             return self._host.default
         registry, own = self._session._registry, self._session._devices()
         if info is not None:
             return described_memory(registry, info, own)
         return named_device(registry, device_type, device_id, preferred=own).default
 
-    def _borrow(self, memory: Memory, *layout: Any) -> OrtValue:
-        return OrtValue._wrap(borrowed_tensor(memory, *layout), self._host)
+    def _borrow(
+        self, memory: Memory, element_type: Any, shape: Sequence[int], pointer: int | None
+    ) -> OrtValue:
+        address = 0 if pointer is None else integer(pointer, "buffer_ptr")
+        return OrtValue._wrap(borrowed_tensor(memory, element_type, shape, address), self._host)
 
     def _external(self, allocation: OrtExternalAllocation) -> OrtValue:
         instance_of(OrtExternalAllocation, allocation, "allocation")

@@ -17,7 +17,6 @@ from ortcore._api.options import (
     Request,
     SessionOptions,
     as_count,
-    as_member,
 )
 from ortcore._api.recipe import Recipe
 from ortcore._api.selection import resolve, select
@@ -32,7 +31,7 @@ from ortcore._memory.weights import Sharing
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
-from ortcore.errors import ModelLoadCanceled, Unavailable
+from ortcore.errors import ModelLoadCanceled, OutOfMemory, Unavailable
 
 if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
@@ -68,7 +67,6 @@ def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] =
     started_ns = time.monotonic_ns()
     threads = 0 if options.use_per_session_threads else process.threads
     level = options.graph_optimization_level
-    level = as_member(GraphOptimizationLevel, level, "graph_optimization_level")
     settings = CompileSettings(
         threads=as_count(threads or options.intra_op_num_threads, "intra_op_num_threads"),
         optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
@@ -103,8 +101,10 @@ def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] =
                 trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
             signature = Signature(model)
             executor = Executor(preparation, signature.output_names, trace)
-        except BaseException:
+        except BaseException as error:
             preparation.close()
+            if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
+                raise OutOfMemory(f"There is not enough memory to plan {description}.") from error
             raise
     finally:
         files.close()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ortcore._api.arguments import dimensions
 from ortcore._api.external import borrowed_buffer
 from ortcore._api.transfers import as_array, device_copy, host_copy, settle_to_read, synchronize
 from ortcore._discovery.registry import Registry
@@ -42,8 +43,8 @@ def from_dlpack_object(
     capsule = _capsule_of(source) if hasattr(source, "__dlpack__") else source
     if (description := describe_dlpack(capsule)) is None:
         raise InvalidType(
-            f"{capsule!r:.80} has no __dlpack__ method and is not an unused DLPack capsule. "
-            "A capsule can be consumed only once."
+            f"The data, {capsule!r:.80}, has no __dlpack__ method and is not an unused DLPack "
+            "capsule. A capsule can be consumed only once."
         )
     element_type, shape, strides, address, device, read_only = description
     if as_bool and element_type not in (ElementType.UINT8, ElementType.BOOL):
@@ -131,7 +132,8 @@ def to_capsule(
     if tensor.element_type is ElementType.STRING:
         raise NotShareable("DLPack cannot hold a string tensor.")
     buffer, own = tensor.buffer, dlpack_device(tensor.buffer)
-    device = own if dl_device is None else tuple(dl_device)
+    device = own if dl_device is None else _pair(dl_device, "dl_device")
+    versioned = max_version is not None and _pair(max_version, "max_version")[0] >= _VERSION[0]
     _check_stream(stream, device)
     settle_to_read(tensor)
     if device == _HOST:
@@ -154,7 +156,6 @@ def to_capsule(
             tensor = device_copy(tensor, buffer.memory, host)
         tensor = _lend(tensor)
         address = tensor.address
-    versioned = max_version is not None and max_version[0] >= _VERSION[0]
     if tensor.buffer.read_only and not versioned:
         raise NotShareable(
             "The tensor is read-only, which DLPack can say only from version 1. Pass "
@@ -163,8 +164,15 @@ def to_capsule(
     return export_dlpack(tensor, address, own, versioned=versioned, copied=copied)
 
 
+def _pair(given: object, what: str) -> tuple[int, ...]:
+    if len(pair := dimensions(given, what)) != 2:
+        raise InvalidArgument(f"{what} is {given!r:.60}, where two integers are expected.")
+    return pair
+
+
 def _check_stream(stream: Any, device: tuple[int, ...]) -> None:
-    if stream is None or stream == -1:
+    # Other devices' streams may be objects of any kind.
+    if stream is None or (isinstance(stream, int) and stream == -1):
         return
     if device == _HOST:
         raise InvalidArgument(f"stream is {stream!r}, but must be None for a tensor on the CPU.")

@@ -48,9 +48,12 @@ class OrtExternalAllocation:
         vars(self).update(element_type=element_type, shape=shape, pointer=pointer)
 
 
-def raw_element_type(given: Any) -> ElementType:
+def raw_element_type(given: Any, what: str = "element_type") -> ElementType:
     """Return an element type whose tensors are plain bytes."""
-    element_type = ElementType.of(given)
+    try:
+        element_type = ElementType.of(given)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{what}: {error}") from None
     if element_type is ElementType.STRING:
         raise InvalidArgument(
             f"The element type {given!r} is string, which has no fixed size and so cannot lie in "

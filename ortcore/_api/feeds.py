@@ -30,10 +30,12 @@ from ortcore_providers import (
 )
 
 
-def read_feed(feed: Mapping[str, Any], signature: Signature, registry: Registry) -> dict[str, Data]:
+def read_feed(
+    feed: Mapping[str, Any], signature: Signature, registry: Registry, what: str = "input_feed"
+) -> dict[str, Data]:
     if not isinstance(feed, Mapping):
         raise InvalidType(
-            f"input_feed is a {type(feed).__name__}, but must be a dict from input names to arrays."
+            f"{what} is a {type(feed).__name__}, but must be a dict from input names to arrays."
         )
     inputs = {}
     for name, given in feed.items():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ortcore._api.arguments import instance_of, integer
+from ortcore._api.arguments import any_integer, instance_of, integer
 from ortcore._api.devices import memory_of_kind
 from ortcore._api.enums import OrtMemoryInfoDeviceType
 from ortcore._api.manager import SessionManager
@@ -34,6 +34,9 @@ def named_device(
     """Find a device by its label, such as "cuda", or by its type, such as "gpu"."""
     name = instance_of(str, name, "device_type").lower()
     if name == "cpu":
+        # There is one host, whatever its number, and PyTorch gives it none.
+        any_integer(0 if device_id is None else device_id, "device_id")
+        any_integer(vendor_id, "vendor_id")
         return registry.host
     device_id, vendor_id = integer(device_id, "device_id"), integer(vendor_id, "vendor_id", -1)
     for device in _candidates(registry, name, preferred):
@@ -47,7 +50,7 @@ def named_device(
 def described_device(
     registry: Registry, device: OrtDevice, preferred: Iterable[DeviceState] = ()
 ) -> DeviceState:
-    instance_of(OrtDevice, device, "The device")
+    instance_of(OrtDevice, device, "ort_device")
     return named_device(registry, device._name, device._id, device._vendor_id, preferred)
 
 

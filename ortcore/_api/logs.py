@@ -7,6 +7,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, Protocol, TypeAlias
 
 from ortcore._api.options import as_count
@@ -125,7 +126,7 @@ class _CallbackHandler(logging.Handler):
 
 
 def _level_of(severity: Any, subject: str) -> int:
-    if not hasattr(severity, "__index__") or not 0 <= severity < len(_LEVELS):
+    if not isinstance(severity, Integral) or not 0 <= int(severity) < len(_LEVELS):
         raise InvalidArgument(
             f"{subject} is {severity!r}, but must be 0 (verbose), 1 (info), 2 (warning), "
             "3 (error) or 4 (fatal)."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 
+from ortcore._api.arguments import flag, instance_of
 from ortcore._api.devices import OrtEpDevice
 from ortcore._discovery.registry import Registry, SetAside
 from ortcore._forking import Lock
@@ -24,7 +25,7 @@ class SessionManager:
         """With `discover`, load every plugin that has an entry point in the group `ortcore`."""
         self._registry = Registry()
         weakref.finalize(self, self._registry.retire).atexit = False
-        if discover:
+        if flag(discover, "discover"):
             self._registry.discover()
 
     @staticmethod
@@ -46,7 +47,7 @@ class SessionManager:
 
     def unregister(self, name: str) -> None:
         """Remove a provider, or raise `Fail` if a live session or value uses it."""
-        self._registry.unregister(name)
+        self._registry.unregister(instance_of(str, name, "name"))
 
     def get_available_providers(self) -> list[str]:
         """Return the names of the providers that have a device, best first."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortcore._api.arguments import instance_of, integer
+from ortcore._api.arguments import any_integer, instance_of, integer
 from ortcore._api.enums import (
     OrtAllocatorType,
     OrtDeviceMemoryType,
@@ -68,6 +68,7 @@ class OrtMemoryInfo:
                 "another device, use OrtEpDevice.memory_info or OrtMemoryInfo.create_v2."
             )
         device_type, vendor_id, memory_type = _MEMORY_NAMES[name]
+        device_id = any_integer(device_id, "device_id")
         device_id = 0 if device_type is _Type.CPU else device_id
         made = self.create_v2(
             name, device_type, vendor_id, device_id, memory_type, 0, allocator_type
@@ -157,7 +158,7 @@ class OrtDevice:
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
         """The name is one of onnxruntime's, such as "cuda", or an installed device's label."""
-        name = instance_of(str, ort_device_name, "The device name").lower()
+        name = instance_of(str, ort_device_name, "ort_device_name").lower()
         device_id, vendor_id = integer(device_id, "device_id"), integer(vendor_id, "vendor_id", -1)
         if name not in _DEVICE_NAMES:
             from ortcore._api.locating import default_registry, named_device

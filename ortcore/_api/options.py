@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from ortcore._api.arguments import any_integer, dict_of, flag, instance_of, list_of, path_text
 from ortcore._api.devices import OrtEpDevice
 from ortcore._api.value import OrtValue
 from ortcore._compat.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
@@ -101,6 +103,9 @@ class SessionOptions:
     _dimensions_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _load_cancelled: bool = field(default=False, init=False, repr=False)
 
+    def __setattr__(self, name: str, given: object) -> None:
+        _set_checked(self, name, given)
+
     def add_session_config_entry(self, key: str, value: str) -> None:
         _set_entry(self._config, key, value)
 
@@ -109,7 +114,7 @@ class SessionOptions:
 
     def add_provider(self, name: str, options: Mapping[str, Any] | None = None) -> None:
         """Ask for a provider, after those already asked for."""
-        self._requests.append(Request(name, dict(options or {})))
+        self._requests.append(Request(instance_of(str, name, "name"), dict_of(options, "options")))
 
     def add_provider_for_devices(
         self, devices: Sequence[OrtEpDevice], options: Mapping[str, Any] | None = None
@@ -124,7 +129,8 @@ class SessionOptions:
                 f"add_provider_for_devices takes devices of one provider, but got those of "
                 f"{' and '.join(sorted(names)) or 'none'}."
             )
-        self._requests += [Request(each.ep_name, dict(options or {}), each) for each in devices]
+        settings = dict_of(options, "options")
+        self._requests += [Request(each.ep_name, settings, each) for each in devices]
 
     def has_providers(self) -> bool:
         return bool(self._requests) or self._policy is not None
@@ -141,12 +147,13 @@ class SessionOptions:
 
     def add_initializer(self, name: str, ortvalue: Any) -> None:
         """Replace one of the model's initializers. The value is copied when a session loads."""
-        if name in self._initializers:
+        if instance_of(str, name, "name") in self._initializers:
             raise InvalidArgument(f"An initializer {name!r} has already been added.")
-        self._initializers[name] = ortvalue
+        self._initializers[name] = instance_of(OrtValue, ortvalue, "ortvalue")
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Replace initializers, whose external files are then not needed."""
+        names, values = list_of(str, names, "names"), list_of(OrtValue, values, "values")
         _check_lengths(names=names, values=values)
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
@@ -155,9 +162,14 @@ class SessionOptions:
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
     ) -> None:
         """Supply the content of external data files, by the names that the model gives them."""
+        names, buffers = list_of(str, names, "names"), list_of(object, buffers, "buffers")
+        lengths = [any_integer(n, "One of lengths") for n in list_of(object, lengths, "lengths")]
         _check_lengths(names=names, buffers=buffers, lengths=lengths)
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
-            content = memoryview(buffer).tobytes()
+            try:
+                content = memoryview(buffer).tobytes()
+            except (TypeError, ValueError):
+                raise InvalidType(f"One of buffers is {buffer!r:.60}, not bytes.") from None
             if not 0 <= length <= len(content):
                 raise InvalidArgument(
                     f"The length of {name!r} is given as {length}, but it has {len(content)} bytes."
@@ -165,15 +177,16 @@ class SessionOptions:
             self._files[name] = content[:length]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        instance_of(str, name, "name")
         self._dimensions_by_name[name] = as_count(size, f"The size of dimension {name!r}")
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        subject = f"The size of dimension {denotation!r}"
+        subject = f"The size of dimension {instance_of(str, denotation, 'denotation')!r}"
         self._dimensions_by_denotation[denotation] = as_count(size, subject)
 
     def set_load_cancellation_flag(self, value: bool) -> None:
         """From any thread, stop the sessions that are being created with these options."""
-        self._load_cancelled = bool(value)
+        self._load_cancelled = flag(value, "value")
 
     def clear_ep_context_data_read_func(self) -> None:
         """There is never one to clear."""
@@ -237,13 +250,16 @@ class RunOptions:
         self._config: dict[str, str] = {}
         self._settings = RunSettings(self._cancellation, self._config)
 
+    def __setattr__(self, name: str, given: object) -> None:
+        _set_checked(self, name, given)
+
     @property
     def terminate(self) -> bool:
         return self._cancellation.requested
 
     @terminate.setter
     def terminate(self, requested: bool) -> None:
-        self._cancellation.requested = bool(requested)
+        self._cancellation.requested = flag(requested, "terminate")
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         _set_entry(self._config, key, value)
@@ -281,7 +297,7 @@ def read_flag(config: Mapping[str, str], key: str) -> bool:
 
 
 def as_count(given: Any, subject: str) -> int:
-    if not hasattr(given, "__index__") or not 0 <= given < 1 << 62:
+    if not 0 <= any_integer(given, subject) < 1 << 62:
         raise InvalidArgument(f"{subject} is {given!r}, but must be an integer of 0 or more.")
     return int(given)
 
@@ -294,14 +310,39 @@ def as_member(kind: type[Any], given: object, subject: str) -> Any:
         raise InvalidArgument(f"{subject} is {given!r}, but must be one of {members}.") from None
 
 
+_CHECKS: dict[str, Callable[[Any, str], object]] = {
+    "enable_cpu_mem_arena": flag,
+    "enable_mem_pattern": flag,
+    "enable_mem_reuse": flag,
+    "enable_profiling": flag,
+    "execution_mode": functools.partial(as_member, ExecutionMode),
+    "execution_order": functools.partial(as_member, ExecutionOrder),
+    "graph_optimization_level": functools.partial(as_member, GraphOptimizationLevel),
+    "inter_op_num_threads": any_integer,
+    "intra_op_num_threads": any_integer,
+    "log_severity_level": any_integer,
+    "log_verbosity_level": any_integer,
+    "logid": functools.partial(instance_of, str),
+    "only_execute_path_to_fetches": flag,
+    "optimized_model_filepath": path_text,
+    "profile_file_prefix": path_text,
+    "use_deterministic_compute": flag,
+    "use_per_session_threads": flag,
+}
+
+
+def _set_checked(options: SessionOptions | RunOptions, name: str, given: object) -> None:
+    check = _CHECKS.get(name)
+    object.__setattr__(options, name, given if check is None else check(given, name))
+
+
 def _set_entry(config: dict[str, str], key: str, value: str) -> None:
-    if not isinstance(key, str) or not isinstance(value, str):
-        raise InvalidType(f"A config entry is two strings, but got {key!r} and {value!r}.")
-    config[key] = value
+    instance_of(str, key, "The key of a config entry")
+    config[key] = instance_of(str, value, f"The value of the config entry {key!r}")
 
 
 def _get_entry(config: Mapping[str, str], key: str, holder: str) -> str:
-    if key not in config:
+    if instance_of(str, key, "key") not in config:
         raise InvalidArgument(f"The {holder} has no config entry {key!r}.")
     return config[key]
 

@@ -44,9 +44,15 @@ def _pinned(source: Any) -> Any:
     if isinstance(source, str | os.PathLike):
         # Not abspath: it would fold "link/.." without following the link.
         return os.path.join(os.getcwd(), os.fsdecode(source))
-    if isinstance(source, bytearray | memoryview):
-        return bytes(source)
-    return copy.deepcopy(source) if hasattr(source, "SerializeToString") else source
+    if isinstance(source, bytes) or hasattr(source, "SerializeToString"):
+        return copy.deepcopy(source)
+    try:
+        return memoryview(source).tobytes()
+    except (TypeError, ValueError):
+        raise InvalidType(
+            f"path_or_bytes is of type {type(source).__name__}, but a model must be a path, bytes "
+            "or an onnx.ModelProto."
+        ) from None
 
 
 def _snapshot(name: str, value: Any, registry: Registry) -> Constant:

@@ -30,7 +30,7 @@ _PREFERRED = {
 def read_providers(providers: Any, provider_options: Any) -> list[Request]:
     """Read `InferenceSession`'s two arguments."""
     if providers is None or (isinstance(providers, Sequence) and not providers):
-        if provider_options:
+        if not isinstance(provider_options, Sequence | Mapping | None) or provider_options:
             raise InvalidArgument("provider_options was given without providers.")
         return []
     if isinstance(providers, str) or not isinstance(providers, Sequence):

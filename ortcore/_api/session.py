@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from ortcore._api import pickling, tuning
-from ortcore._api.arguments import instance_of
+from ortcore._api.arguments import flag, instance_of, list_of, optional
 from ortcore._api.assignment import OrtEpAssignedSubgraph, assigned_subgraphs
 from ortcore._api.asynchronous import Callback, run_later
 from ortcore._api.binding import IOBinding
@@ -93,13 +93,14 @@ class InferenceSession(Underscored):
                 f"sess_options is {sess_options!r}, but must be a SessionOptions or None. "
                 "Providers go in providers=[...]."
             )
-        self._manager = instance_of(SessionManager, manager or SessionManager.default(), "manager")
+        self._manager = optional(SessionManager, manager, "manager") or SessionManager.default()
         self._registry = self._manager._registry
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
         options = sess_options or SessionOptions()
         requests = read_providers(providers, provider_options)
-        recipe = Recipe.of(path_or_bytes, options, requests, bool(enable_fallback), self._registry)
+        may_fall_back = flag(enable_fallback, "enable_fallback")
+        recipe = Recipe.of(path_or_bytes, options, requests, may_fall_back, self._registry)
         self._adopt(recipe, build(recipe, self._registry, lambda: options._load_cancelled))
 
     def _restart(self, recipe: Recipe, check_files: Callable[[Fingerprints], None]) -> None:
@@ -130,10 +131,13 @@ class InferenceSession(Underscored):
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """Return the named outputs, or all of them, as new writable arrays."""
-        is_plain = run_options is None and (
-            output_names is None
-            or (type(output_names) is list and output_names == self._signature.output_names)
-        )
+        try:
+            is_plain = run_options is None and (
+                output_names is None
+                or (type(output_names) is list and output_names == self._signature.output_names)
+            )
+        except ValueError:  # An array among the names, which `requested` refuses.
+            is_plain = False
         if is_plain and (arrays := self._executor.run_plain(input_feed)) is not None:
             return arrays
         names = self._signature.requested(output_names)
@@ -159,6 +163,7 @@ class InferenceSession(Underscored):
         """
         names = self._signature.requested(output_names)
         self._signature.check_complete(read_feed(input_feed, self._signature, self._registry))
+        optional(RunOptions, run_options, "run_options")
         run = functools.partial(self.run, names, dict(input_feed), run_options)
         run_later(run, callback, user_data, self._log)
 
@@ -182,8 +187,14 @@ class InferenceSession(Underscored):
         fetch_devices: Sequence[OrtDevice] | None,
     ) -> None:
         """Replace what `fetches` holds with new values, on `fetch_devices` or else on the host."""
-        names = self._signature.requested(fetch_names)
+        feed_names = list_of(str, feed_names, "feed_names")
+        feeds = list_of(OrtValue, feeds, "feeds")
+        names = self._signature.requested(
+            None if fetch_names is None else list_of(str, fetch_names, "fetch_names")
+        )
         instance_of(list, fetches, "fetches")
+        if fetch_devices is not None:
+            fetch_devices = list_of(OrtDevice, fetch_devices, "fetch_devices")
         if len(feed_names) != len(feeds) or (fetch_devices and len(fetch_devices) != len(names)):
             raise InvalidArgument(
                 f"There are {len(feed_names)} feed names for {len(feeds)} feeds, and "
@@ -202,7 +213,7 @@ class InferenceSession(Underscored):
         places: Mapping[str, Destination],
         run_options: RunOptions | None,
     ) -> list[OrtValue]:
-        inputs = read_feed(feed, self._signature, self._registry)
+        inputs = read_feed(feed, self._signature, self._registry, "input_dict_ort_values")
         results = dict(zip(places, self._execute(inputs, places, run_options)[0], strict=True))
         host, types = self._registry.host, self._signature.outputs
         return [OrtValue._wrap(results[name], host, types[name]) for name in names]
@@ -364,7 +375,8 @@ class InferenceSession(Underscored):
         self, results: Sequence[Mapping[str, Any]], *, error_on_invalid: bool = False
     ) -> None:
         """Use another session's choices. Those that do not fit give a warning, or an error."""
-        tuning.adopt(self._executor.preparation.backends, results, error_on_invalid)
+        strict = flag(error_on_invalid, "error_on_invalid")
+        tuning.adopt(self._executor.preparation.backends, results, strict)
 
     def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
         """Free the graphs that were captured under one `gpu_graph_id`."""

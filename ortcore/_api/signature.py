@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from ortcore._api.arguments import is_iterable
 from ortcore._execution.results import conforms, describe_data, describe_shape, describe_type, fits
 from ortcore._loading import Model
 from ortcore.errors import InvalidArgument, InvalidType
@@ -66,7 +67,7 @@ class Signature:
 
     def requested(self, names: Sequence[str] | None) -> Sequence[str]:
         """Check the `output_names` of a run. None or an empty list means all."""
-        if isinstance(names, str) or not isinstance(names, Iterable | None):
+        if isinstance(names, str) or not (names is None or is_iterable(names)):
             raise InvalidType(f"output_names is {names!r}, but must be a list of names or None.")
         names = [] if names is None else list(names)
         for name in names:

@@ -46,7 +46,7 @@ class SparseTensor:
 
         As in ONNX, they ascend, with no repeats.
         """
-        return cls._make("coo", dense_shape, values, [coo_indices], ort_device)
+        return cls._make("coo", dense_shape, values, {"coo_indices": coo_indices}, ort_device)
 
     @classmethod
     def sparse_csr_from_numpy(
@@ -58,14 +58,15 @@ class SparseTensor:
         ort_device: OrtDevice,
     ) -> SparseTensor:
         """`inner_indices` are each row's ascending columns; `outer_indices` its start, then n."""
-        return cls._make("csr", dense_shape, values, [inner_indices, outer_indices], ort_device)
+        indices = {"inner_indices": inner_indices, "outer_indices": outer_indices}
+        return cls._make("csr", dense_shape, values, indices, ort_device)
 
     @classmethod
     def blocksparse_from_numpy(
         cls, dense_shape: Sequence[int], values: Array, indices: Array, ort_device: OrtDevice
     ) -> SparseTensor:
         """`values` is [blocks, height, width], and `indices` [2, blocks], counted in blocks."""
-        return cls._make("block", dense_shape, values, [indices], ort_device)
+        return cls._make("block", dense_shape, values, {"indices": indices}, ort_device)
 
     @classmethod
     def _make(
@@ -73,15 +74,20 @@ class SparseTensor:
         layout: Literal["coo", "csr", "block"],
         dense_shape: Sequence[int],
         values: Array,
-        indices: list[Array],
+        indices: dict[str, Array],
         ort_device: OrtDevice,
     ) -> SparseTensor:
         registry = default_registry()
-        device, shape = described_device(registry, ort_device), dimensions(dense_shape)
+        device, shape = (
+            described_device(registry, ort_device),
+            dimensions(dense_shape, "dense_shape"),
+        )
         byte_count(ElementType.UINT8, shape)
         index_type = np.int32 if layout == "block" else np.int64
-        parts = tuple(index_tensor(part, index_type) for part in indices)
-        content = Tensor.from_numpy(plain_array(instance_of(np.ndarray, values, "values")))
+        parts = tuple(index_tensor(part, index_type, name) for name, part in indices.items())
+        content = Tensor.from_numpy(
+            plain_array(instance_of(np.ndarray, values, "values"), "values")
+        )
         sparse = cls(Sparse(layout, shape, content, parts), registry.host)
         check_indices(sparse._data)
         return sparse if device is registry.host else sparse._copy_to(device)

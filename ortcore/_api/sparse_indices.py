@@ -10,13 +10,13 @@ from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Sparse, Tensor
 
 
-def index_tensor(given: Array, index_type: type[np.signedinteger]) -> Tensor:
+def index_tensor(given: Array, index_type: type[np.signedinteger], what: str) -> Tensor:
     try:
         array = np.asarray(given)
     except ValueError:
-        raise InvalidArgument("Sparse indices are nested lists that differ in length.") from None
+        raise InvalidArgument(f"{what} are nested lists that differ in length.") from None
     if array.size and array.dtype.kind not in "iu":
-        raise InvalidArgument(f"Sparse indices are {array.dtype}, where integers are expected.")
+        raise InvalidArgument(f"{what} are {array.dtype}, where integers are expected.")
     converted = array.astype(index_type, copy=False)
     if converted is not array and not np.array_equal(converted, array):
         raise InvalidArgument(f"A sparse index is out of range: it does not fit {converted.dtype}.")

@@ -93,10 +93,10 @@ def is_viewable(tensor: Tensor) -> bool:
     return host_can_use(tensor.buffer) and tensor.dtype in _WHOLE_BYTES
 
 
-def plain_array(given: object) -> Array:
+def plain_array(given: object, what: str) -> Array:
     if not isinstance(given, np.ndarray | np.generic) or hasattr(given, "mask"):
         raise InvalidType(
-            f"The data is of type {type(given).__name__}, where a plain NumPy array is expected. "
+            f"{what} is of type {type(given).__name__}, where a plain NumPy array is expected. "
             "For another framework's tensor, use OrtValue.from_dlpack."
         )
     return np.asarray(given)

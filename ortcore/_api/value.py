@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from ortcore._api import dlpack
-from ortcore._api.arguments import dimensions, instance_of
+from ortcore._api.arguments import dimensions, flag, instance_of
 from ortcore._api.external import raw_element_type
 from ortcore._api.locating import default_registry, described_memory, named_device
 from ortcore._api.memory_info import OrtMemoryInfo
@@ -83,6 +83,10 @@ class OrtValue:
         return value
 
     @classmethod
+    def _of(cls, given: object, what: str, host: DeviceState) -> OrtValue:
+        return given if isinstance(given, OrtValue) else cls._over(plain_array(given, what), host)
+
+    @classmethod
     def _empty(
         cls, shape: Sequence[int], element_type: Any, memory: Memory, arena: Arena | None = None
     ) -> Self:
@@ -113,7 +117,7 @@ class OrtValue:
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
         """On the CPU, share the array: each sees the other's writes. On a device, copy it there."""
-        registry, array = default_registry(), plain_array(numpy_obj)
+        registry, array = default_registry(), plain_array(numpy_obj, "numpy_obj")
         device = named_device(registry, device_type, device_id, vendor_id)
         if device is registry.host:
             return cls._over(array, device)
@@ -129,7 +133,8 @@ class OrtValue:
         For a sub-byte type the shape is still the array's, and its first bytes hold the elements,
         packed. An array of the ml_dtypes type itself is taken as it is.
         """
-        array, wanted = plain_array(data), raw_element_type(onnx_element_type)
+        array = plain_array(data, "data")
+        wanted = raw_element_type(onnx_element_type, "onnx_element_type")
         if array.dtype == wanted.dtype:
             return cls.ortvalue_from_numpy(array)
         if array.itemsize != wanted.dtype.itemsize or array.dtype.hasobject:
@@ -170,8 +175,9 @@ class OrtValue:
     ) -> Self:
         """Make a sequence that shares contiguous tensors. Only an empty one needs its type."""
         if not isinstance(tensors, list | tuple):
-            raise InvalidType(f"A sequence is made from a list, not {type(tensors).__name__}.")
-        values = [v if isinstance(v, OrtValue) else cls.ortvalue_from_numpy(v) for v in tensors]
+            raise InvalidType(f"tensors is of type {type(tensors).__name__}, not a list.")
+        host = default_registry().host
+        values = [cls._of(item, f"tensors[{index}]", host) for index, item in enumerate(tensors)]
         for value in values:
             if value.element_type() != ElementType.STRING:
                 value._in_place("An item of a sequence")
@@ -181,7 +187,7 @@ class OrtValue:
             found = " and ".join(sorted(map(str, types))) or "none; give element_type"
             raise InvalidArgument(f"A sequence has one element type, but this has {found}.")
         items: list[Data] = [value._tensor("An item of a sequence") for value in values]
-        return cls._wrap(items, default_registry().host, SequenceType(TensorType(types.pop())))
+        return cls._wrap(items, host, SequenceType(TensorType(types.pop())))
 
     @classmethod
     def ort_value_from_sparse_tensor(cls, sparse_tensor: SparseTensor) -> Self:
@@ -194,8 +200,8 @@ class OrtValue:
 
         `is_bool_tensor` reads uint8 as bool, for producers older than DLPack's bool type.
         """
-        registry = default_registry()
-        tensor = dlpack.from_dlpack_object(data, registry, share=True, as_bool=is_bool_tensor)
+        registry, as_bool = default_registry(), flag(is_bool_tensor, "is_bool_tensor")
+        tensor = dlpack.from_dlpack_object(data, registry, share=True, as_bool=as_bool)
         return cls._wrap(tensor, registry.host)
 
     def has_value(self) -> bool:
@@ -272,12 +278,17 @@ class OrtValue:
         """Overwrite the tensor, at its address, with as many elements of the same type."""
         if type(data) is np.ndarray and overwrite(self._content, data):
             return
-        source = data if isinstance(data, OrtValue) else self._over(plain_array(data), self._host)
+        source = self._of(data, "data", self._host)
         check_assignable(source, self, "update_inplace")
         with assigning([source], [self], Work(self._host)) as work:
             assign(source._tensor("update_inplace"), self, work)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        copy = None if copy is None else flag(copy, "copy")
+        try:
+            dtype = None if dtype is None else np.dtype(dtype)
+        except (TypeError, ValueError):
+            raise InvalidType(f"dtype is {dtype!r:.60}, which is not a NumPy type.") from None
         if self._array is not None and self.element_type() != ElementType.STRING:
             return np.array(self._array.view(), dtype, copy=copy)
         tensor = self._tensor("Conversion to an array")
@@ -295,6 +306,7 @@ class OrtValue:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        copy = None if copy is None else flag(copy, "copy")
         if self._array is not None:
             # Packing is the only way for a sub-byte array to cross, so it needs no asking for.
             if not (copy or (copy is None and ElementType(self.element_type()).bits < 8)):

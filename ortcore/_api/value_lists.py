@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ortcore._api.arguments import instance_of
+from ortcore._api.arguments import any_integer, flag, instance_of, integer
 from ortcore._api.devices import OrtSyncStream
+from ortcore._api.dlpack import is_dlpack_object
 from ortcore._api.value import OrtValue
 from ortcore._api.writing import assign, assigning, check_assignable
 from ortcore._memory.work import Work
@@ -19,25 +20,35 @@ class OrtValueVector(list[OrtValue]):
 
     def push_back(self, value: Any, is_bool_tensor: bool = False) -> None:
         """Append an OrtValue, or anything that `OrtValue.from_dlpack` takes."""
-        is_value = isinstance(value, OrtValue)
-        self.append(value if is_value else OrtValue.from_dlpack(value, is_bool_tensor))
+        as_bool = flag(is_bool_tensor, "is_bool_tensor")
+        if not is_dlpack_object(value):
+            raise InvalidType(f"value is {value!r:.80}, not an OrtValue or a DLPack tensor.")
+        self.append(value if isinstance(value, OrtValue) else OrtValue.from_dlpack(value, as_bool))
 
     def reserve(self, size: int) -> None:
         """A list needs no room made for it."""
+        integer(size, "size")
 
     def shrink_to_fit(self) -> None:
         """A list gives room back by itself."""
 
     def element_type_at(self, idx: int) -> int:
-        return self[idx].element_type()
+        return self._at(idx).element_type()
 
     def dlpack_at(self, idx: int) -> object:
-        return self[idx].__dlpack__()
+        return self._at(idx).__dlpack__()
 
     def to_dlpacks(self, to_tensor: Callable[[Any], Any] | None = None) -> list[Any]:
         """Return a capsule for each value, or what `to_tensor` makes of it."""
-        capsules = [value.__dlpack__() for value in self]
+        if to_tensor is not None and not callable(to_tensor):
+            raise InvalidType(f"to_tensor is {to_tensor!r:.80}, but must be a function or None.")
+        capsules = [self.dlpack_at(index) for index in range(len(self))]
         return capsules if to_tensor is None else [to_tensor(capsule) for capsule in capsules]
+
+    def _at(self, idx: int) -> OrtValue:
+        if not -len(self) <= any_integer(idx, "idx") < len(self):
+            raise InvalidArgument(f"idx is {idx}, but the vector has {len(self)} values.")
+        return instance_of(OrtValue, self[idx], f"Item {idx} of the vector")
 
 
 def copy_tensors(

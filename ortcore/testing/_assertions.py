@@ -6,6 +6,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from ortcore._api.arguments import flag, instance_of, optional
 from ortcore._api.manager import SessionManager
 from ortcore._api.session import InferenceSession
 from ortcore._memory.counting import count_transfers
@@ -36,7 +37,9 @@ def assert_no_allocations(
     Reusing pooled memory is allowed, as a warm run does for its workspace, unless `pooled` is set.
     """
     __tracebackhide__ = True
-    field, noun = ("allocations", "buffers") if pooled else ("raw_allocations", "blocks")
+    field, noun = (
+        ("allocations", "buffers") if flag(pooled, "pooled") else ("raw_allocations", "blocks")
+    )
     before = _readings(manager, field)
     yield
     if growth := _growth(before, _readings(manager, field), noun):
@@ -61,7 +64,8 @@ def assert_no_leaks(manager: SessionManager | None = None) -> Iterator[None]:
 def assert_runs_on(session: InferenceSession, provider: str) -> None:
     """Fail unless every node that a provider runs, in bodies too, is on `provider`."""
     __tracebackhide__ = True
-    preparation = session._executor.preparation
+    instance_of(str, provider, "provider")
+    preparation = instance_of(InferenceSession, session, "session")._executor.preparation
     steps = preparation.plan.program_steps()
     strays = [
         (node, step.backend.name)
@@ -83,7 +87,7 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
 
 def _readings(manager: SessionManager | None, field: str) -> dict[Memory, int]:
     """Look only at devices that are already in use, so that no driver is touched."""
-    registry = (manager or SessionManager.default())._registry
+    registry = (optional(SessionManager, manager, "manager") or SessionManager.default())._registry
     return {
         memory: getattr(memory.stats(), field)
         for entry in [*registry.registrations.values(), registry._plain_host]

@@ -32,13 +32,13 @@ class ExternalAllocator(Allocator):
     ) -> None:
         allocate = _callable("alloc", alloc, ctypes.c_void_p, ctypes.c_size_t)
         release = _callable("free", free, None, ctypes.c_void_p)
+        self._empty_cache = _callable("empty_cache", empty_cache, None)
         if allocate is None or release is None:
             raise InvalidArgument(
                 "An external allocator needs both an alloc and a free function, but "
                 f"{'alloc' if allocate is None else 'free'} was not given."
             )
         self._alloc, self._free = allocate, release
-        self._empty_cache = _callable("empty_cache", empty_cache, None)
         self.alignment = alignment
         self._host_addressable = host_addressable
         self._padding = 0

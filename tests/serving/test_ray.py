@@ -116,7 +116,11 @@ def test_a_predictor_names_what_does_not_fit(predictor):
     ).SerializeToString()
     with pytest.raises(errors.InvalidArgument, match="no output 'z'"):
         predictor(total, outputs={"z": "total"})
+    for name in ("inputs", "outputs", "sess_options", "providers"):
+        with pytest.raises(errors.InvalidType, match=name):
+            predictor(total, **{name: object()})
     for batch, cause in [
+        (object(), "batch is of type object"),
         ({"pixels": ramp(2, 2)}, r"needs the column 'x', but the batch has \['pixels'\]"),
         ({"x": np.fromiter([ramp(1), ramp(2)], object)}, r"shapes \[\(1,\), \(2,\)\]"),
         ({"x": ramp(2, 2)}, "not a column of 2 rows"),
