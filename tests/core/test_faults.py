@@ -19,6 +19,7 @@ from ortcore_providers import (
     Stream,
 )
 from ortcore_providers._simulated import SimulatedProvider
+from tests.support.memories import Unmapped
 from tests.support.models import model, node, ramp, tensor, unary, weighted
 from tests.support.providers import (
     CPU,
@@ -112,6 +113,17 @@ def test_every_allocation_of_a_load_and_a_run_can_fail(providers, monkeypatch):
         gc.enable()
 
 
+def test_python_running_out_of_memory_as_it_plans_is_an_error_of_ours(monkeypatch):
+    def refuse(*arguments):
+        raise MemoryError
+
+    manager = manager_with(Toy())
+    monkeypatch.setattr("ortcore._api.building.Signature", refuse)
+    with pytest.raises(OutOfMemory, match="plan"):
+        InferenceSession(weighted("Add", ramp(3)), providers=[TOY], manager=manager)
+    manager.unregister(TOY)
+
+
 def explode(*arguments):
     raise KeyError("boom")
 
@@ -149,6 +161,22 @@ def test_a_provider_that_raises_is_named_with_what_it_was_doing(attributes, doin
         )
 
     manager.unregister(TOY)  # Refused if anything were still held.
+
+
+@pytest.mark.parametrize("step", ["upload", "download"])
+def test_a_copy_that_raises_is_named_and_the_next_run_works(step):
+    class Copying(ToyProgram):
+        def run(self, inputs, context):
+            return [context.upload(-context.download(inputs[0]))]
+
+    manager = manager_with(device := Unmapped(program=Copying))
+    with InferenceSession(unary("Neg"), providers=[device.name], manager=manager) as session:
+        setattr(device, step, explode)
+        with pytest.raises(EPFail, match=f"{device.name} raised KeyError while copying.*boom"):
+            session.run(None, {"x": ramp(3)})
+        delattr(device, step)
+        assert session.run(None, {"x": ramp(3)})[0].tolist() == [-1, -2, -3]
+    manager.unregister(device.name)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ortcore import InferenceSession, RunOptions, errors
+from ortcore import InferenceSession, OrtValue, RunOptions, errors
 from ortcore._forking import Lock
-from tests.support.models import ramp, unary
+from tests.support.models import model, node, ramp, tensor, unary
 from tests.support.providers import (
     CPU,
     REFERENCE,
@@ -179,6 +179,26 @@ def test_ctrl_c_stops_an_endless_loop_and_the_session_stays_usable(runner, inter
         interrupt_after(0)
         assert session.run(None, {"n": np.array(3)})[0] == 3
     session.close()
+
+
+@pytest.mark.parametrize("error", [errors.Cancelled, KeyboardInterrupt])
+def test_a_long_run_with_no_loop_stops_between_its_steps(error, interrupt_after):
+    nodes = [node("MatMul", [f"v{index}", "v0"], [f"v{index + 1}"]) for index in range(500)]
+    session = InferenceSession(model(nodes, [tensor("v0")], [tensor("v500")]))
+    options, x = RunOptions(), np.eye(2048, dtype=np.float32)
+    binding = session.io_binding()
+    binding.bind_cpu_input("v0", x)
+    binding.bind_ortvalue_output("v500", OrtValue.ortvalue_from_numpy(y := np.zeros_like(x)))
+    with pytest.raises(error):
+        if error is KeyboardInterrupt:
+            interrupt_after(0.1, 2)
+        else:
+            threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+        session.run_with_iobinding(binding, options)
+    interrupt_after(0)
+
+    assert not y.any()  # The last step was never reached.
+    assert session.run(None, {"v0": x[:2, :2]})[0].tolist() == [[1, 0], [0, 1]]
 
 
 def test_ctrl_c_at_any_moment_leaves_no_run_counted_and_no_lock_held(interrupt_after):

@@ -20,6 +20,7 @@ from ortcore.errors import (
     OrtError,
 )
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
+from tests.support.wire import header
 
 W = ramp(32, 32)
 
@@ -122,10 +123,6 @@ def test_weights_are_not_read_by_the_load_and_are_read_once_aligned(tmp_path):
 
 
 def test_a_file_past_two_gigabytes_loads(tmp_path):
-    def header(number, length):
-        groups = [length >> shift & 0x7F for shift in range(0, 35, 7)]
-        return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
-
     nbytes = 2**32 + 4
     huge = onnx.TensorProto(name="huge", data_type=1, dims=[nbytes // 4]).SerializeToString()
     prefix = huge + header(9, nbytes)
