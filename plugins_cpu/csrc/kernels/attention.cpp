@@ -26,6 +26,21 @@ struct Lanes {
       store(data + i * kPanelWidth, function(load(data + i * kPanelWidth), i));
     }
   }
+
+  // Combines term(row, its address) over the rows, which come as bundles while there are enough.
+  template <typename Combine, typename Term>
+  ORTCORE_INLINE Floats fold(Floats result, Combine combine, Term term) const {
+    float *row = data, *const end = data + rows * kPanelWidth;
+    for (; end - row >= Bundle::kVectors * kPanelWidth; row += Bundle::kVectors * kPanelWidth) {
+      const auto [a, b, c, d, e, f] = term(load_bundle(row, kPanelWidth), row).vectors;
+      result = combine(combine(result, combine(a, b)), combine(combine(c, d), combine(e, f)));
+    }
+    for (; row < end; row += kPanelWidth) result = combine(result, term(load(row), row));
+    return result;
+  }
+
+  ORTCORE_INLINE static void write(float* row, Floats v) { store(row, v); }
+  ORTCORE_INLINE static void write(float* row, Bundle v) { store(row, v, kPanelWidth); }
 };
 
 struct RunningSoftmax {
@@ -33,22 +48,16 @@ struct RunningSoftmax {
   Floats total = {};
 
   // Turns scores into weights, and returns the factor that earlier weights must now be scaled by.
-  // `key_mask` has one element per row.
-  ORTCORE_INLINE Floats advance(Lanes scores, Matrix key_mask) {
+  ORTCORE_INLINE Floats advance(Lanes scores) {
     const Floats old_peak = peak;
-    Floats highest = peak;
-    scores.update([&](Floats score, int64_t key) {
-      if (key_mask.data) score += *key_mask.from(0, key).data;
-      highest = at_least(highest, score);
-      return score;
-    });
-    peak = highest;
+    const auto higher = [](Floats a, Floats b) { return at_least(a, b); };
+    peak = scores.fold(peak, higher, [](auto score, float*) { return score; });
     // While every key so far is masked, the weights are zeros and not NaNs.
     const Floats shift = peak == -kInfinity ? Floats{} : peak;
-    Floats sum = {};
-    scores.update([&](Floats score, int64_t) {
-      const Floats weight = exp_of_nonpositive(score - shift);
-      sum += weight;
+    const auto add = [](Floats a, Floats b) { return a + b; };
+    const Floats sum = scores.fold(Floats{}, add, [=](auto score, float* place) {
+      const auto weight = exp_of_nonpositive(each([=](Floats v) { return v - shift; }, score));
+      Lanes::write(place, weight);
       return weight;
     });
     const Floats correction = exp_of_nonpositive(old_peak - shift);
@@ -64,6 +73,14 @@ ORTCORE_INLINE void hide_future(Lanes scores, int64_t seen) {
   scores.update([=](Floats score, int64_t key) {
     return static_cast<int32_t>(key) < limit ? score : splat(-kInfinity);
   });
+}
+
+// Whether a row of a mask changes any of its first `count` scores. Most hide no key of a block.
+ORTCORE_INLINE bool has_effect(Matrix mask, int64_t count) {
+  if (!mask.data) return false;
+  if (mask.column_stride != 1) return true;
+  const auto size = [](Floats v) { return absolute(v); };
+  return sum_over(mask.data, count, size) != 0;
 }
 
 // c = a @ b + addend, where all but `a` have rows of kPanelWidth.
@@ -98,7 +115,7 @@ int64_t scratch_size(int64_t depth, int64_t value_depth) {
   return (depth + kKeyBlock + value_depth) * kPanelWidth;
 }
 
-void attend(const Head& head, float* scratch) {
+[[gnu::flatten]] void attend(const Head& head, float* scratch) {
   float* const queries = scratch;
   float* const scores = queries + head.depth * kPanelWidth;
   float* const sums = scores + kKeyBlock * kPanelWidth;
@@ -121,10 +138,14 @@ void attend(const Head& head, float* scratch) {
       prefetch_rows({head.output, head.output_stride}, head.queries, head.value_depth);
       prefetch_rows(head.q.from(head.queries, 0), head.queries, head.depth);  // Likely the next.
     }
+    const bool mask_per_key = !mask_per_query && has_effect(mask, count);
     for (int64_t j = 0; j < width; j += kLanes) {
-      if (head.causal) hide_future({scores + j, count}, head.past + j + 1 - first);
-      const Floats correction =
-          softmax[j / kLanes].advance({scores + j, count}, mask_per_query ? Matrix{} : mask);
+      const Lanes block = {scores + j, count};
+      if (head.causal) hide_future(block, head.past + j + 1 - first);
+      if (mask_per_key) {
+        block.update([=](Floats score, int64_t key) { return score + *mask.from(0, key).data; });
+      }
+      const Floats correction = softmax[j / kLanes].advance(block);
       if (first == 0) continue;
       Lanes{sums + j, head.value_depth}.update([=](Floats v, int64_t) { return v * correction; });
     }

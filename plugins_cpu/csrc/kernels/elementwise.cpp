@@ -6,10 +6,11 @@
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-void unary(Unary function, const float* x, float* y, int64_t count) {
-  const auto apply = [=](auto each) { transform(y, count, each, x); };
-  const float alpha = function.alpha, beta = function.beta;
-  switch (function.kind) {
+[[gnu::flatten]] void unary(Unary unary, const float* x, float* y, int64_t count) {
+  const auto apply = [=](auto function) { transform(y, count, function, x); };
+  const auto apply_long = [=](auto function) { transform_in_bundles(y, count, function, x); };
+  const float alpha = unary.alpha, beta = unary.beta;
+  switch (unary.kind) {
     case UnaryKind::Identity:
       return apply([](Floats v) { return v; });
     case UnaryKind::Abs:
@@ -23,7 +24,7 @@ void unary(Unary function, const float* x, float* y, int64_t count) {
     case UnaryKind::Reciprocal:
       return apply([](Floats v) { return 1 / v; });
     case UnaryKind::Exp:
-      return apply([](Floats v) { return exp(v); });
+      return apply_long([](auto v) { return exp(v); });
     case UnaryKind::Log:
       return apply([](Floats v) { return log(v); });
     case UnaryKind::Erf:
@@ -31,7 +32,7 @@ void unary(Unary function, const float* x, float* y, int64_t count) {
     case UnaryKind::Tanh:
       return apply([](Floats v) { return tanh(v); });
     case UnaryKind::Sigmoid:
-      return apply([](Floats v) { return sigmoid(v); });
+      return apply_long([](auto v) { return sigmoid(v); });
     case UnaryKind::Softplus:
       return apply([](Floats v) { return softplus(v); });
     case UnaryKind::Relu:
@@ -45,9 +46,9 @@ void unary(Unary function, const float* x, float* y, int64_t count) {
     case UnaryKind::HardSwish:
       return apply([](Floats v) { return v * clamp(v * (1.f / 6) + 0.5f, 0, 1); });
     case UnaryKind::Swish:
-      return apply([=](Floats v) { return v * sigmoid(alpha * v); });
+      return apply_long([=](auto v) { return swish(v, alpha); });
     case UnaryKind::Gelu:
-      return apply([](Floats v) { return gelu(v); });
+      return apply_long([](auto v) { return gelu(v); });
     case UnaryKind::GeluTanh:
       return apply([](Floats v) { return gelu_tanh(v); });
   }

@@ -9,16 +9,16 @@ namespace {
 // The peak's weight of 1 is summed apart, or it would swamp the digits of a logarithm near zero.
 ORTCORE_INLINE Floats is_peak(Floats shifted) { return shifted == 0 ? splat(1) : Floats{}; }
 
-void softmax_row(const float* x, float* y, int64_t count, bool logarithm) {
+[[gnu::flatten]] void softmax_row(const float* x, float* y, int64_t count, bool logarithm) {
   const float peak = max_over(x, count);
-  const auto weight = [=](Floats v) { return exp(v - peak); };
+  const auto weight = [=](auto x) { return exp(each([=](Floats v) { return v - peak; }, x)); };
   if (logarithm) {
     const double peaks = sum_over(x, count, [=](Floats v) { return is_peak(v - peak); });
     const double rest = sum_over(x, count, [=](Floats v) { return weight(v) - is_peak(v - peak); });
     const Floats log_total = log1p(splat(static_cast<float>(rest + (peaks - 1))));
     transform(y, count, [=](Floats v) { return (v - peak) - log_total; }, x);
   } else {
-    transform(y, count, weight, x);
+    transform_in_bundles(y, count, weight, x);
     const auto share = static_cast<float>(1 / sum_over(y, count, [](Floats v) { return v; }));
     transform(y, count, [=](Floats v) { return v * share; }, y);
   }

@@ -1,17 +1,20 @@
 // Elementary functions of vectors, within a few units in the last place unless they say otherwise.
-// The polynomials are minimax fits on the stated ranges, lowest power first.
+// The polynomials are minimax fits on the stated ranges, lowest power first. Where `V` appears,
+// it is `Floats` or `Bundle`.
 #pragma once
 
-#include "simd/vector.h"
+#include "simd/bundle.h"
 
 namespace ortcore::cpu::ORTCORE_ISA {
 
-template <typename... Higher>
-ORTCORE_INLINE Floats polynomial(Floats x, float constant, Higher... higher) {
+template <typename V, typename... Higher>
+ORTCORE_INLINE V polynomial(V x, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
-    return splat(constant);
+    return each([=](Floats) { return splat(constant); }, x);
   } else {
-    return multiply_add(polynomial(x, higher...), x, splat(constant));
+    const V rest = polynomial(x, higher...);
+    const Floats c = splat(constant);
+    return each([=](Floats v, Floats rest) { return multiply_add(rest, v, c); }, x, rest);
   }
 }
 
@@ -22,32 +25,45 @@ inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 inline constexpr float kRounder = 0x1.8p23f;
 
 // 2^x for x in [-126, 127].
-ORTCORE_INLINE Floats exp2_in_range(Floats x) {
-  const Floats rounded = x + (kRounder + 127);
-  const Floats fraction = x - (rounded - (kRounder + 127));  // In [-0.5, 0.5].
-  return Floats(Bits(rounded) << 23) * polynomial(fraction, 1.f, 0.693147004f, 0.240222424f,
-                                                  0.0555073358f, 0.00967151299f, 0.00132647261f);
+template <typename V>
+ORTCORE_INLINE V exp2_in_range(V x) {
+  const V rounded = each([](Floats v) { return v + (kRounder + 127); }, x);
+  const V fraction =
+      each([](Floats v, Floats r) { return v - (r - (kRounder + 127)); }, x, rounded);
+  const V power = polynomial(fraction, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f,
+                             0.00967151299f, 0.00132647261f);  // On [-0.5, 0.5].
+  return each([](Floats r, Floats p) { return Floats(Bits(r) << 23) * p; }, rounded, power);
 }
 
 // e^x for x <= 0, as softmax needs it. The absolute error is below 3e-7. Results under 2^-100 are
 // flushed to zero, so that no subnormal slows the products that follow.
-ORTCORE_INLINE Floats exp_of_nonpositive(Floats x) {
-  const Floats exponent = x * kLog2E;
-  return exponent < -100.f ? Floats{} : exp2_in_range(exponent);
+template <typename V>
+ORTCORE_INLINE V exp_of_nonpositive(V x) {
+  // This bound rounds to the exponent that stands for zero.
+  const auto exponent = [](Floats v) { return v < -69.3f ? splat(-127) : v * kLog2E; };
+  return exp2_in_range(each(exponent, x));
 }
 
-ORTCORE_INLINE Floats exp(Floats x) {
-  x = clamp(x, -104.5f, 89);  // Past these, the result is zero or infinite.
-  const Floats rounded = multiply_add(x, splat(kLog2E), splat(kRounder));
-  const Floats n = rounded - kRounder;
-  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
-  const Floats e_to_r = polynomial(r, 1.f, 1.f, 0.49999994f, 0.166665211f, 0.041668389f,
-                                   0.0083687352f, 0.00138145592f);  // On |r| <= ln(2) / 2.
-  // 2^n as two factors, because it need not be a normal float itself.
-  const Bits twice_biased = Bits(rounded) - Bits(splat(kRounder - 2 * 127));
-  const Bits half = twice_biased >> 1;
-  // Zero is selected, because reaching it by underflow is slow on Intel processors.
-  return (x < -104 ? Floats{} : e_to_r) * Floats(half << 23) * Floats((twice_biased - half) << 23);
+template <typename V>
+ORTCORE_INLINE V exp(V x) {
+  // Past these, the result is zero or infinite.
+  x = each([](Floats v) { return clamp(v, -104.5f, 89); }, x);
+  const V rounded = polynomial(x, kRounder, kLog2E);
+  const auto reduce = [](Floats v, Floats rounded) {
+    const Floats n = rounded - kRounder;
+    return multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), v));
+  };
+  const V e_to_r = polynomial(each(reduce, x, rounded), 1.f, 1.f, 0.49999994f, 0.166665211f,
+                              0.041668389f, 0.0083687352f, 0.00138145592f);  // On |r| <= ln(2) / 2.
+  const auto scale = [](Floats v, Floats rounded, Floats e_to_r) {
+    // 2^n as two factors, because it need not be a normal float itself.
+    const Bits twice_biased = Bits(rounded) - Bits(splat(kRounder - 2 * 127));
+    const Bits half = twice_biased >> 1;
+    // Zero is selected, because reaching it by underflow is slow on Intel processors.
+    return (v < -104 ? Floats{} : e_to_r) * Floats(half << 23) *
+           Floats((twice_biased - half) << 23);
+  };
+  return each(scale, x, rounded, e_to_r);
 }
 
 ORTCORE_INLINE Floats log(Floats x) {
@@ -84,9 +100,16 @@ ORTCORE_INLINE Floats tanh(Floats x) {
   return with_sign_of(a < 0.625f ? near_zero : 1 - 2 / (exp2_in_range(a * (2 * kLog2E)) + 1), x);
 }
 
-ORTCORE_INLINE Floats sigmoid(Floats x) {
-  const Floats e = exp(-absolute(x));
-  return (x < 0 ? e : splat(1)) / (1 + e);
+template <typename V>
+ORTCORE_INLINE V sigmoid(V x) {
+  const V e = exp(each([](Floats v) { return -absolute(v); }, x));
+  return each([](Floats v, Floats e) { return (v < 0 ? e : splat(1)) / (1 + e); }, x, e);
+}
+
+template <typename V>
+ORTCORE_INLINE V swish(V x, float alpha) {
+  const V gate = sigmoid(each([=](Floats v) { return alpha * v; }, x));
+  return each([](Floats v, Floats gate) { return v * gate; }, x, gate);
 }
 
 // ln(1 + x) for finite x >= 0. The quotient restores what rounding the sum lost.
@@ -100,12 +123,16 @@ ORTCORE_INLINE Floats softplus(Floats x) {
 }
 
 // Through the normal distribution's tail, so that negative inputs suffer no cancellation.
-ORTCORE_INLINE Floats gelu(Floats x) {
-  const Floats a = at_most(absolute(x), splat(6));
-  const Floats tail = exp2_in_range(polynomial(a, -1.f, -1.15110838f, -0.45917204f, -0.052627299f,
-                                               0.00727774762f, -0.000316047051f, -0.000107173495f,
-                                               2.19698595e-05f, -1.33388153e-06f));
-  return x * (x < 0 ? (x > -6 ? tail : Floats{}) : 1 - tail);
+template <typename V>
+ORTCORE_INLINE V gelu(V x) {
+  const V a = each([](Floats v) { return at_most(absolute(v), splat(6)); }, x);
+  const V tail = exp2_in_range(polynomial(a, -1.f, -1.15110838f, -0.45917204f, -0.052627299f,
+                                          0.00727774762f, -0.000316047051f, -0.000107173495f,
+                                          2.19698595e-05f, -1.33388153e-06f));
+  const auto weigh = [](Floats v, Floats tail) {
+    return v * (v < 0 ? (v > -6 ? tail : Floats{}) : 1 - tail);
+  };
+  return each(weigh, x, tail);
 }
 
 // (1 + tanh u) / 2 = sigmoid 2u, where u = sqrt(2 / pi) (x + 0.044715 x^3).

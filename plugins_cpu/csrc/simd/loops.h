@@ -1,7 +1,7 @@
 // Loops over runs of floats whose length need not be a multiple of the vector's.
 #pragma once
 
-#include "simd/vector.h"
+#include "simd/bundle.h"
 
 namespace ortcore::cpu::ORTCORE_ISA {
 
@@ -11,6 +11,16 @@ ORTCORE_INLINE void transform(float* y, int64_t count, Function function, Pointe
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store(y + i, function(load(inputs + i)...));
   if (i < count) store_first(y + i, function(load_first(inputs + i, count - i)...), count - i);
+}
+
+// The same for a long function of one input, which takes a bundle as well as a vector.
+template <typename Function>
+ORTCORE_INLINE void transform_in_bundles(float* y, int64_t count, Function function,
+                                         const float* x) {
+  constexpr int64_t kSize = Bundle::kVectors * kLanes;
+  int64_t i = 0;
+  for (; i + kSize <= count; i += kSize) store(y + i, function(load_bundle(x + i)));
+  transform(y + i, count - i, function, x + i);
 }
 
 // Combines term(x[i]) over the run, lane by lane, in four chains to hide the latency.
