@@ -101,6 +101,21 @@ TEST(kernels, depthwise_convolutions) {
   }
 }
 
+TEST(kernels, depthwise_tiles_stop_at_both_edges) {
+  int turn = 0;
+  for (int64_t kernel : {3, 5, 7}) {
+    for (int64_t stride : {1, 2}) {
+      for (int64_t pad = 0; pad <= kernel; ++pad) {
+        for (int64_t width : {1, 7, 8, 10, 19}) {
+          if (width + 2 * pad < kernel) continue;
+          check_convolution({17, 1, 1}, axis(2, 2, 1, 1, 0), axis(width, kernel, stride, 1, pad),
+                            kActivations[turn++ % 3]);
+        }
+      }
+    }
+  }
+}
+
 TEST(kernels, winograd_convolutions) {
   int turn = 0;
   for (int64_t tile : {2, 4}) {

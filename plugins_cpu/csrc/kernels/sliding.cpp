@@ -1,40 +1,17 @@
 #include "kernels/sliding.h"
 
 #include "simd/activation.h"
+#include "simd/depthwise.h"
 #include "simd/tile.h"
 
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-// Enough independent sums to hide the latency of two multiply-add units.
-constexpr int kPixels = 8;
-
 enum class Kind { Depthwise, Maximum, Average };
 
-// Adds one line's share to adjacent pixels, with no stride or dilation. Each input is loaded once.
-template <int Taps>
-ORTCORE_INLINE void add_dense_taps(Tile<kPixels, 1>& tile, const float* x, const float* weights,
-                                   int64_t channels) {
-  Floats weight[Taps];
-  ORTCORE_UNROLL
-  for (int tap = 0; tap < Taps; ++tap, weights += channels) {
-    weight[tap] = load(weights);
-    asm("" : "+r"(weights));
-  }
-  ORTCORE_UNROLL
-  for (int i = 0; i < kPixels + Taps - 1; ++i, x += channels) {
-    const Floats value = load(x);
-    asm("" : "+r"(x));
-    ORTCORE_UNROLL
-    for (int tap = 0; tap < Taps; ++tap) {
-      if (i >= tap && i - tap < kPixels) add_product(tile.sums[i - tap][0], value, weight[tap]);
-    }
-  }
-}
-
 // Computes `Vectors` vectors of channels, for adjacent pixels whose windows have the same taps.
-// Unless `Whole`, there are fewer channels than one vector holds. `DenseTaps` may be 0.
-template <Kind K, int Pixels, int Vectors, bool Whole, int DenseTaps>
+// Unless `Whole`, there are fewer channels than one vector holds.
+template <Kind K, int Pixels, int Vectors, bool Whole>
 ORTCORE_INLINE void slide_tile(const SlidingLine& line, const SplitActivation& activation,
                                int64_t pixel, Interval taps, int64_t channel) {
   const WindowAxis& axis = line.axis;
@@ -51,10 +28,6 @@ ORTCORE_INLINE void slide_tile(const SlidingLine& line, const SplitActivation& a
     const float* x = line.sources[s].x + axis.source(pixel, taps.begin) * channels + channel;
     const float* weights = line.sources[s].weights;
     if constexpr (K == Kind::Depthwise) weights += taps.begin * channels + channel;
-    if constexpr (DenseTaps > 0) {
-      add_dense_taps<DenseTaps>(tile, x, weights, channels);
-      continue;
-    }
     ORTCORE_DO_NOT_UNROLL
     for (int64_t left = taps.size(); left > 0; --left, x += tap_step) {
       // Hides the strides' pattern, or each pixel would get a pointer of its own to advance.
@@ -101,7 +74,7 @@ ORTCORE_INLINE void slide_tile(const SlidingLine& line, const SplitActivation& a
 }
 
 // The last vectors overlap the ones before, where the channels do not fill them.
-template <Kind K, int Pixels, int Vectors, bool Whole = true, int DenseTaps = 0>
+template <Kind K, int Pixels, int Vectors, bool Whole = true>
 [[gnu::noinline]] void slide_channels(const SlidingLine& line, const SplitActivation& activation,
                                       int64_t pixel, Interval taps) {
   constexpr int kWidth = Vectors * kLanes;
@@ -110,26 +83,14 @@ template <Kind K, int Pixels, int Vectors, bool Whole = true, int DenseTaps = 0>
   for (int64_t channel = 0; channel < line.channels; channel += kWidth) {
     const int64_t first = Whole ? smaller(channel, line.channels - kWidth) : 0;
     for (int i = 0; i < Pixels * kWidth * int{sizeof(float)}; i += kCacheLine) prefetcher.advance();
-    slide_tile<K, Pixels, Vectors, Whole, DenseTaps>(line, activation, pixel, taps, first);
+    slide_tile<K, Pixels, Vectors, Whole>(line, activation, pixel, taps, first);
   }
-}
-
-// What computes `kPixels` whose windows lie wholly in the input.
-template <Kind K>
-auto* choose_widest(const SlidingLine& line) {
-  if (line.channels < kLanes) return slide_channels<K, kPixels, 1, false>;
-  if constexpr (K == Kind::Depthwise) {
-    const int64_t taps = line.axis.stride == 1 && line.axis.dilation == 1 ? line.axis.kernel : 0;
-    if (taps == 3) return slide_channels<K, kPixels, 1, true, 3>;
-    if (taps == 5) return slide_channels<K, kPixels, 1, true, 5>;
-    if (taps == 7) return slide_channels<K, kPixels, 1, true, 7>;
-  }
-  return slide_channels<K, kPixels, 1>;
 }
 
 template <Kind K>
 void slide(const SlidingLine& line) {
-  const auto widest = choose_widest<K>(line);
+  const auto widest =
+      line.channels < kLanes ? slide_channels<K, kPixels, 1, false> : slide_channels<K, kPixels, 1>;
   const WindowAxis& axis = line.axis;
   const SplitActivation activation(line.activation);
   const int64_t channels = line.channels, end = line.pixels.end;
@@ -159,9 +120,23 @@ void slide(const SlidingLine& line) {
   }
 }
 
+// The usual windows have kernels of their own, which keep a line's weights in registers.
+void convolve_depthwise(const SlidingLine& line) {
+  const WindowAxis& axis = line.axis;
+  if (line.channels >= kLanes && axis.dilation == 1 && axis.before >= 0 &&
+      axis.before < axis.kernel) {
+    if (axis.kernel == 3 && axis.stride == 1) return convolve_dense<3, 1>(line);
+    if (axis.kernel == 5 && axis.stride == 1) return convolve_dense<5, 1>(line);
+    if (axis.kernel == 7 && axis.stride == 1) return convolve_dense<7, 1>(line);
+    if (axis.kernel == 3 && axis.stride == 2) return convolve_dense<3, 2>(line);
+    if (axis.kernel == 5 && axis.stride == 2) return convolve_dense<5, 2>(line);
+  }
+  slide<Kind::Depthwise>(line);
+}
+
 }  // namespace
 
-constinit const SlidingKernels sliding_kernels = {slide<Kind::Depthwise>, slide<Kind::Maximum>,
+constinit const SlidingKernels sliding_kernels = {convolve_depthwise, slide<Kind::Maximum>,
                                                   slide<Kind::Average>};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA
