@@ -138,6 +138,22 @@ def test_only_zeros_around_the_image_become_pads(widths, fill, mode, steps):
     assert_near(got, run(nodes, {"x": X}, weights, optimize=False)[0])
 
 
+def test_a_pad_before_a_valid_convolution_becomes_its_pads():
+    nodes = [node("Pad", ["x", "widths"], ["p"]), node("Conv", ["p", "w"], ["y"], auto_pad="VALID")]
+    w = sample((4, 21, 3, 3))
+    got, emitted = run(nodes, {"x": X}, {"w": w, "widths": np.int64([0, 0, 0, 1, 0, 0, 2, 1])})
+    assert len(emitted) == 1
+    assert_near(got, convolve(X, w, pads=[0, 1, 2, 1]))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_a_channels_last_tensor_is_padded_as_it_lies(mode):
+    nodes = [node("Conv", ["x", "w"], ["c"]), node("Pad", ["c", "widths"], ["y"], mode=mode)]
+    w, widths = sample((5, 21, 1, 1)), np.int64([[1, 2, 0, 3], [0, 1, 2, 1]])
+    got, _ = run(nodes, {"x": X}, {"w": w, "widths": widths.ravel()})
+    assert_near(got, np.pad(convolve(X, w), widths.T, mode))
+
+
 def test_branches_are_joined_channels_last():
     a, b = sample((5, 21, 1, 1), seed=1), sample((18, 21, 1, 1), seed=2)
     nodes = [node("Conv", ["x", "a"], ["p"]), node("Conv", ["x", "b"], ["q"])]

@@ -13,9 +13,9 @@ class Pad final : public Step {
       : mode_(Mode(attributes.choice("mode", {"constant", "edge", "reflect", "wrap"}))) {}
 
   void run(Call& call) const override {
-    const Slot& x = call.input(0);
+    const Slot& x = call.input_in_any_layout(0);
     const size_t rank = x.rank(), width = x.width();
-    const Shape pads = pads_of_every_axis(call, rank), from_strides = strides_of(x.shape);
+    const Shape pads = pads_of_every_axis(call, rank), from_strides = x.strides();
     Shape shape, kept, before;
     int64_t skipped = 0;
     for (size_t axis = 0; axis < rank; ++axis) {
@@ -28,7 +28,7 @@ class Pad final : public Step {
       before.push_back(std::clamp<int64_t>(front, 0, shape.back()));
       skipped += cropped(front) * from_strides[axis];
     }
-    Slot& y = call.output(0, x.type, shape);
+    Slot& y = call.output(0, x.type, shape, x.layout);
     if (y.size == 0) return;
     if (product(kept) == 0) {
       if (mode_ != Mode::Constant) refuse("there is no element to pad with");
@@ -36,11 +36,10 @@ class Pad final : public Step {
     }
 
     // The filled box grows one axis at a time, so that each copy takes in the corners before it.
-    const Shape strides = strides_of(shape);
+    const Shape strides = y.strides();
     std::byte* corner = y.bytes;
     for (size_t axis = 0; axis < rank; ++axis) corner += before[axis] * strides[axis] * width;
-    copy_strided(corner, strides, x.bytes + skipped * width, from_strides, width, kept,
-                 call.threads());
+    copy_box(call, corner, strides, x.bytes + skipped * width, from_strides, kept);
     for (size_t axis = rank; axis-- > 0;) {
       const int64_t step = strides[axis] * width;
       const int64_t after = shape[axis] - before[axis] - kept[axis];
@@ -73,15 +72,27 @@ class Pad final : public Step {
     alignas(16) static constexpr std::byte kZero[16] = {};
     const Slot* value = call.optional_input(2);
     if (!value || value->size == 0) return kZero;
-    value->require(call.input(0).type);
+    value->require(call.input_in_any_layout(0).type);
     value->require_one_element();
     return value->bytes;
+  }
+
+  // Goes through the axes in the order that they have in memory.
+  static void copy_box(Call& call, std::byte* to, Shape to_strides, const std::byte* from,
+                       Shape from_strides, Shape box) {
+    const Slot& x = call.input_in_any_layout(0);
+    if (x.layout == Layout::ChannelsLast && x.rank() > 2) {
+      for (Shape* axes : {&to_strides, &from_strides, &box}) {
+        std::rotate(axes->begin() + 1, axes->begin() + 2, axes->end());
+      }
+    }
+    copy_strided(to, to_strides, from, from_strides, x.width(), box, call.threads());
   }
 
   // Adds `count` layers to `box`, beyond its face at `edge`, going in `direction` along `axis`.
   void extend(Call& call, std::byte* edge, Shape box, const Shape& strides, size_t axis,
               int64_t direction, int64_t count) const {
-    const size_t width = call.input(0).width();
+    const size_t width = call.input_in_any_layout(0).width();
     const int64_t size = box[axis], stride = direction * strides[axis], step = stride * width;
     const Mode mode = mode_ != Mode::Constant && size == 1 ? Mode::Edge : mode_;
     while (count > 0) {
@@ -102,7 +113,7 @@ class Pad final : public Step {
       } else {
         from += (lowest - size) * step;
       }
-      copy_strided(edge + lowest * step, strides, from, from_strides, width, box, call.threads());
+      copy_box(call, edge + lowest * step, strides, from, from_strides, box);
       edge += layers * step;
       count -= layers;
     }

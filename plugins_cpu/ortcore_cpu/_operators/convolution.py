@@ -139,20 +139,23 @@ def absorb_padding(conv: Node, context: RewriteContext) -> Node | None:
     pad, attributes = context.producer(conv.inputs[0], "Pad"), conv.attributes
     if pad is None or pad.attributes["mode"] != "constant" or pad.input(3) is not None:
         return None
-    if attributes["transposed"] or attributes["auto_pad"] != "NOTSET":
+    if attributes["transposed"] or attributes["auto_pad"] not in ("NOTSET", "VALID"):
         return None
     if (fill := pad.input(2)) is not None and context.scalar(fill, pad.inputs[0]) != 0:
         return None
     rank, given = len(attributes["packed_shape"]), context.contents(pad.input(1)) or ()
     widths = [width for width in given if isinstance(width, int) and 0 <= width < _WIDEST_PAD]
     old = attributes.get("pads") or (0,) * (2 * rank - 4)
+    if attributes["auto_pad"] == "VALID" and any(old):
+        return None
     if not len(widths) == len(given) == len(old) + 4 == 2 * rank or min(old) < 0:
         return None
     if any(widths[:2] + widths[rank : rank + 2]):
         return None
     pads = tuple(a + b for a, b in zip(old, widths[2:rank] + widths[rank + 2 :], strict=True))
     return dataclasses.replace(
-        _extended(conv, conv, pads=pads), inputs=(pad.inputs[0], *conv.inputs[1:])
+        _extended(conv, conv, pads=pads, auto_pad="NOTSET"),
+        inputs=(pad.inputs[0], *conv.inputs[1:]),
     )
 
 
