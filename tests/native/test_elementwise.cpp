@@ -38,7 +38,7 @@ const UnaryCase kUnaryCases[] = {
     {UnaryKind::Clip, [](double x) { return clip(x, kAlpha, kBeta); }},
     {UnaryKind::HardSigmoid, [](double x) { return clip(kAlpha * x + kBeta, 0, 1); }},
     {UnaryKind::HardSwish, [](double x) { return x * clip(x / 6 + 0.5, 0, 1); }, 2e-7},
-    {UnaryKind::Swish, [](double x) { return x * sigmoid(kAlpha * x); }, 1e-40},
+    {UnaryKind::Swish, [](double x) { return x * sigmoid(kAlpha * x); }, 6e-8},
     {UnaryKind::Gelu, [](double x) { return x * (std::erfc(-x / std::sqrt(2)) / 2); }, 6e-8},
     {UnaryKind::GeluTanh,
      [](double x) { return x * sigmoid(std::sqrt(8 / M_PI) * (x + 0.044715 * x * x * x)); }, 6e-8},

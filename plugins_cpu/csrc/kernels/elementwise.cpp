@@ -50,7 +50,7 @@ namespace {
     case UnaryKind::Gelu:
       return apply_long([](auto v) { return gelu(v); });
     case UnaryKind::GeluTanh:
-      return apply([](Floats v) { return gelu_tanh(v); });
+      return apply_long([](auto v) { return gelu_tanh(v); });
   }
 }
 

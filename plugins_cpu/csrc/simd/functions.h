@@ -106,10 +106,19 @@ ORTCORE_INLINE V sigmoid(V x) {
   return each([](Floats v, Floats e) { return (v < 0 ? e : splat(1)) / (1 + e); }, x, e);
 }
 
+// x / (1 + 2^exponent). The exponent's own rounding costs the far tail some relative precision.
+template <typename V>
+ORTCORE_INLINE V gate(V x, V exponent) {
+  const V e = exp2_in_range(each([](Floats v) { return clamp(v, -64, 64); }, exponent));
+  const auto divide = [](Floats v, Floats exponent, Floats e) {
+    return v / (1 + (exponent > 64 ? splat(kInfinity) : e));
+  };
+  return each(divide, x, exponent, e);
+}
+
 template <typename V>
 ORTCORE_INLINE V swish(V x, float alpha) {
-  const V gate = sigmoid(each([=](Floats v) { return alpha * v; }, x));
-  return each([](Floats v, Floats gate) { return v * gate; }, x, gate);
+  return gate(x, each([=](Floats v) { return v * (-kLog2E * alpha); }, x));
 }
 
 // ln(1 + x) for finite x >= 0. The quotient restores what rounding the sum lost.
@@ -136,11 +145,11 @@ ORTCORE_INLINE V gelu(V x) {
 }
 
 // (1 + tanh u) / 2 = sigmoid 2u, where u = sqrt(2 / pi) (x + 0.044715 x^3).
-ORTCORE_INLINE Floats gelu_tanh(Floats x) {
+template <typename V>
+ORTCORE_INLINE V gelu_tanh(V x) {
   constexpr float kScale = -2 * 0.797884561f * kLog2E;
-  const Floats exponent = x * polynomial(x * x, kScale, kScale * 0.044715f);
-  const Floats e = exp2_in_range(clamp(exponent, -64, 64));
-  return x / (1 + (exponent > 64 ? splat(kInfinity) : e));
+  return gate(x,
+              each([](Floats v) { return v * polynomial(v * v, kScale, kScale * 0.044715f); }, x));
 }
 
 }  // namespace ortcore::cpu::ORTCORE_ISA
