@@ -48,9 +48,7 @@ class Tensors:
             return _strings(proto, shape, what)
         nbytes = (math.prod(shape) * element_type.bits + 7) // 8
         source, offset = self._locate(proto, element_type, shape, nbytes, what)
-        if nbytes <= SMALL_BYTES and not isinstance(source, Memory):
-            source, offset = Memory(source.read(offset, nbytes), what), 0
-        elif nbytes > SMALL_BYTES and proto.data_location == proto.EXTERNAL and self._external:
+        if nbytes > SMALL_BYTES and proto.data_location == proto.EXTERNAL and self._external:
             # Tied weights are one constant, however many tensors point at them.
             place = source, offset, element_type, shape
             if place not in self._by_place:
@@ -126,6 +124,9 @@ def _stored(
             data = data != 0  # Native code may assume that a bool is 0 or 1.
         return Tensor(Tensor.from_numpy(data).buffer, element_type, shape)
 
+    if nbytes <= SMALL_BYTES:  # Sizes, axes and scalars, which every pass looks at.
+        tensor = read()
+        return Constant(element_type, shape, lambda: tensor)
     if isinstance(source, File) and element_type is not ElementType.BOOL:
         return Constant(element_type, shape, read, lambda array: source.fill(array.data, offset))
     return Constant(element_type, shape, read)

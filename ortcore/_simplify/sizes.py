@@ -21,18 +21,14 @@ class SizeFolder:
 
     def __init__(self, inputs: Sequence[Value]) -> None:
         self._facts = ShapeAnalysis(trusted=set(inputs))
-        self._unvisited: list[Node] = []
         self._hints: dict[Value | None, Array] = {}  # What each Shape gives, with -1 for unknown.
 
     def fold(self, node: Node) -> list[Value | None] | None:
         """Return a constant for the node's output, or None to keep the node."""
-        self._unvisited.append(node)
+        self._facts.visit(node)
         hint = self._hint(node)
         if hint is None or hint.min(initial=0) < 0:
             return None
-        for earlier in self._unvisited:
-            self._facts.visit(earlier)
-        self._unvisited.clear()
         if self._facts.integers(node.outputs[0]) != tuple(hint.ravel().tolist()):
             return None
         return [Value.from_numpy(node.writes[0].name, hint.copy())]

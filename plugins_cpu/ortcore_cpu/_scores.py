@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,6 +53,8 @@ def finish_scores(
 
 
 def _probit(p: float) -> float:
+    import statistics  # Slow to import, and seldom wanted.
+
     if 0 < p < 1:
         return statistics.NormalDist().inv_cdf(p)
     return {0.0: -math.inf, 1.0: math.inf}.get(p, math.nan)

@@ -6,10 +6,10 @@ default are filled in. There are no `Constant` nodes: a constant is a `Value` th
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortcore_providers._constant import Constant
 from ortcore_providers._element_types import Array, ElementType
@@ -17,6 +17,19 @@ from ortcore_providers._value_types import Dimension, SparseType, TensorType, Va
 
 OPSET = 29
 ML_OPSET = 5
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):  # noqa: N801
+        """Without Python 3.11's lock, which is slow, and which a forked child may find held."""
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = instance.__dict__[self.attrname] = self.func(instance)
+            return value
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -68,26 +81,27 @@ class Node:
         """Return an input, or None if it is omitted."""
         return self.inputs[index] if index < len(self.inputs) else None
 
-    @property
+    @cached_property
     def operator(self) -> str:
         """The operator's full name: `Add`, or `com.microsoft.Attention`."""
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     @cached_property
     def subgraphs(self) -> tuple[Graph, ...]:
-        return tuple(value for value in self.attributes.values() if isinstance(value, Graph))
+        return tuple([value for value in self.attributes.values() if isinstance(value, Graph)])
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
         """Every value that must exist before this node runs: its inputs, then its captures."""
-        inputs = [value for value in self.inputs if value is not None]
-        captures = [value for graph in self.subgraphs for value in graph.captures]
-        return tuple(dict.fromkeys(inputs + captures))
+        values = dict.fromkeys(filter(None, self.inputs))
+        for graph in self.subgraphs:
+            values.update(dict.fromkeys(graph.captures))
+        return tuple(values)
 
     @cached_property
     def writes(self) -> tuple[Value, ...]:
         """The outputs that are not omitted."""
-        return tuple(value for value in self.outputs if value is not None)
+        return tuple(filter(None, self.outputs))
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"

@@ -26,7 +26,7 @@ _MAX_SYMBOLS = 8  # In one size. It keeps a long chain of broadcasts linear.
 
 
 class ShapeAnalysis:
-    """Give it nodes in an order that can run.
+    """Give it nodes in an order that can run. It looks at them only when it is asked something.
 
     It believes the ranks in the values' types. It believes their numbers too, for the values in
     `trusted`, or for all if that is None.
@@ -37,6 +37,7 @@ class ShapeAnalysis:
         self._shapes: dict[Value, Sizes | None] = {}
         self._contents: dict[Value | None, _Contents] = {}
         self._symbols = itertools.count()
+        self._unvisited: list[Node] = []
 
     def shape(self, value: Value | None) -> Sizes | None:
         """Return a tensor's sizes, or None if its rank is unknown."""
@@ -44,12 +45,16 @@ class ShapeAnalysis:
             return None
         if value.constant is not None:
             return value.constant.shape
+        if self._unvisited:
+            self._catch_up()
         if value not in self._shapes:
             self._record(value, None)
         return self._shapes[value]
 
     def contents(self, value: Value | None) -> _Contents | None:
         """Return the elements of a short list of integers, with None for those unknown."""
+        if self._unvisited:
+            self._catch_up()
         if value in self._contents:
             return self._contents[value]
         if value is None or value.element_type not in _INTEGERS:
@@ -69,6 +74,14 @@ class ShapeAnalysis:
 
     def visit(self, node: Node) -> None:
         """Learn what can be known of a node's outputs."""
+        self._unvisited.append(node)
+
+    def _catch_up(self) -> None:
+        nodes, self._unvisited = self._unvisited, []
+        for node in nodes:
+            self._learn(node)
+
+    def _learn(self, node: Node) -> None:
         if not node.writes or (rule := _RULES.get(node.operator)) is None:
             return
         first = node.writes[0]

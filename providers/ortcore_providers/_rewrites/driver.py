@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from ortcore_providers._contract import Declined
 from ortcore_providers._element_types import Array
 from ortcore_providers._errors import Fail
-from ortcore_providers._graph import Graph, Node, Value
+from ortcore_providers._graph import Graph, Node, Value, cached_property
 from ortcore_providers._shape_analysis import ShapeAnalysis, Size, Sizes
 from ortcore_providers._value_types import TensorType
 
@@ -58,10 +58,10 @@ class RewriteContext:
     """What a rule may ask about the graph, as it stands after the earlier rewrites."""
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._producers: dict[Value, Node] = {}
-        self._readers = Counter(graph.outputs)
+        self._readers: defaultdict[Value, int] = defaultdict(int)
         self._facts = ShapeAnalysis()
-        self._names = {value.name for node in graph.nodes for value in node.reads + node.writes}
         self._serials = itertools.count(1)
 
     def producer(self, value: Value | None, *operators: str) -> Node | None:
@@ -103,6 +103,10 @@ class RewriteContext:
         """Make a constant, with a name that starts with `name` and is not in use."""
         return Value.from_numpy(self._new_name(name), array)
 
+    @cached_property
+    def _names(self) -> set[str]:
+        return {value.name for node in self._graph.nodes for value in node.reads + node.writes}
+
     def _new_name(self, stem: str) -> str:
         while (name := f"{stem}~{next(self._serials)}") in self._names:
             pass
@@ -138,13 +142,21 @@ class _Editor:
 
     def run(self) -> Graph:
         nodes = self._graph.nodes
+        self._count(self._graph.outputs, 1)
         for position in reversed(range(len(nodes))):
             if self._is_live(nodes[position]):
                 self._origins[nodes[position]] = [position]
-                self._readers.update(nodes[position].reads)
+                self._count(nodes[position].reads, 1)
+        operators = {node.operator for node in nodes}
+        if len(self._origins) == len(nodes) and operators.isdisjoint(["Identity", *self._rules]):
+            return self._graph
         for original in nodes:
             self._rewrite(original)
         return dataclasses.replace(self._graph, nodes=tuple(map(self._finish, self._placed)))
+
+    def _count(self, values: Iterable[Value], readers: int) -> None:
+        for value in values:
+            self._readers[value] += readers
 
     def _rewrite(self, original: Node) -> None:
         pending = [original] if original in self._origins else []
@@ -169,16 +181,16 @@ class _Editor:
         )
 
     def _is_live(self, node: Node) -> bool:
-        return any(self._readers[value] for value in node.writes)
+        return any(map(self._readers.get, node.writes))
 
     def _redirect(self, node: Node) -> Node:
         """Make a node read the values that stand in for those of dropped nodes."""
-        if not any(value in self._aliases for value in node.reads):
+        if self._aliases.keys().isdisjoint(node.reads):
             return node
         inputs = tuple(value and self._aliases.get(value, value) for value in node.inputs)
         new = dataclasses.replace(node, inputs=inputs)
-        self._readers.subtract(self._aliases.get(value, value) for value in node.reads)
-        self._readers.update(new.reads)
+        self._count([self._aliases.get(value, value) for value in node.reads], -1)
+        self._count(new.reads, 1)
         dropped = [self._dropped.pop(value, []) for value in node.reads]
         self._origins[new] = _merge([self._origins.pop(node), *dropped])
         return new
@@ -195,7 +207,7 @@ class _Editor:
         for function in self._rules.get(node.operator, ()):
             if nodes := self._ask(function, node):
                 for new in nodes:
-                    self._readers.update(new.reads)
+                    self._count(new.reads, 1)
                     self._origins[new] = []
                 main = max(reversed(nodes), key=lambda new: new.operator != "Reshape")
                 self._origins[main] = self._release(node)
