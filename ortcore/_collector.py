@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_Given = ParamSpec("_Given")
+_Result = TypeVar("_Result")
 
 # A load makes tens of thousands of objects and next to no cycles. At the usual threshold, they set
 # off dozens of collections, and some of those walk every object in the process.
@@ -14,20 +18,23 @@ _THRESHOLD = 200_003  # Odd enough that nobody else sets it.
 _usual = gc.get_threshold()[0]
 
 
-@contextlib.contextmanager
-def rare_collections() -> Iterator[None]:
-    """Collect seldom, though not never: other threads may be making garbage meanwhile."""
-    global _usual
-    threshold = gc.get_threshold()[0]
-    if not 0 < threshold < _THRESHOLD:  # The caller's own choice, or another load's doing.
-        yield
-        return
-    _usual = threshold
-    try:
-        gc.set_threshold(_THRESHOLD)
-        yield
-    finally:
-        _restore()
+def collecting_seldom(function: Callable[_Given, _Result]) -> Callable[_Given, _Result]:
+    """Seldom, and not never: other threads may be making garbage meanwhile."""
+
+    @functools.wraps(function)
+    def call(*args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
+        global _usual
+        threshold = gc.get_threshold()[0]
+        if not 0 < threshold < _THRESHOLD:  # The caller's own choice, or another load's doing.
+            return function(*args, **kwargs)
+        _usual = threshold
+        try:
+            gc.set_threshold(_THRESHOLD)
+            return function(*args, **kwargs)
+        finally:
+            _restore()
+
+    return call
 
 
 def _restore() -> None:

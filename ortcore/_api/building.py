@@ -22,7 +22,7 @@ from ortcore._api.recipe import Recipe
 from ortcore._api.selection import resolve, select
 from ortcore._api.signature import Signature
 from ortcore._api.warning import warn
-from ortcore._collector import rare_collections
+from ortcore._collector import collecting_seldom
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore._execution.executor import Executor
 from ortcore._execution.trace import Trace
@@ -56,7 +56,7 @@ class Built:
     log: Log
 
 
-@rare_collections()
+@collecting_seldom
 def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] = bool) -> Built:
     def check_cancelled() -> None:
         if is_cancelled():

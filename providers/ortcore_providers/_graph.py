@@ -19,10 +19,10 @@ OPSET = 29
 ML_OPSET = 5
 
 if TYPE_CHECKING:
-    from functools import cached_property
+    from functools import cached_property as cached_property
 else:
 
-    class cached_property(functools.cached_property):  # noqa: N801
+    class cached_property(functools.cached_property):
         """Without Python 3.11's lock, which is slow, and which a forked child may find held."""
 
         def __get__(self, instance, owner=None):
