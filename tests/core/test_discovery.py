@@ -1,4 +1,5 @@
 import gc
+import shutil
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -37,6 +38,14 @@ def install(tmp_path, monkeypatch):
     yield install
     for name in names:
         sys.modules.pop(name, None)
+
+
+def test_a_distribution_that_is_twice_on_the_path_loads_once(install, tmp_path, monkeypatch):
+    install("twice", HOOK + "return [Toy()]")
+    shutil.copytree(tmp_path / "twice-1.0.dist-info", tmp_path / "old" / "twice-0.9.dist-info")
+    monkeypatch.syspath_prepend(tmp_path / "old")
+    manager = SessionManager()
+    assert (TOY in manager.get_available_providers(), manager.set_aside) == (True, ())
 
 
 @pytest.mark.parametrize(
