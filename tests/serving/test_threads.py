@@ -2,6 +2,7 @@
 
 # ruff: noqa: PT012 (What is awaited here can come from any of several statements.)
 
+import contextlib
 import functools
 import signal
 import sys
@@ -21,6 +22,7 @@ from tests.support.providers import (
     SIMULATED,
     TOY,
     Toy,
+    ToyProgram,
     bytes_in_use,
     manager_with,
     simulated,
@@ -226,3 +228,24 @@ def test_ctrl_c_stops_a_waiting_close_and_leaves_the_session_open(interrupt_afte
             session.close()
         toy.released.set()
     assert_array_equal(session.run(None, {"x": ramp(3)})[0], -ramp(3))
+
+
+@pytest.mark.parametrize("concurrent", [True, False])
+def test_runs_overlap_only_if_the_backend_is_concurrent(concurrent):
+    inside, overlapped = threading.Barrier(2), []
+
+    class Meeting(ToyProgram):
+        def run(self, inputs, context):
+            with contextlib.suppress(threading.BrokenBarrierError):
+                inside.wait(60 if concurrent else 0.2)
+                overlapped.append(True)
+            return super().run(inputs, context)
+
+    toy = Toy(program=Meeting, concurrent=concurrent)
+    session = InferenceSession(unary("Neg"), providers=[TOY], manager=manager_with(toy))
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(session.run, None, {"x": ramp(3)}) for _ in range(2)]
+
+    assert bool(overlapped) == concurrent
+    for run in runs:
+        assert_array_equal(run.result()[0], -ramp(3))
