@@ -32,7 +32,7 @@ from ortcore._memory.weights import Sharing
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
-from ortcore.errors import ModelLoadCanceled, OutOfMemory, Unavailable
+from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
 
 if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
@@ -57,7 +57,13 @@ class Built:
 
 
 @collecting_seldom
-def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] = bool) -> Built:
+def build(
+    recipe: Recipe,
+    registry: Registry,
+    is_cancelled: Callable[[], bool] = bool,
+    *,
+    rebuild_cache: bool = False,
+) -> Built:
     def check_cancelled() -> None:
         if is_cancelled():
             raise ModelLoadCanceled("Loading was stopped by set_load_cancellation_flag(True).")
@@ -75,9 +81,10 @@ def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] =
         config=dict(options._config),
         check_cancelled=check_cancelled,
     )
-    files = ModelFiles(recipe.source, _load_options(recipe, registry))
+    files = ModelFiles(recipe.source, _load_options(recipe, registry, settings.threads))
+    cache = None
     try:
-        cache = _open_cache(options, files, registry, bool(level))
+        cache = _open_cache(options, files, registry, bool(level), rebuild_cache)
         model = cache.model if cache else _load(files, bool(level))
         check_cancelled()
         description = _describe(recipe.source, model)
@@ -108,6 +115,10 @@ def build(recipe: Recipe, registry: Registry, is_cancelled: Callable[[], bool] =
             if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
                 raise OutOfMemory(f"There is not enough memory to plan {description}.") from error
             raise
+    except OrtError:
+        if cache is None or not cache.is_stale:
+            raise
+        return build(recipe, registry, is_cancelled, rebuild_cache=True)
     finally:
         files.close()
     providers: dict[str, dict[str, str]] = {}
@@ -121,7 +132,7 @@ def _load(files: ModelFiles, simplified: bool) -> Model:
 
 
 def _open_cache(
-    options: SessionOptions, files: ModelFiles, registry: Registry, simplified: bool
+    options: SessionOptions, files: ModelFiles, registry: Registry, simplified: bool, rebuild: bool
 ) -> CachedLoad | None:
     if not (path := options._config.get(CACHE_DIR, os.environ.get("ORTCORE_CACHE_DIR"))):
         return None
@@ -129,10 +140,12 @@ def _open_cache(
 
     folder = Folder(os.path.expanduser(path), lambda message: warn(message, UserWarning))
     distributions = {name: each.distribution for name, each in registry.registrations.items()}
-    return CachedLoad(folder, files, distributions, simplified, lambda: _load(files, simplified))
+    return CachedLoad(
+        folder, files, distributions, simplified, lambda: _load(files, simplified), rebuild=rebuild
+    )
 
 
-def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:
+def _load_options(recipe: Recipe, registry: Registry, threads: int) -> LoadOptions:
     options = recipe.options
     return LoadOptions(
         external_data_folder=options._config.get(EXTERNAL_FOLDER),
@@ -141,6 +154,7 @@ def _load_options(recipe: Recipe, registry: Registry) -> LoadOptions:
         dimensions_by_name=options._dimensions_by_name,
         dimensions_by_denotation=options._dimensions_by_denotation,
         type_rules=registry.type_rules,
+        read_ahead=threads != 1 and len(os.sched_getaffinity(0)) > 1,
     )
 
 

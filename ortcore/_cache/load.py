@@ -2,11 +2,11 @@
 
 An entry holds the simplified graph, and the digests of its weights. With those, providers find
 their packed weights, which are entries of their own, and the model's file is hashed but not parsed.
+A weight that a provider reads for itself, to derive another from it, is an entry as it is.
 """
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Mapping
 from importlib import metadata
@@ -17,9 +17,16 @@ import numpy as np
 from ortcore._cache.folder import Folder
 from ortcore._cache.graph_format import Decoder, Encoder
 from ortcore._loading import Model, ModelFiles
-from ortcore._memory.weights import Sharing, digest_of
+from ortcore._memory.weights import (
+    SMALLEST_SHARED_NBYTES,
+    Sharing,
+    WeightKey,
+    digest_of,
+    weight_key,
+)
 from ortcore.errors import Fail
 from ortcore_providers import Constant, Tensor
+from ortcore_providers._native import byte_count
 
 
 class CachedLoad:
@@ -30,10 +37,13 @@ class CachedLoad:
         distributions: Mapping[str, str | None],
         variant: object,
         load: Callable[[], Model],
+        *,
+        rebuild: bool = False,
     ) -> None:
         """`distributions` names each provider's package, if it came from one.
 
         `variant` names whatever else the result of `load` depends on, beyond `files`.
+        With `rebuild`, the entry that is there is passed over.
         """
         versions = {each: _version(each) for each in set(distributions.values())}
         releases = {provider: versions[each] for provider, each in distributions.items()}
@@ -42,23 +52,34 @@ class CachedLoad:
         # Providers bear on the graph through the types that they give their own operators.
         self._key = _key(files, [variant, sorted(releases.items())])
         self.sharing = Sharing(folder, releases=releases)
-        entry = self._read_entry()
-        self._is_new = entry is None
+        self._originals: _Originals | None = None
+        entry = None if rebuild else self._read_entry()
         if entry is None:
             self.model = load()
             return
-        originals = _Originals(load, entry, functools.partial(folder.remove, self._key))
-        decoder = Decoder(entry["model"], originals.read)
+        self._originals = _Originals(folder, self._key, load, entry)
+        decoder = Decoder(entry["model"], self._originals.read)
         self.model = decoder.model(files.close)
         for constant, digest in zip(decoder.constants, entry["digests"], strict=True):
             if digest is not None:
                 self.sharing.digests[constant] = bytes.fromhex(digest)
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the model has turned out to load as something else than its entry says."""
+        return self._originals is not None and self._originals.differ
+
     def save(self) -> None:
         """Call once the weights have been placed, and so hashed."""
-        if not self._is_new:
+        if self._originals is not None:
             return
         encoder, digests = Encoder(self.model), self.sharing.digests
+        for constant in encoder.constants:
+            # What was never placed, the provider has read for itself. It may also have looked at a
+            # vector, such as a scale, to choose its fusions.
+            is_wanted = constant not in digests or constant.size in constant.shape
+            if is_wanted and constant.nbytes >= SMALLEST_SHARED_NBYTES:
+                self._keep(constant)
         entry = {
             "external": {each: self._files.digest(each) for each in self._files.external.locations},
             "digests": [
@@ -68,6 +89,12 @@ class CachedLoad:
         }
         text = json.dumps(entry, separators=(",", ":")).encode()
         self._folder.write(self._key, Tensor.from_numpy(np.frombuffer(text, np.uint8)).buffer)
+
+    def _keep(self, constant: Constant) -> None:
+        tensor = constant.read()
+        digest = self.sharing.digests[constant] = digest_of(tensor)
+        if not self._folder.holds(key := _plain_key(constant.nbytes, digest)):
+            self._folder.write(key, tensor.buffer)
 
     def _read_entry(self) -> dict[str, Any] | None:
         if (content := self._folder.read(self._key)) is None:
@@ -80,20 +107,31 @@ class CachedLoad:
 
 
 class _Originals:
-    """The model's large constants, for a provider that wants one in a form that is not cached."""
+    """The model's large constants, from the cache if they are there, and else by parsing it."""
 
     def __init__(
-        self, load: Callable[[], Model], entry: dict[str, Any], forget: Callable[[], None]
+        self, folder: Folder, key: object, load: Callable[[], Model], entry: dict[str, Any]
     ) -> None:
+        self.differ = False
+        self._folder = folder
+        self._key = key
         self._load = load
         self._described = [
             (number, tuple(shape)) for number, shape, _ in entry["model"]["constants"]
         ]
         self._digests = entry["digests"]
-        self._forget = forget
         self._constants: list[Constant] | None = None
 
     def read(self, index: int) -> Tensor:
+        number, shape = self._described[index]
+        if (digest := self._digests[index]) is not None:
+            nbytes = byte_count(number, shape)
+            content = self._folder.read(_plain_key(nbytes, bytes.fromhex(digest)), nbytes)
+            if content is not None:
+                return Tensor(content, number, shape)
+        return self._parsed(index)
+
+    def _parsed(self, index: int) -> Tensor:
         if self._constants is None:
             self._constants = list(Encoder(self._load()).constants)
             if [(each.element_type, each.shape) for each in self._constants] != self._described:
@@ -102,11 +140,13 @@ class _Originals:
             tensor = self._constants[index].read()
             if self._digests[index] in (None, digest_of(tensor).hex()):
                 return tensor
-        self._forget()
-        raise Fail(
-            "The cached graph no longer matches what the model loads as, and has been removed. "
-            "Create the session again."
-        )
+        self.differ = True
+        self._folder.remove(self._key)
+        raise Fail("The cached graph no longer matches what the model loads as.")
+
+
+def _plain_key(nbytes: int, digest: bytes) -> WeightKey:
+    return weight_key(None, nbytes, [digest])
 
 
 def _version(distribution: str | None) -> str | None:
@@ -119,7 +159,7 @@ def _version(distribution: str | None) -> str | None:
 def _key(files: ModelFiles, variant: object) -> object:
     options = files.options
     return [
-        [metadata.version(name) for name in ("ortcore", "onnx")],
+        [_version(name) for name in ("ortcore", "onnx")],
         files.digest(),
         variant,
         sorted(options.dimensions_by_name.items()),

@@ -12,6 +12,7 @@ from ortcore._memory.memory import Memory
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Buffer, Data, Tensor
+from ortcore_providers._native import overlap
 
 
 class Delivery:
@@ -57,7 +58,7 @@ class Delivery:
 
         def rescue(tensor: Tensor) -> Tensor:
             buffer = tensor.buffer
-            if not any(buffer.overlaps(self._bound[name].buffer) for name in self.over_inputs):
+            if not any(overlap(buffer, self._bound[name].buffer) for name in self.over_inputs):
                 return tensor
             return clone(tensor, (owner_of(buffer) or work.host).default, work)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ortcore._loading.files import ModelFiles
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata, ModelSource
+from ortcore.errors import OutOfMemory
 from ortcore_providers import Graph, Node, TypeRule
 
 __all__ = [
@@ -38,9 +39,19 @@ def load_model(source: ModelSource, options: LoadOptions | None = None) -> Model
 
 def load_files(files: ModelFiles) -> Model:
     """Like `load_model`, for files that the caller has opened, and closes on an error."""
-    from ortcore._loading.load import load
+    from ortcore._loading.scan import Skeleton
 
-    return load(files)
+    try:
+        skeleton = Skeleton(files.source)
+        if files.options.read_ahead:
+            files.source.read_ahead((start, end - start) for start, end in skeleton.cuts)
+        from ortcore._loading.load import load
+
+        return load(files, skeleton)
+    except OutOfMemory:
+        raise
+    except MemoryError:
+        raise OutOfMemory("There is not enough memory to load the model.") from None
 
 
 def expand_function(node: Node) -> Sequence[Node] | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import onnx
 
 from ortcore._loading import interface
@@ -11,32 +9,21 @@ from ortcore._loading.builder import Builder, Names
 from ortcore._loading.files import ModelFiles
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
-from ortcore._loading.model import LoadOptions, Model, ModelMetadata
+from ortcore._loading.model import Model, ModelMetadata
 from ortcore._loading.parsing import Parser, parse_opsets
 from ortcore._loading.protos import text
 from ortcore._loading.reader import Reader, Scope, check_opset
-from ortcore._loading.scan import scan
+from ortcore._loading.scan import Skeleton
 from ortcore._loading.tensors import Tensors
-from ortcore.errors import InvalidGraph, OutOfMemory
+from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph
 
 _IR_VERSION = 14
 _FIRST_IR_WITH_OVERRIDES = 4
 
 
-def load(files: ModelFiles) -> Model:
-    try:
-        skeleton = scan(files.source)
-        return _read(skeleton.proto, Tensors(skeleton, files.external), files.options, files.close)
-    except OutOfMemory:
-        raise
-    except MemoryError:
-        raise OutOfMemory("There is not enough memory to load the model.") from None
-
-
-def _read(
-    proto: onnx.ModelProto, tensors: Tensors, options: LoadOptions, close: Callable[[], None]
-) -> Model:
+def load(files: ModelFiles, skeleton: Skeleton) -> Model:
+    proto, tensors, options = skeleton.parse(), Tensors(skeleton, files.external), files.options
     if not 1 <= proto.ir_version <= _IR_VERSION:
         raise InvalidGraph(
             f"The model has IR version {proto.ir_version}, but this ortcore knows 1 to "
@@ -61,7 +48,7 @@ def _read(
 
     graph = Graph(tuple(builder.nodes), inputs, tuple(results), raw.name)
     outputs = interface.outputs(proto.graph, results, options)
-    return Model(graph, outputs, defaults, _metadata(proto), close, tensors.densified)
+    return Model(graph, outputs, defaults, _metadata(proto), files.close, tensors.densified)
 
 
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:

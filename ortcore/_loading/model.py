@@ -28,6 +28,8 @@ class LoadOptions:
     dimensions_by_denotation: Mapping[str, int] = field(default_factory=dict)
     type_rules: Callable[[], Mapping[str, TypeRule]] = dict
     """Called only if the model has an operator that ONNX does not define."""
+    read_ahead: bool = False
+    """Whether a second thread may read weights, from the start of the load until `Model.close`."""
 
 
 @dataclass(frozen=True, slots=True)

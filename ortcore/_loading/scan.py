@@ -6,15 +6,15 @@ The data of each large tensor is cut out, and its place in the source is left in
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import onnx
-from google.protobuf.message import DecodeError
+from typing import TYPE_CHECKING
 
 from ortcore._loading import limits
 from ortcore._loading.diagnosis import not_a_model
 from ortcore._loading.sources import Source
 from ortcore.errors import InvalidGraph
+
+if TYPE_CHECKING:
+    import onnx
 
 SMALL_BYTES = 1024
 """Data up to this size is held in memory, and so outlives the file."""
@@ -22,7 +22,7 @@ SMALL_BYTES = 1024
 _WINDOW_BYTES = 8192
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_HEADER = 20  # Two varints.
-_SEGMENT = 3
+_SEGMENT, _SEGMENT_BEGIN, _SEGMENT_END = 3, 1, 2
 
 # For each message, the fields through which a tensor can be reached.
 _CHILDREN: dict[str, dict[int, str]] = {
@@ -41,30 +41,33 @@ _DATA_FIELDS = {4: "float_data", 9: "raw_data", 10: "double_data"}
 _LISTS = {"attribute": {7, 8, 9}, "tensor": {5, 6, 7, 11}}
 
 
-@dataclass(frozen=True, slots=True)
 class Skeleton:
     """A model whose large tensors are still in `source`."""
 
-    proto: onnx.ModelProto
-    source: Source
-    cuts: dict[tuple[int, int], str]
-    """The field that each range of the source was cut from."""
+    def __init__(self, source: Source) -> None:
+        scanner = _Scanner(source)
+        self.source = source
+        self._data = scanner.message("model", 0, source.size, 0)
+        self.cuts = scanner.cuts
+        """The field that each range of the source was cut from."""
 
+    def parse(self) -> onnx.ModelProto:
+        """Call it once. Only this needs `onnx`, so weights can be read while that is imported."""
+        import onnx
+        from google.protobuf.message import DecodeError
 
-def scan(source: Source) -> Skeleton:
-    scanner = _Scanner(source)
-    data = scanner.message("model", 0, source.size, 0)
-    try:
-        proto = onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        if "depth" in str(error).lower():
-            raise _too_deep() from None
-        raise not_a_model(source, "protobuf cannot parse it") from None
-    if not proto.HasField("graph"):
-        raise not_a_model(source, "it has no graph")
-    if not proto.opset_import and proto.ir_version not in (1, 2):
-        raise not_a_model(source, "it names no opset")
-    return Skeleton(proto, source, scanner.cuts)
+        data, self._data = self._data, b""
+        try:
+            proto = onnx.ModelProto.FromString(data)
+        except DecodeError as error:
+            if "depth" in str(error).lower():
+                raise _too_deep() from None
+            raise not_a_model(self.source, "protobuf cannot parse it") from None
+        if not proto.HasField("graph"):
+            raise not_a_model(self.source, "it has no graph")
+        if not proto.opset_import and proto.ir_version not in (1, 2):
+            raise not_a_model(self.source, "it names no opset")
+        return proto
 
 
 class _Scanner:
@@ -100,7 +103,7 @@ class _Scanner:
             number, position, content, after = data_fields[0]
             if after - content > SMALL_BYTES:
                 self.cuts[content, after] = _DATA_FIELDS[number]
-                segment = onnx.TensorProto.Segment(begin=content, end=after).SerializeToString()
+                segment = _varints(_SEGMENT_BEGIN << 3, content, _SEGMENT_END << 3, after)
                 pieces += [self._keep(start, position), _delimited(_SEGMENT, segment)]
                 copied = after
         pieces.append(self._keep(copied, end))
@@ -160,13 +163,17 @@ class _Scanner:
 
 
 def _delimited(number: int, content: bytes) -> bytes:
-    header = bytearray()
-    for value in (number << 3 | _DELIMITED, len(content)):
+    return _varints(number << 3 | _DELIMITED, len(content)) + content
+
+
+def _varints(*values: int) -> bytes:
+    encoded = bytearray()
+    for value in values:
         while value >= 0x80:
-            header.append(value & 0x7F | 0x80)
+            encoded.append(value & 0x7F | 0x80)
             value >>= 7
-        header.append(value)
-    return bytes(header) + content
+        encoded.append(value)
+    return bytes(encoded)
 
 
 def _too_deep() -> InvalidGraph:

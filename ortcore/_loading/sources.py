@@ -6,15 +6,37 @@ import os
 import stat
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 import numpy as np
 from blake3 import blake3
 
+from ortcore._loading.ahead import ReadAhead
 from ortcore.errors import Fail, NoSuchFile, OutOfMemory
-from ortcore_providers import Array
+from ortcore_providers import Array, Buffer, Tensor
+from ortcore_providers._native import Pages
 
 _ALIGNMENT = 64  # A cache line, and the widest vector.
 _HASH_CHUNK = 1 << 20  # Small enough to stay in cache between being read and being hashed.
+
+# A huge page. A smaller tensor is not worth a mapping, nor a second thread's waits for the GIL.
+SMALLEST_BLOCK_NBYTES = 2 << 20
+
+
+class Block:
+    """A range of a file, in pages of its own. It is the handle of the buffer that holds it."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.pages = Pages(nbytes, whole=True)
+        self.nbytes = nbytes
+        self.digest: bytes | None = None
+        """The BLAKE3 hash of its bytes, if they were read ahead."""
+
+    @staticmethod
+    def of(buffer: Buffer) -> Block | None:
+        """Return the block that `buffer` is the whole of, if there is one."""
+        block = buffer.handle
+        return block if isinstance(block, Block) and block.nbytes == buffer.nbytes else None
 
 
 class Source(ABC):
@@ -31,6 +53,13 @@ class Source(ABC):
     @abstractmethod
     def array(self, offset: int, nbytes: int, alignment: int) -> Array:
         """Return such a range as aligned uint8, which must not be written to."""
+
+    def buffer(self, offset: int, nbytes: int, alignment: int) -> Buffer:
+        """As `array`, for a tensor's data."""
+        return Tensor.from_numpy(self.array(offset, nbytes, alignment)).buffer
+
+    def read_ahead(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which offsets and sizes `buffer` will be asked for, and allow a second thread."""
 
     def digest(self) -> str:
         hasher = blake3()
@@ -71,6 +100,7 @@ class File(Source):
         self.label = label
         self.path = path
         self._closed = False
+        self._ahead: ReadAhead[Buffer] | None = None
         descriptor = self._open()
         self._release = weakref.finalize(self, os.close, descriptor)
         self._descriptor = descriptor if hold else None
@@ -84,17 +114,49 @@ class File(Source):
 
     def read(self, offset: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
-        self.fill(memoryview(data), offset)
+        self._fill(memoryview(data), offset)
         return bytes(data)
 
     def array(self, offset: int, nbytes: int, alignment: int) -> Array:
         array = _aligned_bytes(nbytes, self.label)
-        self.fill(array.data, offset)
+        self._fill(array.data, offset)
         return array
+
+    def buffer(self, offset: int, nbytes: int, alignment: int) -> Buffer:
+        if self._ahead is not None and (buffer := self._ahead.take(offset, nbytes)) is not None:
+            return buffer
+        if nbytes >= SMALLEST_BLOCK_NBYTES:
+            return self._block(offset, nbytes)
+        return super().buffer(offset, nbytes, alignment)
+
+    def read_ahead(self, ranges: Iterable[tuple[int, int]]) -> None:
+        large = [(offset, nbytes) for offset, nbytes in ranges if nbytes >= SMALLEST_BLOCK_NBYTES]
+        if large and self._ahead is None:
+            self._ahead = ReadAhead(self._hashed_block, large)
 
     def close(self) -> None:
         self._closed = True
-        self._release()
+        try:
+            if self._ahead is not None:
+                self._ahead.close()
+        finally:
+            self._ahead = None
+            self._release()
+
+    def _block(self, offset: int, nbytes: int) -> Buffer:
+        try:
+            block = Block(nbytes)
+        except MemoryError:
+            raise _out_of_memory(nbytes, self.label) from None
+        address = block.pages.address
+        buffer = Buffer.borrow(nbytes, address=address, host_address=address, handle=block)
+        self._fill(buffer.numpy().data, offset)
+        return buffer.slice(0, nbytes, read_only=True)
+
+    def _hashed_block(self, offset: int, nbytes: int) -> Buffer:
+        buffer = self._block(offset, nbytes)
+        buffer.handle.digest = blake3(buffer.numpy().data).digest()
+        return buffer
 
     def _open(self) -> int:
         try:
@@ -109,7 +171,7 @@ class File(Source):
         kind = "a directory" if stat.S_ISDIR(mode) else "a pipe, socket or device"
         raise NoSuchFile(f"{self.label} is {kind}, but must be a regular file.")
 
-    def fill(self, target: memoryview, offset: int) -> None:
+    def _fill(self, target: memoryview, offset: int) -> None:
         self._check_open()
         descriptor = self._open() if self._descriptor is None else self._descriptor
         try:
@@ -143,6 +205,10 @@ def _aligned_bytes(nbytes: int, label: str) -> Array:
     try:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
     except MemoryError:
-        raise OutOfMemory(f"{label} holds a tensor of {nbytes} bytes: out of memory.") from None
+        raise _out_of_memory(nbytes, label) from None
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + nbytes]
+
+
+def _out_of_memory(nbytes: int, label: str) -> OutOfMemory:
+    return OutOfMemory(f"{label} holds a tensor of {nbytes} bytes: out of memory.")

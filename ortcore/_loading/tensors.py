@@ -12,7 +12,7 @@ from ortcore._loading import limits
 from ortcore._loading.external import ExternalData
 from ortcore._loading.protos import element_type_from, text
 from ortcore._loading.scan import SMALL_BYTES, Skeleton
-from ortcore._loading.sources import File, Memory, Source
+from ortcore._loading.sources import Memory, Source
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Array, Constant, ElementType, Tensor
 
@@ -119,16 +119,14 @@ def _stored(
     source: Source, offset: int, nbytes: int, element_type: ElementType, shape: tuple[int, ...]
 ) -> Constant:
     def read() -> Tensor:
-        data = source.array(offset, nbytes, element_type.dtype.itemsize)
-        if element_type is ElementType.BOOL:
-            data = data != 0  # Native code may assume that a bool is 0 or 1.
-        return Tensor(Tensor.from_numpy(data).buffer, element_type, shape)
+        data = source.buffer(offset, nbytes, element_type.dtype.itemsize)
+        if element_type is ElementType.BOOL:  # Native code may assume that a bool is 0 or 1.
+            data = Tensor.from_numpy(data.numpy() != 0).buffer
+        return Tensor(data, element_type, shape)
 
     if nbytes <= SMALL_BYTES:  # Sizes, axes and scalars, which every pass looks at.
         tensor = read()
         return Constant(element_type, shape, lambda: tensor)
-    if isinstance(source, File) and element_type is not ElementType.BOOL:
-        return Constant(element_type, shape, read, lambda array: source.fill(array.data, offset))
     return Constant(element_type, shape, read)
 
 

@@ -13,6 +13,7 @@ from ortcore._memory.memory import Memory
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Buffer, Data, ElementType, Sparse, Stream, Tensor
+from ortcore_providers._native import overlap
 
 
 def copy_buffer(source: Buffer, target: Buffer, work: Work) -> None:
@@ -100,7 +101,7 @@ def tensors_in(data: Data) -> list[Tensor]:
 def _route(source: Buffer, target: Buffer, work: Work) -> None:
     origin, destination = owner_of(source), owner_of(target)
     if origin is destination and origin is not None and not origin.is_host:
-        if source.overlaps(target):
+        if overlap(source, target):
             spare = work.queue(origin).empty(ElementType.UINT8, [source.nbytes]).buffer
             _enqueue(origin, origin.device.copy, source, spare, work)
             source = spare

@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from ortcore._memory.device import owner_of
 from ortcore_providers import OrtError, Tensor
+from ortcore_providers._native import overlap
 
 Failure: TypeAlias = tuple[type[OrtError], str]
 
@@ -64,7 +65,7 @@ def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
         for mark, failure in spoiled.copy().items()
         if (marked := mark()) is not None
         if marked is tensor
-        or (not marked.buffer.borrowed and marked.buffer.overlaps(tensor.buffer))
+        or (not marked.buffer.borrowed and overlap(marked.buffer, tensor.buffer))
     ]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from blake3 import blake3
 
 from ortcore._forking import Lock
+from ortcore._loading.sources import Block
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.device import DeviceState, host_can_use
 from ortcore._memory.work import Work
@@ -83,21 +84,7 @@ class Slabs:
         self._new = weakref.WeakValueDictionary()
 
     def plain(self, device: DeviceState, constant: Constant) -> Weight:
-        digests, nbytes = self._sharing.digests, constant.nbytes
-        if (
-            constant._fill
-            and device.is_host
-            and not self._sharing.files
-            and constant not in digests
-        ):
-            # Read it to where it will stay, and hash it there. A repeat is freed again at once.
-            buffer = self._arena(device).allocate(nbytes, lasting=True)
-            constant._fill(buffer.numpy())
-            digests[constant] = digest_of(Tensor(buffer, constant.element_type, constant.shape))
-            key = (None, nbytes, digests[constant])
-            new = Weight(buffer.slice(0, nbytes, read_only=True))
-            return device.weights.get(key) or self._new.setdefault((device, key), new)
-        return self._place(device, [constant], None, nbytes, None)
+        return self._place(device, [constant], None, constant.nbytes, None)
 
     def packed(
         self, device: DeviceState, sources: Sequence[Constant], layout: str, nbytes: int, pack: Pack
@@ -115,7 +102,7 @@ class Slabs:
         digests = self._sharing.digests
         read = {source: source.read() for source in sources if source not in digests}
         digests.update({source: digest_of(tensor) for source, tensor in read.items()})
-        key = (layout, nbytes, *(digests[source] for source in sources))
+        key = weight_key(layout, nbytes, [digests[source] for source in sources])
 
         def content(target: Buffer | None = None) -> Buffer:
             """Return the bytes on the host, packed straight into `target` if that is there."""
@@ -137,10 +124,12 @@ class Slabs:
             if files is not None and not files.holds(file_key):
                 files.write(file_key, content())
             return weight
-        if files is None:
-            weight = self._in_slab(device, nbytes, content)
-        else:
+        if files is not None:
             weight = self._through_file(device, files, file_key, nbytes, content)
+        elif pack is None:
+            weight = self._as_read(device, content())
+        else:
+            weight = self._in_slab(device, nbytes, content)
         self._new[device, key] = weight
         return weight
 
@@ -152,6 +141,13 @@ class Slabs:
             with Work(self._host) as work:
                 copy_buffer(source, buffer, work)
         return Weight(buffer.slice(0, nbytes, read_only=True))
+
+    def _as_read(self, device: DeviceState, content: Buffer) -> Weight:
+        """A large weight stays in the pages that it was read into, if the device can have them."""
+        weight = None
+        if (block := Block.of(content)) and MemoryKind.READ_ONLY in device.memories:
+            weight = _adopt(device, block.pages, block.nbytes)
+        return weight or self._in_slab(device, content.nbytes, lambda _: content)
 
     def _through_file(
         self,
@@ -166,11 +162,8 @@ class Slabs:
             files.write(key, made)
             if (mapped := files.read(key, nbytes)) is None:
                 return self._in_slab(device, nbytes, lambda _: made)
-        memory = device.memories.get(MemoryKind.READ_ONLY, device.default)
-        if not device.is_host or type(memory.allocator) is not HostAllocator:
-            return self._in_slab(device, nbytes, lambda _: mapped)
-        arena = memory.create_arena(ArenaConfig(pooled=False, allocator=_Mapped(mapped.handle)))
-        return Weight(arena.allocate(nbytes).slice(0, nbytes, read_only=True), sealed=True)
+        weight = _adopt(device, mapped.handle, nbytes)
+        return weight or self._in_slab(device, nbytes, lambda _: mapped)
 
     def _arena(self, device: DeviceState) -> Arena:
         if (memory := device.memories.get(MemoryKind.READ_ONLY)) is None:
@@ -204,24 +197,42 @@ class Slabs:
             _loading.release()
 
 
-class _Mapped(HostAllocator):
-    """Hands a mapped file to an arena, so that it counts in its memory's statistics."""
+def _adopt(device: DeviceState, pages: Pages, nbytes: int) -> Weight | None:
+    """Make a weight of pages that are filled already, if they are what `device` would allocate."""
+    memory = device.memories.get(MemoryKind.READ_ONLY, device.default)
+    if not device.is_host or type(memory.allocator) is not HostAllocator:
+        return None
+    pages.protect(read=True, write=False)
+    arena = memory.create_arena(ArenaConfig(pooled=False, allocator=_Filled(pages)))
+    return Weight(arena.allocate(nbytes).slice(0, nbytes, read_only=True), sealed=True)
+
+
+class _Filled(HostAllocator):
+    """Hands pages to an arena, so that they count in its memory's statistics."""
 
     def __init__(self, pages: Pages) -> None:
-        self._pages = pages
+        self._pages = [pages]
 
     def allocate(self, nbytes: int) -> Pages:
-        return self._pages
+        return self._pages.pop()
+
+    def free(self, handle: Pages) -> None:
+        """They go with their last reference, which a retained constant may hold."""
+
+
+def weight_key(layout: str | None, nbytes: int, digests: Sequence[bytes]) -> WeightKey:
+    return layout, nbytes, *digests
 
 
 def digest_of(tensor: Tensor) -> bytes:
     """A cryptographic hash, so that a crafted model cannot pass for another's weights."""
-    hasher = blake3(f"{tensor.element_type}{tensor.shape}".encode())
-    if tensor.element_type.bits:
-        hasher.update(tensor.buffer.numpy().data)
+    if not tensor.element_type.bits:
+        content = blake3(ascii(tensor.numpy().tolist()).encode()).digest()
+    elif (block := Block.of(tensor.buffer)) and block.digest:
+        content = block.digest
     else:
-        hasher.update(ascii(tensor.numpy().tolist()).encode())
-    return hasher.digest()
+        content = blake3(tensor.buffer.numpy().data).digest()
+    return blake3(f"{tensor.element_type:d}{tensor.shape}".encode() + content).digest()
 
 
 def _frozen_arrays(tensors: Sequence[Tensor]) -> list[Array]:

@@ -80,13 +80,13 @@ void bind_buffer(py::module_& module) {
       .def_readonly("read_only", &Buffer::read_only)
       .def_readonly("borrowed", &Buffer::borrowed)
       .def("slice", &slice, "offset"_a, "nbytes"_a, py::kw_only(), "read_only"_a = false)
-      .def("overlaps", &overlaps, "other"_a)
       .def("copy_from", &copy_from, "source"_a)
       .def("numpy", [](py::handle self) {
         const auto& buffer = self.cast<const Buffer&>();
         const int64_t shape[] = {static_cast<int64_t>(buffer.nbytes)};
         return view_array(buffer, ElementType::UInt8, shape, self);
       });
+  module.def("overlap", &overlaps, "first"_a, "second"_a);
 }
 
 Tensor make_tensor(BufferRef buffer, int type_number, const py::sequence& sizes) {
@@ -191,7 +191,11 @@ void bind_arena(py::module_& module) {
       .def("seal", &Arena::seal);
 
   py::class_<Pages>(module, "Pages", py::is_final())
-      .def(py::init<size_t>(), "nbytes"_a)
+      .def(py::init([](size_t nbytes, bool whole) {
+             return std::make_unique<Pages>(nbytes,
+                                            whole ? Pages::Use::Whole : Pages::Use::Partial);
+           }),
+           "nbytes"_a, py::kw_only(), "whole"_a = false)
       .def(py::init<size_t, int>(), "nbytes"_a, "descriptor"_a)
       .def_property_readonly(
           "address", [](const Pages& self) { return reinterpret_cast<uintptr_t>(self.data()); })

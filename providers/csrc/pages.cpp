@@ -14,7 +14,8 @@ namespace ortcore {
 namespace {
 
 // Huge pages save a fault for every 4 KiB of weights loaded, and TLB misses on every run. Smaller
-// blocks go without, since touching one byte of a huge page makes all of it resident.
+// blocks that may stay part empty go without, since touching one byte of a huge page makes all of
+// it resident.
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSmallestHugeBlock = 2 * kHugePage;
 
@@ -22,14 +23,15 @@ std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace
 
-Pages::Pages(size_t nbytes) {
+Pages::Pages(size_t nbytes, Use use) {
   if (nbytes == 0 || nbytes > SIZE_MAX / 2) {
     throw Error(nbytes ? ErrorKind::OutOfMemory : ErrorKind::InvalidArgument,
                 "a mapping cannot have " + std::to_string(nbytes) + " bytes");
   }
   const size_t page = sysconf(_SC_PAGESIZE);
   const size_t length = (nbytes + page - 1) / page * page;
-  const size_t slack = length >= kSmallestHugeBlock ? kHugePage : 0;
+  const bool huge = length >= (use == Use::Whole ? kHugePage : kSmallestHugeBlock);
+  const size_t slack = huge ? kHugePage : 0;
   void* mapped =
       mmap(nullptr, length + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) {

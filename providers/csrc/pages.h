@@ -7,8 +7,11 @@ namespace ortcore {
 
 class Pages {
  public:
+  // Whether all of the pages are sure to be written.
+  enum class Use { Partial, Whole };
+
   // Maps zeroed pages, or throws ErrorKind::OutOfMemory.
-  explicit Pages(size_t nbytes);
+  explicit Pages(size_t nbytes, Use use = Use::Partial);
   // Maps the start of a file for reading, shared with every process that maps it.
   Pages(size_t nbytes, int descriptor);
   ~Pages() { release(); }

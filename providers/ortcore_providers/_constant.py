@@ -17,19 +17,14 @@ class Constant:
     `CompileContext`, which holds each once.
     """
 
-    __slots__ = ("_fill", "_read", "element_type", "shape")
+    __slots__ = ("_read", "element_type", "shape")
 
     def __init__(
-        self,
-        element_type: ElementType,
-        shape: Sequence[int],
-        read: Callable[[], Tensor],
-        _fill: Callable[[Array], None] | None = None,
+        self, element_type: ElementType, shape: Sequence[int], read: Callable[[], Tensor]
     ) -> None:
         self.element_type = element_type
         self.shape = tuple(shape)
         self._read = read
-        self._fill = _fill  # Writes the bytes where the core wants them, sparing it a copy.
 
     @classmethod
     def from_numpy(cls, array: Array) -> Constant:
@@ -58,7 +53,7 @@ class Constant:
     def retain(self) -> None:
         """Read the value now and keep it, so that it outlives the model's file."""
         tensor = self._read()
-        self._read, self._fill = lambda: tensor, None
+        self._read = lambda: tensor
 
     def __repr__(self) -> str:
         return f"Constant({self.element_type}{list(self.shape)})"

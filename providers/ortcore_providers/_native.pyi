@@ -46,11 +46,13 @@ class Buffer:
         """The core's record of the memory; None for ordinary host memory."""
     def slice(self, offset: int, nbytes: int, *, read_only: bool = False) -> Buffer:
         """Return a part, which keeps the whole alive."""
-    def overlaps(self, other: Buffer) -> bool: ...
     def numpy(self) -> Array:
         """Return the bytes as a uint8 view, or raise if the host cannot address them."""
     def copy_from(self, source: Buffer) -> None:
         """Copy between buffers of one size that the host can address."""
+
+def overlap(first: Buffer, second: Buffer) -> bool:
+    """Whether two buffers have a byte in common."""
 
 @final
 class Tensor:
@@ -127,8 +129,11 @@ class Arena:
 class Pages:
     """Zeroed pages of host memory, mapped until they are released or collected."""
 
-    def __init__(self, nbytes: int, descriptor: int = ...) -> None:
-        """With `descriptor`, map that file instead, read-only, without keeping it open."""
+    def __init__(self, nbytes: int, descriptor: int = ..., *, whole: bool = False) -> None:
+        """With `descriptor`, map that file instead, read-only, without keeping it open.
+
+        `whole` says that every page will be written, so that huge ones waste nothing.
+        """
     @property
     def address(self) -> int: ...
     @property

@@ -9,9 +9,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ortcore import InferenceSession, SessionOptions
+from ortcore._loading import load_model
 from tests.support.graphs import parse
 from tests.support.models import model, node, ramp, save, tensor, weighted
-from tests.support.providers import CPU, SIMULATED, Toy, bytes_in_use, manager_with
+from tests.support.providers import CPU, SIMULATED, TOY, Toy, ToyProgram, bytes_in_use, manager_with
 
 W = ramp(128, 128) % 7
 X = ramp(2, 128) % 5
@@ -33,7 +34,7 @@ def loads(monkeypatch):
     from ortcore._loading import load
 
     calls, real = [], load.load
-    monkeypatch.setattr(load, "load", lambda files: calls.append(1) or real(files))
+    monkeypatch.setattr(load, "load", lambda *given: calls.append(1) or real(*given))
     return calls
 
 
@@ -92,6 +93,57 @@ def test_weights_that_are_widened_need_no_second_parse(cache, loads, op_type):
         (y,) = start(proto, cache).run(None, {"x": x})
         np.testing.assert_array_equal(y, w if op_type == "MatMul" else x * w, strict=True)
     assert len(loads) == 1
+
+
+def test_weights_that_a_provider_derives_need_no_second_parse(cache, loads):
+    codes = (ramp(128, 128) % 7).astype(np.int8)
+    text = "(float[n, 128] x) => (float[] y) { w = DequantizeLinear(codes, s) y = MatMul(x, w) }"
+    for _ in range(2):
+        check(start(parse(text, codes=codes, s=np.float32(2)), cache), 2 * W)
+    assert len(loads) == 1
+
+
+class Reader(Toy):
+    """Reads its weight while it compiles, as a vendor's compiler does."""
+
+    def compile(self, partition, context):
+        self.seen = partition.nodes[0].inputs[1].constant.numpy().copy()
+        return self.program(partition, context, self.log)
+
+
+class Unplaced(ToyProgram):
+    def __init__(self, partition, context, log):
+        self.log = log
+
+
+@pytest.mark.parametrize(
+    ("w", "program"), [(W, Unplaced), (W.ravel(), ToyProgram)], ids=["matrix", "vector"]
+)
+def test_weights_that_a_provider_reads_need_no_second_parse(cache, loads, w, program):
+    for _ in range(2):
+        provider = Reader(program=program)
+        start(weighted("Add", w), cache, TOY, manager_with(provider))
+        np.testing.assert_array_equal(provider.seen, w, strict=True)
+    assert len(loads) == 1
+
+
+@pytest.mark.parametrize("removable", [True, False])
+def test_an_entry_that_the_model_no_longer_loads_as_is_rebuilt(
+    path, cache, loads, monkeypatch, removable
+):
+    """As when another NumPy folds a constant to other bits."""
+    other = load_model(weighted("MatMul", W + 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("ortcore._api.building._load", lambda *_: other)
+        check(start(path, cache), W + 1)
+    if not removable:
+        monkeypatch.setattr("ortcore._cache.Folder.remove", lambda *_: None)
+
+    check(start(path, cache, SIMULATED))
+
+    loads.clear()
+    check(start(path, cache, SIMULATED))
+    assert bool(loads) != removable
 
 
 class Scaler(Toy):

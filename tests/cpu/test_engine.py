@@ -21,7 +21,7 @@ from ortcore_providers import (
     Tensor,
     TensorType,
 )
-from ortcore_providers._native import Statistics
+from ortcore_providers._native import Statistics, overlap
 from tests.support.cpu import assert_close, cpu_session, run_nodes, sample
 from tests.support.models import model, node, ramp, tensor
 
@@ -80,7 +80,7 @@ def test_a_bound_output_is_written_through_a_view():
     assert run.statistics.snapshot()[3] == allocations
     assert_close(fitting.numpy(), -x.reshape(2, -1))
     (y,) = run(x, [other])
-    assert (y.shape, y.buffer.overlaps(other.buffer)) == ((2, 1200), False)
+    assert (y.shape, overlap(y.buffer, other.buffer)) == ((2, 1200), False)
 
 
 def test_running_out_of_memory_leaks_nothing():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortcore_providers import Arena, ArenaConfig, Fail, HostAllocator, OutOfMemory
-from ortcore_providers._native import Statistics
+from ortcore_providers._native import Statistics, overlap
 
 KIB = 1 << 10
 
@@ -41,7 +41,7 @@ def test_live_buffers_never_overlap_and_all_memory_comes_back(splittable, pooled
         if choice < 3:
             new = [arena.allocate(nbytes, lasting, streams[choice])]
             assert new[0].address % allocator.alignment == 0
-            assert not any(new[0].overlaps(other) for other in live)
+            assert not any(overlap(new[0], other) for other in live)
             live.append(new.pop())
         elif live:
             del live[nbytes % len(live)]
@@ -167,7 +167,7 @@ def test_threads_get_buffers_of_their_own():
 def test_small_workspace_leaves_room_under_a_limit_for_lasting_buffers():
     limited = Arena(HostAllocator(), ArenaConfig(limit=1 << 16), Statistics())
     workspace, lasting = limited.allocate(8), limited.allocate(1 << 15, True)
-    assert not workspace.overlaps(lasting)
+    assert not overlap(workspace, lasting)
 
 
 @pytest.mark.parametrize("lasting", [False, True])
@@ -175,4 +175,4 @@ def test_a_block_that_took_the_whole_limit_serves_both_lifetimes(lasting):
     arena, _, _ = make(limit=64 * KIB)
     arena.allocate(64 * KIB, lasting)
     first, second = arena.allocate(8, lasting), arena.allocate(32 * KIB, not lasting)
-    assert not first.overlaps(second)
+    assert not overlap(first, second)

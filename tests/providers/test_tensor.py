@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from ortcore_providers import Buffer, ElementType, InvalidArgument, Tensor
+from ortcore_providers._native import overlap
 from tests.support.models import ramp
 
 NUMERIC = [t for t in ElementType if t is not ElementType.STRING]
@@ -93,6 +94,6 @@ def test_a_tensor_that_cannot_exist_is_refused(make, message):
 
 def test_buffers_overlap_only_where_they_share_a_byte():
     whole = Tensor.from_numpy(ramp(4)).buffer
-    assert whole.slice(0, 9).overlaps(whole.slice(8, 8))
-    assert not whole.slice(0, 8).overlaps(whole.slice(8, 8))
-    assert not whole.slice(4, 0).overlaps(whole)
+    assert overlap(whole.slice(0, 9), whole.slice(8, 8))
+    assert not overlap(whole.slice(0, 8), whole.slice(8, 8))
+    assert not overlap(whole.slice(4, 0), whole)
