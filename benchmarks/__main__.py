@@ -18,12 +18,13 @@ from benchmarks.arithmetic import flops, peak_flops
 from benchmarks.contender import Turn, WarmUp, contender
 from benchmarks.footprint import print_footprint
 from benchmarks.runtimes import RUNTIMES
+from benchmarks.sharing import print_sharing
 from benchmarks.tables import print_header, print_row, with_spread
 from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
 ISA = "ORTCORE_CPU_ISA"
-PARTS = ("speed", "footprint", "scaling", "one-thread", "avx2")
+PARTS = ("speed", "footprint", "scaling", "sharing", "one-thread", "avx2")
 TURN_SECONDS = 0.2
 MAX_WAITING = 0.1  # A round in which more threads than this waited for a processor is disturbed.
 
@@ -184,6 +185,8 @@ def main() -> None:
         from benchmarks.scaling import print_scaling  # Imports ortcore, which rivals must not.
 
         print_scaling()
+    if "sharing" in parts:
+        print_sharing([OURS, PEER], arguments.threads, fewer_rounds)
     if "one-thread" in parts:
         results += speed_table(workloads, [], 1, fewer_rounds)
     if "avx2" in parts and "avx512f" in processor():
