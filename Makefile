@@ -30,7 +30,7 @@ overlay = $(BIN)/python -m venv --without-pip $(1) && \
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: help build dev demo test test-native test-neon test-packaging lint format clean FORCE
+.PHONY: help build dev demo test test-native test-neon test-avx512 test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients
 .PHONY: docs fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
@@ -65,6 +65,12 @@ test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qe
 	ctest --test-dir build/neon --output-on-failure
 
 # The newer huggingface_hub in .venv declares a pytest plugin that the one in use lacks.
+test-avx512: .venv/tools ## Test the AVX-512 and VNNI kernels under Bochs (KERNEL=a Linux image)
+	cmake -S tests/native -B build/static -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_EXE_LINKER_FLAGS=-static
+	cmake --build build/static
+	tests/native/bochs.sh build/static/native_tests $(KERNEL)
+
 test-clients: .venv-clients/installed ## Run programs written for onnxruntime on both runtimes (downloads models)
 	.venv-clients/bin/python -m pytest --disable-plugin-autoload -m clients tests/clients $(ARGS)
 
