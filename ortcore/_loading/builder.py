@@ -29,7 +29,7 @@ class Names:
         return name
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Body:
     """A subgraph that is built once the types of its inputs are known."""
 
@@ -41,7 +41,7 @@ class Body:
     output_shapes: Sequence[tuple[int, ...] | None] = ()
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Builder:
     inference: Inference
     strict: bool = False

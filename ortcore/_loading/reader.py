@@ -20,7 +20,7 @@ _LONGEST_NAME = 256  # Of those that inlining makes, which would otherwise grow 
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Scope:
     """The names of one graph, or of one call of a function."""
 
@@ -43,12 +43,12 @@ class Scope:
         raise InvalidGraph(f"{reader} reads {name!r}, which no input, initializer or node defines.")
 
 
-@dataclass(frozen=True, slots=True)
 class _Closure:
     """A graph attribute, with the scope in which it was written."""
 
-    graph: RawGraph
-    scope: Scope
+    def __init__(self, graph: RawGraph, scope: Scope) -> None:
+        self.graph = graph
+        self.scope = scope
 
 
 def constant_value(name: str, constant: Constant) -> Value:

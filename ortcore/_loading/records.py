@@ -16,14 +16,14 @@ class Attribute(NamedTuple):
     """As in `Node.attributes`, but a graph is a `RawGraph`; or a `Reference`."""
 
 
-@dataclass(frozen=True, slots=True)
 class Reference:
     """Stands for an attribute of the enclosing function."""
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class RawNode:
     """An omitted input or output has the name ""."""
 
@@ -46,7 +46,7 @@ class RawNode:
         return f"{self.operator} node with output {self.outputs[0]!r}"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class RawGraph:
     name: str
     inputs: list[str]
@@ -60,7 +60,7 @@ class RawGraph:
     """As declared, and so not to be trusted. An unknown size is 0."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Function:
     body: RawGraph
     defaults: dict[str, Attribute]

@@ -24,7 +24,7 @@ class CpuBackend(Backend):
     def __init__(self, arena: ArenaConfig | None = None) -> None:
         _native.instruction_set()  # A wrong ORTCORE_CPU_ISA fails here, not in the first run.
         self.arena = arena
-        self._table = load_table()
+        self._table = load_table(whole=False)
 
     def decline(self, node: Node) -> str | None:
         return self._table.decline(node)

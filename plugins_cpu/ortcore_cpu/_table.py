@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cpu._types import HALVES, Types
 from ortcore_providers import ElementType, Node, Rewrite, TypeRule
@@ -20,9 +20,11 @@ Guard: TypeAlias = Callable[[Node], str | None]
 Lowering: TypeAlias = Callable[[Node, "Emitter"], None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_USUAL_DOMAINS = frozenset({"", "ortcore", "ortcore_cpu"})
+_FOR_OTHER_DOMAINS = ("block_", "contrib_", "ml_")  # How the names of such modules start.
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+
+class Entry(NamedTuple):
     """One way to run an operator. See `operator` for the fields."""
 
     lower: Lowering
@@ -49,7 +51,7 @@ class Entry:
         return self.guard(node) if self.guard else None
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Table:
     entries: dict[str, list[Entry]] = field(default_factory=dict)
     """By `Node.operator`, native ones first. The first that accepts a node runs it."""
@@ -62,6 +64,8 @@ class Table:
 
     def find(self, node: Node) -> Entry | str:
         """Return the entry that runs `node`, or why none does."""
+        if node.domain not in _USUAL_DOMAINS or node.operator not in self.entries:
+            load_table()
         reasons = []
         for entry in self.entries.get(node.operator, ()):
             reason = entry.decline(node)
@@ -86,9 +90,12 @@ _TABLE = Table()
 
 
 @functools.cache
-def load_table() -> Table:
+def load_table(*, whole: bool = True) -> Table:
+    """Unless `whole`, the modules for other domains wait until the table is asked about one."""
     package = importlib.import_module("ortcore_cpu._operators")
-    for name in sorted({module.name for module in pkgutil.iter_modules(package.__path__)}):
+    names = sorted({module.name for module in pkgutil.iter_modules(package.__path__)})
+    later = [name for name in names if name.startswith(_FOR_OTHER_DOMAINS)]
+    for name in [name for name in names if name not in later] + later * whole:
         importlib.import_module(f"{package.__name__}.{name}")
     return _TABLE
 

@@ -1,5 +1,7 @@
 """What a program promises about memory, threads and modes, whatever its operators."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -165,3 +167,25 @@ def test_the_arena_option_is_accepted():
     proto = model([node("Neg", ["x"], ["y"])], [tensor("x")], [tensor("y")])
     session = ortcore.InferenceSession(proto, None, ["CPUExecutionProvider"], options)
     assert session.run(None, {"x": ramp(2)})[0].tolist() == [-1, -2]
+
+
+def test_the_operator_modules_that_wait_change_nothing_for_the_usual_operators():
+    script = """
+from ortcore_cpu._table import _USUAL_DOMAINS, load_table
+
+def is_usual(operator):
+    return operator.rpartition(".")[0] in _USUAL_DOMAINS and operator in known
+
+def usual(table):
+    stages = table.fusion_passes()
+    rules = [[rule for rule in stage if any(map(is_usual, rule._operators))] for stage in stages]
+    entries = {name: list(each) for name, each in table.entries.items() if is_usual(name)}
+    return entries, list(filter(None, rules))
+
+early = load_table(whole=False)
+known = set(early.entries)
+before = usual(early)
+assert usual(load_table()) == before
+assert len(load_table().entries) > len(known)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

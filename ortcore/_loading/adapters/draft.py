@@ -33,7 +33,7 @@ def adapter(*operators: str, before: int | None = None) -> Callable[[Adapter], A
     return register
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Draft:
     """It has been checked against its own version's schema, and has that version's defaults."""
 

@@ -1,1 +1,1 @@
-"""Every module here is imported when a backend is first opened, and adds itself to the table."""
+"""Every module here adds itself to the table when `load_table` imports it."""
