@@ -12,6 +12,9 @@ from ortcore_cpu import _native
 from ortcore_cpu._lowering import Emitter
 from ortcore_providers import Array, ElementType, Value
 
+_SHIFTS = ("Add", "Sub")
+_LARGEST = 2.0**64  # Half of float32's exponents, which leaves the other half to the inputs.
+
 
 @dataclass(frozen=True, slots=True)
 class Fold:
@@ -30,7 +33,7 @@ def packed_weights(
     weights: Value, folds: Sequence[Fold], settings: Mapping[str, Any], emit: Emitter
 ) -> Value:
     """`settings` are those of the helper `pack_filters`, and name all that the layout needs."""
-    folds = [fold for fold in folds if fold.op_type not in ("Add", "Sub")]
+    folds = [fold for fold in folds if fold.op_type not in _SHIFTS]
     groups, threads = settings["group"], emit.context.threads
 
     def pack(sources: Sequence[Array], target: Array) -> None:
@@ -62,6 +65,29 @@ def folded_bias(bias: Value | None, folds: Sequence[Fold], channels: int, emit: 
     return emit.packed(given + _constants(folds), layout, 4 * channels, pack, ElementType.FLOAT)
 
 
+def stays_in_range(weights: Value, bias: Value | None, folds: Sequence[Fold]) -> bool:
+    """Whether folding leaves weights and a bias that are well within float32's range.
+
+    Otherwise their products could overflow, and give NaN where the graph does not.
+    """
+    arrays = [_read(value) for value in _constants(folds)]
+    start = np.zeros(1) if bias is None else _read(bias).astype(np.float64)
+    if not np.abs(_apply(folds, arrays, start, shift=True)).max() <= _LARGEST:
+        return False
+    if folds[-1].op_type in _SHIFTS:
+        return True
+    gain = float(np.abs(_apply(folds, arrays, np.ones(1), shift=False)).max())
+    if gain <= 1:  # Spares reading the weights.
+        return True
+    filters = _read(weights)
+    return gain * max(float(filters.max()), -float(filters.min()), 1.0) <= _LARGEST
+
+
+def _read(value: Value) -> Array:
+    assert value.constant is not None
+    return value.constant.numpy()
+
+
 def _constants(folds: Sequence[Fold]) -> list[Value]:
     return [value for fold in folds for value in fold.constants]
 
@@ -77,9 +103,9 @@ def _apply(folds: Sequence[Fold], arrays: Sequence[Array], y: Array, shift: bool
         for fold in folds:
             match fold.op_type, [next(remaining) for _ in fold.constants]:
                 case "Add", [term]:
-                    y = y + term
+                    y = y + term if shift else y
                 case "Sub", [term]:
-                    y = y - term
+                    y = y - term if shift else y
                 case "Mul", [factor]:
                     y = y * factor
                 case "Div", [divisor]:

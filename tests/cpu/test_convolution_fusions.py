@@ -197,3 +197,25 @@ def test_winograd_stays_well_within_the_error_bound(x, outputs, pads, tile):
     )
     assert attributes["winograd"] == tile
     assert_near(got, convolve(x, w, pads=pads), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "weight", "constants"),
+    [
+        ("Mul", 1e30, [1e10]),
+        ("Div", 1e10, [1e-30]),
+        ("Div", 1e-10, [1e-40]),
+        ("BatchNormalization", 1e30, [1e10, 0, 0, 1]),
+        ("BatchNormalization", 1, [1, 0, 0, 0]),
+    ],
+)
+def test_a_fold_that_would_overflow_is_declined(op_type, weight, constants):
+    weights = {f"k{i}": np.float32([each]) for i, each in enumerate(constants)}
+    attributes = {"epsilon": 0.0} if len(constants) > 1 else {}
+    nodes = [node("Conv", ["x", "w"], ["c"]), node(op_type, ["c", *weights], ["y"], **attributes)]
+    weights["w"] = np.float32([weight, -weight]).reshape(1, 2, 1, 1)
+    feed = {"x": np.float32([2e-10, 1e-10]).reshape(1, 2, 1, 1)}
+    got, steps = run(nodes, feed, weights)
+    assert len(steps) == 2
+    assert got.item() > 0
+    assert got == run(nodes, feed, weights, optimize=False)[0]

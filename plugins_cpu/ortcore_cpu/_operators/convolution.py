@@ -13,10 +13,8 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
-
 from ortcore_cpu._activations import ACTIVATIONS, activation_attributes
-from ortcore_cpu._filters import Fold, folded_bias, packed_weights
+from ortcore_cpu._filters import Fold, folded_bias, packed_weights, stays_in_range
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import fuse, operator
 from ortcore_cpu._types import FLOAT32, FLOATS
@@ -124,6 +122,8 @@ def _folded(conv: Node, last: Node, fold: Fold) -> Node | None:
         return None
     if bias is not None and not _is_vector(bias, _channels(conv)):
         return None
+    if not stays_in_range(conv.reads[1], bias, (*folds, fold)):
+        return None
     inputs = conv.inputs + fold.constants
     return dataclasses.replace(_extended(conv, last, folds=(*folds, fold)), inputs=inputs)
 
@@ -180,11 +180,6 @@ def fold_arithmetic(node: Node, context: RewriteContext) -> Node | None:
         if conv is None or other is None or other.constant is None:
             continue
         if not _is_per_channel(other, conv):
-            continue
-        # Infinite weights would give NaN where the graph gives an infinity.
-        if node.op_type == "Mul" and not np.isfinite(other.constant.numpy()).all():
-            continue
-        if node.op_type == "Div" and not other.constant.numpy().all():
             continue
         return _folded(conv, node, Fold(node.op_type, (other,)))
     return None
