@@ -292,10 +292,11 @@ def _attention(facts: ShapeAnalysis, node: Node) -> _Partial:
     q, k, v = (_operand(facts, node, index) for index in range(3))
     mask = _operand(facts, node, 3) if node.input(3) else []
     if not node.attributes["head_size"]:
-        return [*broadcast(q[:2], k[:2], v[:2], mask[:-2]), q[2], v[3]]
+        return [*broadcast(q[:2], k[:2], v[:2], mask[:-2]), *broadcast(q[2:3], mask[-2:-1]), v[3]]
     size = node.attributes["value_head_size"]
     several_heads = isinstance(v[2], int) and v[2] > size  # A single one may be broadcast.
-    return [*broadcast(q[:1], k[:1], v[:1], mask[:-3]), q[1], v[2] if several_heads else None]
+    rows = *broadcast(q[:1], k[:1], v[:1], mask[:-3]), *broadcast(q[1:2], mask[-2:-1])
+    return [*rows, v[2] if several_heads else None]
 
 
 _KEEP_SHAPE = """Abs Cast CastLike Ceil Clip Cos CumSum DequantizeLinear DynamicQuantizeLinear Erf

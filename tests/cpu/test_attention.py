@@ -121,3 +121,23 @@ def test_minilm_agrees_with_onnxruntime_on_padded_batches():
         feed = minilm_feed(lengths)
 
         assert relative_error(ours.run(None, feed)[0], theirs.run(None, feed)[0]) < 1e-4
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (4, 1), (1, 1)])
+def test_the_mask_may_stretch_a_single_query_or_key(queries, keys):
+    feed = {"q": normal(2, 3, queries, 8), "k": normal(2, 3, keys, 8), "v": normal(2, 3, 5, 4)}
+    feed["mask"] = normal(2, 1, 4, 5)
+
+    check(attention_model(), feed, attention(**feed))
+
+
+def test_what_follows_a_stretched_query_sees_its_real_length():
+    text = """(float[2,3,n,8] q, float[2,3,8,5] t, float[2,3,5,4] v, float[1,1,m,5] mask)
+        => (float[?,?,?,?] y, bool[4] same) {
+        p = MatMul(q, t)  s = Add(p, mask)  w = Softmax(s)  y = MatMul(w, v)
+        before = Shape(q)  after = Shape(y)  same = Equal(before, after)
+    }"""
+    feed = {"q": normal(2, 3, 1, 8), "t": normal(2, 3, 8, 5), "v": normal(2, 3, 5, 4)}
+    y, same = cpu_session(parse(text)).run(None, feed | {"mask": normal(1, 1, 6, 5)})
+
+    assert (y.shape, same.tolist()) == ((2, 3, 6, 4), [True, True, False, False])

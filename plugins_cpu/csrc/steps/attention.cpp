@@ -2,6 +2,7 @@
 #include "math/attention.h"
 
 #include "engine/step.h"
+#include "engine/strided.h"
 #include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
@@ -32,6 +33,21 @@ struct Heads {
   HeadStrides strides;
 };
 
+// The mask's axis number `back`, from its last, stretches the scores of a single query or key.
+const Slot& stretched(Call& call, size_t index, size_t back) {
+  const Slot &x = call.input(index), *mask = call.optional_input(3);
+  if (!mask || mask->rank() <= back || x.rank() < 2 || x.shape[x.rank() - 2] != 1) return x;
+  const int64_t tokens = mask->shape[mask->rank() - 1 - back];
+  if (tokens == 1) return x;
+  Shape shape = x.shape;
+  shape[x.rank() - 2] = tokens;
+  Slot& y = call.temporary(x.type, shape);
+  if (y.size == 0) return y;
+  gather_strided(y.bytes, x.bytes, x.width(), shape, broadcast_strides(x.shape, x.rank()),
+                 call.threads());
+  return y;
+}
+
 // Inputs: Q, K, V, and an optional additive mask. Each head of K and V stands for `group` heads.
 class FusedAttention : public Step {
  public:
@@ -48,7 +64,8 @@ class FusedAttention : public Step {
   }
 
   void run(Call& call) const override {
-    const Heads q("Q", call.input(0), head_size_), k("K", call.input(1), head_size_);
+    const Heads q("Q", stretched(call, 0, 1), head_size_);
+    const Heads k("K", stretched(call, 1, 0), head_size_);
     const Heads v("V", call.input(2), value_head_size_);
     if (q.depth != k.depth) refuse("Q's heads have size ", q.depth, ", but K's have ", k.depth);
     if (k.tokens != v.tokens) refuse("K has ", k.tokens, " tokens, but V has ", v.tokens);

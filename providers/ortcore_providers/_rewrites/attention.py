@@ -11,7 +11,8 @@
 
 The optional fourth input, `mask`, has Q's type and a rank of at most 4, and is broadcast to
 [batch, heads, queries, keys]. Any input's batch or number of heads may be 1, and is then broadcast
-to the others'. Sizes that do not fit are an `InvalidArgument`.
+to the others'. A single query, or a single key of K, is broadcast to the mask's. Sizes that do not
+fit are an `InvalidArgument`.
 
 A row of scores that has a NaN or +inf, or is all -inf, makes a row of NaN weights. If `zero_nan`
 is 1, those weights are 0 instead.

@@ -88,14 +88,13 @@ def attention(node: Node, q: Shape, k: Shape, v: Shape, mask: Shape | None = Non
     joined = node.attributes["head_size"]
     q, k, v = _heads(q, joined), _heads(k, joined), _heads(v, node.attributes["value_head_size"])
     require(q[3] == k[3], f"the heads of Q and K have sizes {q[3]} and {k[3]}")
-    require(k[2] == v[2], f"there are {k[2]} keys but {v[2]} values")
-    scores = (q[2], k[2])
     require(len(mask or ()) <= 4, "the mask has more than four axes")
     mask = (1,) * (4 - len(mask or ())) + (mask or ())
-    require_broadcast(mask[2:], scores, "the mask")
+    queries, keys = broadcast((q[2], k[2]), mask[2:])
+    require(keys == v[2], f"there are {keys} keys but {v[2]} values")
     batch, heads = broadcast(q[:2], k[:2], v[:2], mask[:2])
-    shape = (batch, q[2], heads * v[3]) if joined else (batch, heads, q[2], v[3])
-    return [shape], (batch, heads, *scores, q[3], v[3])
+    shape = (batch, queries, heads * v[3]) if joined else (batch, heads, queries, v[3])
+    return [shape], (batch, heads, queries, keys, q[3], v[3])
 
 
 @rule("Hardmax LogSoftmax LpNormalization Softmax")
