@@ -37,10 +37,17 @@ CASES = [
         for attributes in [{"mode": mode, "padding_mode": padding, "align_corners": align}]
     ),
     *(
+        ("GridSample", [sample((2, 9, *sizes)), sample((2, *points), seed=1)], 1, {"mode": mode})
+        for sizes, points in [((5, 6), (40, 31, 2)), ((3, 4, 5), (4, 5, 6, 3))]
+        for mode in ("nearest", "linear")
+    ),
+    *(
         ("RoiAlign", [IMAGE, ROIS, [1, 0, 1]], 1, {"output_height": 2, "output_width": 3, **more})
         for more in (
             {"spatial_scale": 0.8},
             {"mode": "max", "sampling_ratio": 2},
+            {"mode": "max", "sampling_ratio": 7},
+            {"mode": "max"},
             {"coordinate_transformation_mode": "output_half_pixel"},
         )
     ),
@@ -129,6 +136,9 @@ def test_draws_follow_their_distributions():
         ("TopK", [ramp(3), [4]], {"outputs": 2}, "k is 4"),
         ("ReverseSequence", [ramp(2, 2), [3, 1]], {}, r"lengths from 0 to 2, not \[3, 1\]"),
         ("RoiAlign", [IMAGE, ROIS[:1], [-1]], {}, "batch index -1"),
+        ("RoiAlign", [IMAGE, ROIS[:1] * 1e30, [0]], {}, "samples on a side"),
+        ("GridSample", [IMAGE, sample((2, 3, 3, 3))], {}, "takes a grid"),
+        ("NonMaxSuppression", [BOXES, sample((2, 3, 41))], {}, "takes boxes"),
         ("MaxUnpool", [ramp(1, 1, 1), [[[9]]]], {"kernel_shape": [2]}, "index 9"),
         ("OneHot", [[0], 0, [0, 1]], {}, "positive depth"),
         ("STFT", [sample((1, 8, 1)), 0], {}, "the step is 0"),
@@ -137,3 +147,9 @@ def test_draws_follow_their_distributions():
 def test_bad_operands_are_refused(op_type, inputs, attributes, message):
     with pytest.raises(InvalidArgument, match=f"'tested'.*{message}"):
         run_operator(op_type, *inputs, **attributes)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_points_that_are_far_away_or_nan_sample_zeros(mode):
+    grid = np.float32([np.nan, 0, 1e30, 0, 0, -np.inf]).reshape(1, 1, 3, 2)
+    assert not run_operator("GridSample", IMAGE[:1], grid, mode=mode).any()

@@ -1,4 +1,4 @@
-"""Linear algebra and norms that few models spend their time in."""
+"""Einsum, and the linear algebra and norms that few models spend their time in."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._table import numpy_kernel
-from ortcore_cpu._types import FLOATS, NUMBERS
+from ortcore_cpu._table import native, numpy_kernel
+from ortcore_cpu._types import FLOAT32, FLOATS, NUMBERS
 from ortcore_providers import Array
 
+native("Einsum", types=FLOAT32, widen=True)
 
-@numpy_kernel("Einsum", types=NUMBERS, widen=True)
+
+@numpy_kernel("Einsum", types=NUMBERS - FLOAT32)
 def einsum(*operands: Array, equation: str) -> Any:
     # Optimising hands products to BLAS, which is far faster but for floats only.
     return np.einsum(equation, *operands, optimize=operands[0].dtype.kind == "f")

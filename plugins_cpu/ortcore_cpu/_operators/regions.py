@@ -11,44 +11,12 @@ from typing import Any
 import numpy as np
 
 from ortcore_cpu._operators.sampling import window_positions
-from ortcore_cpu._table import numpy_kernel
-from ortcore_cpu._types import FLOATS, NUMBERS
+from ortcore_cpu._table import native, numpy_kernel
+from ortcore_cpu._types import FLOAT32, FLOATS, NUMBERS
 from ortcore_providers import Array, Node
 
-
-@numpy_kernel("NonMaxSuppression")
-def suppress(
-    boxes: Array,
-    scores: Array,
-    limit: Array | None = None,
-    overlap: Array | None = None,
-    lowest: Array | None = None,
-    *,
-    center_point_box: int,
-) -> Array:
-    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        raise ValueError("it takes boxes of [N, B, 4] and scores of [N, classes, B]")
-    most = 0 if limit is None else limit.item()
-    threshold = np.float32(0 if overlap is None else overlap.item())
-    first, second = boxes[..., :2], boxes[..., 2:]
-    if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
-    areas = (high - low).prod(-1)
-    selected = []
-    for batch, label in np.ndindex(scores.shape[:2]):
-        row = scores[batch, label]
-        left = np.flatnonzero(row > lowest.item()) if lowest is not None else np.arange(len(row))
-        left = left[np.argsort(-row[left], kind="stable")]
-        for _ in range(min(most, len(left))):
-            best, left = left[0], left[1:]
-            selected.append((batch, label, best))
-            sides = np.minimum(high[batch, left], high[batch, best])
-            shared = (sides - np.maximum(low[batch, left], low[batch, best])).clip(0).prod(-1)
-            left = left[~(shared / (areas[batch, left] + areas[batch, best] - shared) > threshold)]
-            if not len(left):
-                break
-    return np.array(selected, np.int64).reshape(-1, 3)
+native("NonMaxSuppression", types=FLOAT32)
+native("RoiAlign", types=FLOATS, widen=True)
 
 
 @numpy_kernel("MaxRoiPool", types=FLOATS, widen=True)

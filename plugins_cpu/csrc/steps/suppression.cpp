@@ -1,0 +1,112 @@
+// NonMaxSuppression. Among equal scores the first box wins, and a score of NaN comes last.
+#include <algorithm>
+#include <cmath>
+
+#include "engine/step.h"
+#include "parallel/parallel_for.h"
+
+namespace ortcore::cpu {
+namespace {
+
+struct Box {
+  Box(const float* given, bool centred) {
+    for (int axis = 0; axis < 2; ++axis) {
+      const float a = given[axis], b = given[axis + 2];
+      const float first = centred ? a - b / 2 : a, second = centred ? a + b / 2 : b;
+      low[axis] = std::min(first, second);
+      high[axis] = std::max(first, second);
+    }
+    area = (high[0] - low[0]) * (high[1] - low[1]);
+  }
+
+  // The intersection over the union.
+  float overlap(const Box& other) const {
+    float shared = 1;
+    for (int axis = 0; axis < 2; ++axis) {
+      const float side =
+          std::min(high[axis], other.high[axis]) - std::max(low[axis], other.low[axis]);
+      if (side <= 0) return 0;
+      shared *= side;
+    }
+    return shared / (area + other.area - shared);
+  }
+
+  float low[2], high[2], area;
+};
+
+struct Candidate {
+  float score;
+  int64_t box;
+
+  bool operator<(const Candidate& other) const {
+    return score < other.score || (score == other.score && box > other.box);
+  }
+};
+
+class NonMaxSuppression final : public Step {
+ public:
+  explicit NonMaxSuppression(const Attributes& attributes)
+      : centred_(attributes.flag("center_point_box")) {}
+
+  void run(Call& call) const override {
+    const Slot &boxes = call.input(0), &scores = call.input(1);
+    if (scores.rank() != 3 || !(boxes.shape == Shape{scores.shape[0], scores.shape[2], 4})) {
+      refuse("it takes boxes of [N, B, 4] and scores of [N, classes, B]");
+    }
+    const int64_t classes = scores.shape[1], count = scores.shape[2];
+    const int64_t most = call.has_input(2) ? std::min(call.input(2).integer(), count) : 0;
+    const float overlap = call.has_input(3) ? call.input(3).scalar<float>() : 0;
+    const bool takes_all = !call.has_input(4);
+    const float lowest = takes_all ? 0 : call.input(4).scalar<float>();
+    const float *all_boxes = boxes.data<float>(), *all_scores = scores.data<float>();
+
+    std::vector<std::vector<int64_t>> chosen(most > 0 ? scores.shape[0] * classes : 0);
+    parallel_for(call.threads(), chosen.size(), 8192 / (count + 1) + 1,
+                 [&](int64_t begin, int64_t end) {
+                   std::vector<Candidate> candidates;
+                   for (int64_t line = begin; line < end; ++line) {
+                     const float* row = all_scores + line * count;
+                     candidates.clear();
+                     for (int64_t box = 0; box < count; ++box) {
+                       if (row[box] > lowest || takes_all) [[unlikely]] {
+                         candidates.push_back({std::isnan(row[box]) ? -HUGE_VALF : row[box], box});
+                       }
+                     }
+                     chosen[line] =
+                         choose(candidates, all_boxes + line / classes * count * 4, most, overlap);
+                   }
+                 });
+    int64_t total = 0;
+    for (const auto& some : chosen) total += some.size();
+    int64_t* y = call.output(0, ElementType::Int64, Shape{total, 3}).data<int64_t>();
+    for (size_t line = 0; line < chosen.size(); ++line) {
+      for (const int64_t box : chosen[line])
+        *y++ = line / classes, *y++ = line % classes, *y++ = box;
+    }
+  }
+
+ private:
+  std::vector<int64_t> choose(std::span<Candidate> heap, const float* boxes, size_t most,
+                              float overlap) const {
+    std::vector<int64_t> chosen;
+    std::vector<Box> kept;
+    std::make_heap(heap.begin(), heap.end());
+    for (auto end = heap.end(); end != heap.begin() && kept.size() < most; --end) {
+      const int64_t best = heap.front().box;
+      std::pop_heap(heap.begin(), end);
+      const Box box(boxes + 4 * best, centred_);
+      if (std::ranges::none_of(kept, [&](const Box& old) { return box.overlap(old) > overlap; })) {
+        kept.push_back(box);
+        chosen.push_back(best);
+      }
+    }
+    return chosen;
+  }
+
+  bool centred_;
+};
+
+const Registration kNonMaxSuppression("NonMaxSuppression", make<NonMaxSuppression>);
+
+}  // namespace
+}  // namespace ortcore::cpu
