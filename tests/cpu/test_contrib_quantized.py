@@ -184,3 +184,52 @@ def test_quantized_embedding(dtype, segments):
     inputs = ids, ids % 2 if segments else None, *tables, mask, *scales, *zeros
     constant = [*range(2, 7), *range(8, 18)]
     assert_as_onnxruntime("QEmbedLayerNormalization", *inputs, outputs=(0, 1), constant=constant)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("name", ["Add", "Mul"])
+@pytest.mark.parametrize(
+    "shapes", [((3, 37), (3, 37)), ((2, 1, 19), (5, 1)), ((), (70,)), ((33,), (1,)), ((0,), (1,))]
+)
+def test_sums_and_products_round_as_the_float_operators_do(dtype, name, shapes):
+    a, b = (np.asarray(sample(shape, dtype, seed)) for seed, shape in enumerate(shapes))
+    (got,) = ours(f"QLinear{name}", a, f32(0.3), dtype(7), b, f32(0.01), None, f32(0.25), dtype(9))
+    real = (a.astype(f32) - 7) * f32(0.3), b.astype(f32) * f32(0.01)
+    codes = np.rint((np.add if name == "Add" else np.multiply)(*real) / f32(0.25)) + 9
+    limits = np.iinfo(dtype)
+    np.testing.assert_array_equal(
+        got, codes.clip(limits.min, limits.max).astype(dtype), strict=True
+    )
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("channels_last", "group"), [(0, 1), (1, 1), (1, 2), (1, 6)])
+def test_convolution_with_channels_first_or_last(rank, channels_last, group):
+    x = sample((2, *[6] * (rank + 1)), np.uint8)
+    w, bias = weights(6, 6 // group, *[3] * rank), np.arange(6, dtype=np.int32) * 99
+    inputs = x, f32(0.02), np.uint8(120), w, f32(0.01), np.int8(0), f32(0.1), np.uint8(99), bias
+    settings = {"channels_last": channels_last, "group": group, "strides": [2] * rank}
+    assert_within_a_code("QLinearConv", *inputs, constant=range(1, 9), **settings)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_max_pool_with_channels_last(dtype, rank):
+    x = sample((2, *[7] * rank, 37), dtype)
+    window = {"kernel_shape": [3] * rank, "strides": [2] * rank, "pads": [1] * rank + [0] * rank}
+    assert_as_onnxruntime("NhwcMaxPool", x, ceil_mode=1, tolerance=0, **window)
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+@pytest.mark.parametrize(("kind", "transposed"), [(0, 1), (1, 1), (1, 0)])
+def test_four_bit_floats(constant, kind, transposed):
+    a = sample((2, 3, 37 if transposed else 21))
+    stored = sample((37 * 21 + 1) // 2, np.uint8), sample(49, seed=1)
+    settings = {"K": 37, "N": 21, "block_size": 16, "quant_type": kind, "transB": transposed}
+    if transposed:
+        assert_as_onnxruntime("MatMulBnb4", a, *stored, constant=constant, **settings)
+    else:  # onnxruntime's CPU kernel has no such form, but it can give the matrix.
+        (matrix,) = theirs("MatMulBnb4", np.eye(37, dtype=f32), *stored, **settings | {"transB": 1})
+        assert_near(ours("MatMulBnb4", a, *stored, constant=constant, **settings)[0], a @ matrix.T)
+    with pytest.raises(ortcore.OrtError, match="389 and 49 elements"):
+        ours("MatMulBnb4", a, stored[0][1:], stored[1], constant=constant, **settings)

@@ -40,8 +40,67 @@ void dequantize(const uint8_t* __restrict x, bool is_signed, float scale, int32_
   for (int64_t i = 0; i < count; ++i) y[i] = float(uint8_t(x[i] ^ flip) - (zero + flip)) * scale;
 }
 
+template <bool Signed>
+ORTCORE_INLINE Integers load_codes(const uint8_t* x) {
+#if defined(ORTCORE_ISA_AVX512)
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x));
+  return Integers(Signed ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
+                         : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+#elif defined(ORTCORE_ISA_AVX2)
+  const __m128i bytes = _mm_loadu_si64(x);
+  return Integers(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  Integers codes = {};
+  for (int lane = 0; lane < kLanes; ++lane) codes[lane] = Signed ? int8_t(x[lane]) : x[lane];
+  return codes;
+#endif
+}
+
+template <bool Signed>
+void combine_as(const QuantizedArithmetic how, const uint8_t* a, bool a_advances, const uint8_t* b,
+                bool b_advances, uint8_t* y, int64_t count) {
+  constexpr int32_t kLow = Signed ? -128 : 0;
+  const auto real = [&](const uint8_t* x, int n) {
+    return __builtin_convertvector(load_codes<Signed>(x) - how.zeros[n], Floats) * how.scales[n];
+  };
+  const auto result = [&](const uint8_t* left, const uint8_t* right) {
+    const Floats p = real(left, 0), q = real(right, 1);
+    return to_codes((how.multiplies ? p * q : p + q) / how.scales[2], how.zeros[2], kLow,
+                    kLow + 255);
+  };
+  // These hold an operand that does not advance, or else the end of one that does.
+  uint8_t spare_a[kLanes], spare_b[kLanes];
+  __builtin_memset(spare_a, *a, kLanes);
+  __builtin_memset(spare_b, *b, kLanes);
+  if (!a_advances) a = spare_a;
+  if (!b_advances) b = spare_b;
+  const int64_t a_step = a_advances * kLanes, b_step = b_advances * kLanes;
+  for (; count >= kLanes; count -= kLanes, a += a_step, b += b_step, y += kLanes) {
+    store_bytes(y, result(a, b), kLanes);
+  }
+  for (int64_t i = 0; i < count; ++i) spare_a[i] = a[i], spare_b[i] = b[i];
+  if (count) store_bytes(y, result(spare_a, spare_b), count);
+}
+
+void combine(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances, const uint8_t* b,
+             bool b_advances, uint8_t* y, int64_t count) {
+  if (count == 0) return;
+  (how.is_signed ? combine_as<true> : combine_as<false>)(how, a, a_advances, b, b_advances, y,
+                                                         count);
+}
+
+void keep_larger(const uint8_t* __restrict x, bool is_signed, uint8_t* __restrict y,
+                 int64_t count) {
+  const uint8_t flip = is_signed ? 128 : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint8_t a = x[i] ^ flip, b = y[i] ^ flip;
+    y[i] = (a > b ? a : b) ^ flip;
+  }
+}
+
 }  // namespace
 
-constinit const QuantizationKernels quantization_kernels = {widen_range, quantize, dequantize};
+constinit const QuantizationKernels quantization_kernels = {widen_range, quantize, dequantize,
+                                                            combine, keep_larger};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

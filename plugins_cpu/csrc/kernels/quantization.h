@@ -9,6 +9,13 @@ struct Range {
   float low = 0, high = 0;
 };
 
+// A sum or product of two quantised tensors. The parameters are those of A, B and the result.
+struct QuantizedArithmetic {
+  bool multiplies, is_signed;
+  float scales[3];
+  int32_t zeros[3];
+};
+
 struct QuantizationKernels {
   // Widens `range` to hold the elements. NaN is ignored.
   Range (*widen_range)(Range range, const float* x, int64_t count);
@@ -17,6 +24,11 @@ struct QuantizationKernels {
                    int64_t count);
   void (*dequantize)(const uint8_t* x, bool is_signed, float scale, int32_t zero, float* y,
                      int64_t count);
+  // An operand that does not advance has one element. `y` may be either operand.
+  void (*combine)(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances,
+                  const uint8_t* b, bool b_advances, uint8_t* y, int64_t count);
+  // y = max(x, y).
+  void (*keep_larger)(const uint8_t* x, bool is_signed, uint8_t* y, int64_t count);
 };
 
 ORTCORE_KERNEL_FAMILY(QuantizationKernels, quantization_kernels)

@@ -1,12 +1,24 @@
-// onnxruntime's MultiHeadAttention, which also ends its Attention and QAttention.
+// onnxruntime's MultiHeadAttention, which its other attention operators also end in.
 #include <algorithm>
+#include <cmath>
 
 #include "steps/head_attention.h"
 
 namespace ortcore::cpu {
 namespace {
 
-enum Input { kQuery, kKey, kValue, kBias, kMask, kScoreBias, kPastKey, kPastValue, kPastLength };
+enum Input {
+  kQuery,
+  kKey,
+  kValue,
+  kBias,
+  kMask,
+  kScoreBias,
+  kPastKey,
+  kPastValue,
+  kPastLength,
+  kBeams
+};
 
 // One of the `parts` that [batch, tokens, heads, parts, depth] holds.
 HeadView packed_part(const Slot& slot, int64_t heads, int64_t parts, int64_t index) {
@@ -35,6 +47,51 @@ HeadView with_bias(Call& call, const HeadView& x, const float* bias) {
   return y;
 }
 
+// Beam search does not reorder its caches: `beams`, of [batch, beams, tokens], says which of an
+// item's beams holds each past token. Returns the first `cache.tokens` in their places.
+HeadView follow_beams(Call& call, const HeadView& cache, int64_t past, const Slot& beams) {
+  const Shape& shape = beams.shape;
+  if (beams.rank() != 3 || shape[0] * shape[1] != cache.batch || shape[2] < past) {
+    refuse("cache_indirection has the shape ", shape, ", which does not fit ", cache.batch,
+           " beams of ", past, " past tokens");
+  }
+  const int32_t* sources = beams.data<int32_t>();
+  const HeadView y = HeadView::of("the cache", call.temporary(ElementType::Float32, cache.shape()));
+  for_each_row(call, y, [&](int64_t item, int64_t head, int64_t token) {
+    const int64_t own = item % shape[1],
+                  beam = token < past ? sources[item * shape[2] + token] : own;
+    if (beam < 0 || beam >= shape[1]) refuse("beam ", beam, " is not among ", shape[1], " beams");
+    std::copy_n(cache.row(item - own + beam, head, token), y.depth, y.row(item, head, token));
+  });
+  return y;
+}
+
+// GPT-NeoX's rotary embedding, of the first `width` elements of each head, or of all if that is 0.
+void rotate(Call& call, HeadView& q, HeadView& k, int64_t past, int64_t width) {
+  const int64_t pairs = (width ? width : q.depth) / 2;
+  if (width < 0 || width > q.depth || width % 2 || q.tokens != k.tokens || q.batch != k.batch) {
+    refuse(width, " elements cannot be turned in Q and K, as ", q.shape(), " and ", k.shape());
+  }
+  if (q.empty()) return;
+  float* cosines = call.scratch<float>(2 * q.tokens * pairs);
+  float* sines = cosines + q.tokens * pairs;
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const double frequency = std::pow(10000.0, -double(pair) / pairs);
+    for (int64_t token = 0; token < q.tokens; ++token) {
+      const double angle = (double(past) + token) * frequency;
+      cosines[token * pairs + pair] = std::cos(angle);
+      sines[token * pairs + pair] = std::sin(angle);
+    }
+  }
+  int64_t* positions = call.scratch<int64_t>(q.batch * q.tokens);
+  for (int64_t n = 0; n < q.batch * q.tokens; ++n) positions[n] = n % q.tokens;
+  for (HeadView* x : {&q, &k}) {
+    const HeadView y = HeadView::of("the heads", call.temporary(ElementType::Float32, x->shape()));
+    Rotation{cosines, sines, q.tokens, pairs, pairs, false}.apply(call, *x, positions, y);
+    *x = y;
+  }
+}
+
 // With `stacked`, the cache is one tensor of keys and values, in the places of the keys' cache.
 class MultiHeadAttention final : public Step {
  public:
@@ -43,15 +100,22 @@ class MultiHeadAttention final : public Step {
         scale_(attributes.real("scale", 0)),
         hidden_(static_cast<float>(attributes.real("mask_filter_value", -10000))),
         causal_(attributes.flag("unidirectional")),
-        stacked_(attributes.flag("stacked")) {
+        stacked_(attributes.flag("stacked")),
+        rotates_(attributes.flag("do_rotary")),
+        rotated_width_(attributes.integer("rotary_embedding_dim", 0)) {
     if (heads_ <= 0) refuse("num_heads is ", heads_, ", not a positive number");
   }
 
   void run(Call& call) const override {
     auto [q, k, v] = operands(call);
     const int64_t fresh = k.tokens;
+    if (rotates_) rotate(call, q, k, stated_past(call), rotated_width_);
     const int64_t past = extend_caches(call, k, v);
     k.tokens = v.tokens = past + fresh;
+    if (const Slot* beams = call.optional_input(kBeams); beams && past > 0) {
+      k = follow_beams(call, k, past, *beams);
+      v = follow_beams(call, v, past, *beams);
+    }
     HeadAttention task(q, k, v, scale_, past);
     if (causal_ && q.tokens > 1) task.right = 0;
     const Slot* bias = call.optional_input(kScoreBias);
@@ -99,6 +163,14 @@ class MultiHeadAttention final : public Step {
       }
     }
     return {q, k, v};
+  }
+
+  // `extend_caches` checks it.
+  static int64_t stated_past(Call& call) {
+    const Slot* past = call.optional_input(kPastKey);
+    if (!past || past->rank() < 2) return 0;
+    return call.has_input(kPastLength) ? call.input(kPastLength).integer()
+                                       : past->shape[past->rank() - 2];
   }
 
   // Makes `k` and `v` the whole caches, and returns how many of their tokens are past.
@@ -190,7 +262,8 @@ class MultiHeadAttention final : public Step {
   int64_t heads_;
   double scale_;
   float hidden_;
-  bool causal_, stacked_;
+  bool causal_, stacked_, rotates_;
+  int64_t rotated_width_;
 };
 
 const Registration kMultiHeadAttention("MultiHeadAttention", make<MultiHeadAttention>);

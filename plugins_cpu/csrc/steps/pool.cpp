@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/quantization.h"
 #include "parallel/parallel_for.h"
 #include "steps/channel_sums.h"
 #include "steps/window.h"
@@ -51,6 +52,9 @@ class Pool final : public Step {
     const bool is_fast = x.type == ElementType::Float32 && kind_ != Kind::Lp && x.size &&
                          window.size() <= 3 && !call.has_output(1);
     if (is_fast) return pool_float32(call, window, shape);
+    const bool is_bytes = x.type == ElementType::UInt8 || x.type == ElementType::Int8;
+    if (is_bytes && kind_ == Kind::Max && !call.has_output(1))
+      return pool_bytes(call, window, shape);
     kind_ == Kind::Max ? find_maxima(call, window, shape) : sum_windows(call, window, shape);
   }
 
@@ -79,6 +83,27 @@ class Pool final : public Step {
     const Pooling average = count_padding_ ? Pooling::AverageWithPadding : Pooling::Average;
     pool(kind_ == Kind::Max ? Pooling::Maximum : average, shape[0], volume_of(window), shape[1],
          x.data<float>(), y.data<float>(), call.threads());
+  }
+
+  static void pool_bytes(Call& call, const Window& window, const Shape& shape) {
+    const Slot& x = call.input(0, Layout::ChannelsLast);
+    Slot& y = call.output(0, x.type, shape, Layout::ChannelsLast);
+    if (y.size == 0) return;
+    const int64_t channels = shape[1], plane = product(x.shape.from(2));
+    const int64_t pixels = product(shape.from(2));
+    const bool is_signed = x.type == ElementType::Int8;
+    const auto keep_larger = quantization_kernels().keep_larger;
+    parallel_for(call.threads(), shape[0] * pixels, kGrain, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const auto* image =
+            reinterpret_cast<const uint8_t*>(x.bytes) + i / pixels * plane * channels;
+        auto* best = reinterpret_cast<uint8_t*>(y.bytes) + i * channels;
+        std::fill_n(best, channels, is_signed ? 128 : 0);
+        for_each_tap(window, false, i % pixels, [&](int64_t source, int64_t) {
+          keep_larger(image + source * channels, is_signed, best, channels);
+        });
+      }
+    });
   }
 
   void find_maxima(Call& call, const Window& window, const Shape& shape) const {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from ortcore_cpu._composites import (
     Attributes,
@@ -44,11 +45,28 @@ def _multi_head_types(inputs: Inputs, attributes: Attributes) -> list[TensorType
     return _result_types(tensors(inputs, 0)[0], width, 4, 4, 4)
 
 
-def _without_beams(node: Node) -> str | None:
-    return "the CPU kernel does not take cache_indirection" if node.input(9) else None
+native(_MULTI_HEAD, types=FLOAT32, widen=True, type_rule=_multi_head_types)
 
 
-native(_MULTI_HEAD, types=FLOAT32, widen=True, guard=_without_beams, type_rule=_multi_head_types)
+@composite(
+    "com.microsoft.DecoderMaskedMultiHeadAttention", type_rule=_multi_head_types, types=FLOAT32
+)
+def decoder_attention(node: Node, parts: Parts) -> None:
+    """MultiHeadAttention with its inputs in another order. The beams' width is in their shape."""
+    q, k, v, mask, score_bias, *caches, past_length, _, beams, bias = map(node.input, range(11))
+    if k is None and v is None:
+        q, k, v = _split(parts, q, None)
+    if not node.attributes.get("past_present_share_buffer") or not any(caches):
+        past_length = None
+    elif past_length is None:
+        raise Unfit("past_present_share_buffer is set, but past_sequence_length is omitted")
+    inputs = [q, k, v, bias, mask, score_bias, *caches, past_length, beams]
+    parts.add(_MULTI_HEAD, *inputs, into=node.outputs, **_settings(node))
+
+
+def _settings(node: Node) -> dict[str, Any]:
+    keys = "num_heads scale mask_filter_value unidirectional do_rotary rotary_embedding_dim"
+    return {key: node.attributes[key] for key in keys.split() if key in node.attributes}
 
 
 def _grouped_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -152,16 +170,12 @@ def _attend(
     bias: Value | None = None,
     past_length: Value | None = None,
 ) -> None:
-    if node.attributes.get("do_rotary"):
-        raise Unfit("the CPU kernel does not take do_rotary")
     if not node.attributes.get("past_present_share_buffer"):
         past_length = None
     elif past_length is None:
         raise Unfit("past_present_share_buffer is set, but past_sequence_length is omitted")
     inputs = [*projections, None, mask, bias, past, None, past_length]
-    keys = node.attributes.keys() & {"num_heads", "scale", "mask_filter_value", "unidirectional"}
-    settings = {key: node.attributes[key] for key in keys}
-    parts.add(_MULTI_HEAD, *inputs, into=node.outputs, stacked=1, **settings)
+    parts.add(_MULTI_HEAD, *inputs, into=node.outputs, stacked=1, **_settings(node))
 
 
 @composite("com.microsoft.Attention", type_rule=_projecting_types, types=FLOAT32)

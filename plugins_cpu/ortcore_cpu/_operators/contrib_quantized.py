@@ -1,4 +1,4 @@
-"""onnxruntime's quantised layers, each of which is a float operator between two conversions."""
+"""onnxruntime's quantised layers, most of which are a float operator between two conversions."""
 
 from __future__ import annotations
 
@@ -50,12 +50,18 @@ def _finish(node: Node, parts: Parts, y: Value, first: int) -> None:
     parts.add("QuantizeLinear", y, node.input(first), node.input(first + 1), into=node.outputs)
 
 
-@composite(
-    "com.microsoft.QLinearAdd", "com.microsoft.QLinearMul", type_rule=_typed_as(0), types=BYTES
+def _binary_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    a, b, *_ = tensors(inputs, 0, 3, 1, 4, 6)
+    if a.shape is None or b.shape is None:
+        return [TensorType(a.element_type)]
+    return [TensorType(a.element_type, (None,) * max(len(a.shape), len(b.shape)))]
+
+
+@operator(
+    "com.microsoft.QLinearAdd", "com.microsoft.QLinearMul", type_rule=_binary_type, types=BYTES
 )
-def binary(node: Node, parts: Parts) -> None:
-    operands = _real(node, parts, 0), _real(node, parts, 3)
-    _finish(node, parts, _float(parts, node.op_type.removeprefix("QLinear"), *operands), 6)
+def binary(node: Node, emit: Emitter) -> None:
+    emit.step(node.op_type, [node.input(index) for index in (0, 3, 1, 2, 4, 5, 6, 7)], node.outputs)
 
 
 @composite(

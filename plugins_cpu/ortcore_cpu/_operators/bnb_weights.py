@@ -1,0 +1,63 @@
+"""MatMulBnb4, whose weights are bitsandbytes' 4-bit floats. They are widened to float32."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortcore_cpu._composites import Attributes, Inputs, tensors
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import operator
+from ortcore_cpu._types import FLOAT32
+from ortcore_providers import Array, Constant, ElementType, Node, Tensor, TensorType, Value
+
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+# Quantiles of the normal distribution, scaled to end at -1 and 1.
+_NF4 = [
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
+_LEVELS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)  # By `quant_type`, and then by code.
+
+
+def _product_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    a, codes, _ = tensors(inputs, 0, 1, 2)
+    for name in ("K", "N", "block_size"):
+        if not isinstance(attributes.get(name), int) or attributes[name] <= 0:
+            raise ValueError(f"{name} is {attributes.get(name)}, not a positive integer")
+    if attributes.get("quant_type") not in (0, 1) or codes.element_type is not ElementType.UINT8:
+        raise ValueError("it takes a quant_type of 0 (FP4) or 1 (NF4), and codes of uint8")
+    width = attributes["N" if attributes.get("transB", 1) else "K"]
+    return [TensorType(a.element_type, (*a.shape[:-1], width) if a.shape else None)]
+
+
+@operator("com.microsoft.MatMulBnb4", types=FLOAT32, widen=True, type_rule=_product_type)
+def lower(node: Node, emit: Emitter) -> None:
+    a, *stored = node.reads[:3]
+    rows, columns, block, kind = (
+        node.attributes[k] for k in ("N", "K", "block_size", "quant_type")
+    )
+    transposed, count = node.attributes.get("transB", 1), rows * columns
+    sizes = -(-count // 2), -(-count // block)
+
+    def widen(codes: Array, scales: Array) -> Array:
+        if (codes.size, scales.size) != sizes:
+            raise ValueError(f"B and absmax must have {sizes[0]} and {sizes[1]} elements")
+        pairs = _LEVELS[kind][np.stack(np.divmod(np.arange(256), 16), -1)]  # The high half first.
+        with np.errstate(all="ignore"):
+            flat = pairs[codes].ravel()[:count] * scales.repeat(min(block, count))[:count]
+        matrix = flat.reshape(rows, columns)
+        return np.ascontiguousarray(matrix.T if transposed else matrix, np.float32)
+
+    constants = [value.constant for value in stored if value.constant is not None]
+    if tuple(constant.size for constant in constants) == sizes:
+        shape = (columns, rows) if transposed else (rows, columns)
+        constant = Constant(
+            ElementType.FLOAT,
+            shape,
+            lambda: Tensor.from_numpy(widen(*(each.numpy() for each in constants))),
+        )
+        weights = Value(stored[0].name, TensorType(ElementType.FLOAT, shape), constant)
+    else:
+        weights = emit.temporary(ElementType.FLOAT)
+        emit.numpy(widen, stored, [weights])
+    emit.lower(Node("MatMul", (a, weights), node.outputs))

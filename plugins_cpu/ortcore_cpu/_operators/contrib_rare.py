@@ -1,0 +1,77 @@
+"""onnxruntime's operators for scikit-learn, and those that ONNX has since taken over."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortcore_cpu._composites import (
+    Attributes,
+    Inputs,
+    Parts,
+    composite,
+    like_first,
+    size,
+    tensors,
+)
+from ortcore_cpu._table import native, numpy_kernel
+from ortcore_cpu._types import FLOATS, MOVABLE, STRING
+from ortcore_providers import Array, ElementType, Node, TensorType
+
+_WORDS = {ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.UINT64}
+
+
+def _hash_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    element_type = ElementType.UINT32 if attributes.get("positive", 1) else ElementType.INT32
+    return [TensorType(element_type, tensors(inputs, 0)[0].shape)]
+
+
+native("com.microsoft.MurmurHash3", types=FLOATS | STRING | _WORDS, type_rule=_hash_type)
+
+
+def _distances_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    a, b = tensors(inputs, 0, 1)
+    return [TensorType(a.element_type, (size(a, 0), size(b, 0)))]
+
+
+@numpy_kernel("com.microsoft.CDist", types=FLOATS, type_rule=_distances_type)
+def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Any:
+    if metric not in ("euclidean", "sqeuclidean"):
+        raise ValueError(f"metric is {metric!r}, but must be euclidean or sqeuclidean")
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
+        raise ValueError("it takes matrices of [M, N] and [K, N]")
+    # The terms cancel for points that are close, which float32 has too few digits for.
+    a, b = a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)
+    squares = (-2 * a) @ b.T
+    squares += np.einsum("ij,ij->i", a, a)[:, None]
+    squares += np.einsum("ij,ij->i", b, b)
+    np.maximum(squares, 0, out=squares)
+    return np.sqrt(squares, out=squares) if metric == "euclidean" else squares
+
+
+@numpy_kernel("com.microsoft.Inverse", types=FLOATS, widen=True, type_rule=like_first())
+def invert(x: Array) -> Any:
+    return np.linalg.inv(x.astype(np.float64))
+
+
+@composite("com.microsoft.Trilu", types=MOVABLE, type_rule=like_first())
+def triangle(node: Node, parts: Parts) -> None:
+    parts.add("Trilu", *node.inputs, into=node.outputs, upper=node.attributes.get("upper", 1))
+
+
+def _sampled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
+    x, grid = tensors(inputs, 0, 1)
+    return [TensorType(x.element_type, (size(x, 0), size(x, 1), size(grid, 1), size(grid, 2)))]
+
+
+@composite("com.microsoft.GridSample", type_rule=_sampled_type)
+def grid_sample(node: Node, parts: Parts) -> None:
+    attributes = {
+        "mode": "bilinear",
+        "padding_mode": "zeros",
+        "align_corners": 0,
+        **node.attributes,
+    }
+    attributes["mode"] = str(attributes["mode"]).removeprefix("bi")
+    parts.add("GridSample", *node.inputs, into=node.outputs, **attributes)
