@@ -43,6 +43,23 @@ struct Candidate {
   }
 };
 
+// Few of a detector's scores pass, so they are first counted a block at a time.
+void find_candidates(std::span<const float> scores, float lowest, bool takes_all,
+                     std::vector<Candidate>& found) {
+  constexpr size_t kBlock = 32;
+  found.clear();
+  for (size_t first = 0; first < scores.size(); first += kBlock) {
+    const size_t end = std::min(first + kBlock, scores.size());
+    int passing = takes_all;
+    for (size_t box = first; box < end; ++box) passing += scores[box] > lowest;
+    for (size_t box = first; passing && box < end; ++box) {
+      const float score = scores[box];
+      if (takes_all || score > lowest)
+        found.push_back({std::isnan(score) ? -HUGE_VALF : score, int64_t(box)});
+    }
+  }
+}
+
 class NonMaxSuppression final : public Step {
  public:
   explicit NonMaxSuppression(const Attributes& attributes)
@@ -66,12 +83,7 @@ class NonMaxSuppression final : public Step {
                    std::vector<Candidate> candidates;
                    for (int64_t line = begin; line < end; ++line) {
                      const float* row = all_scores + line * count;
-                     candidates.clear();
-                     for (int64_t box = 0; box < count; ++box) {
-                       if (row[box] > lowest || takes_all) [[unlikely]] {
-                         candidates.push_back({std::isnan(row[box]) ? -HUGE_VALF : row[box], box});
-                       }
-                     }
+                     find_candidates(std::span(row, count), lowest, takes_all, candidates);
                      chosen[line] =
                          choose(candidates, all_boxes + line / classes * count * 4, most, overlap);
                    }
