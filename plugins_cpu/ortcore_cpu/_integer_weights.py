@@ -23,6 +23,9 @@ def packed_matrices(
         _native.call_helper("pack_integer_weights", [source, target], {**settings, **details})
 
     width = _native.call_helper("panel_width", [], {})
-    layout = f"{count}x{depth}x{columns} in quads, panels of {width}" + ", transposed" * transposed
+    layout = (
+        f"{count}x{depth}x{columns} in ranked quads, panels of {width}"
+        + ", transposed" * transposed
+    )
     nbytes = _native.call_helper("pack_integer_weights", [], settings)
     return emit.packed([weights], layout, nbytes, pack)

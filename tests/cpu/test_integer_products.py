@@ -122,3 +122,11 @@ def test_convolutions_are_exact(left, right, x_shape, w_shape, attributes):
 def test_operands_that_do_not_fit_are_refused(op_type, shapes, message, constant):
     with pytest.raises(ortcore.OrtError, match=message):
         run_operator(op_type, *(sample(shape, np.uint8) for shape in shapes), constant=constant)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_few_large_weights_among_small_ones_do_not_saturate(rows):
+    a, b = np.full((rows, 203), 255, np.uint8), sample((203, 70), np.int8) // 4
+    b[8:10, 3], b[50:52, 69], b[200:202, 20] = 127, -128, 65
+    got = run_operator("MatMulInteger", a, b, constant=[1])
+    np.testing.assert_array_equal(got, a.astype(np.int32) @ b, strict=True)

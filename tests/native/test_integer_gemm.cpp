@@ -69,7 +69,7 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool
 TEST(kernels, integer_products_are_exact_by_every_method) {
   const bool emulates_fused_dot = active_isa() == Isa::Baseline || active_isa() == Isa::Emulated512;
   for (bool fused_dot : {false, emulates_fused_dot || has_fused_dot()}) {
-    for (int limit : {64, 65, 128}) {
+    for (int limit : {64, 65, 67, 128}) {
       for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 70}) {
         check_product(rows, 3, 0, limit, fused_dot);
         check_product(rows, 64, 4, limit, fused_dot);

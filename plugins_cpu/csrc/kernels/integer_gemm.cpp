@@ -15,6 +15,25 @@ ORTCORE_INLINE Bits load_bits(const void* x) { return *static_cast<const StoredB
 ORTCORE_INLINE void store_bits(void* y, Bits v) { *static_cast<StoredBits*>(y) = v; }
 
 template <typename Dot, int Rows>
+ORTCORE_INLINE void add_quad(Bits (&sums)[Rows][kTileVectors], const uint8_t* a, int64_t a_stride,
+                             const uint32_t* b, Prefetcher& prefetcher) {
+  ORTCORE_UNROLL
+  for (int line = 0; line < 4 * kPanelWidth / kCacheLine; ++line) prefetcher.advance();
+  typename Dot::Operand right[kTileVectors];
+  ORTCORE_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) right[v] = Dot::right(load_bits(b + v * kLanes));
+  ORTCORE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    uint32_t four;
+    __builtin_memcpy(&four, a + r * a_stride, sizeof four);
+    const typename Dot::Operand left = Dot::left(four + Bits{});
+    ORTCORE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) Dot::add(sums[r][v], left, right[v]);
+  }
+}
+
+// `Dot` takes the narrow quads, and `Other` the rest.
+template <typename Dot, typename Other, int Rows>
 void multiply_tile(const uint8_t* a, int64_t a_stride, int64_t quads, const PanelHeader* panel,
                    int32_t* out) {
   Bits sums[Rows][kTileVectors];
@@ -26,21 +45,22 @@ void multiply_tile(const uint8_t* a, int64_t a_stride, int64_t quads, const Pane
     }
   }
   const auto* b = reinterpret_cast<const uint32_t*>(panel + 1);
-  const int64_t panel_bytes = sizeof(PanelHeader) + quads * 4 * kPanelWidth;
+  const int64_t panel_bytes = sizeof(PanelHeader) + quads * (4 * kPanelWidth + 2);
   Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(b) + panel_bytes, kCacheLine};
-  for (int64_t quad = 0; quad < quads; ++quad, a += 4, b += kPanelWidth) {
-    ORTCORE_UNROLL
-    for (int line = 0; line < 4 * kPanelWidth / kCacheLine; ++line) prefetcher.advance();
-    typename Dot::Operand right[kTileVectors];
-    ORTCORE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) right[v] = Dot::right(load_bits(b + v * kLanes));
-    ORTCORE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      uint32_t four;
-      __builtin_memcpy(&four, a + r * a_stride, sizeof four);
-      const typename Dot::Operand left = Dot::left(four + Bits{});
-      ORTCORE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) Dot::add(sums[r][v], left, right[v]);
+  if constexpr (__is_same(Dot, Other)) {
+    for (int64_t quad = 0; quad < quads; ++quad, a += 4, b += kPanelWidth) {
+      add_quad<Dot>(sums, a, a_stride, b, prefetcher);
+    }
+  } else {
+    const auto* order = reinterpret_cast<const uint16_t*>(b + quads * kPanelWidth);
+    const uint16_t *const wide = order + panel->narrow_quads, *const end = order + quads;
+    for (; order < wide; ++order) {
+      const int64_t quad = *order;
+      add_quad<Dot>(sums, a + 4 * quad, a_stride, b + quad * kPanelWidth, prefetcher);
+    }
+    for (; order < end; ++order) {
+      const int64_t quad = *order;
+      add_quad<Other>(sums, a + 4 * quad, a_stride, b + quad * kPanelWidth, prefetcher);
     }
   }
   ORTCORE_UNROLL
@@ -51,13 +71,13 @@ void multiply_tile(const uint8_t* a, int64_t a_stride, int64_t quads, const Pane
   }
 }
 
-template <typename Dot>
+template <typename Dot, typename Other = Dot>
 void multiply_tiles(const uint8_t* a, int64_t a_stride, int64_t rows, int64_t quads,
                     const PanelHeader* panel, int32_t* sums) {
   for (int64_t top = 0; top < rows; top += Dot::kRows) {
     with_constant<Dot::kRows>(smaller(Dot::kRows, rows - top), [&]<int Rows>() {
-      multiply_tile<Dot, Rows>(a + top * a_stride, a_stride, quads, panel,
-                               sums + top * kStripWidth);
+      multiply_tile<Dot, Other, Rows>(a + top * a_stride, a_stride, quads, panel,
+                                      sums + top * kStripWidth);
     });
   }
 }
@@ -66,6 +86,7 @@ void multiply_panel(DotMethod method, const uint8_t* a, int64_t a_stride, int64_
                     int64_t quads, const PanelHeader* panel, int32_t* sums) {
   const auto multiply = method == DotMethod::Fused    ? multiply_tiles<FusedDot>
                         : method == DotMethod::Narrow ? multiply_tiles<NarrowDot>
+                        : method == DotMethod::Mixed  ? multiply_tiles<NarrowDot, WideDot>
                                                       : multiply_tiles<WideDot>;
   multiply(a, a_stride, rows, quads, panel, sums);
 }

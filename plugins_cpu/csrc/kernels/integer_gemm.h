@@ -44,14 +44,17 @@ struct IntegerProduct {
 // Raw sums are gathered this many columns at a time, which is whole panels in every set.
 inline constexpr int64_t kStripWidth = 64;
 
-// A panel is this header, and then for each four steps of depth, those four bytes of each column.
+// A panel is this header, and then for each quad, or four steps of depth, those four bytes of each
+// column. Last come the quads' numbers as uint16, the narrow ones first.
 struct PanelHeader {
   int32_t column_sums[kStripWidth];
-  alignas(64) bool is_narrow;  // No two neighbouring products can overflow 16 bits.
+  alignas(64) int64_t narrow_quads;  // In those, no two neighbouring products overflow 16 bits.
 };
 
-// The ways of simd/dot.h.
-enum class DotMethod { Wide, Narrow, Fused };
+inline constexpr int64_t kMostNumberedQuads = 1 << 16;
+
+// The ways of simd/dot.h. `Mixed` is the narrow one for the quads that allow it, else the wide one.
+enum class DotMethod { Wide, Narrow, Mixed, Fused };
 
 struct Strip {
   int64_t top, rows, left, columns;

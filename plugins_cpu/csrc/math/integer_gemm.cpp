@@ -22,7 +22,7 @@ constexpr int64_t kTaskWork = 1 << 17;
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int64_t panel_bytes(int64_t depth) {
-  const int64_t values = divide_up(depth, 4) * 4 * integer_gemm_kernels().panel_width;
+  const int64_t values = divide_up(depth, 4) * (4 * integer_gemm_kernels().panel_width + 2);
   return sizeof(PanelHeader) + divide_up(values, alignof(PanelHeader)) * alignof(PanelHeader);
 }
 
@@ -45,12 +45,16 @@ const Isa kFusedDotSets[] = {find_set_with_fused_dot(Isa::Avx512),
                              find_set_with_fused_dot(Isa::Avx2),
                              find_set_with_fused_dot(Isa::Neon)};
 
-// Fills in the header. A byte of A is at most 255, and 255 * 128 fits in 16 bits, so two products
-// can overflow only if their weights have one sign, and add up to more than 128 in size.
+// Fills in the header and the order. A byte of A is at most 255, and 255 * 128 fits in 16 bits, so
+// two products can overflow only if their weights have one sign, and add up to more than 128 in
+// size.
 void describe_panel(PanelHeader& panel, int64_t quads, int64_t width) {
   const auto* values = reinterpret_cast<const int8_t*>(&panel + 1);
-  int16_t low = 0, high = 0;
+  auto* order =
+      reinterpret_cast<uint16_t*>(reinterpret_cast<int8_t*>(&panel + 1) + quads * 4 * width);
+  int64_t narrow = 0, wide = quads;
   for (int64_t quad = 0; quad < quads; ++quad, values += 4 * width) {
+    int16_t low = 0, high = 0;
     for (int64_t j = 0; j < width; ++j) {
       const int16_t first = values[4 * j] + values[4 * j + 1];
       const int16_t second = values[4 * j + 2] + values[4 * j + 3];
@@ -58,8 +62,16 @@ void describe_panel(PanelHeader& panel, int64_t quads, int64_t width) {
       high = std::max(high, std::max(first, second));
       panel.column_sums[j] = uint32_t(panel.column_sums[j]) + first + second;
     }
+    order[low >= -128 && high <= 128 ? narrow++ : --wide] = uint16_t(quad);
   }
-  panel.is_narrow = low >= -128 && high <= 128;
+  panel.narrow_quads = narrow;
+}
+
+// Trained weights are seldom large, so most quads are narrow even when they use all eight bits.
+DotMethod unfused_method(const PanelHeader& panel, int64_t quads) {
+  if (panel.narrow_quads == quads) return DotMethod::Narrow;
+  const bool pays = quads <= kMostNumberedQuads && panel.narrow_quads >= quads / 4;
+  return pays ? DotMethod::Mixed : DotMethod::Wide;
 }
 
 void multiply_strip(const IntegerProduct& product, int64_t top, int64_t rows, int64_t left,
@@ -67,15 +79,14 @@ void multiply_strip(const IntegerProduct& product, int64_t top, int64_t rows, in
   const IntegerGemmKernels& kernels = integer_gemm_kernels();
   const int64_t width = kernels.panel_width, nbytes = panel_bytes(product.depth);
   const int64_t columns = std::min(kStripWidth, product.columns - left);
+  const int64_t quads = divide_up(product.depth, 4);
   alignas(64) int32_t sums[kMostRows * kStripWidth], column_sums[kStripWidth];
   const std::byte* next = static_cast<const std::byte*>(product.b) + left / width * nbytes;
   for (int64_t j = 0; j < columns; j += width, next += nbytes) {
     const auto* panel = reinterpret_cast<const PanelHeader*>(next);
-    const DotMethod method = fused_dot          ? DotMethod::Fused
-                             : panel->is_narrow ? DotMethod::Narrow
-                                                : DotMethod::Wide;
+    const DotMethod method = fused_dot ? DotMethod::Fused : unfused_method(*panel, quads);
     kernels.multiply_panel(method, product.a + top * product.a_stride, product.a_stride, rows,
-                           divide_up(product.depth, 4), panel, sums + j);
+                           quads, panel, sums + j);
     std::copy_n(panel->column_sums, width, column_sums + j);
   }
   kernels.finish(product, {top, rows, left, columns, sums, column_sums});
