@@ -6,8 +6,7 @@ import collections
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ortcore._api.assignment import log_assignment
 from ortcore._api.environment import NO_REFERENCE_VARIABLE, process, variable_is_set
@@ -45,8 +44,7 @@ EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
-@dataclass(frozen=True, slots=True)
-class Built:
+class Built(NamedTuple):
     executor: Executor
     signature: Signature
     metadata: ModelMetadata

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib import metadata
+from typing import NamedTuple
 
 import pluggy
 
@@ -20,8 +20,7 @@ class _Hooks:
         """Return a list of `Provider`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Plugin:
+class Plugin(NamedTuple):
     """One entry point, with what its hook returned or else why it gave nothing."""
 
     name: str

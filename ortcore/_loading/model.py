@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ortcore_providers import Constant, Graph, TypeRule, Value, ValueType
 
@@ -14,18 +15,19 @@ if TYPE_CHECKING:
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
+_NONE: Mapping[str, Any] = MappingProxyType({})
 
-@dataclass(frozen=True, slots=True)
-class LoadOptions:
+
+class LoadOptions(NamedTuple):
     """The session's settings that bear on loading."""
 
     external_data_folder: str | None = None
-    external_files: Mapping[str, bytes] = field(default_factory=dict)
+    external_files: Mapping[str, bytes] = _NONE
     """External data held in memory, by the location that the model gives."""
-    initializers: Mapping[str, Constant] = field(default_factory=dict)
+    initializers: Mapping[str, Constant] = _NONE
     """Replacements for the model's own initializers."""
-    dimensions_by_name: Mapping[str, int] = field(default_factory=dict)
-    dimensions_by_denotation: Mapping[str, int] = field(default_factory=dict)
+    dimensions_by_name: Mapping[str, int] = _NONE
+    dimensions_by_denotation: Mapping[str, int] = _NONE
     type_rules: Callable[[], Mapping[str, TypeRule]] = dict
     """Called only if the model has an operator that ONNX does not define."""
     read_ahead: bool = False
@@ -46,8 +48,7 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
+class Model(NamedTuple):
     """A typed, normalised graph, with the interface that its file declares."""
 
     graph: Graph

@@ -18,7 +18,7 @@ CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 _MAX_EXPANSION_DEPTH = 6
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Group:
     """Nodes that stay together. With no backend, one control-flow node that the core runs."""
 
@@ -26,7 +26,7 @@ class Group:
     nodes: Sequence[Node]
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Assignment:
     graph: Graph
     """The graph that was offered, with the bodies of expanded functions in place of their nodes."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ortcore._discovery.validation import role_fault
 from ortcore._memory.device import DeviceState
@@ -23,8 +23,7 @@ from ortcore_providers import (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class CompileSettings:
+class CompileSettings(NamedTuple):
     threads: int
     optimize: bool
     config: Mapping[str, str]
@@ -32,8 +31,7 @@ class CompileSettings:
     """Raises if the caller no longer wants the session."""
 
 
-@dataclass(frozen=True, slots=True)
-class Compiled:
+class Compiled(NamedTuple):
     backend: OpenBackend
     program: Program
     weights: list[PlacedWeight]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assignment, Group
@@ -11,8 +11,7 @@ from ortcore.errors import EPFail
 from ortcore_providers import Graph, Node
 
 
-@dataclass(frozen=True, slots=True)
-class Partition:
+class Partition(NamedTuple):
     backend: OpenBackend | None
     """None for one control-flow node that the core runs."""
     graph: Graph

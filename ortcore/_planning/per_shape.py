@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -46,7 +45,7 @@ class PerShapeProgram(Program):
     ) -> None:
         self._backend = backend
         self._partition = partition
-        self._settings = dataclasses.replace(settings, check_cancelled=None)
+        self._settings = settings._replace(check_cancelled=None)
         self._host = host
         self._entries: OrderedDict[Shapes, _Entry] = OrderedDict()
         self._lock = Lock()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ortcore._memory.device import DeviceState
 from ortcore._memory.weights import Weight
@@ -12,8 +12,7 @@ from ortcore._planning.backends import OpenBackend
 from ortcore_providers import Data, Graph, Node, Program, Tensor, Value
 
 
-@dataclass(frozen=True, slots=True)
-class PlacedWeight:
+class PlacedWeight(NamedTuple):
     """One session's hold on a weight."""
 
     names: tuple[str, ...]
@@ -23,7 +22,7 @@ class PlacedWeight:
     weight: Weight
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class ProgramStep:
     backend: OpenBackend
     partition: Graph
@@ -36,7 +35,7 @@ class ProgramStep:
         return describe(self.partition)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class CopyStep:
     """Makes a value ready for `device`. It copies nothing that the device can use where it is."""
 
@@ -54,7 +53,7 @@ class CopyStep:
     """Whether it is the same at every turn of a loop, and so is copied at the first only."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class ControlStep:
     """An If, Loop or Scan that the core runs."""
 
@@ -68,7 +67,7 @@ class ControlStep:
 Step: TypeAlias = ProgramStep | CopyStep | ControlStep
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Plan:
     graph: Graph
     steps: tuple[Step, ...]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortcore._discovery.registry import REFERENCE, Registry
 from ortcore._loading import Model
@@ -20,8 +19,7 @@ from ortcore.errors import DeviceLost, InvalidArgument, Unavailable
 from ortcore_providers import Arena, Node, Program, Value
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(NamedTuple):
     device: DeviceState
     options: Any
 

@@ -27,7 +27,7 @@ _MAX_COMPARED_SIZE = 64  # Elements. Larger constants are equal only if they are
 def simplify(model: Model) -> Model:
     """Return a model that gives the same results from the same inputs, in linear time."""
     try:
-        return dataclasses.replace(model, graph=_Simplifier(model).simplify(model.graph))
+        return model._replace(graph=_Simplifier(model).simplify(model.graph))
     except OutOfMemory:
         raise
     except MemoryError:

@@ -1,4 +1,3 @@
-import dataclasses
 import subprocess
 import sys
 
@@ -194,9 +193,7 @@ def test_a_folded_weight_is_read_only_when_it_is_wanted():
     t = Value("t", TensorType(ElementType.FLOAT16))
     y = Value("y", TensorType(ElementType.FLOAT))
     nodes = (Node("Transpose", (source,), (t,)), Node("Cast", (t,), (y,), {"to": 1}))
-    model = dataclasses.replace(
-        load(parse(f"{HEAD} {{ y = Abs(x) }}")), graph=Graph(nodes, (), (y,))
-    )
+    model = load(parse(f"{HEAD} {{ y = Abs(x) }}"))._replace(graph=Graph(nodes, (), (y,)))
 
     (folded,) = simplify(model).graph.outputs
     assert (folded.shape, reads) == ((200, 300), [])
