@@ -9,9 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from ortcore.errors import OrtError
+from ortcore_providers._native import Pages
 
 # What has been read waits in memory. More would not be done by the time that it is wanted.
 BUDGET_NBYTES = 128 << 20
+# Under a cap on address space, a thread that starts with too little hangs or aborts the process.
+_ROOM_NBYTES = 4 * BUDGET_NBYTES
 
 _Result = TypeVar("_Result")
 
@@ -27,7 +30,9 @@ class ReadAhead(Generic[_Result]):
         self._thread = ThreadPoolExecutor(1, "ortcore-read")
         self._reads: dict[tuple[int, int], Future[_Result]] = {}
         budget = BUDGET_NBYTES
-        with contextlib.suppress(RuntimeError):  # No thread can start, or Python is exiting.
+        # A RuntimeError says that no thread can start, or that Python is exiting.
+        with contextlib.suppress(RuntimeError, MemoryError):
+            Pages(_ROOM_NBYTES).release()
             for offset, nbytes in sorted(ranges, key=lambda each: -each[1]):
                 if nbytes <= budget:
                     self._reads[offset, nbytes] = self._thread.submit(read, offset, nbytes)

@@ -132,6 +132,13 @@ def test_a_load_goes_on_if_no_thread_can_start(path, monkeypatch):
     check(start(path))
 
 
+def test_no_thread_starts_where_address_space_is_short(path, readers, monkeypatch):
+    monkeypatch.setattr(ahead, "_ROOM_NBYTES", 2**62)
+    monkeypatch.setattr(ReadAhead, "take", lambda *_: None)
+    check(start(path))
+    assert readers == [threading.current_thread()]
+
+
 def test_the_largest_ranges_that_fit_the_budget_are_read(monkeypatch):
     monkeypatch.setattr(ahead, "BUDGET_NBYTES", 10)
     seen, done = [], threading.Event()
