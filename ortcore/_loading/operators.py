@@ -145,6 +145,8 @@ def unknown_operator(node: RawNode, opset: int | None, others: Iterable[str]) ->
         first = next(v for v in range(1, OPSET + 1) if find(node.domain, node.op_type, v))
         return InvalidGraph(f"{start}: it came in opset {first}, and the model has opset {opset}.")
     known = [f"{schema.domain}.{schema.name}".lstrip(".") for schema in defs.get_all_schemas()]
+    if node.domain:  # A namesake in the default domain is another operator, not a correction.
+        known = [name for name in known if "." in name]
     by_short_name = {name.rpartition(".")[2].lower(): name for name in [*others, *known]}
     near = difflib.get_close_matches(node.op_type[:100].lower(), by_short_name, cutoff=0.75)
     if near:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortcore.errors import InvalidArgument
+from ortcore.errors import InvalidArgument, InvalidGraph
 from tests.support.contrib import (
     assert_all_close,
     assert_as_onnxruntime,
@@ -122,3 +122,9 @@ def test_attention_turns_queries_and_keys_as_gpt_neox_does(past, width):
         settings["rotary_embedding_dim"] = width
     got = ours("Attention", x, w, bias, None, cache if past else None, **settings)
     assert_all_close(got, [np.float32(y), np.float32(present)])
+
+
+@pytest.mark.parametrize("op_type", ["BeamSearch", "Range"])
+def test_an_operator_that_is_missing_is_refused_by_name(op_type):
+    with pytest.raises(InvalidGraph, match=f"'tested'.*'{op_type}'.*'com.microsoft'. Install"):
+        ours(op_type, normal(2))
