@@ -3,10 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 
 import ortcore
 from tests.support.contrib import assert_as_onnxruntime, ours, theirs
-from tests.support.cpu import sample
+from tests.support.cpu import cpu_session, sample
+from tests.support.models import model, node, tensor
+from tests.support.steps import step_names
 from tests.support.windows import assert_near
 
 f32 = np.float32
@@ -233,3 +236,24 @@ def test_four_bit_floats(constant, kind, transposed):
         assert_near(ours("MatMulBnb4", a, *stored, constant=constant, **settings)[0], a @ matrix.T)
     with pytest.raises(ortcore.OrtError, match="389 and 49 elements"):
         ours("MatMulBnb4", a, stored[0][1:], stored[1], constant=constant, **settings)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_quantised_swish_is_one_look_up(dtype, order):
+    first, second = [["x", "s", "z"], ["gate", "t", "z"]][::order]
+    nodes = [
+        node("QLinearSigmoid", ["x", "s", "z", "t", "z"], ["gate"], domain="com.microsoft"),
+        node("QLinearMul", [*first, *second, "s", "z"], ["y"], domain="com.microsoft"),
+    ]
+    x = sample((3, 700), dtype)
+    typed = [tensor(name, x.shape, helper.np_dtype_to_tensor_dtype(x.dtype)) for name in "xy"]
+    parameters = {"s": f32(0.05), "t": f32(0.011), "z": dtype(30)}
+    proto = model(nodes, typed[:1], typed[1:], domains=[("com.microsoft", 1)], **parameters)
+    (got,) = cpu_session(proto).run(None, {"x": x})
+
+    steps = x.astype(float) - 30
+    gate = np.rint(1 / (1 + np.exp(-0.05 * steps)) / 0.011) * 0.011
+    assert np.abs(got - np.rint(steps * gate + 30)).max() <= 1
+    np.testing.assert_array_equal(got, cpu_session(proto, optimize=False).run(None, {"x": x})[0])
+    assert step_names(proto)[-2:] == ["QLinearMul", "LookUpCodes"]

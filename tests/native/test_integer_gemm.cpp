@@ -116,6 +116,30 @@ TEST(kernels, quantisation_rounds_to_even_and_saturates) {
   }
 }
 
+TEST(kernels, codes_are_combined_compared_and_looked_up_in_place) {
+  const QuantizationKernels& kernels = quantization_kernels();
+  const auto table = random_integers<uint8_t>(256, 0, 255);
+  for (int64_t count = 1; count < 100; ++count) {
+    const bool multiplies = count & 1, is_signed = count & 2, advances = count % 3;
+    const auto a = random_integers<uint8_t>(count, 0, 255);
+    const auto b = random_integers<uint8_t>(count, 0, 255);
+    auto combined = a, larger = a, found = a;
+    kernels.combine({multiplies, is_signed, {0.5, 0.25, 2}, {3, 100, 7}}, combined.data(), true,
+                    b.data(), advances, combined.data(), count);
+    kernels.keep_larger(b.data(), is_signed, larger.data(), count);
+    kernels.look_up(table.data(), found.data(), found.data(), count);
+    const auto value = [&](uint8_t code) -> int { return is_signed ? int8_t(code) : code; };
+    for (int64_t i = 0; i < count; ++i) {
+      const double p = (value(a[i]) - 3) * 0.5, q = (value(b[i * advances]) - 100) * 0.25;
+      const double code = std::nearbyint((multiplies ? p * q : p + q) / 2) + 7;
+      const double low = is_signed ? -128 : 0;
+      CHECK(value(combined[i]) == std::clamp(code, low, low + 255));
+      CHECK(value(larger[i]) == std::max(value(a[i]), value(b[i])));
+      CHECK(found[i] == table[a[i]]);
+    }
+  }
+}
+
 TEST(kernels, block_weights_are_decoded_at_every_width) {
   const int64_t width = integer_gemm_kernels().panel_width, blocks = 3, size = 32;
   const int64_t depth = blocks * size;

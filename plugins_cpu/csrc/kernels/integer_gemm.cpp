@@ -129,13 +129,40 @@ void correct(const IntegerProduct& p, const Strip& strip) {
   }
 }
 
+// What a quantised convolution needs, in one pass: all but the sums is the same for every row.
+void requantize(const IntegerProduct& p, const Strip& strip, const float* factors) {
+  const Columns<int32_t> bias(p.integer_bias, strip, 0);
+  const uint32_t a_zero = p.a_zero.at(0, 0);
+  const int32_t low = p.result == IntegerResult::Int8 ? -128 : 0, y_zero = p.y_zero;
+  const int64_t rows = strip.rows, y_stride = p.y_stride;
+  for (int64_t j = 0; j < strip.columns; j += kLanes) {
+    Bits offset = load_bits(bias.data + j);
+    if (a_zero) offset -= load_bits(strip.column_sums + j) * a_zero;
+    const Floats factor = load(factors + j);
+    const int32_t* sums = strip.sums + j;
+    uint8_t* y = static_cast<uint8_t*>(p.y) + strip.top * y_stride + strip.left + j;
+    const auto write = [&](int64_t count) __attribute__((always_inline)) {
+      for (int64_t r = 0; r < rows; ++r) {
+        const Integers total = Integers(load_bits(sums + r * kStripWidth) + offset);
+        const Floats steps = __builtin_convertvector(total, Floats) * factor;
+        store_bytes(y + r * y_stride, to_codes(steps, y_zero, low, low + 255), count);
+      }
+    };
+    strip.columns - j >= kLanes ? write(kLanes) : write(strip.columns - j);
+  }
+}
+
 void finish(const IntegerProduct& product, const Strip& strip) {
   const IntegerProduct p = product;  // A copy cannot be changed by the stores below.
-  correct(p, strip);
-  const Columns<float> bias(p.bias, strip, -0.0f);
   Columns<float> factors(p.b_scale, strip, 1);
   const float common = p.alpha * (p.a_scale.step ? 1 : p.a_scale.at(0, 1));
   for (float& factor : factors.data) factor = common * factor / p.y_scale;
+  const bool to_bytes = p.result == IntegerResult::Int8 || p.result == IntegerResult::UInt8;
+  if (to_bytes && !p.b_zero.data && !p.a_zero.step && !p.a_scale.step) {
+    return requantize(p, strip, factors.data);
+  }
+  correct(p, strip);
+  const Columns<float> bias(p.bias, strip, -0.0f);
   const int32_t low = p.result == IntegerResult::Int8 ? -128 : 0;
   const int64_t columns = strip.columns;
 

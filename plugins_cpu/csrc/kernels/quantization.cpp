@@ -89,6 +89,26 @@ void combine(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances, 
                                                          count);
 }
 
+void look_up(const uint8_t* table, const uint8_t* x, uint8_t* y, int64_t count) {
+  int64_t i = 0;
+#if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
+  // A shuffle picks among 16 bytes, and gives 0 for an index of 128 or more. Adding 112, with
+  // saturation, makes such an index of every code that lies in another sixteenth of the table.
+  for (; i + 32 <= count; i += 32) {
+    __m256i codes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x + i)), found = {};
+    ORTCORE_UNROLL
+    for (int part = 0; part < 16; ++part) {
+      const __m128i some = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table) + part);
+      found |= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(some),
+                                   _mm256_adds_epu8(codes, _mm256_set1_epi8(112)));
+      codes = _mm256_sub_epi8(codes, _mm256_set1_epi8(16));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(y + i), found);
+  }
+#endif
+  for (; i < count; ++i) y[i] = table[x[i]];
+}
+
 void keep_larger(const uint8_t* __restrict x, bool is_signed, uint8_t* __restrict y,
                  int64_t count) {
   const uint8_t flip = is_signed ? 128 : 0;
@@ -101,6 +121,6 @@ void keep_larger(const uint8_t* __restrict x, bool is_signed, uint8_t* __restric
 }  // namespace
 
 constinit const QuantizationKernels quantization_kernels = {widen_range, quantize, dequantize,
-                                                            combine, keep_larger};
+                                                            combine,     look_up,  keep_larger};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

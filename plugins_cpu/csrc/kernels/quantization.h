@@ -27,6 +27,8 @@ struct QuantizationKernels {
   // An operand that does not advance has one element. `y` may be either operand.
   void (*combine)(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances,
                   const uint8_t* b, bool b_advances, uint8_t* y, int64_t count);
+  // y[i] = table[x[i]]. `y` may be `x`.
+  void (*look_up)(const uint8_t* table, const uint8_t* x, uint8_t* y, int64_t count);
   // y = max(x, y).
   void (*keep_larger)(const uint8_t* x, bool is_signed, uint8_t* y, int64_t count);
 };

@@ -1,4 +1,5 @@
-// QLinearAdd and QLinearMul, in one pass that gives what dequantising and quantising would.
+// Elementwise steps on 8-bit codes, each one pass that gives what dequantising and quantising
+// would.
 #include "engine/elementwise.h"
 #include "kernels/quantization.h"
 
@@ -26,6 +27,19 @@ void combine(Call& call) {
   run_elementwise(call, 2, {kernel, type, &settings, 2 * kCheapGrain});
 }
 
+// Inputs: x, and a function's results for the bytes 0 to 255.
+void look_up(Call& call) {
+  const Slot& table = call.input(1);
+  call.input_as_is(0).require(table.type);
+  if (table.size != 256 || table.width() != 1) refuse("the table must have 256 bytes");
+  const auto kernel = [](const Row& row) {
+    quantization_kernels().look_up(static_cast<const uint8_t*>(row.settings),
+                                   row.operand<uint8_t>(0), row.result<uint8_t>(), row.length);
+  };
+  run_elementwise(call, 1, {kernel, table.type, table.bytes});
+}
+
+const Registration kLookUp("LookUpCodes", look_up);
 const Registration kAdd("QLinearAdd", combine<false>);
 const Registration kMul("QLinearMul", combine<true>);
 

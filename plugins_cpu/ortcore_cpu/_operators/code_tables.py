@@ -1,0 +1,57 @@
+"""A function of one 8-bit tensor has only 256 results, so it runs on those, and is looked up."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from ortcore_cpu._quantized import BYTES
+from ortcore_cpu._table import fuse, native
+from ortcore_providers import Node, RewriteContext, TensorType, Value, rewrite
+
+_LOOK_UP = "ortcore_cpu.LookUpCodes"
+
+native(_LOOK_UP, types=BYTES)
+
+
+def _tabulated(
+    node: Node, x: Value, tables: dict[int, Value], context: RewriteContext
+) -> list[Node]:
+    """Run `node` on every code in place of x, and on `tables` at those positions of its inputs."""
+    assert x.element_type is not None
+    codes = context.new_constant(x.name, np.arange(256, dtype=np.uint8).view(x.element_type.dtype))
+    inputs = tuple(codes if v is x else tables.get(n, v) for n, v in enumerate(node.inputs))
+    table = context.new_value(Value(x.name, TensorType(x.element_type, (256,))))
+    return [
+        dataclasses.replace(node, inputs=inputs, outputs=(table,)),
+        Node("LookUpCodes", (x, table), node.outputs, {}, "ortcore_cpu"),
+    ]
+
+
+def _are_scalars(parameters: tuple[Value | None, ...], x: Value) -> bool:
+    return all(v is None or (v.shape in ((), (1,)) and v is not x) for v in parameters)
+
+
+@rewrite("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu")
+def tabulate(node: Node, context: RewriteContext) -> list[Node] | None:
+    """f(x) -> LookUpCodes(x, f(every code)). Exact."""
+    x = node.inputs[0]
+    if x is None or x.element_type not in BYTES or x.constant is not None:
+        return None
+    return _tabulated(node, x, {}, context) if _are_scalars(node.inputs[1:], x) else None
+
+
+@rewrite("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
+def absorb_into_table(node: Node, context: RewriteContext) -> list[Node] | None:
+    """x * LookUpCodes(x, t) -> LookUpCodes(x, every code * t), as in Swish; likewise +. Exact."""
+    for plain, other in ((0, 3), (3, 0)):
+        x, look_up = node.input(plain), context.private_producer(node.input(other), _LOOK_UP)
+        if x is None or look_up is None or look_up.inputs[0] is not x:
+            continue
+        if _are_scalars(node.inputs[1:3] + node.inputs[4:], x):
+            return _tabulated(node, x, {other: look_up.reads[1]}, context)
+    return None
+
+
+fuse(tabulate, absorb_into_table, stage=20)
