@@ -106,11 +106,24 @@ def shipped_files():
     }
 
 
+def files_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = [each.filename for each in archive.infolist() if not each.is_dir()]
+    return {name for name in names if not name.startswith("ortcore-")}
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="git lists the files")
+def test_no_file_of_the_packages_is_filtered_out_on_the_way_to_a_wheel(tmp_path):
+    """Through the sdist, and without CMake, which adds the extensions and the headers."""
+    options = ["--no-isolation", "--skip-dependency-check", "-Cwheel.cmake=false"]
+    call(sys.executable, "-m", "build", *options, "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    missing = shipped_files() - files_in(*tmp_path.glob("*.whl"))
+    assert {name for name in missing if "/include/" not in name} == set()
+
+
 @pytest.mark.packaging
 def test_the_wheel_holds_every_file_of_the_packages_and_no_stray_one(sources):
-    with zipfile.ZipFile(sources["wheel"]) as wheel:
-        held = {each.filename for each in wheel.infolist() if not each.is_dir()}
-    held = {name for name in held if not name.startswith("ortcore-")}
+    held = files_in(sources["wheel"])
     extensions = {name for name in held if name.endswith(".so")}
 
     assert held - extensions == shipped_files()
@@ -118,7 +131,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_no_stray_one(sources):
         "ortcore_cpu/_native",
         "ortcore_providers/_native",
     }
-    for ending in (".cu", ".h", ".in", ".pyi", "/py.typed", ".dist-info/METADATA"):
+    for ending in (".cu", ".h", ".in", ".pyi", "/py.typed", ".egg-info"):
         assert any(name.endswith(ending) for name in held), ending
 
 

@@ -8,7 +8,10 @@ import sys
 from ortcore.errors import Fail
 
 FOLDER = os.path.join(os.path.dirname(__file__), "stand-in")
-"""Holds an `onnxruntime.py` that installs the stand-in, and metadata for `importlib.metadata`."""
+"""Holds an `onnxruntime.py` that installs the stand-in, and metadata for `importlib.metadata`.
+
+That is an egg-info file, since the build backend leaves any dist-info folder out of a wheel.
+"""
 
 
 def install_as_onnxruntime() -> None:
