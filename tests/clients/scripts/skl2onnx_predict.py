@@ -1,6 +1,4 @@
-"""Trains a classifier, converts it with skl2onnx, and runs it. Usage: (text | forest | linear)."""
-
-import sys
+"""Trains three classifiers, converts them with skl2onnx, and runs them."""
 
 import numpy as np
 import onnxruntime
@@ -13,6 +11,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 COMMON = ["the", "a", "of", "with", "and"]
 TOPICS = {
@@ -21,31 +20,38 @@ TOPICS = {
     "weather": ["Rain", "cloud", "storm", "wind", "sunny", "Frost", "cold", "warm", *COMMON],
 }
 
-(kind,) = sys.argv[1:]
-if kind == "text":
+
+def on_text(estimator):
     random = np.random.default_rng(0)
     y = random.choice(list(TOPICS), 600)
     x = np.array([" ".join(random.choice(TOPICS[topic], 20)) + "." for topic in y], object)
-    estimator = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LogisticRegression()).fit(x, y)
     model = to_onnx(
-        estimator,
+        estimator.fit(x, y),
         initial_types=[("X", StringTensorType([None]))],
         options={TfidfVectorizer: {"locale": "C.UTF-8"}},
     )
-else:
+    return model, x, estimator.predict(x)
+
+
+def on_digits(estimator):
     x, y = load_digits(return_X_y=True)
     x = x.astype(np.float32)
-    if kind == "forest":
-        estimator = RandomForestClassifier(50, random_state=0)
-    else:
-        estimator = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
-    model = to_onnx(estimator.fit(x[::2], y[::2]), x[:1])
+    return to_onnx(estimator.fit(x[::2], y[::2]), x[:1]), x, estimator.predict(x)
 
-options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = 2
-session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-expected = estimator.predict(x)
-report(
-    batch=lambda: (*session.run(None, {"X": x}), expected),
-    rows=lambda: [session.run(None, {"X": x[row : row + 1]}) for row in range(100)],
-)
+
+def works(kind, model, x, expected):
+    """Score every row at once, as a job does, and some alone, as a server does."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return {
+        f"{kind}, batch": lambda: (*session.run(None, {"X": x}), expected),
+        f"{kind}, rows": lambda: [session.run(None, {"X": x[i : i + 1]}) for i in range(100)],
+    }
+
+
+threadpool_limits(1)  # Two processes train at once, and their spinning threads would fight.
+text = on_text(make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LogisticRegression()))
+forest = on_digits(RandomForestClassifier(50, random_state=0))
+linear = on_digits(make_pipeline(StandardScaler(), LogisticRegression(max_iter=500)))
+report(**works("text", *text), **works("forest", *forest), **works("linear", *linear))
