@@ -75,6 +75,21 @@ void combine_as(const QuantizedArithmetic how, const uint8_t* a, bool a_advances
   if (!a_advances) a = spare_a;
   if (!b_advances) b = spare_b;
   const int64_t a_step = a_advances * kLanes, b_step = b_advances * kLanes;
+#if defined(ORTCORE_ISA_AVX2)
+  // Four vectors at a time hide the division's latency, and are narrowed together.
+  for (; count >= 4 * kLanes; count -= 4 * kLanes, y += 4 * kLanes) {
+    __m256i codes[4];
+    ORTCORE_UNROLL
+    for (int v = 0; v < 4; ++v, a += a_step, b += b_step) codes[v] = __m256i(result(a, b));
+    const __m256i first = _mm256_packs_epi32(codes[0], codes[1]);
+    const __m256i second = _mm256_packs_epi32(codes[2], codes[3]);
+    const __m256i bytes =
+        Signed ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second);
+    _mm256_storeu_si256(
+        reinterpret_cast<__m256i*>(y),
+        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+#endif
   for (; count >= kLanes; count -= kLanes, a += a_step, b += b_step, y += kLanes) {
     store_bytes(y, result(a, b), kLanes);
   }
