@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ortcore_providers import Allocator, Arena, ArenaConfig, DeviceLost, MemoryKind
+from ortcore_providers import Allocator, Arena, ArenaConfig, DeviceLost, HostAllocator, MemoryKind
 from ortcore_providers._native import Statistics
 
 if TYPE_CHECKING:
@@ -48,6 +48,11 @@ class Memory:
             arena = self._arena = self.create_arena(self._config)
             arena.keep_idle_blocks(bool(self.device.sessions))
         return arena
+
+    @property
+    def is_plain_pages(self) -> bool:
+        """Whether any pages of the host's can stand in for a block that it would allocate."""
+        return self.device.is_host and type(self.allocator) is HostAllocator
 
     def create_arena(self, config: ArenaConfig) -> Arena:
         """Return a separate pool, whose buffers count in this memory's statistics."""

@@ -200,7 +200,7 @@ class Slabs:
 def _adopt(device: DeviceState, pages: Pages, nbytes: int) -> Weight | None:
     """Make a weight of pages that are filled already, if they are what `device` would allocate."""
     memory = device.memories.get(MemoryKind.READ_ONLY, device.default)
-    if not device.is_host or type(memory.allocator) is not HostAllocator:
+    if not memory.is_plain_pages:
         return None
     pages.protect(read=True, write=False)
     arena = memory.create_arena(ArenaConfig(pooled=False, allocator=_Filled(pages)))

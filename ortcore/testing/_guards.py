@@ -154,6 +154,10 @@ class _GuardedMemory(Memory):
         super().__init__(memory.device, memory.kind, memory.allocator)
         self._monitor = monitor
 
+    @property
+    def is_plain_pages(self) -> bool:
+        return False
+
     def create_arena(self, config: ArenaConfig) -> Arena:
         pooled = config.pooled and self._monitor.pooled
         allocator = _GuardedAllocator(config.allocator or self.allocator, self, self._monitor)

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from ortcore import InferenceSession, SessionOptions, errors
 from ortcore._loading import ahead, sources
 from ortcore._loading.ahead import ReadAhead
+from ortcore.testing._guards import Monitor
 from ortcore_providers import HostAllocator, MemoryKind
 from tests.support.models import ramp, save, weighted
 from tests.support.providers import CPU, SIMULATED, TOY, Toy, bytes_in_use, manager_with
@@ -169,3 +170,14 @@ def test_a_child_does_not_wait_for_a_read_that_stayed_in_the_parent():
     released.set()
     assert (os.waitpid(child, 0)[1], reader.take(0, 1)) == (0, True)
     reader.close()
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_guarded_memory_gets_a_copy_to_put_its_guards_around(path, tmp_path, monkeypatch, cached):
+    monkeypatch.setenv("ORTCORE_CACHE_DIR", str(tmp_path / "cache") * cached)
+    manager, faults = manager_with(), []
+    Monitor(faults, pooled=False).guard(manager._registry.host)
+    session = start(path, manager=manager)
+    check(session)
+    session.close()
+    assert faults == []
