@@ -33,6 +33,17 @@ def test_a_fused_node_remembers_what_it_stands_for_through_two_passes():
     assert set(node.origins) <= set(graph.nodes)
 
 
+def test_a_side_node_stands_for_the_nodes_of_its_kind_that_it_replaces():
+    @rewrite("Add")
+    def share(node, context):
+        first = context.producer(node.inputs[0], "Neg")
+        once = context.new_value(node.inputs[0])
+        return [Node("Neg", first.inputs, (once,)), Node("Sum", (once, once), node.outputs)]
+
+    nodes = apply_rewrites(graph_of("a = Neg(x) b = Neg(x) y = Add(a, b)"), [share]).nodes
+    assert [[origin.op_type for origin in n.origins] for n in nodes] == [["Neg", "Neg"], ["Add"]]
+
+
 def test_the_interface_and_untouched_nodes_stay_the_same_objects():
     graph = graph_of("r = Abs(x) a = Relu(r) b = Neg(a) y = Neg(b)")
     result = apply_rewrites(graph, [cancel_negations])

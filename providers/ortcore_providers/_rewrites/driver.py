@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from ortcore_providers._contract import Declined
@@ -210,7 +210,9 @@ class _Editor:
                     self._count(new.reads, 1)
                     self._origins[new] = []
                 main = max(reversed(nodes), key=lambda new: new.operator != "Reshape")
-                self._origins[main] = self._release(node)
+                # A side node that takes the place of others of its own kind stands for those.
+                heirs = {new.operator: new for new in nodes if new.operator != main.operator}
+                self._origins[main] = self._release(node, heirs)
                 return nodes
         self._placed[node] = None
         self._producers.update(dict.fromkeys(node.writes, node))
@@ -260,12 +262,15 @@ class _Editor:
         else:
             self._dropped[result] = origins
 
-    def _release(self, node: Node) -> list[int]:
-        """Remove a node and all that only it needed. Return what they stood for."""
-        dying, origins = [node], []
+    def _release(self, last: Node, heirs: Mapping[str, Node] | None = None) -> list[int]:
+        """Remove a node and all that only it needed. Return the origins that no heir takes."""
+        dying, origins = [last], []
         while dying:
             node = dying.pop()
-            origins.append(self._origins.pop(node))
+            if heirs and node is not last and (heir := heirs.get(node.operator)):
+                self._origins[heir] = _merge([self._origins[heir], self._origins.pop(node)])
+            else:
+                origins.append(self._origins.pop(node))
             for value in node.reads:
                 self._readers[value] -= 1
                 producer = None if self._readers[value] else self._producers.get(value)
