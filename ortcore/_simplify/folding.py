@@ -26,13 +26,16 @@ from ortcore_providers import (
 )
 
 MAX_RESULT_BYTES = 1 << 20
-"""The largest result that is computed at once and kept."""
+"""The largest result that is computed at once and kept, if it outgrows each of its inputs."""
+MAX_TABLE_BYTES = 4 << 20
+"""The same for one that does not, such as a table of positions that goes through a projection."""
 WORK_BYTES = 64 << 20
-WORK_PER_WEIGHT_BYTE = 16
+WORK_PER_WEIGHT_BYTE = 32
 """All folding may move `WORK_BYTES`, and this many more for each byte of the model that it uses."""
 
 _WEIGHT_BYTES = 16 << 10  # A result of anything larger is computed only when it is read.
 _MAX_GROWTH = 4  # Of such a result over its inputs: a Cast from int8 to float32.
+_PRODUCTS_PER_BYTE = 32  # The multiplications that BLAS does while a byte is moved.
 _MAX_PASSES = 24  # The work of reading one, in units of its size. It also bounds the recursion.
 
 _VIEWS = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
@@ -41,8 +44,8 @@ _ELEMENTWISE = ("Abs", "Add", "Cast", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
 # What onnx.reference may fold: deterministic, and quick for the size of its inputs and outputs.
 # Quantisation is left out, because providers fuse it with what follows.
 _REFERENCE_OPERATORS = """Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd
-    BitwiseNot BitwiseOr BitwiseXor Cast Cosh CumSum DepthToSpace Elu Erf EyeLike
-    GatherElements GatherND Gelu Gemm HardSigmoid HardSwish IsInf LeakyRelu LogSoftmax
+    BitwiseNot BitwiseOr BitwiseXor Cast Cosh CumSum DepthToSpace Elu Erf EyeLike GatherElements
+    GatherND Gelu Gemm HardSigmoid HardSwish IsInf LayerNormalization LeakyRelu LogSoftmax
     LpNormalization MatMul Mean OneHot PRelu Pad ReduceL1 ReduceL2 ReduceMean ReduceSumSquare Relu
     ScatterElements ScatterND Sigmoid Sinh Softmax Softplus Softsign SpaceToDepth Tan"""
 _BY_REFERENCE = frozenset(_REFERENCE_OPERATORS.split())
@@ -79,9 +82,9 @@ class Folder:
             results = None
             if on_host and largest > _WEIGHT_BYTES:
                 results = self._defer(node, cost, sum(map(_footprint, sources)))
-            is_quick = on_host or largest <= MAX_RESULT_BYTES or node.operator in _REDUCTIONS
+            is_quick = on_host or largest <= MAX_TABLE_BYTES or node.operator in _REDUCTIONS
             if results is None and is_quick and self._spend(cost):
-                results = self._compute(node, on_host)
+                results = self._compute(node, on_host, largest)
         except OrtError:
             return None
         if results is None:
@@ -97,13 +100,13 @@ class Folder:
         self._allowance -= nbytes
         return True
 
-    def _compute(self, node: Node, on_host: bool) -> list[Constant] | None:
+    def _compute(self, node: Node, on_host: bool, largest: int) -> list[Constant] | None:
         operands = _operands(node)
         size = _host_ops.result_size(node, operands) if on_host else _inferred_size(node)
         width = max(v.element_type.dtype.itemsize for v in node.writes if v.element_type)
-        if size is None or size * width > MAX_RESULT_BYTES:
+        if size is None or size * width > max(MAX_RESULT_BYTES, min(largest, MAX_TABLE_BYTES)):
             return None
-        if not self._spend(size * (width + _products(node))):
+        if not self._spend(size * (width + _product_work(node))):
             return None
         arrays = _host_ops.evaluate(node, operands) if on_host else _run_reference(node)
         if arrays is None:
@@ -139,11 +142,12 @@ def _footprint(constant: Constant) -> int:
     return constant.size * constant.element_type.dtype.itemsize
 
 
-def _products(node: Node) -> int:
-    """Count the multiplications behind each element of a matrix product."""
+def _product_work(node: Node) -> int:
+    """Weigh the multiplications behind each element of a matrix product."""
     if node.op_type not in ("Gemm", "MatMul") or not (first := node.reads[0].constant):
         return 0
-    return math.prod(first.shape[:1] if node.attributes.get("transA") else first.shape[-1:])
+    depth = math.prod(first.shape[:1] if node.attributes.get("transA") else first.shape[-1:])
+    return depth // _PRODUCTS_PER_BYTE if first.element_type is ElementType.FLOAT else depth
 
 
 def _operands(node: Node) -> list[Array | None]:

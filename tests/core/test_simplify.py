@@ -45,6 +45,13 @@ def test_the_normalisation_of_a_large_weight_folds():
     assert remaining(body, w=normal(4, 70_000), first=[0], gain=3.0) == {"MatMul": 1}
 
 
+def test_a_table_of_positions_is_projected_once():
+    body = """n = LayerNormalization(table, gain) k = MatMul(n, w)
+              t = Transpose(k) h = MatMul(x, v) y = MatMul(h, t)"""
+    weights = {"table": normal(400, 700), "gain": normal(700), "w": normal(700, 700)}
+    assert operators(simplified(body, **weights, v=normal(4, 700))) == {"MatMul": 2}
+
+
 def test_a_constant_cast_like_a_variable_folds():
     assert remaining("k = CastLike(two, x) e = Exp(k) y = Mul(x, e)", two=2) == {"Mul": 1}
 
@@ -157,9 +164,10 @@ def test_the_zeros_of_a_sparse_weight_add_nothing_to_the_budget():
 
 @pytest.mark.parametrize("product", ["MatMul", "Gemm<transA = 1>"])
 def test_multiplications_count_as_work(product):
-    body = f"a = ConstantOfShape(size) y = {product}(a, a)"
+    chain = " ".join(f"a{i + 1} = {product}(a{i}, a{i})" for i in range(12))
+    body = f"a0 = ConstantOfShape(size) {chain} y = Neg(a12)"
     assert len(simplified(body, size=[64, 64]).nodes) == 0
-    assert len(simplified(body, size=[512, 512]).nodes) == 1
+    assert len(simplified(body, size=[512, 512]).nodes) > 1  # Its bytes alone come to 39 MiB.
 
 
 def test_a_long_string_is_not_multiplied():
