@@ -57,7 +57,7 @@ class Predictor:
             providers = _gpu_providers()
         self.session = InferenceSession(model, options, providers)
 
-        signature = self.session._signature
+        signature = self.session._ortcore.signature
         self._inputs = {each.name: each.name for each in self.session.get_inputs()}
         self._inputs.update(_columns(inputs, "inputs"))
         self._outputs = _columns(outputs, "outputs") or {

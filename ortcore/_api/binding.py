@@ -60,10 +60,10 @@ class IOBinding:
     """
 
     def __init__(self, session: InferenceSession) -> None:
-        if not hasattr(session, "_signature"):
+        if not hasattr(session, "_ortcore"):
             raise InvalidType(f"session is {session!r:.80}, but must be an InferenceSession.")
         self._session = session
-        self._host = session._registry.host
+        self._host = session._ortcore.registry.host
         self._inputs: dict[str, Data] = {}
         self._outputs: dict[str, Destination] = {}
         self._output_values: dict[str, OrtValue] = {}
@@ -114,7 +114,7 @@ class IOBinding:
     @_alone
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         data = instance_of(OrtValue, ortvalue, "ortvalue")._data
-        self._session._signature.check_input(instance_of(str, name, "name"), data)
+        self._session._ortcore.signature.check_input(instance_of(str, name, "name"), data)
         self._inputs[name] = data
         self._reread.pop(name, None)
         self._external_inputs.pop(name, None)
@@ -153,7 +153,7 @@ class IOBinding:
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Have each run write into a value. It may be an input too."""
         data = instance_of(OrtValue, ortvalue, "ortvalue")._data
-        self._session._signature.check_output(instance_of(str, name, "name"), data)
+        self._session._ortcore.signature.check_output(instance_of(str, name, "name"), data)
         if ortvalue.is_tensor():
             check_writable(ortvalue, f"Output {name!r}")
         elif data is None:
@@ -219,10 +219,10 @@ class IOBinding:
         session = self._session
         if self._changed and run_options is None:
             if self._outputs and not (self._reread or self._rewritten):
-                self._prepared = session._executor.prepare(self._inputs, self._outputs)
+                self._prepared = session._ortcore.executor.prepare(self._inputs, self._outputs)
             self._changed = False
         if run_options is None and self._prepared is not None:
-            results = session._executor.run_prepared(self._prepared)
+            results = session._ortcore.executor.run_prepared(self._prepared)
             if results is not None:
                 self._results = results
                 return
@@ -232,8 +232,8 @@ class IOBinding:
             check_apart(self._output_values)
         for name, value in self._reread.items():
             self._inputs[name] = value._data
-            session._signature.check_input(name, self._inputs[name])
-        outputs, self._unfinished = session._execute(
+            session._ortcore.signature.check_input(name, self._inputs[name])
+        outputs, self._unfinished = session._ortcore.execute(
             self._inputs, self._outputs, run_options, may_defer=True
         )
         if owners := [*self._external_inputs.values(), *self._external_outputs.values()]:
@@ -242,7 +242,7 @@ class IOBinding:
 
     def _output_value(self, name: str) -> OrtValue:
         if (value := self._output_values.get(name)) is None:
-            declared = self._session._signature.output_type(name)
+            declared = self._session._ortcore.signature.output_type(name)
             return OrtValue._wrap(self._results.get(name), self._host, declared)
         if (owner := self._external_outputs.get(name)) is None:
             return value
@@ -277,7 +277,7 @@ class IOBinding:
 
     @_alone
     def _bind_to_memory(self, name: str, memory: Memory) -> None:
-        self._session._signature.check_output(instance_of(str, name, "name"), None)
+        self._session._ortcore.signature.check_output(instance_of(str, name, "name"), None)
         self._set_output(name, memory)
 
     def _set_output(self, name: str, place: Destination) -> None:
@@ -293,7 +293,7 @@ class IOBinding:
         is_plain = info is None and type(device_type) is str and type(device_id) is int
         if is_plain and device_type == "cpu":
             return self._host.default
-        registry, own = self._session._registry, self._session._devices()
+        registry, own = self._session._ortcore.registry, self._session._ortcore.devices()
         if info is not None:
             return described_memory(registry, info, own)
         return named_device(registry, device_type, device_id, preferred=own).default

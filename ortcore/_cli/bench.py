@@ -80,7 +80,7 @@ def bench(
             open_session(model, [provider], threads, no_reference, manager) as session,
         ):
             result: Result = {"provider": provider, "load_seconds": time.perf_counter() - start}
-            sizes = Sizes(session._signature, shapes, dims)
+            sizes = Sizes(session._ortcore.signature, shapes, dims)
             inputs = inputs or gather_inputs(session, files, sizes, random, seed)
             start = time.perf_counter()
             outputs = session.run(None, inputs.feed)

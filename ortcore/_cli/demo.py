@@ -35,7 +35,7 @@ def demo(providers: ProvidersOption = None) -> None:
             session.run(None, feed)
             times.append(time.perf_counter() - start)
         explanation, uses = session.explain(), memory.allocator_use(session)
-        backends = session._executor.preparation.backends
+        backends = session._ortcore.executor.preparation.backends
         tolerance = _TOLERANCE + max(each.backend.tolerance for each in backends)
 
     parameters = sum(array.size for array in weights.values())

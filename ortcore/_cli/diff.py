@@ -85,7 +85,7 @@ def diff(
     trusted = parse_provider(against)
     with plugins_to_stderr(), warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with open_session(model, [against]) as session:
-            sizes = Sizes(session._signature, shapes, dims)
+            sizes = Sizes(session._ortcore.signature, shapes, dims)
             feed = gather_inputs(session, files, sizes, random, seed, lowest=-1).feed
         options = LoadOptions(type_rules=default_manager()._registry.type_rules)
         with contextlib.closing(load_model(model, options)) as original:

@@ -42,7 +42,7 @@ def explain(
     from ortcore._explain.tables import summary
 
     with plugins_to_stderr(), open_session(model, providers, no_reference=no_reference) as session:
-        sizes = Sizes(session._signature, shapes, dims)
+        sizes = Sizes(session._ortcore.signature, shapes, dims)
         known = {each.name: sizes.of(each.name) for each in session.get_inputs()} | sizes.shapes
         explanation = session.explain(
             {name: shape for name, shape in known.items() if shape is not None}

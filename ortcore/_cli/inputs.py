@@ -54,8 +54,8 @@ def gather_inputs(
 
     Made-up floats lie between `lowest` and 1.
     """
-    signature = session._signature
-    data = read_feed(read_files(files or (), signature), signature, session._registry)
+    signature = session._ortcore.signature
+    data = read_feed(read_files(files or (), signature), signature, session._ortcore.registry)
     shapes = {name: each.shape for name, each in data.items() if isinstance(each, Tensor)}
     sizes.check(shapes)
     sizes.learn(shapes)

@@ -15,7 +15,7 @@ NUMERIC = HEADINGS[2:]
 
 def allocator_use(session: InferenceSession) -> list[dict[str, Any]]:
     """Return the statistics of each allocator that has been used."""
-    preparation = session._executor.preparation
+    preparation = session._ortcore.executor.preparation
     devices = [*(backend.device for backend in preparation.backends), preparation.host]
     return [
         {

@@ -49,7 +49,7 @@ def run(
 ) -> None:
     """Run a model once, and show or write its outputs."""
     with plugins_to_stderr(), open_session(model, providers, threads, no_reference) as session:
-        sizes = Sizes(session._signature, shapes, dims)
+        sizes = Sizes(session._ortcore.signature, shapes, dims)
         inputs = gather_inputs(session, files, sizes, random, seed)
         declared = {each.name: each.type for each in session.get_outputs()}
         results = dict(zip(declared, session.run(list(declared), inputs.feed), strict=True))

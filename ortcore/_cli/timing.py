@@ -55,10 +55,10 @@ def time_operators(
 ) -> list[dict[str, Any]]:
     """Return what each operator takes in one run, slowest first, as far as providers report it."""
     totals = _Totals()
-    inputs = read_feed(feed, session._signature, session._registry)
-    outputs = dict.fromkeys(session._signature.output_names)
+    inputs = read_feed(feed, session._ortcore.signature, session._ortcore.registry)
+    outputs = dict.fromkeys(session._ortcore.signature.output_names)
     for _ in range(runs):
-        session._executor.run(inputs, outputs, RunSettings(profiler=totals))
+        session._ortcore.executor.run(inputs, outputs, RunSettings(profiler=totals))
     whole = totals.nanoseconds.total() or 1
     return [
         {

@@ -15,11 +15,11 @@ _BY_TEXT = {str(TensorType(element_type)): element_type for element_type in Elem
 class TypeHelper:
     @staticmethod
     def get_input_type(ort_session: InferenceSession, name: str) -> str:
-        return str(ort_session._signature.input_type(name))
+        return str(ort_session._ortcore.signature.input_type(name))
 
     @staticmethod
     def get_output_type(ort_session: InferenceSession, name: str) -> str:
-        return str(ort_session._signature.output_type(name))
+        return str(ort_session._ortcore.signature.output_type(name))
 
     @staticmethod
     def ort_type_to_onnx_type(ort_type: str) -> int:

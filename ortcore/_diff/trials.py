@@ -54,7 +54,7 @@ class Trials:
                 "be compared. Export it with fewer layers."
             )
         with self._open(graph, suspect) as session:
-            preparation = session._executor.preparation
+            preparation = session._ortcore.executor.preparation
             backend = preparation.backends[0]
             if fault := tolerance_fault(backend.backend):
                 raise EPFail(f"{suspect[0]} cannot be compared: {fault}.")

@@ -65,7 +65,7 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
     """Fail unless every node that a provider runs, in bodies too, is on `provider`."""
     __tracebackhide__ = True
     instance_of(str, provider, "provider")
-    preparation = instance_of(InferenceSession, session, "session")._executor.preparation
+    preparation = instance_of(InferenceSession, session, "session")._ortcore.executor.preparation
     steps = preparation.plan.program_steps()
     strays = [
         (node, step.backend.name)

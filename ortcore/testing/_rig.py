@@ -95,11 +95,11 @@ class Rig:
 
     def steps(self, session: InferenceSession) -> list[ProgramStep]:
         """Return the session's partitions that are on the provider."""
-        steps = session._executor.preparation.plan.program_steps()
+        steps = session._ortcore.executor.preparation.plan.program_steps()
         return [step for step in steps if step.backend.name == self.name]
 
     def backend(self, session: InferenceSession) -> Backend:
-        return session._executor.preparation.backends[0].backend
+        return session._ortcore.executor.preparation.backends[0].backend
 
     def place(self, array: Array, memory: Memory | None = None) -> Tensor:
         with Work(self.host) as work:
@@ -121,7 +121,7 @@ class Rig:
         """Run as an `IOBinding` does. With no destinations, results are arrays."""
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, destinations or [None] * len(names), strict=True))
-        results, _ = session._execute(inputs, outputs, None)
+        results, _ = session._ortcore.execute(inputs, outputs, None)
         return results if destinations else [to_python(data) for data in results]
 
     def take_faults(self) -> list[str]:

@@ -3,7 +3,9 @@
 import enum
 import inspect
 import pkgutil
+import queue
 
+import numpy as np
 import onnxruntime
 import pytest
 
@@ -171,6 +173,39 @@ def test_a_subclass_may_keep_its_own_under_those_names():
     session = Session(unary("Relu"), None)
     assert session._providers is None
     assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_a_session_leaves_ordinary_private_names_to_a_subclass():
+    session = ortcore.InferenceSession(unary("Relu"))
+    ours = {name for name in dir(session) if name.startswith("_") and "__" not in name}
+    assert ours - set(dir(onnxruntime.InferenceSession(unary("Relu").SerializeToString()))) == {
+        "_ortcore"
+    }
+
+
+@pytest.mark.parametrize("runtime", [ortcore, onnxruntime])
+def test_a_subclass_does_not_get_in_the_way(runtime):
+    class Session(runtime.InferenceSession):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self._executor = self._log = self._execute = self._signature = "mine"
+
+        def get_inputs(self):
+            return [each.name for each in self._inputs_meta]
+
+        def run(self, x):
+            return super().run(None, {"x": x})
+
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 2
+    session = Session(unary("Relu", shape=["n"]).SerializeToString(), options)
+    session.set_providers(["CPUExecutionProvider"])
+    x, results = np.float32([-1, 2]), queue.SimpleQueue()
+    session.run_async(["y"], {"x": x}, lambda outputs, *_: results.put(outputs[0].tolist()), None)
+    assert session.run(x)[0].tolist() == results.get(timeout=30) == [0, 2]
+    assert session.get_inputs() == ["x"]
+    assert len(session.get_input_memory_infos()) == 1
+    assert session._executor == session._log == "mine"
 
 
 @pytest.mark.parametrize("name", modules.CONTENTS)

@@ -225,7 +225,7 @@ def test_a_run_that_does_not_wait_is_waited_for_by_whatever_touches_it(touch):
     binding.bind_ortvalue_output("y", y)
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     session.run_with_iobinding(binding, options)
-    assert session._devices()[0].unfinished
+    assert session._ortcore.devices()[0].unfinished
     if touch == "update_inplace":
         x.update_inplace(ramp(3) * 0)
     else:
