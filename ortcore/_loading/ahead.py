@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,13 +29,17 @@ class ReadAhead(Generic[_Result]):
         self._thread = ThreadPoolExecutor(1, "ortcore-read")
         self._reads: dict[tuple[int, int], Future[_Result]] = {}
         budget = BUDGET_NBYTES
-        # A RuntimeError says that no thread can start, or that Python is exiting.
-        with contextlib.suppress(RuntimeError, MemoryError):
+        try:
             Pages(_ROOM_NBYTES).release()
             for offset, nbytes in sorted(ranges, key=lambda each: -each[1]):
                 if nbytes <= budget:
                     self._reads[offset, nbytes] = self._thread.submit(read, offset, nbytes)
                     budget -= nbytes
+        except (RuntimeError, MemoryError):
+            pass  # No thread can start, or Python is exiting.
+        except BaseException:
+            self.close()  # Python would wait at exit for a thread whose start Ctrl-C interrupted.
+            raise
 
     def take(self, offset: int, nbytes: int) -> _Result | None:
         """Hand over a range, once. If it is being read now, wait for it."""

@@ -133,6 +133,23 @@ def test_a_load_goes_on_if_no_thread_can_start(path, monkeypatch):
     check(start(path))
 
 
+def test_ctrl_c_while_the_thread_starts_leaves_none_to_wait_for_at_exit(path, monkeypatch):
+    started, real = [], threading.Thread.start
+
+    def interrupted(thread):
+        thread.daemon = True  # So that a failure does not hang the tests.
+        real(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        start(path)
+    started[0].join(20)
+    assert caught.traceback  # As at exit, the frames still live.
+    assert not started[0].is_alive()
+
+
 def test_no_thread_starts_where_address_space_is_short(path, readers, monkeypatch):
     monkeypatch.setattr(ahead, "_ROOM_NBYTES", 2**62)
     monkeypatch.setattr(ReadAhead, "take", lambda *_: None)
