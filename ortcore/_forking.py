@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import _thread
 import os
+import sys
+import time
 import weakref
+from importlib import _bootstrap
 from typing import Protocol
+
+# What is imported on first use, by prefix.
+_LAZY_PACKAGES = ("ortcore", "onnx", "re2")
+# Bounded, since the import may itself be waiting for the thread that forks.
+_IMPORT_PATIENCE_SECONDS = 20
 
 
 class ForkAware(Protocol):
@@ -25,7 +33,27 @@ def _notify() -> None:
         subject.after_fork()
 
 
-os.register_at_fork(after_in_child=_notify)
+def _wait_for_imports() -> None:
+    """A module that another thread is importing would stay locked in the child for ever."""
+    deadline = time.monotonic() + _IMPORT_PATIENCE_SECONDS
+    while _is_importing_elsewhere() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def _is_importing_elsewhere() -> bool:
+    locks = getattr(_bootstrap, "_module_locks", {}).copy()
+    return any(
+        getattr(lock(), "owner", None) in _others()
+        for name, lock in locks.items()
+        if name.startswith(_LAZY_PACKAGES)
+    )
+
+
+def _others() -> set[int]:
+    return sys._current_frames().keys() - {_thread.get_ident()}
+
+
+os.register_at_fork(before=_wait_for_imports, after_in_child=_notify)
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]

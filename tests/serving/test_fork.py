@@ -2,6 +2,8 @@
 
 import gc
 import queue
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ortcore import InferenceSession, SessionOptions, errors
-from tests.support.models import ramp, unary, weighted
+from tests.support.models import ramp, save, unary, weighted
 from tests.support.providers import SIMULATED, TOY, Toy, ToyProgram, manager_with
 from tests.support.workloads import dense, dense_case, gated
 
@@ -62,6 +64,23 @@ def test_a_child_does_not_wait_for_a_run_that_stayed_in_the_parent(concurrent, i
         finally:
             toy.released.set()
         running.result()
+
+
+def test_a_child_loads_a_model_though_the_parents_first_load_was_importing(tmp_path):
+    script = f"""
+import os, signal, sys, threading, time, ortcore
+load = lambda: ortcore.InferenceSession({str(save(unary("Neg"), tmp_path / "m.onnx"))!r})
+assert "onnx" not in sys.modules
+threading.Thread(target=load).start()
+while "onnx" not in sys.modules:
+    time.sleep(0.001)
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    os._exit(int(load().run(None, dict(x=[-7]))[0][0]))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "7\n", done.stderr
 
 
 def test_a_child_loads_a_model_though_the_parent_was_loading_one(in_fork):
