@@ -14,7 +14,7 @@ from ortcore._api.building import CACHE_DIR
 from ortcore._api.devices import OrtEpDevice
 from ortcore._api.enums import OrtHardwareDeviceType
 from ortcore._api.manager import get_ep_devices
-from ortcore._api.options import SessionOptions
+from ortcore._api.options import SessionOptions, as_thread_count
 from ortcore._api.session import InferenceSession, Providers
 from ortcore._api.warning import warn
 from ortcore.errors import InvalidArgument
@@ -48,7 +48,7 @@ class Predictor:
         options = copy.copy(
             optional(SessionOptions, sess_options, "sess_options") or SessionOptions()
         )
-        if resources is not None and not options.intra_op_num_threads:
+        if resources is not None and not as_thread_count(options.intra_op_num_threads):
             options.intra_op_num_threads = max(1, int(resources.get("CPU", 1)))
         if CACHE_DIR not in options._config and "ORTCORE_CACHE_DIR" not in os.environ:
             caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

@@ -7,8 +7,6 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard, TypeVar
 
-import numpy as np
-
 from ortcore.errors import InvalidArgument, InvalidType
 
 Wanted = TypeVar("Wanted")
@@ -45,9 +43,11 @@ def dict_of(given: object, what: str) -> dict[str, Any]:
 
 def flag(given: object, what: str) -> bool:
     """Text is refused, since "0" and "false" would count as true."""
-    if not isinstance(given, int | np.bool_ | np.integer | None):
+    # A comparison of arrays or tensors gives one of rank 0.
+    plain = given.item() if getattr(given, "ndim", 1) == 0 and hasattr(given, "item") else given
+    if not isinstance(plain, int | None):
         raise InvalidType(f"{what} is {given!r:.60}, where True or False is expected.")
-    return bool(given)
+    return bool(plain)
 
 
 def path_text(given: object, what: str) -> str:

@@ -15,7 +15,7 @@ from ortcore._api.options import (
     GraphOptimizationLevel,
     Request,
     SessionOptions,
-    as_count,
+    as_thread_count,
 )
 from ortcore._api.recipe import Recipe
 from ortcore._api.selection import resolve, select
@@ -74,7 +74,7 @@ def build(
     threads = 0 if options.use_per_session_threads else process.threads
     level = options.graph_optimization_level
     settings = CompileSettings(
-        threads=as_count(threads or options.intra_op_num_threads, "intra_op_num_threads"),
+        threads=as_thread_count(threads or options.intra_op_num_threads),
         optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
         config=dict(options._config),
         check_cancelled=check_cancelled,

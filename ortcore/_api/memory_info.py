@@ -159,6 +159,8 @@ class OrtDevice:
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
         """The name is one of onnxruntime's, such as "cuda", or an installed device's label."""
         name = instance_of(str, ort_device_name, "ort_device_name").lower()
+        if name == "cpu":  # PyTorch numbers the host -1.
+            device_id = max(any_integer(device_id, "device_id"), 0)
         device_id, vendor_id = integer(device_id, "device_id"), integer(vendor_id, "vendor_id", -1)
         if name not in _DEVICE_NAMES:
             from ortcore._api.locating import default_registry, named_device

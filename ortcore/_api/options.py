@@ -302,6 +302,12 @@ def as_count(given: Any, subject: str) -> int:
     return int(given)
 
 
+def as_thread_count(given: Any) -> int:
+    """0 is all that the process may use, for which scripts also write -1."""
+    subject = "intra_op_num_threads"
+    return 0 if any_integer(given, subject) == -1 else as_count(given, subject)
+
+
 def as_member(kind: type[Any], given: object, subject: str) -> Any:
     try:
         return kind(given)

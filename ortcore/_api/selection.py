@@ -29,8 +29,10 @@ _PREFERRED = {
 
 def read_providers(providers: Any, provider_options: Any) -> list[Request]:
     """Read `InferenceSession`'s two arguments."""
+    if isinstance(provider_options, Sequence | Mapping) and not provider_options:
+        provider_options = None
     if providers is None or (isinstance(providers, Sequence) and not providers):
-        if not isinstance(provider_options, Sequence | Mapping | None) or provider_options:
+        if provider_options is not None:
             raise InvalidArgument("provider_options was given without providers.")
         return []
     if isinstance(providers, str) or not isinstance(providers, Sequence):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -42,7 +43,7 @@ class SparseTensor:
     def sparse_coo_from_numpy(
         cls, dense_shape: Sequence[int], values: Array, coo_indices: Array, ort_device: OrtDevice
     ) -> SparseTensor:
-        """`coo_indices` are linear, of shape [n], or coordinates, of shape [n, rank].
+        """`coo_indices` are linear, of shape [n], or coordinates, of [n, rank] or [n * rank].
 
         As in ONNX, they ascend, with no repeats.
         """
@@ -88,6 +89,9 @@ class SparseTensor:
         content = Tensor.from_numpy(
             plain_array(instance_of(np.ndarray, values, "values"), "values")
         )
+        count, rank = math.prod(content.shape), len(shape)
+        if layout == "coo" and count and rank > 1 and parts[0].shape == (count * rank,):
+            parts = (Tensor(parts[0].buffer, parts[0].element_type, (count, rank)),)
         sparse = cls(Sparse(layout, shape, content, parts), registry.host)
         check_indices(sparse._data)
         return sparse if device is registry.host else sparse._copy_to(device)

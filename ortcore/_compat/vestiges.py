@@ -6,7 +6,7 @@ import platform
 
 import ortcore
 from ortcore._api import environment
-from ortcore._api.options import as_count
+from ortcore._api.options import as_thread_count
 from ortcore._compat.unsupported import TOP_LEVEL, placeholders
 from ortcore.errors import DeviceLost, InvalidType, OrtError
 
@@ -61,7 +61,7 @@ def set_global_thread_pool_sizes(
     intra_op_num_threads: int = 0, inter_op_num_threads: int = 0
 ) -> None:
     """Set the threads of later sessions that have `use_per_session_threads` off."""
-    environment.process.threads = as_count(intra_op_num_threads, "intra_op_num_threads")
+    environment.process.threads = as_thread_count(intra_op_num_threads)
 
 
 NAMES: dict[str, object] = {

@@ -6,6 +6,7 @@ from onnx import TensorProto, helper
 
 from ortcore import (
     InferenceSession,
+    OrtDevice,
     OrtError,
     OrtValue,
     RunOptions,
@@ -203,6 +204,21 @@ def test_a_closed_session_says_so_and_can_be_closed_again():
     with pytest.raises(Fail, match="closed"):
         session.run(None, {"x": ramp(2)})
     assert session.get_inputs()[0].name == "x"
+
+
+@pytest.mark.parametrize("provider_options", [[], {}])
+def test_the_spellings_of_nothing_in_particular_are_accepted(provider_options):
+    options = SessionOptions(intra_op_num_threads=-1)
+    session = InferenceSession(unary("Neg"), options, [CPU], provider_options)
+    assert session.run(None, {"x": np.float32([2])})[0] == -2
+    assert OrtDevice.make("cpu", -1) == OrtDevice.make("cpu", 0)
+
+
+@pytest.mark.parametrize("given", [1, 0, np.True_, np.uint8(0), np.array(True), np.array(False)])
+def test_a_flag_may_be_any_integer_or_boolean_scalar(given):
+    options = RunOptions()
+    options.terminate = given
+    assert options.terminate is bool(given)
 
 
 def test_a_misspelt_option_is_not_silently_accepted():

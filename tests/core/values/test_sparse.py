@@ -49,6 +49,7 @@ def test_each_format_has_its_own_view():
     same(blocks([[1], [2]]).as_blocksparse_view().indices(), np.array([[1], [2]], np.int32))
     same(coo(np.array([0, 5], np.int32)).as_coo_view().indices(), np.array([0, 5]))
     same(coo([0, 5], np.array(["a", "bc"])).values(), np.array(["a", "bc"], object))
+    same(coo([0, 1, 1, 2]).as_coo_view().indices(), np.array([[0, 1], [1, 2]]))
     assert coo([], ramp(0)).values().size == 0
     with pytest.raises(InvalidArgument, match="CSRC, not ORT_SPARSE_COO"):
         rows.as_coo_view()
