@@ -144,6 +144,20 @@ def test_a_model_past_a_limit_is_refused_within_the_caps(capped, tmp_path, case)
     capped(refuse)
 
 
+def test_a_pool_of_ngrams_cannot_be_chosen_to_fill_one_bucket(capped):
+    buckets = 712_697  # A size that libstdc++'s tables pass through.
+    attributes = {"mode": "TF", "min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0}
+    attributes |= {"ngram_counts": [0], "ngram_indexes": [0] * 500_000}
+    pool = list(range(0, 500_000 * buckets, buckets))
+    nodes = [node("TfIdfVectorizer", ["x"], ["y"], pool_int64s=pool, **attributes)]
+    proto = model(nodes, [tensor("x", element_type=TensorProto.INT64)], [tensor("y")])
+
+    def count():
+        assert load(proto).run(None, {"x": np.array([0, 1, buckets])})[0] == 2
+
+    capped(count)
+
+
 def test_a_file_that_protobuf_has_no_room_for_is_an_error_of_ours(capped):
     content = with_fields([GRAPH, INPUT, TYPE, TENSOR, SHAPE], header(DIMENSION, 0) * 20_000_000)
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from onnx import TensorProto, helper
 
 from ortcore import InferenceSession, OrtValue, RunOptions, errors
 from ortcore._forking import Lock
@@ -201,6 +202,55 @@ def test_a_long_run_with_no_loop_stops_between_its_steps(error, interrupt_after)
 
     assert not y.any()  # The last step was never reached.
     assert session.run(None, {"v0": x[:2, :2]})[0].tolist() == [[1, 0], [0, 1]]
+
+
+def apart(count):
+    boxes = np.arange(count, dtype=np.float32)[None, :, None] * 2 + np.float32([0, 0, 1, 1])
+    return [boxes, np.ones((1, 2, count), np.float32), np.array([count])]
+
+
+LONG_STEPS = {  # Each would take minutes.
+    "NonMaxSuppression": (lambda: apart(400_000), {}),
+    "RoiAlign": (
+        lambda: [ramp(1, 1, 4, 4), np.float32([[0, 0, 3, 3]] * 2), np.array([0, 0])],
+        {"output_height": 200_000, "sampling_ratio": 1 << 16},
+    ),
+    "GridSample": (
+        lambda: [ramp(*[1] * 11), np.zeros((1, 300_000, *[1] * 8, 9), np.float32)],
+        {"mode": "cubic", "padding_mode": "border"},
+    ),
+    "TfIdfVectorizer": (
+        lambda: [np.ones(10_000_000, np.int64)],
+        {"mode": "TF", "min_gram_length": 1, "max_gram_length": 1000, "max_skip_count": 0}
+        | {"ngram_counts": [0] * 1000, "ngram_indexes": [0], "pool_int64s": [1] * 1000},
+    ),
+}
+
+
+@pytest.mark.parametrize("error", [errors.Cancelled, KeyboardInterrupt])
+@pytest.mark.parametrize("op_type", LONG_STEPS)
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_step_whose_work_far_exceeds_its_data_stops_midway(op_type, error, in_fork):
+    make, attributes = LONG_STEPS[op_type]
+    feed = {f"x{index}": array for index, array in enumerate(make())}
+    inputs = [
+        tensor(name, None, helper.np_dtype_to_tensor_dtype(feed[name].dtype)) for name in feed
+    ]
+    result = TensorProto.INT64 if op_type == "NonMaxSuppression" else TensorProto.FLOAT
+    nodes = [node(op_type, list(feed), ["y"], **attributes)]
+    session = InferenceSession(model(nodes, inputs, [tensor("y", element_type=result)]))
+
+    def stop():
+        options = RunOptions()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(error):
+            if error is KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0.05, 2)
+            else:
+                threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+            session.run(None, feed, options)
+
+    in_fork(stop)
 
 
 def test_ctrl_c_at_any_moment_leaves_no_run_counted_and_no_lock_held(interrupt_after):

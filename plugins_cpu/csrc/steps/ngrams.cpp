@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "engine/hashing.h"
 #include "engine/step.h"
 
 namespace ortcore::cpu {
@@ -35,7 +36,7 @@ class Pool {
   using Key = std::pair<int64_t, int64_t>;
   struct Hash {
     size_t operator()(const Key& key) const noexcept {
-      return uint64_t(key.first) * 0x9e3779b97f4a7c15 + uint64_t(key.second);
+      return scrambled(key.second) + uint64_t(key.first) * 0x9e3779b97f4a7c15;
     }
   };
 
@@ -76,8 +77,8 @@ class TfIdfVectorizer final : public Step {
     std::fill_n(y.data<float>(), y.size, 0.f);
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t skipped = 0; skipped <= most_skipped_ && skipped < length; ++skipped) {
-        call.poll();
-        count(std::span(items + row * length, length), skipped + 1, y.data<float>() + row * width_);
+        count(call, std::span(items + row * length, length), skipped + 1,
+              y.data<float>() + row * width_);
       }
     }
   }
@@ -96,10 +97,11 @@ class TfIdfVectorizer final : public Step {
     }
   }
 
-  void count(Dimensions row, size_t step, float* y) const {
+  void count(Call& call, Dimensions row, size_t step, float* y) const {
     // Skipping changes nothing about a single item, so that is counted only once.
     const int64_t shortest = std::max<int64_t>(shortest_, step > 1 ? 2 : 1);
     for (size_t first = 0; first < row.size(); ++first) {
+      if (first % 256 == 0) call.poll();
       int64_t id = 0, length = 1;
       for (size_t at = first; at < row.size() && length <= longest_; at += step, ++length) {
         const Pool::Prefix* prefix = pool_.extend(id, row[at]);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "engine/frame.h"
+#include "engine/hashing.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -25,8 +26,14 @@ class Vocabulary {
   }
 
  private:
+  struct Hash {
+    size_t operator()(std::string_view word) const {
+      return scrambled(std::hash<std::string_view>()(word));
+    }
+  };
+
   const std::vector<std::string> words_;
-  std::unordered_map<std::string_view, int64_t> numbers_;
+  std::unordered_map<std::string_view, int64_t, Hash> numbers_;
 };
 
 // Unless `is_case_sensitive`, the stop words come in lower case.
