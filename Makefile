@@ -64,13 +64,13 @@ test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qe
 	cmake --build build/neon
 	ctest --test-dir build/neon --output-on-failure
 
-# The newer huggingface_hub in .venv declares a pytest plugin that the one in use lacks.
 test-avx512: .venv/tools ## Test the AVX-512 and VNNI kernels under Bochs (KERNEL=a Linux image)
 	cmake -S tests/native -B build/static -G Ninja -DCMAKE_BUILD_TYPE=Release \
 		-DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/static
 	tests/native/bochs.sh build/static/native_tests $(KERNEL)
 
+# The newer huggingface_hub in .venv declares a pytest plugin that the one in use lacks.
 test-clients: .venv-clients/installed ## Run programs written for onnxruntime on both runtimes (downloads models)
 	.venv-clients/bin/python -m pytest --disable-plugin-autoload -m clients tests/clients $(ARGS)
 
