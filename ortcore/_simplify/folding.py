@@ -178,12 +178,35 @@ def _result_shapes(node: Node) -> list[tuple[int, ...]] | None:
     return None
 
 
+def _is_malformed(node: Node) -> bool:
+    """Find the shapes that ONNX's inference takes on trust, and that NumPy would broadcast.
+
+    Folding those would hide the error, and could take any amount of time and memory.
+    """
+    shapes = [value.constant.shape for value in node.inputs if value and value.constant]
+    match node.op_type, shapes:
+        case "LayerNormalization" | "PRelu", [x, *others]:
+            return any(
+                len(other) > len(x)
+                or any(a not in (1, b) for a, b in zip(other[::-1], x[::-1], strict=False))
+                for other in others
+            )
+        case "ScatterND", [data, indices, updates]:
+            return not indices or updates != indices[:-1] + data[indices[-1] :]
+        case "GatherElements" | "ScatterElements", [data, indices, *updates]:
+            if not data or len(indices) != len(data) or updates not in ([], [indices]):
+                return True
+            axis = node.attributes["axis"] % len(data)
+            return any(indices[k] > data[k] for k in range(len(data)) if k != axis)
+    return False
+
+
 def _inferred_size(node: Node) -> int | None:
     """Count a node's output elements by ONNX's inference, trusting no shape that a model gives."""
     import onnx
 
     result = node.writes[0].element_type
-    if len(node.outputs) != 1 or result is None:
+    if len(node.outputs) != 1 or result is None or _is_malformed(node):
         return None
     output = Value("", TensorType(result))
     alone = Node(node.op_type, node.inputs, (output,), node.attributes)

@@ -131,6 +131,9 @@ def test_the_size_of_a_loops_state_is_not_folded():
         "k = Gather(row, huge)",
         "k = Add(long, tall)",
         "k = MatMul(tall, long)",
+        "k = PRelu(long, tall)",
+        "k = LayerNormalization(long, tall)",
+        "k = LayerNormalization(long, long, tall)",
     ],
 )
 def test_a_node_that_is_too_large_or_fails_is_left_to_run(node):
@@ -139,6 +142,24 @@ def test_a_node_that_is_too_large_or_fails_is_left_to_run(node):
         f"{node} y = ReduceMax(k)", long=normal(1, 9999), tall=normal(9999, 1), **weights
     )
     assert len(graph.nodes) == 2
+
+
+@pytest.mark.parametrize(
+    ("op_type", "data", "indices", "updates", "is_sound"),
+    [
+        ("GatherElements<axis = -1>", (2, 6), (2, 9), None, True),
+        ("GatherElements<axis = -1>", (1, 6), (2, 9), None, False),
+        ("ScatterElements", (2, 6), (1, 6), (1, 6), True),
+        ("ScatterElements", (2, 6), (1, 2), (1, 6), False),
+        ("ScatterND", (2, 6), (1, 1), (1, 6), True),
+        ("ScatterND", (2, 6), (1, 1), (1, 1), False),
+    ],
+)
+def test_folding_does_not_hide_shapes_that_do_not_fit(op_type, data, indices, updates, is_sound):
+    weights = {"data": normal(*data), "indices": np.zeros(indices, np.int64)}
+    weights |= {"updates": normal(*updates)} if updates else {}
+    graph = simplified(f"y = {op_type}({', '.join(weights)})", **weights)
+    assert len(graph.nodes) == (0 if is_sound else 1)
 
 
 def test_many_moderate_results_share_one_budget():
