@@ -145,10 +145,15 @@ class Decoder:
         return attribute
 
 
+def is_large(constant: Constant) -> bool:
+    """Whether a document only numbers it."""
+    return constant.nbytes >= SMALLEST_SHARED_NBYTES  # Strings count as no bytes.
+
+
 def _content(constant: Constant) -> Any:
     if constant.element_type is ElementType.STRING:
         return constant.numpy().ravel().tolist()
-    if constant.nbytes >= SMALLEST_SHARED_NBYTES:
+    if is_large(constant):
         return None
     return base64.b64encode(constant.read().buffer.numpy().data).decode()
 

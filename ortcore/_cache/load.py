@@ -2,7 +2,7 @@
 
 An entry holds the simplified graph, and the digests of its weights. With those, providers find
 their packed weights, which are entries of their own, and the model's file is hashed but not parsed.
-A weight that a provider reads for itself, to derive another from it, is an entry as it is.
+A weight that a provider reads for itself, to judge it or derive another, is an entry as it is.
 """
 
 from __future__ import annotations
@@ -15,15 +15,9 @@ from typing import Any
 import numpy as np
 
 from ortcore._cache.folder import Folder
-from ortcore._cache.graph_format import Decoder, Encoder
+from ortcore._cache.graph_format import Decoder, Encoder, is_large
 from ortcore._loading import Model, ModelFiles
-from ortcore._memory.weights import (
-    SMALLEST_SHARED_NBYTES,
-    Sharing,
-    WeightKey,
-    digest_of,
-    weight_key,
-)
+from ortcore._memory.weights import Sharing, WeightKey, digest_of, weight_key
 from ortcore.errors import Fail
 from ortcore_providers import Constant, Tensor
 from ortcore_providers._native import byte_count
@@ -51,18 +45,31 @@ class CachedLoad:
         self._files = files
         # Providers bear on the graph through the types that they give their own operators.
         self._key = _key(files, [variant, sorted(releases.items())])
-        self.sharing = Sharing(folder, releases=releases)
         self._originals: _Originals | None = None
-        entry = None if rebuild else self._read_entry()
-        if entry is None:
-            self.model = load()
-            return
-        self._originals = _Originals(folder, self._key, load, entry)
-        decoder = Decoder(entry["model"], self._originals.read)
+        self._document: dict[str, Any] | None = None
+        if (entry := None if rebuild else self._read_entry()) is None:
+            encoder = Encoder(load())
+            self._document = encoder.document()
+            self._reads = _Reads(_reader(encoder.constants))
+            decoder, digests = Decoder(self._document, self._reads.noted), {}
+        else:
+            self._originals = _Originals(folder, self._key, load, entry)
+            self._reads = _Reads(self._originals.read)
+            decoder = Decoder(entry["model"], self._reads.noted)
+            pairs = zip(decoder.constants, entry["digests"], strict=True)
+            digests = {constant: bytes.fromhex(digest) for constant, digest in pairs if digest}
         self.model = decoder.model(files.close)
-        for constant, digest in zip(decoder.constants, entry["digests"], strict=True):
-            if digest is not None:
-                self.sharing.digests[constant] = bytes.fromhex(digest)
+        self._constants = decoder.constants
+        large = {each: index for index, each in enumerate(self._constants) if is_large(each)}
+        # A later load finds a constant by its digest, and an entry never gains one.
+        self._keepable = {c: index for c, index in large.items() if not entry or c in digests}
+        unnoted = self._reads.unnoted
+        self.sharing = Sharing(
+            folder,
+            digests,
+            releases,
+            lambda constant: unnoted(large[constant]) if constant in large else constant.read(),
+        )
 
     @property
     def is_stale(self) -> bool:
@@ -71,30 +78,28 @@ class CachedLoad:
 
     def save(self) -> None:
         """Call once the weights have been placed, and so hashed."""
-        if self._originals is not None:
-            return
-        encoder, digests = Encoder(self.model), self.sharing.digests
-        for constant in encoder.constants:
-            # What was never placed, the provider has read for itself. It may also have looked at a
-            # vector, such as a scale, to choose its fusions.
-            is_wanted = constant not in digests or constant.size in constant.shape
-            if is_wanted and constant.nbytes >= SMALLEST_SHARED_NBYTES:
+        digests = self.sharing.digests
+        for constant, index in self._keepable.items():
+            if index in self._reads.indices or constant not in digests:
                 self._keep(constant)
+        if self._document is None:
+            return
         entry = {
             "external": {each: self._files.digest(each) for each in self._files.external.locations},
             "digests": [
-                digests[each].hex() if each in digests else None for each in encoder.constants
+                digests[each].hex() if each in digests else None for each in self._constants
             ],
-            "model": encoder.document(),
+            "model": self._document,
         }
         text = json.dumps(entry, separators=(",", ":")).encode()
         self._folder.write(self._key, Tensor.from_numpy(np.frombuffer(text, np.uint8)).buffer)
 
     def _keep(self, constant: Constant) -> None:
-        tensor = constant.read()
-        digest = self.sharing.digests[constant] = digest_of(tensor)
-        if not self._folder.holds(key := _plain_key(constant.nbytes, digest)):
-            self._folder.write(key, tensor.buffer)
+        digests, tensor = self.sharing.digests, None
+        if constant not in digests:
+            digests[constant] = digest_of(tensor := constant.read())
+        if not self._folder.holds(key := _plain_key(constant.nbytes, digests[constant])):
+            self._folder.write(key, (tensor or constant.read()).buffer)
 
     def _read_entry(self) -> dict[str, Any] | None:
         if (content := self._folder.read(self._key)) is None:
@@ -104,6 +109,18 @@ class CachedLoad:
             return entry
         self._folder.remove(self._key)
         return None
+
+
+class _Reads:
+    """Notes the large constants that providers read for themselves, as they will at each start."""
+
+    def __init__(self, read: Callable[[int], Tensor]) -> None:
+        self.indices: set[int] = set()
+        self.unnoted = read
+
+    def noted(self, index: int) -> Tensor:
+        self.indices.add(index)
+        return self.unnoted(index)
 
 
 class _Originals:
@@ -143,6 +160,11 @@ class _Originals:
         self.differ = True
         self._folder.remove(self._key)
         raise Fail("The cached graph no longer matches what the model loads as.")
+
+
+def _reader(constants: Mapping[Constant, int]) -> Callable[[int], Tensor]:
+    large = {index: constant for constant, index in constants.items() if is_large(constant)}
+    return lambda index: large[index].read()
 
 
 def _plain_key(nbytes: int, digest: bytes) -> WeightKey:

@@ -68,6 +68,8 @@ class Sharing:
     """Those known so far, which spare reading the constants. Loading adds to them."""
     releases: Mapping[str, str | None] = field(default_factory=dict)
     """The version of each provider's package. Another version may pack in another way."""
+    read: Callable[[Constant], Tensor] = Constant.read
+    """How to read a constant for placing it, which a cache tells from a provider's own reading."""
 
 
 class Slabs:
@@ -99,14 +101,14 @@ class Slabs:
         nbytes: int,
         pack: Pack | None,
     ) -> Weight:
-        digests = self._sharing.digests
-        read = {source: source.read() for source in sources if source not in digests}
+        digests, fetch = self._sharing.digests, self._sharing.read
+        read = {source: fetch(source) for source in sources if source not in digests}
         digests.update({source: digest_of(tensor) for source, tensor in read.items()})
         key = weight_key(layout, nbytes, [digests[source] for source in sources])
 
         def content(target: Buffer | None = None) -> Buffer:
             """Return the bytes on the host, packed straight into `target` if that is there."""
-            tensors = [read.get(source) or source.read() for source in sources]
+            tensors = [read.get(source) or fetch(source) for source in sources]
             if pack is None:
                 return tensors[0].buffer
             if target is None or not host_can_use(target):

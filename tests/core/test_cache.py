@@ -103,6 +103,32 @@ def test_weights_that_a_provider_derives_need_no_second_parse(cache, loads):
     assert len(loads) == 1
 
 
+def test_filters_that_a_fusion_looks_at_need_no_second_parse(cache, loads):
+    text = "(float[n, 128, 1] x) => (float[] y) { c = Conv(x, w) y = Mul(c, gain) }"
+    proto = parse(text, w=W.T[..., None].copy(), gain=np.float32(2))
+    for _ in range(2):
+        (y,) = start(proto, cache).run(None, {"x": X[..., None]})
+        np.testing.assert_array_equal(y[..., 0], X @ W * 2)
+    assert len(loads) == 1
+
+
+def test_a_weight_that_is_only_packed_is_kept_in_that_form_alone(path, cache):
+    check(start(path, cache))
+    assert sum(each.stat().st_size >= W.nbytes for each in entries(cache)) == 1
+
+
+def test_a_lost_weight_that_a_provider_reads_is_kept_again(cache, loads):
+    codes = (ramp(128, 128) % 7).astype(np.int8)
+    text = "(float[n, 128] x) => (float[] y) { w = DequantizeLinear(codes, s) y = MatMul(x, w) }"
+    proto = parse(text, codes=codes, s=np.float32(2))
+    start(proto, cache)
+    (kept,) = (each for each in entries(cache) if each.read_bytes().startswith(codes.tobytes()))
+    kept.unlink()
+    for _ in range(2):
+        check(start(proto, cache), 2 * W)
+    assert len(loads) == 2
+
+
 class Reader(Toy):
     """Reads its weight while it compiles, as a vendor's compiler does."""
 
