@@ -51,6 +51,19 @@ def test_attention_takes_any_broadcast_mask(queries, keys, mask_axes):
     check(attention_model(), feed, attention(**feed))
 
 
+@pytest.mark.parametrize("terms", [[-np.inf], [np.nan], [3, -3]])
+def test_a_mask_of_zeros_is_passed_over_only_where_it_is_all_zeros(terms):
+    keys = 271
+    mask = sum(
+        np.where(np.eye(keys, k=offset), term, 0).astype(np.float32)
+        for offset, term in enumerate(terms)
+    )
+    feed = {"q": normal(1, 1, 9, 4), "k": normal(1, 1, keys, 4), "v": normal(1, 1, keys, 3)}
+    feed["mask"] = mask.reshape(keys, 1, 1, keys)
+
+    check(attention_model(), feed, attention(**feed))
+
+
 @pytest.mark.parametrize("queries", [1, 9])
 def test_heads_and_batches_broadcast(queries):
     feed = {"q": normal(1, 3, queries, 8), "k": normal(2, 1, 5, 8), "v": normal(1, 1, 5, 4)}
