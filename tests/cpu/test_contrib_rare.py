@@ -54,6 +54,16 @@ def test_experts(activation, normalize):
     assert_as_onnxruntime("MoE", normal(2, 5, 8), normal(10, 4), *layers, **settings)
 
 
+@pytest.mark.parametrize(
+    ("index", "shape"), [(0, (4, 1, 8)), (1, (6,)), (1, (4, 1)), (2, (4, 1, 6)), (3, (8, 8))]
+)
+def test_the_layers_of_experts_are_not_broadcast(index, shape):
+    layers = [normal(4, 6, 8), normal(4, 6), normal(4, 8, 6), normal(4, 8)]
+    layers[index] = normal(*shape)
+    with pytest.raises(InvalidArgument, match=f"FC{index // 2 + 1}'s .* must be"):
+        ours("MoE", normal(5, 8), normal(5, 4), *layers)
+
+
 def test_the_three_layouts_of_swiglu_agree():
     x, logits, down = normal(5, 8), normal(5, 3), normal(3, 8, 6)
     gate, linear = normal(3, 6, 8), normal(3, 6, 8)

@@ -30,6 +30,18 @@ def _guard(node: Node) -> str | None:
     return None
 
 
+def _check_layers(weights: list[Any], biases: list[Any], width: int, is_fused: bool) -> None:
+    """NumPy would broadcast many of the shapes that are wrong."""
+    experts, _, inner = weights[1].shape
+    shapes = (inner * (1 + is_fused), width), (width, inner), (inner, width)
+    for number, (matrices, bias, shape) in enumerate(zip(weights, biases, shapes, strict=False), 1):
+        for name, given, wanted in ("weights", matrices, shape), ("bias", bias, shape[:1]):
+            if given is not None and given.shape != (experts, *wanted):
+                raise ValueError(
+                    f"FC{number}'s {name} must be {[experts, *wanted]}, not {list(given.shape)}"
+                )
+
+
 @numpy_kernel(
     "com.microsoft.MoE", types=FLOAT32, widen=True, guard=_guard, type_rule=like_first(1, 2, 4)
 )
@@ -58,6 +70,7 @@ def mix(
     is_gated = activation_type == "swiglu"
     if is_gated and swiglu_fusion not in ((1, 2) if weights[2] is None else (0,)):
         raise ValueError("swiglu takes either FC3, or a swiglu_fusion of 1 or 2")
+    _check_layers(weights, biases, x.shape[-1], is_fused=is_gated and swiglu_fusion != 0)
 
     def project(layer: int, expert: int, values: Array) -> Any:
         product = values @ weights[layer][expert].T
