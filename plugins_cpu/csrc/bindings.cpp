@@ -228,15 +228,28 @@ class PythonStep final : public Step {
   py::object function_;
 };
 
-void read_attribute(py::handle value, Attributes::Entry& entry) {
+void read_attribute(const std::string& name, py::handle value, Attributes::Entry& entry) {
   if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
-    for (py::handle item : value) read_attribute(item, entry);
+    for (py::handle item : value) read_attribute(name, item, entry);
   } else if (PyUnicode_Check(value.ptr()) || PyBytes_Check(value.ptr())) {
-    entry.texts.push_back(value.cast<std::string>());
+    try {
+      entry.texts.push_back(value.cast<std::string>());
+    } catch (const py::cast_error&) {
+      refuse("the attribute ", name, " holds text that is not UTF-8");
+    }
   } else {
     if (PyIndex_Check(value.ptr())) entry.integers.push_back(value.cast<int64_t>());
     entry.reals.push_back(value.cast<double>());
   }
+}
+
+Attributes read_attributes(const py::dict& given) {
+  Attributes attributes;
+  for (auto [key, value] : given) {
+    const auto name = key.cast<std::string>();
+    read_attribute(name, value, attributes.add(name));
+  }
+  return attributes;
 }
 
 class Plan {
@@ -320,16 +333,13 @@ class Plan {
       entry.step = std::make_unique<PythonStep>(fields[2]);
       return entry;
     }
-    Attributes attributes;
-    for (auto [name, value] : fields[5].cast<py::dict>()) {
-      read_attribute(value, attributes.add(name.cast<std::string>()));
-    }
-    for (auto [name, list] : fields[6].cast<py::dict>()) {
-      const StepList& body = lists_.at(list.cast<size_t>());
-      attributes.add(name.cast<std::string>()).body = &body;
-      entry.captures.insert(entry.captures.end(), body.captures().begin(), body.captures().end());
-    }
     try {
+      Attributes attributes = read_attributes(fields[5]);
+      for (auto [name, list] : fields[6].cast<py::dict>()) {
+        const StepList& body = lists_.at(list.cast<size_t>());
+        attributes.add(name.cast<std::string>()).body = &body;
+        entry.captures.insert(entry.captures.end(), body.captures().begin(), body.captures().end());
+      }
       entry.step.reset(Registration::create(fields[2].cast<std::string>(), attributes));
     } catch (const Error& error) {
       throw Error(error.kind(), entry.label + " cannot run: " + error.what() + ".");
@@ -424,9 +434,7 @@ PYBIND11_MODULE(_native, module) {
       if (!PyBuffer_IsContiguous(view.view(), 'C')) refuse("An array is not contiguous.");
       spans.emplace_back(static_cast<std::byte*>(view.ptr), view.size * view.itemsize);
     }
-    Attributes attributes;
-    for (auto [key, value] : settings)
-      read_attribute(value, attributes.add(key.cast<std::string>()));
+    const Attributes attributes = read_attributes(settings);
     const WithoutGil release;
     return Helper::call(name, spans, attributes);
   });

@@ -70,7 +70,10 @@ def test_case_and_stop_words_follow_unicode(action, sensitive):
         ({"ngram_counts": [0, 1]}, "does not divide"),
         ({"ngram_indexes": [0]}, "as many weights"),
         ({"max_skip_count": -1}, "max_skip_count"),
+        ({"max_gram_length": 0}, "max_gram_length is 0"),
         ({"mode": "DF"}, "DF"),
+        ({"mode": b"\xff"}, "mode holds text that is not UTF-8"),
+        ({"pool_strings": [b"\xff"] * len(WORDS + PAIRS)}, "not UTF-8"),
     ],
 )
 def test_a_malformed_pool_is_refused(changes, message):

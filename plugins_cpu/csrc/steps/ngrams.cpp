@@ -57,6 +57,9 @@ class TfIdfVectorizer final : public Step {
       refuse("min_gram_length must be positive and max_skip_count 0 or more, but they are ",
              shortest_, " and ", most_skipped_);
     }
+    if (longest_ < shortest_) {
+      refuse("max_gram_length is ", longest_, ", less than the min_gram_length of ", shortest_);
+    }
     fill_pool(attributes.integers("pool_int64s"), attributes.integers("ngram_counts"));
     if (weights_.empty()) weights_.assign(pool_.size(), 1);
     if (columns_.empty() || columns_.size() != pool_.size() || weights_.size() != pool_.size() ||
