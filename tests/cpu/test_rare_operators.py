@@ -59,6 +59,12 @@ CASES = [
         1,
         {"center_point_box": 1},
     ),
+    (
+        "NonMaxSuppression",
+        [BOXES * np.float32([1, 1, -1, -1]), sample((2, 1, 40)), [99], np.float32([0.1])],
+        1,
+        {"center_point_box": 1},
+    ),
     ("Col2Im", [sample((2, 12, 32)), [7, 9], [3, 2]], 1, WINDOW),
     (
         "DeformConv",
@@ -139,6 +145,8 @@ def test_draws_follow_their_distributions():
         ("RoiAlign", [IMAGE, ROIS[:1] * 1e30, [0]], {}, "samples on a side"),
         ("GridSample", [IMAGE, sample((2, 3, 3, 3))], {}, "takes a grid"),
         ("NonMaxSuppression", [BOXES, sample((2, 3, 41))], {}, "takes boxes"),
+        ("NonMaxSuppression", [BOXES, sample((2, 3, 40))], {"center_point_box": 2}, "0 or 1"),
+        ("RoiAlign", [IMAGE, ROIS[:1], [0]], {"sampling_ratio": -1}, "sampling_ratio is -1"),
         ("MaxUnpool", [ramp(1, 1, 1), [[[9]]]], {"kernel_shape": [2]}, "index 9"),
         ("OneHot", [[0], 0, [0, 1]], {}, "positive depth"),
         ("STFT", [sample((1, 8, 1)), 0], {}, "the step is 0"),

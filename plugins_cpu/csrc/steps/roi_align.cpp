@@ -46,7 +46,9 @@ class RoiAlign final : public Step {
         height_(attributes.integer("output_height")),
         width_(attributes.integer("output_width")),
         samples_(attributes.integer("sampling_ratio")),
-        scale_(attributes.real("spatial_scale")) {}
+        scale_(attributes.real("spatial_scale")) {
+    if (samples_ < 0) refuse("sampling_ratio is ", samples_, ", but must be 0 or more");
+  }
 
   void run(Call& call) const override {
     const Slot &rois = call.input(1), &batches = call.input(2);

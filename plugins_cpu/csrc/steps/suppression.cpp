@@ -13,9 +13,9 @@ struct Box {
   Box(const float* given, bool centred) {
     for (int axis = 0; axis < 2; ++axis) {
       const float a = given[axis], b = given[axis + 2];
-      const float first = centred ? a - b / 2 : a, second = centred ? a + b / 2 : b;
-      low[axis] = std::min(first, second);
-      high[axis] = std::max(first, second);
+      // Corners come in any order, but a box of negative size is empty.
+      low[axis] = centred ? a - b / 2 : std::min(a, b);
+      high[axis] = centred ? a + b / 2 : std::max(a, b);
     }
     area = (high[0] - low[0]) * (high[1] - low[1]);
   }
@@ -64,7 +64,11 @@ void find_candidates(std::span<const float> scores, float lowest, bool takes_all
 class NonMaxSuppression final : public Step {
  public:
   explicit NonMaxSuppression(const Attributes& attributes)
-      : centred_(attributes.flag("center_point_box")) {}
+      : centred_(attributes.flag("center_point_box")) {
+    if (const int64_t form = attributes.integer("center_point_box", 0); form != centred_) {
+      refuse("center_point_box is ", form, ", but must be 0 or 1");
+    }
+  }
 
   void run(Call& call) const override {
     const Slot &boxes = call.input(0), &scores = call.input(1);
