@@ -147,6 +147,7 @@ def test_draws_follow_their_distributions():
         ("NonMaxSuppression", [BOXES, sample((2, 3, 41))], {}, "takes boxes"),
         ("NonMaxSuppression", [BOXES, sample((2, 3, 40))], {"center_point_box": 2}, "0 or 1"),
         ("RoiAlign", [IMAGE, ROIS[:1], [0]], {"sampling_ratio": -1}, "sampling_ratio is -1"),
+        ("Einsum", [ramp(*[1] * 13)], {"equation": "..."}, "13 axes, where 12 is the most"),
         ("MaxUnpool", [ramp(1, 1, 1), [[[9]]]], {"kernel_shape": [2]}, "index 9"),
         ("OneHot", [[0], 0, [0, 1]], {}, "positive depth"),
         ("STFT", [sample((1, 8, 1)), 0], {}, "the step is 0"),

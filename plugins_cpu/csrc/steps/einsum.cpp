@@ -272,7 +272,11 @@ class Einsum final : public Step {
       const Slot& x = call.input_in_any_layout(n);
       const bool is_open = std::ranges::count(terms_[n], kEllipsis);
       const int64_t letters = terms_[n].size() - is_open, others = int64_t(x.rank()) - letters;
-      if (others < 0 || others > (is_open ? kLabels - kLetters : 0)) {
+      if (is_open && others > kLabels - kLetters) {
+        refuse("the ellipsis of input ", n, " has ", others, " axes, where ", kLabels - kLetters,
+               " is the most");
+      }
+      if (others < 0 || (others > 0 && !is_open)) {
         refuse("input ", n, " has ", x.rank(), " axes, but its term has ", letters, " letters");
       }
       widest = std::max(widest, others);
