@@ -6,10 +6,11 @@
 
 namespace ortcore::cpu {
 
+inline const uint64_t kHashSecret = std::random_device()() * 0x100000001;
+
 // A mix of `value`'s bits that differs from one process to the next.
 inline uint64_t scrambled(uint64_t value) {
-  static const uint64_t secret = std::random_device()() * 0x100000001;
-  const __uint128_t product = __uint128_t(value ^ secret) * 0x9e3779b97f4a7c15;
+  const __uint128_t product = __uint128_t(value ^ kHashSecret) * 0x9e3779b97f4a7c15;
   return uint64_t(product >> 64) ^ uint64_t(product);
 }
 

@@ -36,7 +36,9 @@ class Pool {
   using Key = std::pair<int64_t, int64_t>;
   struct Hash {
     size_t operator()(const Key& key) const noexcept {
-      return scrambled(key.second) + uint64_t(key.first) * 0x9e3779b97f4a7c15;
+      // The low bits stay as they are, so that words' consecutive numbers never collide.
+      const uint64_t id = key.first, item = key.second;
+      return item + scrambled((item >> 16) ^ (id * 0x9e3779b97f4a7c15));
     }
   };
 
