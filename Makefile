@@ -51,7 +51,7 @@ demo: build ## Run the built-in demo, then rank sentences with MiniLM
 	@$(BIN)/python examples/rank_sentences.py
 
 test: dev test-native ## Run the tests
-	ORTCORE_CORPUS=build/corpus $(BIN)/python -m pytest
+	ORTCORE_CORPUS=build/corpus $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-native: .venv/tools ## Test the C++ kernels on each instruction set that this machine has
 	cmake -S tests/native -B build/native -G Ninja -DCMAKE_BUILD_TYPE=Release

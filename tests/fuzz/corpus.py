@@ -36,6 +36,8 @@ def record(proto, feed):
         return
     kind = [(node.op_type, len(node.input), [a.name for a in node.attribute]) for node in nodes]
     kind.append([(each.dtype, each.ndim) for each in feed.values()])
+    # Test files run side by side, so no two may write one seed.
+    kind.append(os.environ.get("PYTEST_CURRENT_TEST", "").partition("::")[0])
     family = nodes[0].op_type if len(nodes) == 1 else f"to-{nodes[-1].op_type}"
     path = Path(CORPUS, family, hashlib.sha1(repr(kind).encode()).hexdigest()[:12])
     path.parent.mkdir(parents=True, exist_ok=True)

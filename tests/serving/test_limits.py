@@ -10,7 +10,7 @@ import psutil
 import pytest
 from onnx import AttributeProto, TensorProto, helper
 
-from ortcore import InferenceSession, SessionOptions
+from ortcore import InferenceSession, SessionManager, SessionOptions
 from ortcore._loading import limits
 from ortcore.errors import InvalidGraph, InvalidProtobuf, OutOfMemory
 from tests.support.graphs import parse
@@ -172,9 +172,11 @@ def test_a_file_that_protobuf_has_no_room_for_is_an_error_of_ours(capped):
 def test_wherever_the_cap_strikes_a_load_or_a_run_the_error_is_ours(in_fork, tmp_path, provider):
     w, x = ramp(1 << 13, 1 << 10) % 5 + np.float32(2**-10), np.eye(2, 1 << 13, dtype=np.float32)
     path = save(weighted("MatMul", w), tmp_path / "model.onnx")
+    manager = SessionManager()  # The default one's devices may have been used before the fork.
 
     def run():
-        with InferenceSession(path, SessionOptions(intra_op_num_threads=1), [provider]) as session:
+        options = SessionOptions(intra_op_num_threads=1)
+        with InferenceSession(path, options, [provider], manager=manager) as session:
             np.testing.assert_array_equal(session.run(None, {"x": x})[0], w[:2], strict=True)
 
     def sweep():
