@@ -108,6 +108,8 @@ def processor() -> str:
 def print_speed(result: Result, others: Sequence[str], peak: float) -> None:
     workload, ratios = result.workload, result.speed_ups(OURS)
     verdict = "met" if np.median(ratios) >= workload.target else "missed"
+    if not result.error <= workload.tolerance:
+        verdict = "wrong result"
     needed = flops(workload.model(), workload.feeds())
     print_row(
         workload.name,

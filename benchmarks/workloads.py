@@ -41,7 +41,7 @@ def has_vnni() -> bool:
 
 
 def tokens(batch: int, lengths: Iterable[int]) -> list[Feed]:
-    """Return a feed for each length, with no padding, so that no work can be skipped."""
+    """Return a feed for each length, with no padding, so that every token is computed."""
     random = np.random.default_rng(0)
     return [
         {
