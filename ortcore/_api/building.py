@@ -80,7 +80,7 @@ def build(
         check_cancelled=check_cancelled,
     )
     files = ModelFiles(recipe.source, _load_options(recipe, registry, settings.threads))
-    cache = None
+    cache, description = None, "the model"
     try:
         cache = _open_cache(options, files, registry, bool(level), rebuild_cache)
         model = cache.model if cache else _load(files, bool(level))
@@ -108,15 +108,15 @@ def build(
                 trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
             signature = Signature(model)
             executor = Executor(preparation, signature.output_names, trace)
-        except BaseException as error:
+        except BaseException:
             preparation.close()
-            if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
-                raise OutOfMemory(f"There is not enough memory to plan {description}.") from error
             raise
     except OrtError:
         if cache is None or not cache.is_stale:
             raise
         return build(recipe, registry, is_cancelled, rebuild_cache=True)
+    except MemoryError as error:
+        raise OutOfMemory(f"There is not enough memory to prepare {description}.") from error
     finally:
         files.close()
     providers: dict[str, dict[str, str]] = {}

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ortcore import InferenceSession, SessionOptions
 from ortcore._loading import load_model
+from ortcore.errors import OutOfMemory
 from tests.support.graphs import parse
 from tests.support.models import model, node, ramp, save, tensor, weighted
 from tests.support.providers import CPU, SIMULATED, TOY, Toy, ToyProgram, bytes_in_use, manager_with
@@ -329,3 +330,14 @@ def test_every_part_of_a_graph_survives_the_cache(cache, loads):
         assert getattr(warm, query)() == getattr(cold, query)()
     np.testing.assert_equal(warm.run(None, feed), cold.run(None, feed))
     np.testing.assert_array_equal(warm.run(["y"], feed)[0], np.zeros((2, 1)) + 2 + ramp(128))
+
+
+def test_no_memory_for_an_entry_is_an_error_of_ours(path, cache, monkeypatch):
+    def fail(*given):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ortcore._cache.load.Encoder", fail)
+        with pytest.raises(OutOfMemory):
+            start(path, cache)
+    check(start(path, cache))
