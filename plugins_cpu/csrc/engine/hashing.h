@@ -6,7 +6,7 @@
 
 namespace ortcore::cpu {
 
-inline const uint64_t kHashSecret = std::random_device()() * 0x100000001;
+inline const uint64_t kHashSecret = std::random_device()() * uint64_t{0x100000001};
 
 // A mix of `value`'s bits that differs from one process to the next.
 inline uint64_t scrambled(uint64_t value) {
