@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ortcore._discovery.entry_points import load_plugins
 from ortcore._discovery.validation import devices_fault, provider_fault
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
@@ -82,6 +81,9 @@ class Registry:
         self._plain_host = Registration(_PlainHost(), None)
 
     def discover(self) -> None:
+        # importlib.metadata would be a quarter of `import ortcore`, even with no model to open.
+        from ortcore._discovery.entry_points import load_plugins
+
         for plugin in load_plugins():
             if plugin.fault:
                 self.set_aside.append(SetAside(plugin.name, plugin.distribution, plugin.fault))
