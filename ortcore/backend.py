@@ -61,7 +61,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return _provider(device)[0] in get_available_providers()
+        return _provider(device)[0] in get_available_providers(include_emulated=True)
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 
 from ortcore._api.arguments import dict_of, instance_of, optional
 from ortcore._api.building import CACHE_DIR
-from ortcore._api.devices import OrtEpDevice
 from ortcore._api.enums import OrtHardwareDeviceType
 from ortcore._api.manager import get_ep_devices
 from ortcore._api.options import SessionOptions, as_thread_count
@@ -96,10 +95,8 @@ def _assigned_resources() -> Mapping[str, float] | None:
 
 
 def _gpu_providers() -> list[str]:
-    def is_real_gpu(device: OrtEpDevice) -> bool:
-        return device.device.type is OrtHardwareDeviceType.GPU and not device._state.device.emulated
-
-    if not (gpus := list(filter(is_real_gpu, get_ep_devices()))):
+    gpus = [each for each in get_ep_devices() if each.device.type is OrtHardwareDeviceType.GPU]
+    if not gpus:
         warn("Ray gave this actor a GPU, but no provider has one. `ortcore devices` says why.")
     return [device.ep_name for device in gpus[:1]]
 

@@ -39,8 +39,13 @@ def named_device(
         any_integer(vendor_id, "vendor_id")
         return registry.host
     device_id, vendor_id = integer(device_id, "device_id"), integer(vendor_id, "vendor_id", -1)
+    preferred = list(preferred)
     for device in _candidates(registry, name, preferred):
-        named = name in (device.label.lower(), device.identity.type.value)
+        # A bare type, such as "gpu", asks for hardware: it finds no emulated device by itself.
+        by_type = not device.device.emulated or vendor_id > 0 or device in preferred
+        named = name == device.device.label.lower() or (
+            by_type and name == device.identity.type.value
+        )
         if named and (vendor_id <= 0 or vendor_id == device.identity.vendor_id):
             return _sibling(registry, device, device_id)
     wanted = repr(name) + (f" of vendor {vendor_id:#x}" if vendor_id > 0 else "")

@@ -49,20 +49,26 @@ class SessionManager:
         """Remove a provider, or raise `Fail` if a live session or value uses it."""
         self._registry.unregister(instance_of(str, name, "name"))
 
-    def get_available_providers(self) -> list[str]:
-        """Return the names of the providers that have a device, best first."""
-        return list(dict.fromkeys(device.ep_name for device in self.get_ep_devices()))
+    def get_available_providers(self, *, include_emulated: bool = False) -> list[str]:
+        """Return the names of the providers in `get_ep_devices`, best first."""
+        devices = self.get_ep_devices(include_emulated=include_emulated)
+        return list(dict.fromkeys(device.ep_name for device in devices))
 
-    def get_ep_devices(self) -> list[OrtEpDevice]:
-        """Return every provider's devices, best first."""
-        return [OrtEpDevice(state) for state in self._registry.devices()]
+    def get_ep_devices(self, *, include_emulated: bool = False) -> list[OrtEpDevice]:
+        """Return every provider's devices, best first.
+
+        Emulated ones are slower than the CPU, so they are left out unless asked for.
+        """
+        everything = flag(include_emulated, "include_emulated")
+        states = self._registry.devices() if everything else self._registry.real_devices()
+        return [OrtEpDevice(state) for state in states]
 
 
-def get_available_providers() -> list[str]:
-    """Return the names of the providers that have a device, best first."""
-    return SessionManager.default().get_available_providers()
+def get_available_providers(*, include_emulated: bool = False) -> list[str]:
+    """Return the names of the providers in `get_ep_devices`, best first."""
+    return SessionManager.default().get_available_providers(include_emulated=include_emulated)
 
 
-def get_ep_devices() -> list[OrtEpDevice]:
-    """Return every provider's devices, best first."""
-    return SessionManager.default().get_ep_devices()
+def get_ep_devices(*, include_emulated: bool = False) -> list[OrtEpDevice]:
+    """Return every provider's devices, best first, without emulated ones unless asked for."""
+    return SessionManager.default().get_ep_devices(include_emulated=include_emulated)

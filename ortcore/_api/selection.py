@@ -99,8 +99,8 @@ def resolve(registry: Registry, request: Request) -> Choice:
 def _by_policy(registry: Registry, policy: Policy) -> list[OrtEpDevice]:
     if (wanted := _PREFERRED.get(policy)) is None:
         return []
-    for state in registry.devices():
-        if state.identity.type is wanted and not state.device.emulated:
+    for state in registry.real_devices():
+        if state.identity.type is wanted:
             return [OrtEpDevice(state)]
     warn(f"The policy {policy.name} found no real {wanted.name}, so {CPU} runs instead.")
     return []
@@ -109,7 +109,7 @@ def _by_policy(registry: Registry, policy: Policy) -> list[OrtEpDevice]:
 def _by_delegate(
     registry: Registry, delegate: SelectionDelegate, metadata: ModelMetadata
 ) -> list[OrtEpDevice]:
-    devices = [OrtEpDevice(state) for state in registry.devices()]
+    devices = [OrtEpDevice(state) for state in registry.real_devices()]
     described = {
         **metadata.custom_metadata_map,
         "doc_string": metadata.description,

@@ -19,7 +19,8 @@ def devices(as_json: JsonOption = False) -> None:
     manager = default_manager()
     entries = manager._registry.registrations
     with plugins_to_stderr():
-        best_first = dict.fromkeys([*manager.get_available_providers(), *entries])
+        available = manager.get_available_providers(include_emulated=True)
+        best_first = dict.fromkeys([*available, *entries])
         providers = [_provider(entries[name]) for name in best_first]
     set_aside = [dataclasses.asdict(aside) for aside in manager.set_aside]
     if as_json:
@@ -71,7 +72,7 @@ def _print_tables(providers: list[dict[str, Any]], set_aside: list[dict[str, Any
                 styled(provider["name"], "green"),
                 provider["distribution"],
                 f"{device['type']}:{device['device_id']}",
-                device["name"],
+                device["name"] + " (emulated)" * device["emulated"],
             ]
             for provider, device in pairs
         ],

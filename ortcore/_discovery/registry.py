@@ -138,9 +138,13 @@ class Registry:
         raise Unavailable(message)
 
     def devices(self) -> list[DeviceState]:
-        """Return every device, best first. This touches every provider's driver."""
+        """Return every device, best first. This asks every provider for its devices."""
         found = [device for entry in list(self.registrations.values()) for device in entry.devices]
         return sorted(found, key=_rank)
+
+    def real_devices(self) -> list[DeviceState]:
+        """Return the devices that are not emulated, best first."""
+        return [state for state in self.devices() if not state.device.emulated]
 
     def type_rules(self) -> dict[str, TypeRule]:
         """Of two providers that describe one operator, the first registered is believed."""

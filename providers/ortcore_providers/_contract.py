@@ -123,7 +123,7 @@ class Device(ABC):
     label: str = ""
     """For `device_type=` arguments, such as "cuda". By default, the type in lower case."""
     emulated: bool = False
-    """Slower than the CPU provider by nature, and so listed after it."""
+    """Slower than the CPU provider by nature, and so used only when it is named."""
     survives_fork: bool = True
     allocators: Mapping[MemoryKind, Allocator] = {}
     """Without DEFAULT, host memory serves; without READ_ONLY, the default allocator does."""

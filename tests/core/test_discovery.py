@@ -1,3 +1,4 @@
+import functools
 import gc
 import shutil
 import sys
@@ -8,6 +9,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
+import ortcore
 from ortcore import InferenceSession, SessionManager
 from ortcore.errors import Fail, InvalidArgument, Unavailable
 from ortcore_providers import DeviceIdentity, DeviceType, HostAllocator, MemoryKind
@@ -86,7 +88,9 @@ def test_a_broken_plugin_is_set_aside_and_the_others_work(install, source, reaso
 
 def test_built_in_providers_come_through_entry_points_only():
     assert SessionManager(discover=False).get_available_providers() == []
-    assert {CPU, REFERENCE, SIMULATED} <= set(SessionManager().get_available_providers())
+    assert {CPU, REFERENCE, SIMULATED} <= set(
+        SessionManager().get_available_providers(include_emulated=True)
+    )
 
 
 def test_providers_are_listed_best_first():
@@ -97,7 +101,34 @@ def test_providers_are_listed_best_first():
     )
     manager = manager_with(Toy(name="Software", emulated=True), Toy(name="Vendor"), gpu)
     expected = ["Gpu", "Vendor", CPU, SIMULATED, "Software", REFERENCE]
-    assert [name for name in manager.get_available_providers() if name in expected] == expected
+    listed = manager.get_available_providers(include_emulated=True)
+    assert [name for name in listed if name in expected] == expected
+
+
+def test_emulated_devices_are_listed_only_on_request():
+    manager = manager_with(Toy(emulated=True))
+    emulated = {TOY, SIMULATED, REFERENCE}
+    assert not emulated & set(manager.get_available_providers())
+    assert not emulated & {device.ep_name for device in manager.get_ep_devices()}
+    assert emulated < {device.ep_name for device in manager.get_ep_devices(include_emulated=True)}
+    assert not emulated & set(ortcore.get_available_providers())
+
+
+def test_a_bare_device_type_never_finds_an_emulated_device():
+    npu = Toy(
+        emulated=True,
+        label="soft",
+        identity=DeviceIdentity(DeviceType.NPU, 7),
+        allocators={MemoryKind.DEFAULT: HostAllocator()},
+    )
+    ortcore.SessionManager.default().register(npu)
+    empty = functools.partial(ortcore.OrtValue.ortvalue_from_shape_and_type, [1], 1)
+    try:
+        with pytest.raises(ortcore.errors.Unavailable, match="no device 'npu'"):
+            empty("npu")
+        assert empty("soft").device_name() == empty("npu", 0, 7).device_name() == "soft"
+    finally:
+        ortcore.SessionManager.default().unregister(TOY)
 
 
 def test_a_cpu_session_never_asks_other_providers_for_devices():

@@ -158,11 +158,13 @@ def test_a_policy_picks_a_real_device_or_says_that_there_is_none():
 def test_the_delegate_sees_devices_and_metadata_and_chooses():
     def delegate(devices, model_metadata, runtime_metadata, max_selections):
         assert (model_metadata["graph_name"], runtime_metadata, max_selections) == ("graph", {}, 8)
-        return [device for device in devices if device.ep_name == SIMULATED][:1]
+        assert SIMULATED not in [device.ep_name for device in devices]
+        return [device for device in devices if device.ep_name == TOY]
 
     options = SessionOptions()
     options.set_provider_selection_policy_delegate(delegate)
-    assert InferenceSession(unary("Neg"), options).get_providers() == [SIMULATED, CPU]
+    session = InferenceSession(unary("Neg"), options, manager=manager_with(Toy()))
+    assert session.get_providers() == [TOY, CPU]
 
 
 @pytest.mark.parametrize("delegate", [lambda *_: [], lambda *_: [CPU], lambda *_: 1 / 0])

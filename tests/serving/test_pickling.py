@@ -92,7 +92,9 @@ def test_a_session_keeps_its_class_options_devices_and_initializers(tmp_path):
     options, replacement = SessionOptions(intra_op_num_threads=1), -ramp(SMALL)
     options.optimized_model_filepath = str(tmp_path / "saved.onnx")
     options.add_initializer("w", OrtValue.ortvalue_from_numpy(replacement))
-    second_device = [each for each in ortcore.get_ep_devices() if each.ep_name == SIMULATED][1]
+    second_device = [
+        each for each in ortcore.get_ep_devices(include_emulated=True) if each.ep_name == SIMULATED
+    ][1]
     options.add_provider_for_devices([second_device])
     session = Labelled("mine", weighted("Add", ramp(SMALL)), options)
     replacement[...] = 0

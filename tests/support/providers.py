@@ -74,7 +74,9 @@ def manager_with(*providers):
 
 
 def device_of(manager, name, device_id=0):
-    return [device for device in manager.get_ep_devices() if device.ep_name == name][device_id]
+    return [
+        device for device in manager.get_ep_devices(include_emulated=True) if device.ep_name == name
+    ][device_id]
 
 
 def bytes_in_use(manager, name, device_id=0):

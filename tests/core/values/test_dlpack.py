@@ -200,7 +200,8 @@ def test_a_malformed_capsule_is_refused(offset, field, setting, message):
 def test_the_interpreter_exits_cleanly_with_views_and_capsules_alive():
     script = """
 import numpy as np, ortcore as rt
-device = next(d for d in rt.get_ep_devices() if d.ep_name == "SimulatedExecutionProvider")
+devices = rt.get_ep_devices(include_emulated=True)
+device = next(d for d in devices if d.ep_name == "SimulatedExecutionProvider")
 info = device.memory_info(rt.OrtDeviceMemoryType.HOST_ACCESSIBLE)
 value = rt.OrtValue.ortvalue_from_shape_and_type([4], np.float32, memory_info=info)
 imported = rt.OrtValue.from_dlpack(np.ones(3))

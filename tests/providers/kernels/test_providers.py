@@ -111,7 +111,7 @@ def test_a_small_provider_runs_a_model_and_gives_all_its_memory_back():
     ]
     x, w = ramp(3, 2, 2), ramp(4, 5)
     proto = model(nodes, [tensor("x")], [tensor("y")], w=w, bias=np.float32(-140), axes=[0])
-    (device,) = manager.get_ep_devices()
+    (device,) = manager.get_ep_devices(include_emulated=True)
 
     with ortcore.InferenceSession(
         proto.SerializeToString(), providers=[AcmeProvider.name], manager=manager

@@ -114,7 +114,9 @@ def test_a_kernels_error_surfaces_from_run_and_the_session_survives():
 def test_device_id_chooses_the_device():
     manager = ortcore.SessionManager()
     session(unary("Neg"), manager, device_id=1).run(None, {"x": ramp(3)})
-    devices = [device for device in manager.get_ep_devices() if device.ep_name == NAME]
+    devices = [
+        device for device in manager.get_ep_devices(include_emulated=True) if device.ep_name == NAME
+    ]
     assert [d.allocator_stats()["default"].allocations > 0 for d in devices] == [False, True]
 
 
