@@ -26,6 +26,9 @@ from ortcore_providers import (
     ValueType,
 )
 
+REVISION = 2
+"""Part of an entry's key, so that a document with another layout is rebuilt and never read."""
+
 
 class Encoder:
     def __init__(self, model: Model) -> None:
@@ -34,6 +37,7 @@ class Encoder:
         self._values: dict[Value, int] = {}
         self._document = {
             "graph": self._graph(model.graph),
+            "opsets": dict(model.graph.opsets),
             "outputs": [(name, _encode_type(declared)) for name, declared in model.outputs],
             "defaults": [(self._value(v), self._constant(c)) for v, c in model.defaults.items()],
             "metadata": dataclasses.asdict(model.metadata),
@@ -127,7 +131,8 @@ class Decoder:
             )
             for op_type, reads, writes, attributes, *names in nodes
         )
-        return Graph(decoded, self._operands(inputs), self._operands(outputs), name)
+        opsets = self._document["opsets"]
+        return Graph(decoded, self._operands(inputs), self._operands(outputs), name, opsets)
 
     def _operands(self, indices: list[Any]) -> tuple[Any, ...]:
         return tuple(None if index is None else self._values[index] for index in indices)

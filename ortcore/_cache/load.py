@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ortcore._cache.folder import Folder
-from ortcore._cache.graph_format import Decoder, Encoder, is_large
+from ortcore._cache.graph_format import REVISION, Decoder, Encoder, is_large
 from ortcore._loading import Model, ModelFiles
 from ortcore._memory.weights import Sharing, WeightKey, digest_of, weight_key
 from ortcore.errors import Fail
@@ -44,7 +44,7 @@ class CachedLoad:
         self._folder = folder
         self._files = files
         # Providers bear on the graph through the types that they give their own operators.
-        self._key = _key(files, [variant, sorted(releases.items())])
+        self._key = _key(files, [REVISION, variant, sorted(releases.items())])
         self._originals: _Originals | None = None
         self._document: dict[str, Any] | None = None
         if (entry := None if rebuild else self._read_entry()) is None:

@@ -82,7 +82,8 @@ class Trials:
                 for value in written
                 if self.graph.is_output(value) or not inside.issuperset(self.graph.consumers(value))
             ]
-        return Graph(tuple(nodes), tuple(inputs), tuple(outputs or written), self.graph.name)
+        results = tuple(outputs or written)
+        return Graph(tuple(nodes), tuple(inputs), results, self.graph.name, self.graph.opsets)
 
     def try_suspect(self, part: Graph) -> Outcome:
         try:

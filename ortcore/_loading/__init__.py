@@ -54,14 +54,15 @@ def load_files(files: ModelFiles) -> Model:
         raise OutOfMemory("There is not enough memory to load the model.") from None
 
 
-def expand_function(node: Node) -> Sequence[Node] | None:
+def expand_function(node: Node, opsets: Mapping[str, int] | None = None) -> Sequence[Node] | None:
     """Return the nodes by which ONNX defines `node`, or None if it gives none for these types.
 
     They read the node's own inputs and write its own outputs, and may be functions themselves.
+    Their subgraphs record `opsets`, those of the node's model.
     """
     from ortcore._loading.expansion import expand
 
-    return expand(node)
+    return expand(node, opsets or {})
 
 
 def specialise(

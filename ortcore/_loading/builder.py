@@ -50,6 +50,8 @@ class Builder:
     existing: Mapping[str, Value] = field(default_factory=dict)
     """Values to write, by name, in place of new ones."""
     nodes: list[Node] = field(default_factory=list)
+    opsets: Mapping[str, int] = field(default_factory=dict)
+    """The model's own opsets, which each subgraph records."""
 
     def add(
         self,
@@ -100,9 +102,9 @@ class Builder:
         if self.depth >= limits.MAX_NESTING:
             raise InvalidGraph(f"Subgraphs are nested past the limit of {limits.MAX_NESTING}.")
         inputs = tuple(map(Value, body.inputs, types))
-        inner = Builder(self.inference, depth=self.depth + 1)
+        inner = Builder(self.inference, depth=self.depth + 1, opsets=self.opsets)
         outputs = tuple(body.fill(inner, inputs))
-        return Graph(tuple(inner.nodes), inputs, outputs, body.name)
+        return Graph(tuple(inner.nodes), inputs, outputs, body.name, self.opsets)
 
     def rebuild(self, graph: Graph, types: Sequence[ValueType]) -> Graph:
         """Copy a subgraph for inputs whose types say more than its own do."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -36,7 +36,7 @@ class _Reader(Reader):
         return builder.copy(self._node.attributes[node.op_type], inputs, {})
 
 
-def expand(node: Node) -> list[Node] | None:
+def expand(node: Node, opsets: Mapping[str, int]) -> list[Node] | None:
     operator = canonical(node.domain, node.op_type)
     proto = _definition(node, operator) if operator and node.writes else None
     if operator is None or proto is None:
@@ -52,7 +52,8 @@ def expand(node: Node) -> list[Node] | None:
     names = [value.name for value in node.writes]
     # A value's name is unique in its model, so those made from it are too.
     prefix = f"{node.writes[0].name}::{node.op_type}::"
-    builder = Builder(Inference(dict), existing={value.name: value for value in node.writes})
+    existing = {value.name: value for value in node.writes}
+    builder = Builder(Inference(dict), existing=existing, opsets=opsets)
     try:
         results = _Reader(node, parser).call(
             parser.function(proto),

@@ -43,10 +43,10 @@ def load(files: ModelFiles, skeleton: Skeleton) -> Model:
     scope = Scope(
         opsets, {v.name: v for v in inputs}, reserved=dict(zip(names, names, strict=True))
     )
-    builder = Builder(Inference(options.type_rules), strict=True)
+    builder = Builder(Inference(options.type_rules), strict=True, opsets=opsets)
     results = Reader(functions, Names(names)).read(raw, scope, builder)
 
-    graph = Graph(tuple(builder.nodes), inputs, tuple(results), raw.name)
+    graph = Graph(tuple(builder.nodes), inputs, tuple(results), raw.name, opsets)
     outputs = interface.outputs(proto.graph, results, options)
     return Model(graph, outputs, defaults, _metadata(proto), files.close, tensors.densified)
 

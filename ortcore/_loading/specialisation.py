@@ -21,6 +21,6 @@ def with_shapes(
         else value
         for value, shape in zip(graph.inputs, shapes, strict=True)
     )
-    builder = Builder(Inference(type_rules))
+    builder = Builder(Inference(type_rules), opsets=graph.opsets)
     outputs = builder.copy(graph, inputs, {})
-    return Graph(tuple(builder.nodes), inputs, tuple(outputs), graph.name)
+    return Graph(tuple(builder.nodes), inputs, tuple(outputs), graph.name, graph.opsets)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortcore._loading import expand_function
@@ -94,7 +94,7 @@ class Assigner:
         """Replace each free node with its function's body, if the backends take all of that."""
         nodes: list[Node] = []
         for node in assignment.graph.nodes:
-            body = None if node in assignment.groups else self._body(node)
+            body = None if node in assignment.groups else self._body(node, assignment.graph.opsets)
             inner = None if body is None else self._assign(body, depth)
             if inner is None or inner.free:
                 nodes.append(node)
@@ -105,12 +105,12 @@ class Assigner:
         if tuple(nodes) != assignment.graph.nodes:
             assignment.graph = dataclasses.replace(assignment.graph, nodes=tuple(nodes))
 
-    def _body(self, node: Node) -> Graph | None:
+    def _body(self, node: Node, opsets: Mapping[str, int]) -> Graph | None:
         if node not in self._bodies:
-            nodes = expand_function(node)
+            nodes = expand_function(node, opsets)
             inputs = tuple(value for value in node.reads if value.constant is None)
-            body = None if nodes is None else Graph(tuple(nodes), inputs, node.writes, node.name)
-            self._bodies[node] = body and without_dead_nodes(body)
+            body = Graph(tuple(nodes or ()), inputs, node.writes, node.name, opsets)
+            self._bodies[node] = None if nodes is None else without_dead_nodes(body)
         return self._bodies[node]
 
     def _offer(self, backend: OpenBackend, assignment: Assignment, free: Sequence[Node]) -> None:

@@ -99,4 +99,4 @@ def _cut(graph: Graph, nodes: list[Node]) -> Graph:
         for value in node.writes
         if graph.is_output(value) or not inside.issuperset(graph.consumers(value))
     ]
-    return Graph(tuple(nodes), tuple(inputs), tuple(outputs), graph.name)
+    return Graph(tuple(nodes), tuple(inputs), tuple(outputs), graph.name, graph.opsets)

@@ -119,6 +119,8 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     name: str = ""
+    opsets: Mapping[str, int] = field(default_factory=dict)
+    """The opsets that its model imports, by domain. `to_onnx` converts the nodes back to these."""
 
     def producer(self, value: Value | None) -> Node | None:
         """Return the node of this graph that writes `value`, if there is one."""
