@@ -128,21 +128,20 @@ def test_cudnn_has_an_h100_engine(
         assert next(cudnn.plans(library, problem.describe(library), modes, notes, 1 << 28), None)
 
 
-@pytest.mark.parametrize("tile", ["6x6", "13x13"])
-def test_exact_float32_takes_no_large_winograd_tile(library, monkeypatch, tile):
+@pytest.mark.parametrize("tile", ["", "_TILE_4x4", "_TILE_6x6", "_TILE_13x13"])
+def test_no_winograd_engine_is_taken(library, monkeypatch, tile):
     """cuDNN suggests no such engine here, so every engine is given the note."""
-    note, get = cudnn.Constants[f"CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_{tile}"], cudnn.Descriptor.get
+    note, get = cudnn.Constants[f"CUDNN_NUMERICAL_NOTE_WINOGRAD{tile}"], cudnn.Descriptor.get
 
     def with_note(self, attribute, *arguments):
         return get(self, attribute, *arguments) + [note] * (attribute == "ENGINE_NUMERICAL_NOTE")
 
-    monkeypatch.setattr(cudnn.Descriptor, "get", with_note)
     window, image = Window(*[(each, each) for each in (3, 1, 1, 1, 1)]), (1, 64, 28, 28)
     problem = Convolution(ElementType.FLOAT, image, (64, 64, 3, 3), image, window)
-    for use_tf32 in (True, False):
-        notes = unwanted_notes(problem, use_tf32)
-        found = cudnn.plans(library, problem.describe(library), ["A"], notes, 1 << 28)
-        assert any(found) == use_tf32
+    notes = unwanted_notes(problem, use_tf32=True)
+    assert any(cudnn.plans(library, problem.describe(library), ["A"], notes, 1 << 28))
+    monkeypatch.setattr(cudnn.Descriptor, "get", with_note)
+    assert not any(cudnn.plans(library, problem.describe(library), ["A"], notes, 1 << 28))
 
 
 def test_a_client_that_the_mps_server_ended_has_lost_its_device():

@@ -42,14 +42,15 @@ from ortcore_providers import (
 _TIMED_ENGINES = 12
 _MODES = {"EXHAUSTIVE": ("A", "FALLBACK"), "HEURISTIC": ("A", "FALLBACK"), "DEFAULT": ("FALLBACK",)}
 _INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "NONDETERMINISTIC")
-# On float32, a tensor core means TF32. Winograd's rounding error grows with its tile.
-_BELOW_FLOAT32 = ("TENSOR_CORE", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
+# Winograd's method lets a large input leak past a masked tap, or out of its window.
+_WINOGRAD = ("WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
+_BELOW_FLOAT32 = ("TENSOR_CORE",)  # On float32, a tensor core means TF32.
 _COMPILED = "BEHAVIOR_NOTE_RUNTIME_COMPILATION"
 
 
 def unwanted_notes(problem: Convolution, use_tf32: bool) -> list[str]:
     exact = problem.element_type is ElementType.FLOAT and not use_tf32
-    return [f"NUMERICAL_NOTE_{note}" for note in _INEXACT + _BELOW_FLOAT32 * exact]
+    return [f"NUMERICAL_NOTE_{note}" for note in _INEXACT + _WINOGRAD + _BELOW_FLOAT32 * exact]
 
 
 def _command(call: Call, plan: cudnn.Plan, addresses: Sequence[int]) -> Command:
