@@ -17,18 +17,21 @@ ORTCORE_INLINE Floats zeros_at(const BlockPanel& panel, int64_t at) {
   return panel.zeros ? load(panel.zeros + at) : splat(float(1 << (panel.bits - 1)));
 }
 
-// A code that is masked but not shifted is too large by a power of two. So each position in a
-// group has a sum of its own, which is put right once for each block.
+// A value that is masked but not shifted is too large by a power of two, which one multiply-add
+// undoes as it subtracts the zero point. Subtracting that once for a whole block would be faster,
+// but then a weight of zero would cancel its input only up to rounding.
 template <int Width>
-void multiply_row_of(const BlockPanel& panel, const float* a, const float* block_sums,
-                     int64_t blocks, float* y) {
+void multiply_row_of(const BlockPanel& panel, const float* a, int64_t blocks, float* y) {
   constexpr int kGroup = Width == 8 ? 2 : 4;
   constexpr uint32_t kMask = (1 << Width) - 1;
   const uint32_t* words = panel.words;
   const int64_t words_per_block = panel.block_size * Width / 32;
   for (int v = 0; v < kTileVectors; ++v) store(y + v * kLanes, Floats{});
   for (int64_t block = 0; block < blocks; ++block) {
-    Floats sums[kGroup][kTileVectors] = {};
+    Floats sums[2][kTileVectors] = {}, offsets[kTileVectors];
+    ORTCORE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v)
+      offsets[v] = -zeros_at(panel, block * kPanelWidth + v * kLanes);
     for (int64_t word = 0; word < words_per_block; ++word, words += kPanelWidth) {
       ORTCORE_UNROLL
       for (int line = 0; line < kPanelWidth; line += 16) __builtin_prefetch(words + line + 512);
@@ -42,18 +45,17 @@ void multiply_row_of(const BlockPanel& panel, const float* a, const float* block
         ORTCORE_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
           if (k > 0 && position == 0) codes[v] >>= kGroup * Width;
-          add_product(sums[position][v], element, to_floats(codes[v] & kMask << position * Width));
+          const Floats value = to_floats(codes[v] & kMask << position * Width);
+          const Floats unit = splat(1.0f / (1 << position * Width));
+          add_product(sums[k % 2][v], element,
+                      position ? multiply_add(value, unit, offsets[v]) : value + offsets[v]);
         }
       }
     }
     ORTCORE_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const int64_t at = block * kPanelWidth + v * kLanes;
-      Floats sum = multiply_add(zeros_at(panel, at), splat(-block_sums[block]), sums[0][v]);
-      ORTCORE_UNROLL
-      for (int position = 1; position < kGroup; ++position) {
-        sum = multiply_add(sums[position][v], splat(1.0f / (1 << position * Width)), sum);
-      }
+      const Floats sum = sums[0][v] + sums[1][v];
       store(y + v * kLanes, multiply_add(sum, load(panel.scales + at), load(y + v * kLanes)));
     }
   }
@@ -78,12 +80,11 @@ void expand_of(const BlockPanel& panel, int64_t first, int64_t count, float* y) 
   }
 }
 
-void multiply_row(const BlockPanel& panel, const float* a, const float* block_sums, int64_t blocks,
-                  float* y) {
+void multiply_row(const BlockPanel& panel, const float* a, int64_t blocks, float* y) {
   const auto multiply = panel.bits == 2   ? multiply_row_of<2>
                         : panel.bits == 4 ? multiply_row_of<4>
                                           : multiply_row_of<8>;
-  multiply(panel, a, block_sums, blocks, y);
+  multiply(panel, a, blocks, y);
 }
 
 void expand(const BlockPanel& panel, int64_t first, int64_t count, float* y) {

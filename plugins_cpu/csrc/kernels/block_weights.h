@@ -16,9 +16,8 @@ struct BlockPanel {
 
 struct BlockWeightKernels {
   // Writes a whole panel's width of `a` times the weights, which are never expanded in memory.
-  // `a` holds whole blocks, and `block_sums` their sums.
-  void (*multiply_row)(const BlockPanel& panel, const float* a, const float* block_sums,
-                       int64_t blocks, float* y);
+  // `a` holds whole blocks.
+  void (*multiply_row)(const BlockPanel& panel, const float* a, int64_t blocks, float* y);
   // Writes rows [first, first + count) of the panel as floats. Both are multiples of 16.
   void (*expand)(const BlockPanel& panel, int64_t first, int64_t count, float* y);
 };

@@ -71,13 +71,9 @@ class BlockMatMul : public Step {
   void run_rows(Call& call, const Product& whole, const BlockPanel& weights) const {
     const int64_t padded = blocks_ * block_size_;
     float* a = call.scratch<float>(whole.rows * padded);
-    float* sums = call.scratch<float>(whole.rows * blocks_);
     for (int64_t row = 0; row < whole.rows; ++row) {
       float* end = std::copy_n(whole.a.from(row, 0).data, depth_, a + row * padded);
       std::fill_n(end, padded - depth_, 0);
-    }
-    for (int64_t block = 0; block < whole.rows * blocks_; ++block) {
-      sums[block] = elementwise_kernels().sum(a + block * block_size_, block_size_);
     }
     const float* bias = whole.epilogue.bias;
     const int64_t grain = divide_up(1 << 15, padded * width_);
@@ -85,8 +81,8 @@ class BlockMatMul : public Step {
       for (int64_t index = begin; index < end; ++index) {
         for (int64_t row = 0; row < whole.rows; ++row) {
           alignas(64) float results[kWidestPanel];
-          block_weight_kernels().multiply_row(panel_of(weights, index), a + row * padded,
-                                              sums + row * blocks_, blocks_, results);
+          block_weight_kernels().multiply_row(panel_of(weights, index), a + row * padded, blocks_,
+                                              results);
           const int64_t left = index * width_;
           for (int64_t j = 0; j < std::min(width_, columns_ - left); ++j) {
             whole.c[row * columns_ + left + j] = bias ? results[j] + bias[left + j] : results[j];
