@@ -12,6 +12,7 @@ from ortcore_cpu import _native
 from ortcore_cpu._lowering import Emitter
 from ortcore_providers import Array, ElementType, Value
 
+_LAYOUT_VERSION = 2  # Names cached filters, so raise it whenever math/filters.cpp packs otherwise.
 _SHIFTS = ("Add", "Sub")
 _LARGEST = 2.0**64  # Half of float32's exponents, which leaves the other half to the inputs.
 
@@ -48,7 +49,8 @@ def packed_weights(
         filters = np.require(filters, requirements=["C", "ALIGNED"])
         _native.call_helper("pack_filters", [filters, target], {**settings, "threads": threads})
 
-    layout = f"filters for {_native.instruction_set()} {dict(settings)}{_names(folds)}"
+    isa = _native.instruction_set()
+    layout = f"filters v{_LAYOUT_VERSION} for {isa} {dict(settings)}{_names(folds)}"
     nbytes = _native.call_helper("pack_filters", [], settings)
     return emit.packed([weights, *_constants(folds)], layout, nbytes, pack, ElementType.FLOAT)
 

@@ -1,4 +1,4 @@
-"""What fuses into a convolution, on each of its kernels, and Winograd's tiles."""
+"""What fuses into a convolution, on each of its kernels."""
 
 from unittest import mock
 
@@ -177,26 +177,6 @@ def test_an_activation_fuses_into_a_normalization():
     got, steps = run(nodes, {"x": X}, weights)
     assert [name for name, _ in steps] == ["GroupNormalization"]
     assert_near(got, run(nodes, {"x": X}, weights, optimize=False)[0])
-
-
-@pytest.mark.parametrize(
-    ("x", "outputs", "pads", "tile"),
-    [
-        ((1, 16, 3, 4), 16, [0, 0, 0, 0], 0),
-        ((1, 40, 9, 10), 17, [1, 1, 1, 1], 2),
-        ((2, 19, 23, 18), 70, [0, 2, 1, 0], 4),
-        ((1, 17, 101, 90), 33, [1, 1, 5, 1], 4),
-        ((3, 270, 10, 11), 260, [1, 0, 1, 1], 2),
-    ],
-)
-def test_winograd_stays_well_within_the_error_bound(x, outputs, pads, tile):
-    # Inputs of one sign, as after a Relu, are the worst case.
-    x, w = abs(sample(x)), sample((outputs, x[1], 3, 3), seed=1)
-    got, [(_, attributes)] = run(
-        [node("Conv", ["x", "w"], ["y"], pads=pads)], {"x": x}, {"w": w}, True
-    )
-    assert attributes["winograd"] == tile
-    assert_near(got, convolve(x, w, pads=pads), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ void check_convolution(FilterShape filters, WindowAxis h, WindowAxis w, UnaryKin
   for (int64_t i = 0; i < size; ++i) {
     double sum = want[i] + (fused ? double{bias[i % channels]} + addend[i] : 0);
     if (kind == UnaryKind::Relu) sum = std::max(sum, 0.0);
-    check_near(y[i], kind == UnaryKind::Neg ? -sum : sum, filters.winograd ? 2e-4 : 2e-5);
+    check_near(y[i], kind == UnaryKind::Neg ? -sum : sum, filters.winograd ? 4e-5 : 2e-5);
   }
 }
 
@@ -118,13 +118,38 @@ TEST(kernels, depthwise_tiles_stop_at_both_edges) {
 
 TEST(kernels, winograd_convolutions) {
   int turn = 0;
-  for (int64_t tile : {2, 4}) {
-    for (int64_t outputs : {16, 21, 32, 70}) {
-      check_convolution({1, 16 + turn, outputs, 0, false, tile}, axis(7, 3, 1, 1, turn % 2),
-                        axis(10, 3, 1, 1, 1), kActivations[turn % 3]);
+  for (int64_t outputs : {16, 21, 32, 70}) {
+    for (UnaryKind activation : kActivations) {
+      check_convolution({1, 16 + turn, outputs, 0, false, true}, axis(7, 3, 1, 1, turn % 2),
+                        axis(11 + turn % 3, 3, 1, 1, 1), activation);
       ++turn;
     }
   }
+}
+
+TEST(kernels, winograd_keeps_an_infinity_within_its_windows) {
+  constexpr int64_t kSide = 9, kChannels = 21;
+  const FilterShape filters = {1, kChannels, kChannels, 9, false, true};
+  const WindowAxis side = axis(kSide, 3, 1, 1, 1);
+  std::vector<float> x(kSide * kSide * kChannels, 1), y(x.size()), packed(packed_size(filters));
+  std::vector<float> weights(9 * kChannels * kChannels, 1);
+  pack_filters(filters, weights.data(), packed.data(), 2);
+  Convolution convolution = {1, {WindowAxis{}, side, side}, filters, x.data(), packed.data()};
+  std::vector<float> scratch(scratch_size(convolution, 2));
+  convolution.y = y.data();
+  convolution.scratch = scratch.data();
+  CHECK(uses_winograd(convolution));
+  x[(4 * kSide + 3) * kChannels] = kInf;
+  convolve(convolution, 2);
+  for (int64_t i = 0; i < std::ssize(y); ++i) {
+    const int64_t row = i / kChannels / kSide, column = i / kChannels % kSide;
+    const bool sees_it = std::abs(row - 4) <= 1 && std::abs(column - 3) <= 1;
+    CHECK(y[i] == (sees_it ? kInf : side.taps(row).size() * side.taps(column).size() * kChannels));
+  }
+
+  weights.back() = 0;
+  pack_filters(filters, weights.data(), packed.data(), 2);
+  CHECK(!uses_winograd(convolution));
 }
 
 TEST(kernels, pools) {

@@ -27,7 +27,7 @@ class Schedule {
     for (const PhaseAxis& axis : phases_[0]) pixels *= axis.window.output;
 
     const int64_t tile = convolution_kernels().tile_rows, level2 = cache_sizes().level2;
-    filters_stay_ = packed_size(filters) * kFloat <= level2 / 2;
+    filters_stay_ = filters.groups * cut_.padded * depth_ * kFloat <= level2 / 2;
     // Filters that have to be fetched for each block need a taller one to pay for that. Windows
     // overlap, so a pixel brings fewer new inputs than it reads.
     int64_t fresh = filters.inputs;
@@ -119,7 +119,7 @@ class Schedule {
 
 void convolve(const Convolution& convolution, int threads) {
   if (convolution.filters.is_depthwise()) return convolve_depthwise(convolution, threads);
-  if (convolution.filters.winograd) return convolve_winograd(convolution, threads);
+  if (uses_winograd(convolution)) return convolve_winograd(convolution, threads);
   Schedule(convolution, threads).run(threads);
 }
 

@@ -16,13 +16,14 @@ using Volume = std::array<WindowAxis, 3>;
 struct FilterShape {
   int64_t groups = 1, inputs = 0, outputs = 0, taps = 0;
   bool transposed = false;
-  // 2 or 4 for Winograd's tiles of that side, else 0. It needs one group, two spatial axes, 3 x 3
-  // taps, no stride or dilation, and 16 channels or more on both sides.
-  int64_t winograd = 0;
+  // Whether they are also packed for Winograd's method. That needs one group, two spatial axes,
+  // 3 x 3 taps, no stride or dilation, and 16 channels or more on both sides.
+  bool winograd = false;
 
   bool is_depthwise() const { return groups > 1 && inputs == 1 && outputs == 1 && !transposed; }
-  // The other kernels compute some channels twice, where those do not fill a vector.
-  bool adds_in_place() const { return outputs % 16 == 0 || (!winograd && !is_depthwise()); }
+  // Winograd's kernel may write a tile twice. The depthwise one computes some channels twice, where
+  // those do not fill a vector.
+  bool adds_in_place() const { return !winograd && (outputs % 16 == 0 || !is_depthwise()); }
 };
 
 // y = activation(convolve(x, weights) + bias + addend).
@@ -42,11 +43,15 @@ struct Convolution {
 // How many floats `pack_filters` writes. The layout depends on the instruction set.
 int64_t packed_size(const FilterShape& shape);
 void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads);
+// The transformed part of filters that were packed for Winograd's method, or null if it would give
+// wrong results with these weights.
+const float* winograd_filters(const FilterShape& shape, const float* packed);
 
 // Neither `x` nor `y` may be empty.
 int64_t scratch_size(const Convolution& convolution, int threads);
 void convolve(const Convolution& convolution, int threads);
 // What `convolve` does with such filters.
+bool uses_winograd(const Convolution& convolution);
 void convolve_winograd(const Convolution& convolution, int threads);
 void convolve_depthwise(const Convolution& convolution, int threads);
 

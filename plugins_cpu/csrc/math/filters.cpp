@@ -1,7 +1,11 @@
 // Packed filters are, for each group, panels of output channels. A panel is a row-major matrix with
-// a row for each tap and input channel, padded as `Panels` says. Winograd's are such panels of one
-// tap, for each position of a tile. Depthwise filters are a matrix [tap, channel].
+// a row for each tap and input channel, padded as `Panels` says. Depthwise filters are a matrix
+// [tap, channel].
+//
+// For Winograd's method, two parts follow those: a cache line whose first float is 1 if the method
+// may be used, and then panels of one tap for each position of a tile.
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include "kernels/channels.h"
@@ -13,29 +17,38 @@
 namespace ortcore::cpu {
 namespace {
 
-using Evaluation = std::array<float, 3>;
+constexpr int64_t kFlagSize = 16;
 
-// The three taps are a polynomial, which is evaluated at each of Winograd's points.
-std::vector<Evaluation> evaluations(int64_t size) {
-  if (size == 2) return {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
-  constexpr double a = kWinogradNear, b = kWinogradFar;
-  const auto at = [](double point, double other) {
-    const double scale = 1 / (2 * point * point * (point * point - other * other));
-    return Evaluation{float(scale), float(scale * point), float(scale * point * point)};
-  };
-  return {{float(1 / (a * a * b * b)), 0, 0}, at(a, b), at(-a, b), at(b, a), at(-b, a), {0, 0, 1}};
+// The three taps are a polynomial, which is evaluated at 0, 1, -1 and infinity.
+constexpr float kEvaluations[kWinogradInputs][3] = {
+    {1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}};
+
+int64_t direct_size(const FilterShape& shape) {
+  return shape.groups * shape.taps * shape.inputs * Panels(shape).padded;
 }
 
-// `taps` has `count` floats for each of the nine, and room for three times that many more.
-void transform_panel(int64_t size, float* taps, int64_t count, float* packed, int64_t stride) {
+// Whether any 3 x 3 filter has both zero and other taps, as a causal or a pruned one does.
+// Winograd's method cancels the pixel under such a tap only up to rounding, so a large one would
+// leak through.
+bool has_masked_taps(const float* taps, int64_t count) {
+  int masked = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    int zeros = 0;
+    for (int tap = 0; tap < 9; ++tap) zeros += taps[tap * count + i] == 0;
+    masked |= (zeros != 0) & (zeros != 9);
+  }
+  return masked;
+}
+
+// `taps` has `count` floats for each of the nine.
+void transform_panel(const float* taps, int64_t count, float* packed, int64_t stride) {
   const auto blend = channel_kernels().blend;
-  const std::vector<Evaluation> points = evaluations(size);
   const int64_t down[] = {0, 3 * count, 6 * count}, across[] = {0, count, 2 * count};
-  float* row = taps + 9 * count;
-  for (const Evaluation& vertical : points) {
-    blend(taps, down, vertical.data(), 3, row, 3 * count);
-    for (const Evaluation& horizontal : points) {
-      blend(row, across, horizontal.data(), 3, packed, count);
+  std::vector<float> row(3 * count);
+  for (const float* vertical : kEvaluations) {
+    blend(taps, down, vertical, 3, row.data(), 3 * count);
+    for (const float* horizontal : kEvaluations) {
+      blend(row.data(), across, horizontal, 3, packed, count);
       packed += stride;
     }
   }
@@ -45,8 +58,14 @@ void transform_panel(int64_t size, float* taps, int64_t count, float* packed, in
 
 int64_t packed_size(const FilterShape& shape) {
   if (shape.is_depthwise()) return shape.taps * shape.groups;
-  const int64_t taps = shape.winograd ? (shape.winograd + 2) * (shape.winograd + 2) : shape.taps;
-  return shape.groups * taps * shape.inputs * Panels(shape).padded;
+  if (!shape.winograd) return direct_size(shape);
+  return direct_size(shape) + kFlagSize + kWinogradPositions * shape.inputs * Panels(shape).padded;
+}
+
+const float* winograd_filters(const FilterShape& shape, const float* packed) {
+  if (!shape.winograd) return nullptr;
+  const float* flag = packed + direct_size(shape);
+  return *flag == 1 ? flag + kFlagSize : nullptr;
 }
 
 void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads) {
@@ -60,27 +79,27 @@ void pack_filters(const FilterShape& shape, const float* weights, float* packed,
   const int64_t depth = taps * inputs, padded = panels.padded;
   const int64_t input_stride = shape.transposed ? outputs * taps : taps;
   const int64_t output_stride = shape.transposed ? taps : depth;
+  float* const flag = packed + direct_size(shape);
+  std::atomic<bool> masked = false;
   parallel_for(threads, groups * panels.count, 1 + 512 / depth, [&](int64_t begin, int64_t end) {
-    std::vector<float> untransformed;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / panels.count, index = task % panels.count;
       const int64_t left = panels.left(index), columns = panels.columns(index);
       const int64_t width = panels.padded_columns(index);
-      if (shape.winograd) untransformed.resize(12 * inputs * width);
       const float* source = weights + group * outputs * depth + left * output_stride;
-      float* panel =
-          shape.winograd ? untransformed.data() : packed + (group * padded + left) * depth;
+      float* panel = packed + (group * padded + left) * depth;
       if (columns < width) std::fill_n(panel, depth * width, 0.f);
       for (int64_t tap = 0; tap < taps; ++tap) {
         copy({source + tap, input_stride, output_stride}, inputs, columns,
              panel + tap * inputs * width, width);
       }
       if (shape.winograd) {
-        transform_panel(shape.winograd, panel, inputs * width, packed + left * inputs,
-                        padded * inputs);
+        if (has_masked_taps(panel, inputs * width)) masked = true;
+        transform_panel(panel, inputs * width, flag + kFlagSize + left * inputs, padded * inputs);
       }
     }
   });
+  if (shape.winograd) std::fill_n(flag, kFlagSize, masked ? 0.f : 1.f);
 }
 
 }  // namespace ortcore::cpu

@@ -12,7 +12,7 @@
 namespace ortcore::cpu {
 namespace {
 
-FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed, int64_t winograd) {
+FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed, bool winograd) {
   if (shape.size() < 3) refuse("the weight has the shape ", shape, ", with fewer than three axes");
   if (groups < 1 || shape[0] % groups) refuse(shape[0], " filters cannot form ", groups, " groups");
   element_count(shape);
@@ -21,10 +21,9 @@ FilterShape filter_shape(Dimensions shape, int64_t groups, bool transposed, int6
                          transposed};
   if (transposed) std::swap(filters.inputs, filters.outputs);
   filters.winograd = winograd;
-  if (winograd &&
-      ((winograd != 2 && winograd != 4) || groups != 1 || transposed || shape.size() != 4 ||
-       shape[2] != 3 || shape[3] != 3 || std::min(shape[0], shape[1]) < 16)) {
-    refuse("filters of the shape ", shape, " do not suit Winograd's tiles of ", winograd);
+  if (winograd && (groups != 1 || transposed || shape.size() != 4 || shape[2] != 3 ||
+                   shape[3] != 3 || std::min(shape[0], shape[1]) < 16)) {
+    refuse("filters of the shape ", shape, " do not suit Winograd's method");
   }
   return filters;
 }
@@ -86,7 +85,7 @@ class Conv final : public Step {
       : settings_(attributes),
         groups_(attributes.integer("group")),
         transposed_(attributes.flag("transposed")),
-        winograd_(attributes.integer("winograd", 0)),
+        winograd_(attributes.integer("winograd", 0) != 0),
         packed_shape_(attributes.integers("packed_shape")),
         activation_(fused_activation(attributes)) {}
 
@@ -198,7 +197,7 @@ class Conv final : public Step {
   WindowSettings settings_;
   int64_t groups_;
   bool transposed_;
-  int64_t winograd_;
+  bool winograd_;
   std::vector<int64_t> packed_shape_;  // The weight's, if it comes packed.
   Unary activation_;
 };
@@ -206,8 +205,8 @@ class Conv final : public Step {
 // Returns the size in bytes of packed filters. Given the weights and a target, it also packs them.
 int64_t pack(Helper::Arrays arrays, const Attributes& settings) {
   const Dimensions shape = settings.integers("packed_shape");
-  const FilterShape filters = filter_shape(
-      shape, settings.integer("group"), settings.flag("transposed"), settings.integer("winograd"));
+  const FilterShape filters = filter_shape(shape, settings.integer("group"),
+                                           settings.flag("transposed"), settings.flag("winograd"));
   checked_multiply(element_count(shape), 64 * sizeof(float));  // More than any padding adds.
   const size_t nbytes = packed_size(filters) * sizeof(float);
   if (arrays.empty()) return nbytes;

@@ -23,10 +23,9 @@ from ortcore_providers import ElementType, Node, RewriteContext, Value, rewrite
 CONV = "ortcore_cpu.Conv"
 _WIDEST_PAD = 2**16
 _MOST_FOLDS = 8  # Keeps the rewriting of a long chain linear.
-# Tiles of 2 make the weights 1.8 times as large, and tiles of 4 make them 4 times as large. So each
-# is used only up to this many pairs of channels: 16 MiB and 9 MiB for a layer.
-_WINOGRAD_LIMITS = {2: 512 * 512, 4: 256 * 256}
-_ROWS_PER_FETCH = 20  # Fetching a weight from memory takes as long as using it this many times.
+# Winograd's filters are 1.8 times as large as the plain ones, and are kept beside them. So they are
+# made only up to this many pairs of channels, which is 16 MiB for a layer.
+_MOST_WINOGRAD_PAIRS = 512 * 512
 
 
 @operator("Conv", "ConvTranspose", types=FLOATS, widen=True)
@@ -44,7 +43,7 @@ def lower_packed(node: Node, emit: Emitter) -> None:
     assert weights is not None
     attributes = dict(node.attributes)
     folds = attributes.pop("folds")
-    attributes["winograd"] = _winograd_tile(node) if emit.context.optimize else 0
+    attributes["winograd"] = int(emit.context.optimize and _suits_winograd(node))
     settings = {key: attributes[key] for key in ("packed_shape", "group", "transposed", "winograd")}
     if folds:
         bias = folded_bias(bias, folds, _channels(node), emit)
@@ -52,25 +51,18 @@ def lower_packed(node: Node, emit: Emitter) -> None:
     emit.step("Conv", inputs, node.outputs, attributes)
 
 
-def _winograd_tile(conv: Node) -> int:
-    """Choose the side of Winograd's output tiles, or 0 for a direct convolution."""
+def _suits_winograd(conv: Node) -> bool:
+    """Whether to pack the filters for Winograd's method too.
+
+    The native step still convolves directly if a tap is masked, or if the image is tiny.
+    """
     attributes = conv.attributes
     outputs, inputs, *kernel = attributes["packed_shape"]
     steps = {1, *attributes.get("strides", ()), *attributes.get("dilations", ())}
     if kernel != [3, 3] or steps != {1} or attributes["group"] != 1 or attributes["transposed"]:
-        return 0
-    if min(inputs, outputs) < 16:  # The transforms would cost more than they save.
-        return 0
-    sides = [side for side, limit in _WINOGRAD_LIMITS.items() if inputs * outputs <= limit]
-    sizes = [size for size in (conv.writes[0].shape or ())[2:] if isinstance(size, int)]
-    if len(sizes) != 2:
-        return max(sides, default=0)
-
-    def cost(side: int) -> int:
-        tiles = math.prod(-(-size // max(side, 1)) for size in sizes)
-        return ((side + 2) ** 2 if side else 9) * max(tiles, _ROWS_PER_FETCH)
-
-    return min([0, *sides], key=cost)
+        return False
+    # With fewer channels, the transforms would cost more than they save.
+    return bool(min(inputs, outputs) >= 16 and inputs * outputs <= _MOST_WINOGRAD_PAIRS)
 
 
 def _as_packed(node: Node) -> Node | None:
