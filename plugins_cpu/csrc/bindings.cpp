@@ -35,6 +35,7 @@ class PythonCaller final : public Caller {
 
   template <typename Work>
   void with_gil(const Work& work) {
+    const StopScope unchecked(nullptr);  // Polling takes the GIL, which this thread will hold.
     take_gil();
     try {
       work();

@@ -128,6 +128,54 @@ TEST(pool, workers_use_the_floating_point_mode_of_the_caller) {
   }
 }
 
+struct StopWhenAsked final : StopCheck {
+  void poll() override {
+    CHECK(std::this_thread::get_id() == owner);
+    if (asked) throw std::out_of_range("stopped");
+  }
+
+  const std::thread::id owner = std::this_thread::get_id();
+  std::atomic<bool> asked = false;
+};
+
+template <typename Function>
+bool is_stopped(const Function& function) {
+  try {
+    function();
+  } catch (const std::out_of_range&) {
+    return true;
+  }
+  return false;
+}
+
+TEST(pool, a_loop_that_would_take_years_stops_on_any_number_of_threads) {
+  ThreadPool pool(3);
+  for (int threads : {1, 2, 3}) {
+    StopWhenAsked check;
+    const StopScope scope(&check);
+    CHECK(is_stopped([&] {
+      run(pool, threads, int64_t{1} << 50, 1, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) check.asked = true;
+      });
+    }));
+  }
+  on_every_thread(pool, [](int) {});
+}
+
+TEST(pool, a_caller_with_nothing_left_to_do_stops_a_nested_loop_on_a_worker) {
+  ThreadPool pool(2);
+  StopWhenAsked check;
+  const StopScope scope(&check);
+  CHECK(is_stopped([&] {
+    on_every_thread(pool, [&](int slot) {
+      if (slot == 0) return;
+      parallel_for(1, int64_t{1} << 50, 1, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) check.asked = true;
+      });
+    });
+  }));
+}
+
 // ThreadSanitizer and qemu-user both refuse to start threads in the child of a threaded process.
 #if !defined(__SANITIZE_THREAD__) && defined(__x86_64__)
 TEST(pool, a_child_forked_mid_loop_gets_a_pool_of_its_own) {
@@ -154,7 +202,8 @@ TEST(pool, a_child_forked_mid_loop_gets_a_pool_of_its_own) {
 
 TEST(pool, the_process_pool_covers_any_count) {
   for (int64_t count : {0, 1, 2, 1000}) CHECK(process_pool_covers(count));
-  CHECK(thread_count(0) == usable_processors() && thread_count(1 << 20) == thread_count(0));
+  CHECK(thread_count(0) == usable_processors(Affinity::of_process()));
+  CHECK(thread_count(1 << 20) == thread_count(0));
 }
 
 TEST(pool, the_tightest_cgroup_quota_wins) {

@@ -1,6 +1,5 @@
 #include "engine/frame.h"
 
-#include <time.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,13 +13,6 @@ using Kind = Storage::Kind;
 
 // Checking takes the GIL, which can cost a whole switch interval (5 ms) in a busy process.
 constexpr int64_t kSignalIntervalNs = 100'000'000;
-
-// A few nanoseconds to read, where the precise clock takes twenty.
-int64_t coarse_now_ns() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
-}
 
 void describe(Slot& slot, ElementType type, Dimensions shape, Layout layout) {
   slot.size = element_count(shape);

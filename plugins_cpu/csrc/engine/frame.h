@@ -8,6 +8,7 @@
 #include "engine/workspace.h"
 #include "ortcore/cancellation.h"
 #include "ortcore/tensor.h"
+#include "parallel/stopping.h"
 
 namespace ortcore::cpu {
 
@@ -34,7 +35,7 @@ struct Caller {
   ~Caller() = default;
 };
 
-class Frame {
+class Frame final : public StopCheck {
  public:
   // `destinations` gives, for each slot, the partition's output that its bytes will end as.
   Frame(const std::vector<int>& destinations, size_t output_count, int threads);
@@ -84,7 +85,8 @@ class Frame {
   void settle_output(Slot& slot, int index);
   Opaque keeper(const Slot& slot) const;
 
-  void poll();
+  // Throws if `terminate` is set, or if a signal handler raises.
+  void poll() override;
 
  private:
   struct Temporary {

@@ -72,7 +72,8 @@ class Call {
 
   // What to give `parallel_for`.
   int threads() const { return threads_; }
-  // Throws if the run is to stop. The engine does this between steps; a long loop should too.
+  // Throws if the run is to stop. The engine does this between steps, and `parallel_for` between
+  // items. Any other long loop should too.
   void poll();
 
   Frame& frame() { return frame_; }

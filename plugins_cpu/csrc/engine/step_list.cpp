@@ -55,6 +55,7 @@ StepList::StepList(std::vector<Entry> entries, std::vector<int> inputs, std::vec
 }
 
 void StepList::run(Frame& frame) const {
+  const StopScope scope(&frame);
   Slot* const slots = frame.slots();
   std::vector<StepTiming>* const timings = frame.caller().timings;
   const size_t outer_temporaries = frame.temporary_count();

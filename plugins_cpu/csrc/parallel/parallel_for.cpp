@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 
+#include "parallel/paced_loop.h"
 #include "parallel/processors.h"
 #include "parallel/thread_pool.h"
 
@@ -23,7 +24,8 @@ std::atomic<ThreadPool*> current_pool = nullptr;
 ThreadPool& process_pool() {
   ThreadPool* pool = current_pool.load(std::memory_order_acquire);
   if (pool) return *pool;
-  auto fresh = std::make_unique<ThreadPool>(usable_processors());
+  const Affinity affinity = Affinity::of_process();
+  auto fresh = std::make_unique<ThreadPool>(usable_processors(affinity), affinity);
   return current_pool.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
 }
 
@@ -35,7 +37,8 @@ int thread_count(int threads) {
   return threads <= 0 ? size : std::min(threads, size);
 }
 
-void run_on_process_pool(int threads, int64_t count, int64_t grain, LoopBody body) {
+void run_loop(int threads, int64_t count, int64_t grain, LoopBody body) {
+  if (threads == 1) return PacedLoop(body, grain, 0).run(0, count);
   process_pool().run(thread_count(threads), count, grain, body);
 }
 

@@ -33,7 +33,7 @@ class LoopBody {
   void (*call_)(const void*, int64_t, int64_t, int);
 };
 
-void run_on_process_pool(int threads, int64_t count, int64_t grain, LoopBody body);
+void run_loop(int threads, int64_t count, int64_t grain, LoopBody body);
 
 // Calls `function(begin, end)` on disjoint ranges that cover [0, count). Each begins at a multiple
 // of `grain`, which should be worth a microsecond or more. `function` may take a third argument,
@@ -42,12 +42,14 @@ void run_on_process_pool(int threads, int64_t count, int64_t grain, LoopBody bod
 // Each thread starts on its own contiguous share, so successive loops find their data in the same
 // core's cache, and then helps the others. A nested or concurrent loop runs on its caller alone.
 // Workers use the caller's floating-point mode, and the first exception is rethrown here.
+//
+// Any loop, even on one thread, may end early by throwing what the caller's `StopCheck` throws.
 template <typename Function>
 void parallel_for(int threads, int64_t count, int64_t grain, const Function& function) {
   if (count <= 0) return;
   const LoopBody body(&function);
-  if (threads == 1 || count <= grain) return body(0, count, 0);
-  run_on_process_pool(threads, count, grain, body);
+  if (count <= grain) return body(0, count, 0);
+  run_loop(threads, count, grain, body);
 }
 
 }  // namespace ortcore::cpu

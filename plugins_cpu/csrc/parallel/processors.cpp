@@ -1,12 +1,11 @@
 #include "parallel/processors.h"
 
-#include <sched.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
-#include <thread>
 
 namespace ortcore::cpu {
 namespace {
@@ -24,16 +23,31 @@ std::optional<int> quota_in(const std::string& folder, bool version2) {
   return static_cast<int>(std::min(std::ceil(quota / period), 1e6));
 }
 
-int affinity_processors() {
+}  // namespace
+
+Affinity Affinity::of_process() {
+  Affinity affinity;
 #ifdef __linux__
   cpu_set_t mask;
-  // The main thread's mask, as the thread that happens to ask first may be pinned.
-  if (sched_getaffinity(getpid(), sizeof mask, &mask) == 0) return CPU_COUNT(&mask);
+  if (sched_getaffinity(getpid(), sizeof mask, &mask) == 0) affinity.mask_ = mask;
+#endif
+  return affinity;
+}
+
+int Affinity::count() const {
+#ifdef __linux__
+  if (mask_) return CPU_COUNT(&*mask_);
 #endif
   return static_cast<int>(std::thread::hardware_concurrency());
 }
 
-}  // namespace
+// This fails only if the process has since lost all of these processors. The thread then keeps the
+// mask that it inherited.
+void Affinity::apply_to([[maybe_unused]] std::thread& thread) const {
+#ifdef __linux__
+  if (mask_) pthread_setaffinity_np(thread.native_handle(), sizeof *mask_, &*mask_);
+#endif
+}
 
 std::optional<int> cgroup_processors(const std::string& root) {
   std::optional<int> tightest;
@@ -54,8 +68,8 @@ std::optional<int> cgroup_processors(const std::string& root) {
   return tightest;
 }
 
-int usable_processors() {
-  const int allowed = std::max(affinity_processors(), 1);
+int usable_processors(const Affinity& affinity) {
+  const int allowed = std::max(affinity.count(), 1);
   return std::min(allowed, cgroup_processors().value_or(allowed));
 }
 

@@ -7,6 +7,8 @@
 #include <chrono>
 #include <utility>
 
+#include "parallel/paced_loop.h"
+
 namespace ortcore::cpu {
 namespace {
 
@@ -20,6 +22,9 @@ constexpr int64_t kChunksPerThread = 64;
 constexpr uint64_t kField = 0xffff;
 constexpr int kSlotsShift = 16, kNumberShift = 32;
 constexpr uint64_t kEndUnit = uint64_t{1} << 32;
+
+// Unwinds a worker from a loop that has already failed elsewhere.
+struct Abandoned {};
 
 int64_t divide_up(int64_t a, int64_t b) { return (a - 1) / b + 1; }
 
@@ -59,8 +64,10 @@ int64_t take_chunk(std::atomic<uint64_t>& share, bool owner) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int size)
-    : size_(std::clamp<int>(size, 1, kField)), slots_(std::make_unique<Slot[]>(size_)) {}
+ThreadPool::ThreadPool(int size, const Affinity& affinity)
+    : size_(std::clamp<int>(size, 1, kField)),
+      affinity_(affinity),
+      slots_(std::make_unique<Slot[]>(size_)) {}
 
 ThreadPool::~ThreadPool() {
   stopping_ = true;
@@ -74,7 +81,9 @@ void ThreadPool::run(int threads, int64_t count, int64_t grain, LoopBody body) {
   grain = std::max<int64_t>(grain, 1);
   const int64_t grains = divide_up(count, grain);
   threads = static_cast<int>(std::min<int64_t>({threads, size_, grains}));
-  if (threads == 1 || busy_.exchange(true, std::memory_order_acquire)) return body(0, count, 0);
+  if (threads == 1 || busy_.exchange(true, std::memory_order_acquire)) {
+    return PacedLoop(body, grain, 0).run(0, count);
+  }
 
   threads = start_workers(threads);
   const int64_t chunk_size = grain * divide_up(grains, threads * kChunksPerThread);
@@ -83,7 +92,7 @@ void ThreadPool::run(int threads, int64_t count, int64_t grain, LoopBody body) {
     const uint64_t first = chunks * slot / threads, end = chunks * (slot + 1) / threads;
     slots_[slot].share.store(end * kEndUnit + first, std::memory_order_relaxed);
   }
-  loop_ = {&body, count, chunk_size, threads, float_mode()};
+  loop_ = {&body, count, grain, chunk_size, threads, float_mode()};
   state_ = uint64_t{++loop_number_} << kNumberShift | static_cast<uint64_t>(threads) << kSlotsShift;
   for (int slot = 1; slot < threads; ++slot) wake(slots_[slot]);
 
@@ -110,6 +119,10 @@ int ThreadPool::start_workers(int threads) {
   try {
     for (; started_ < threads; ++started_) {
       slots_[started_].thread = std::thread(&ThreadPool::serve, this, started_);
+      affinity_.apply_to(slots_[started_].thread);
+#ifdef __linux__
+      pthread_setname_np(slots_[started_].thread.native_handle(), "ortcore-cpu");
+#endif
     }
   } catch (const std::exception&) {
     threads = started_;
@@ -127,9 +140,7 @@ void ThreadPool::wake(Slot& slot) {
 }
 
 void ThreadPool::serve(int slot) {
-#ifdef __linux__
-  pthread_setname_np(pthread_self(), "ortcore-cpu");
-#endif
+  const StopScope scope(this);
   Slot& own = slots_[slot];
   uint32_t last_loop = 0;
   while (true) {
@@ -165,25 +176,43 @@ bool ThreadPool::join_loop(int slot, uint32_t& last_loop) {
 
 void ThreadPool::work(int slot) noexcept {
   const Loop loop = loop_;
+  PacedLoop paced(*loop.body, loop.grain, slot);
   try {
     for (int offset = 0; offset < loop.threads; ++offset) {
       auto& share = slots_[(slot + offset) % loop.threads].share;
       for (int64_t chunk; (chunk = take_chunk(share, offset == 0)) >= 0;) {
         const int64_t begin = chunk * loop.chunk_size;
-        (*loop.body)(begin, begin + std::min(loop.chunk_size, loop.count - begin), slot);
+        paced.run(begin, begin + std::min(loop.chunk_size, loop.count - begin));
       }
     }
   } catch (...) {
-    if (!failed_.exchange(true)) failure_ = std::current_exception();
-    for (int other = 0; other < loop.threads; ++other) slots_[other].share = 0;
+    fail();
   }
+}
+
+// Keeps the current exception if it is the loop's first, and drops the chunks that are left.
+void ThreadPool::fail() noexcept {
+  if (!failed_.exchange(true)) failure_ = std::current_exception();
+  for (int slot = 0; slot < loop_.threads; ++slot) slots_[slot].share = 0;
+}
+
+// The workers' stop check. Only the caller polls the run's own, since it may run signal handlers.
+void ThreadPool::poll() {
+  if (failed_.load(std::memory_order_relaxed)) throw Abandoned{};
 }
 
 void ThreadPool::wait_for_workers() {
   state_.fetch_and(~(kField << kSlotsShift));
   const auto all_left = [&] { return (state_.load(std::memory_order_acquire) & kField) == 0; };
   if (spin_until(all_left)) return;
-  while (!all_left()) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  while (!all_left()) {
+    try {
+      if (!failed_.load(std::memory_order_relaxed)) check_stop();
+    } catch (...) {
+      fail();
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
 }
 
 }  // namespace ortcore::cpu

@@ -11,14 +11,17 @@
 
 #include "parallel/float_mode.h"
 #include "parallel/parallel_for.h"
+#include "parallel/processors.h"
+#include "parallel/stopping.h"
 
 namespace ortcore::cpu {
 
 // Runs one loop at a time. The caller works too, and waits only for workers that have joined the
 // loop, so one that is asleep or descheduled delays nothing. Workers start when first needed.
-class ThreadPool {
+class ThreadPool final : private StopCheck {
  public:
-  explicit ThreadPool(int size);  // Counting the caller.
+  // `size` counts the caller. Workers get `affinity`, whichever thread happens to start them.
+  explicit ThreadPool(int size, const Affinity& affinity = Affinity::of_process());
   ~ThreadPool();
 
   int size() const { return size_; }
@@ -41,6 +44,7 @@ class ThreadPool {
   struct Loop {
     const LoopBody* body = nullptr;
     int64_t count = 0;
+    int64_t grain = 0;
     int64_t chunk_size = 0;
     int threads = 0;
     FloatMode mode = 0;
@@ -52,8 +56,11 @@ class ThreadPool {
   bool join_loop(int slot, uint32_t& last_loop);
   void work(int slot) noexcept;
   void wait_for_workers();
+  void fail() noexcept;
+  void poll() override;
 
   const int size_;
+  const Affinity affinity_;
   const std::unique_ptr<Slot[]> slots_;
   std::atomic<bool> stopping_ = false;
 

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "engine/step.h"
-#include "engine/stopping.h"
 #include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
@@ -62,12 +61,10 @@ class GridSample final : public Step {
     int64_t* all_counts = call.scratch<int64_t>(block * workers);
     const T* images = x.data<T>();
     T* results = y.data<T>();
-    Stopping stopping(call);
     parallel_for(call.threads(), x.shape[0] * blocks, 1, [&](int64_t begin, int64_t end, int slot) {
       Tap<T>* taps = all_taps + slot * block * most_taps;
       int64_t* counts = all_counts + slot * block;
       for (int64_t task = begin; task < end; ++task) {
-        stopping.poll(slot);
         const int64_t item = task / blocks, first = task % blocks * block;
         const int64_t count = std::min(block, points - first);
         const T* image = images + item * channels * plane;

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "engine/step.h"
-#include "engine/stopping.h"
 #include "parallel/parallel_for.h"
+#include "parallel/stopping.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -67,17 +67,15 @@ class RoiAlign final : public Step {
     dispatch(kFloats, x.type, [&]<typename T>(T) {
       const T *pixels = x.data<T>(), *boxes = rois.data<T>();
       T* results = y.data<T>();
-      Stopping stopping(call);
-      parallel_for(call.threads(), batches.size, 1, [&](int64_t begin, int64_t end, int slot) {
-        const auto poll = [&] { stopping.poll(slot); };
+      parallel_for(call.threads(), batches.size, 1, [&](int64_t begin, int64_t end) {
         std::vector<Reach<T>> rows(height_), columns(width_);
         for (int64_t n = begin; n < end; ++n) {
-          divide(boxes[4 * n + 1], boxes[4 * n + 3], x.shape[2], rows, poll);
-          divide(boxes[4 * n], boxes[4 * n + 2], x.shape[3], columns, poll);
+          divide(boxes[4 * n + 1], boxes[4 * n + 3], x.shape[2], rows);
+          divide(boxes[4 * n], boxes[4 * n + 2], x.shape[3], columns);
           const T* image = pixels + images[n] * product(x.shape.from(1));
           T* to = results + n * product(y.shape.from(1));
           for (int64_t cell = 0; cell < height_ * width_; ++cell, to += x.shape[1]) {
-            if (cell % 64 == 0) poll();
+            if (cell % 64 == 0) check_stop();
             pool(image, x.shape, rows[cell / width_], columns[cell % width_], to);
           }
         }
@@ -87,7 +85,7 @@ class RoiAlign final : public Step {
 
  private:
   template <typename T>
-  void divide(T first, T last, int64_t size, std::vector<Reach<T>>& cells, const auto& poll) const {
+  void divide(T first, T last, int64_t size, std::vector<Reach<T>>& cells) const {
     const T shift = centred_ ? 0.5 : 0, start = first * T(scale_) - shift;
     const T length = last * T(scale_) - shift - start;
     const T step = (centred_ ? length : std::max<T>(length, 1)) / T(cells.size());
@@ -97,7 +95,7 @@ class RoiAlign final : public Step {
              " is the most");
     }
     for (size_t n = 0; n < cells.size(); ++n) {
-      if (n % 64 == 63) poll();
+      if (n % 64 == 63) check_stop();
       Reach<T>& cell = cells[n];
       cell.taps.clear();
       cell.samples = int64_t(wanted);

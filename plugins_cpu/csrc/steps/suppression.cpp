@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "engine/step.h"
-#include "engine/stopping.h"
 #include "parallel/parallel_for.h"
+#include "parallel/stopping.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -83,15 +83,14 @@ class NonMaxSuppression final : public Step {
     const float *all_boxes = boxes.data<float>(), *all_scores = scores.data<float>();
 
     std::vector<std::vector<int64_t>> chosen(most > 0 ? scores.shape[0] * classes : 0);
-    Stopping stopping(call);
     parallel_for(call.threads(), chosen.size(), 8192 / (count + 1) + 1,
-                 [&](int64_t begin, int64_t end, int slot) {
+                 [&](int64_t begin, int64_t end) {
                    std::vector<Candidate> candidates;
                    for (int64_t line = begin; line < end; ++line) {
                      const float* row = all_scores + line * count;
                      find_candidates(std::span(row, count), lowest, takes_all, candidates);
-                     chosen[line] = choose(candidates, all_boxes + line / classes * count * 4, most,
-                                           overlap, [&] { stopping.poll(slot); });
+                     chosen[line] =
+                         choose(candidates, all_boxes + line / classes * count * 4, most, overlap);
                    }
                  });
     int64_t total = 0;
@@ -105,12 +104,12 @@ class NonMaxSuppression final : public Step {
 
  private:
   std::vector<int64_t> choose(std::span<Candidate> heap, const float* boxes, size_t most,
-                              float overlap, const auto& poll) const {
+                              float overlap) const {
     std::vector<int64_t> chosen;
     std::vector<Box> kept;
     std::make_heap(heap.begin(), heap.end());
     for (auto end = heap.end(); end != heap.begin() && kept.size() < most; --end) {
-      if ((end - heap.begin()) % 64 == 0) poll();
+      if ((end - heap.begin()) % 64 == 0) check_stop();
       const int64_t best = heap.front().box;
       std::pop_heap(heap.begin(), end);
       const Box box(boxes + 4 * best, centred_);
