@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from ortcore._api.arguments import dict_of, instance_of, optional
-from ortcore._api.building import CACHE_DIR
 from ortcore._api.enums import OrtHardwareDeviceType
 from ortcore._api.manager import get_ep_devices
 from ortcore._api.options import SessionOptions, as_thread_count
 from ortcore._api.session import InferenceSession, Providers
 from ortcore._api.warning import warn
 from ortcore.errors import InvalidArgument
+from ortcore_providers import DiskCache
+from ortcore_providers._disk_cache import CACHE_DIR
 
 try:
     import ray
@@ -50,8 +51,7 @@ class Predictor:
         if resources is not None and not as_thread_count(options.intra_op_num_threads):
             options.intra_op_num_threads = max(1, int(resources.get("CPU", 1)))
         if CACHE_DIR not in options._config and "ORTCORE_CACHE_DIR" not in os.environ:
-            caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-            options.add_session_config_entry(CACHE_DIR, os.path.join(caches, "ortcore"))
+            options.add_session_config_entry(CACHE_DIR, DiskCache.default_folder())
         if resources and resources.get("GPU") and not (providers or options.has_providers()):
             providers = _gpu_providers()
         self.session = InferenceSession(model, options, providers)

@@ -32,11 +32,11 @@ from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
 from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
+from ortcore_providers import DiskCache
 
 if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
 
-CACHE_DIR = "session.cache_dir"
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_REFERENCE = "session.disable_reference_fallback"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -132,11 +132,11 @@ def _load(files: ModelFiles, simplified: bool) -> Model:
 def _open_cache(
     options: SessionOptions, files: ModelFiles, registry: Registry, simplified: bool, rebuild: bool
 ) -> CachedLoad | None:
-    if not (path := options._config.get(CACHE_DIR, os.environ.get("ORTCORE_CACHE_DIR"))):
+    folder = DiskCache.from_config(options._config, warn=lambda text: warn(text, UserWarning))
+    if folder is None:
         return None
-    from ortcore._cache import CachedLoad, Folder
+    from ortcore._cache import CachedLoad
 
-    folder = Folder(os.path.expanduser(path), lambda message: warn(message, UserWarning))
     distributions = {name: each.distribution for name, each in registry.registrations.items()}
     return CachedLoad(
         folder, files, distributions, simplified, lambda: _load(files, simplified), rebuild=rebuild

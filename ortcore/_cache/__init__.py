@@ -1,6 +1,5 @@
 """`session.cache_dir`: prepared graphs and packed weights, shared between processes."""
 
-from ortcore._cache.folder import Folder
 from ortcore._cache.load import CachedLoad
 
-__all__ = ["CachedLoad", "Folder"]
+__all__ = ["CachedLoad"]

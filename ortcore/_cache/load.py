@@ -12,21 +12,18 @@ from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
 
-import numpy as np
-
-from ortcore._cache.folder import Folder
 from ortcore._cache.graph_format import REVISION, Decoder, Encoder, is_large
 from ortcore._loading import Model, ModelFiles
 from ortcore._memory.weights import Sharing, WeightKey, digest_of, weight_key
 from ortcore.errors import Fail
-from ortcore_providers import Constant, Tensor
+from ortcore_providers import Constant, DiskCache, Tensor
 from ortcore_providers._native import byte_count
 
 
 class CachedLoad:
     def __init__(
         self,
-        folder: Folder,
+        folder: DiskCache,
         files: ModelFiles,
         distributions: Mapping[str, str | None],
         variant: object,
@@ -92,7 +89,7 @@ class CachedLoad:
             "model": self._document,
         }
         text = json.dumps(entry, separators=(",", ":")).encode()
-        self._folder.write(self._key, Tensor.from_numpy(np.frombuffer(text, np.uint8)).buffer)
+        self._folder.write(self._key, text)
 
     def _keep(self, constant: Constant) -> None:
         digests, tensor = self.sharing.digests, None
@@ -127,7 +124,7 @@ class _Originals:
     """The model's large constants, from the cache if they are there, and else by parsing it."""
 
     def __init__(
-        self, folder: Folder, key: object, load: Callable[[], Model], entry: dict[str, Any]
+        self, folder: DiskCache, key: object, load: Callable[[], Model], entry: dict[str, Any]
     ) -> None:
         self.differ = False
         self._folder = folder

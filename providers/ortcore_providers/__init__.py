@@ -20,6 +20,7 @@ from ortcore_providers._contract import (
     hookimpl,
 )
 from ortcore_providers._data import Data, Sparse
+from ortcore_providers._disk_cache import DiskCache
 from ortcore_providers._element_types import Array, ElementType
 from ortcore_providers._errors import (
     Cancelled,
@@ -91,6 +92,7 @@ __all__ = [
     "DeviceIdentity",
     "DeviceLost",
     "DeviceType",
+    "DiskCache",
     "ElementType",
     "ExternalAllocator",
     "Fail",

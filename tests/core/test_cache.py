@@ -164,7 +164,7 @@ def test_an_entry_that_the_model_no_longer_loads_as_is_rebuilt(
         patch.setattr("ortcore._api.building._load", lambda *_: other)
         check(start(path, cache), W + 1)
     if not removable:
-        monkeypatch.setattr("ortcore._cache.Folder.remove", lambda *_: None)
+        monkeypatch.setattr("ortcore_providers.DiskCache.remove", lambda *_: None)
 
     check(start(path, cache, SIMULATED))
 
@@ -280,10 +280,27 @@ def test_a_full_disk_costs_one_warning_and_leaves_no_partial_file(path, cache, m
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("ortcore._cache.folder._trailer", full)
+    monkeypatch.setattr("ortcore_providers._disk_cache._trailer", full)
     with pytest.warns(UserWarning, match="No space left") as caught:
         check(start(path, cache))
     assert (len(caught), entries(cache)) == (1, [])
+
+
+def test_a_model_that_does_not_fit_the_limit_still_runs(path, cache, monkeypatch):
+    monkeypatch.setenv("ORTCORE_CACHE_MAX_BYTES", "20000")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="limited to 20000 bytes"):
+            check(start(path, cache))
+    assert 0 < sum(map(os.path.getsize, entries(cache))) <= 20000
+
+
+def test_old_models_make_room_for_new_ones(cache, loads, monkeypatch):
+    monkeypatch.setenv("ORTCORE_CACHE_MAX_BYTES", "200000")
+    for offset in (0, 1, 2, 3, 4, 4):
+        check(start(weighted("MatMul", W + offset), cache), W + offset)
+    assert len(loads) == 5
+    assert sum(map(os.path.getsize, entries(cache))) <= 200000
+    check(start(weighted("MatMul", W), cache))
 
 
 def test_deleting_the_cache_leaves_a_live_session_unchanged(path, cache):
