@@ -22,7 +22,7 @@ class CudaProvider(Provider):
 
     def devices(self) -> Sequence[Device]:
         missing = []
-        if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        if not all(map(importlib.util.find_spec, ("cuda", "cuda.bindings", "pynvml"))):
             missing.append("the cuda extra is not installed: run pip install 'ortcore[cuda]'")
         try:
             ctypes.CDLL("libcuda.so.1")

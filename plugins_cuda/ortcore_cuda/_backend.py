@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ortcore_cuda._compiler import Functions, cache_folder
+from ortcore_cuda._compiler import Functions, kernel_cache
 from ortcore_cuda._driver import Gpu
 from ortcore_cuda._fusion import fuse
 from ortcore_cuda._kernels import KERNELS
@@ -21,6 +21,7 @@ from ortcore_providers import (
     CompileContext,
     Data,
     Declined,
+    DiskCache,
     ElementType,
     Graph,
     KernelBackend,
@@ -53,7 +54,7 @@ class CudaBackend(KernelBackend):
         self.toolkit = toolkit
         self.options = options
         self.tolerance = _TF32_TOLERANCE if options.use_tf32 else 0.0
-        self.cache_folder = cache_folder({})
+        self.kernel_cache: DiskCache | None = None
         self.max_workspace_nbytes = min(
             _MAX_WORKSPACE_NBYTES, (options.gpu_mem_limit or 1 << 62) // 8
         )
@@ -85,7 +86,7 @@ class CudaBackend(KernelBackend):
         return super().decline(node)
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
-        self.cache_folder = cache_folder(context.config)
+        self.kernel_cache = self.kernel_cache or kernel_cache(context.config)
         if context.optimize:
             partition = fuse(partition, self.options.use_tf32, lambda node: not self.decline(node))
         return super().compile(partition, context)

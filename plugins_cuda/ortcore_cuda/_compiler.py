@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import logging
-import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from ortcore_cuda._driver import Gpu, cu, invoke
 from ortcore_cuda._libraries.loading import load
-from ortcore_providers import Fail
+from ortcore_providers import DiskCache, Fail
 
 _LOG = logging.getLogger("ortcore.cuda")
-# An entry is this header, which holds the format's version, then a SHA-256, then the image.
-_HEADER = b"ortcore CUDA kernel 1\n"
 _FLAGS = ("--std=c++17", "--no-cache")  # Ours makes the driver's cache redundant.
 
 
-def cache_folder(config: Mapping[str, str]) -> Path:
-    root = config.get("session.cache_dir") or os.environ.get("ORTCORE_CACHE_DIR")
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ortcore")
-    return Path(root or default, "cuda")
+def kernel_cache(config: Mapping[str, str]) -> DiskCache | None:
+    return DiskCache.from_config(config, on_by_default=True, warn=_LOG.warning)
 
 
 def _nvrtc(function: Any, *arguments: Any) -> Any:
@@ -71,28 +62,14 @@ def _read(program: Any, what: str) -> bytes:
     return result[:size]
 
 
-def cached_image(source: str, architecture: int, folder: Path) -> bytes:
-    """Return `compile_image`'s result. An entry that is damaged, or another's, is made again."""
-    key = hashlib.sha256(repr((compiler_version(), _FLAGS, architecture, source)).encode())
-    path = folder / f"{key.hexdigest()}.kernel"
-
-    def prefix(image: bytes) -> bytes:
-        return _HEADER + hashlib.sha256(key.digest() + image).digest()
-
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        image = entry[len(_HEADER) + key.digest_size :]
-        if entry.startswith(prefix(image)):
-            return image
+def cached_image(source: str, architecture: int, cache: DiskCache | None) -> bytes:
+    """Return `compile_image`'s result, from the cache if it is there."""
+    key = ("CUDA kernel", compiler_version(), _FLAGS, architecture, source)
+    if cache and (entry := cache.read(key)) is not None:
+        return entry.numpy().tobytes()
     image = compile_image(source, architecture)
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(prefix(image) + image)
-            draft.replace(path)
-    except OSError as error:
-        _LOG.warning("A compiled kernel cannot be kept in %s: %s", folder, error)
+    if cache:
+        cache.write(key, image)
     return image
 
 
@@ -104,9 +81,9 @@ class Functions:
         self._gpu = gpu
         self._loaded: dict[str, Any] = {}
 
-    def load(self, source: str, name: str, folder: Path) -> Any:
+    def load(self, source: str, name: str, cache: DiskCache | None) -> Any:
         if source not in self._loaded:
-            image = cached_image(source, self._gpu.architecture, folder)
+            image = cached_image(source, self._gpu.architecture, cache)
             with self._gpu.lock:  # Loading may wait for the whole device.
                 module = invoke(cu.cuModuleLoadData, image)
                 self._loaded[source] = invoke(cu.cuModuleGetFunction, module, name.encode())

@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from ortcore_cuda._driver import Gpu, cu, invoke
+from ortcore_cuda._listing import list_gpus
 from ortcore_cuda._memory import DeviceAllocator, PinnedAllocator, SealableAllocator
 from ortcore_cuda._options import CudaOptions
 from ortcore_cuda._stream import CudaStream
@@ -32,18 +33,12 @@ _PER_THREAD_STREAM = 2
 
 
 def find_devices() -> list[Device]:
-    (status,) = cu.cuInit(0)
-    if status and status != cu.CUresult.CUDA_ERROR_NO_DEVICE:
-        raise Unavailable(
-            f"the NVIDIA driver does not start (cuInit returned {status.name}): check that "
-            "nvidia-smi works, and that this process was not forked from one that used CUDA"
-        )
     if (version := invoke(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
         raise Unavailable(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, but 13.0 "
             "is needed: install version 580 or later"
         )
-    gpus = [] if status else [Gpu(ordinal) for ordinal in range(invoke(cu.cuDeviceGetCount))]
+    gpus = list_gpus()
     if not gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         remedy = "check nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
@@ -53,29 +48,36 @@ def find_devices() -> list[Device]:
             f"{gpus[0].name} has compute capability {gpus[0].architecture / 10}, but CUDA 13 needs "
             f"{_OLDEST_ARCHITECTURE / 10} or later"
         )
-    return [CudaDevice(gpu) for gpu in gpus if gpu.architecture >= _OLDEST_ARCHITECTURE]
+    return [
+        CudaDevice(Gpu(ordinal), gpu.name)
+        for ordinal, gpu in enumerate(gpus)
+        if gpu.architecture >= _OLDEST_ARCHITECTURE
+    ]
 
 
 class CudaDevice(Device):
     label = "cuda"
-    survives_fork = False
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, name: str) -> None:
         self.gpu = gpu
         self.identity = DeviceIdentity(DeviceType.GPU, _NVIDIA, gpu.ordinal)
-        self.name = gpu.name
-        sealable = gpu.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
+        self.name = name
         self.allocators = {
             MemoryKind.DEFAULT: DeviceAllocator(gpu),
             MemoryKind.HOST_ACCESSIBLE: PinnedAllocator(gpu),
-            MemoryKind.READ_ONLY: SealableAllocator(gpu) if sealable else DeviceAllocator(gpu),
+            MemoryKind.READ_ONLY: SealableAllocator(gpu),
         }
         self._toolkit: Toolkit | None = None
         self._peers: dict[Gpu, bool] = {}
 
+    @property
+    def survives_fork(self) -> bool:  # type: ignore[override]
+        return not Gpu.driver_is_started
+
     def open(self, options: CudaOptions) -> Backend:
         from ortcore_cuda._backend import CudaBackend, Toolkit
 
+        self.name = self.gpu.name  # This starts the driver, which has the last word.
         self._toolkit = self._toolkit or Toolkit(self.gpu)
         return CudaBackend(self._toolkit, options)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
+from functools import cached_property
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from ortcore_providers import DeviceLost, Fail, OrtError, OutOfMemory
+from ortcore_providers import DeviceLost, Fail, OrtError, OutOfMemory, Unavailable
 
-__all__ = ["Gpu", "cu", "failure", "invoke"]
+__all__ = ["Gpu", "check_started", "cu", "failure", "invoke"]
 
 # After any of these, the driver refuses all further work in the process.
 _STICKY = frozenset(
@@ -52,19 +53,26 @@ def failure(function: str, status: Any) -> OrtError:
     return Fail(f"{message}.")
 
 
+def check_started(status: Any) -> None:
+    """Judge what cuInit returned. Having no GPU is left to the caller."""
+    if status and status != cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise Unavailable(
+            f"the NVIDIA driver does not start (cuInit returned {status.name}): check that "
+            "nvidia-smi works, and that this process was not forked from one that used CUDA"
+        )
+
+
 class Gpu:
     """`with gpu:` makes its primary context, which PyTorch and CuPy use too, the thread's own.
 
-    The context costs hundreds of megabytes, so it is made at the first use. It is then kept.
+    The driver is started, and the context made, only at the first use: a forked child cannot use
+    a driver that its parent started, and a context costs hundreds of megabytes. Both are then kept.
     """
+
+    driver_is_started = False
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        self.handle = invoke(cu.cuDeviceGet, ordinal)
-        name: bytes = invoke(cu.cuDeviceGetName, 256, self.handle)
-        self.name = name.split(b"\0")[0].decode(errors="replace")
-        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{end}") for end in ("MAJOR", "MINOR"))
-        self.architecture = 10 * major + minor
         self.lock = threading.RLock()
         """Held to capture, to do what may wait for the whole device, and to call a library.
 
@@ -72,6 +80,28 @@ class Gpu:
         and a finaliser may free memory at any time: two locks would be taken in both orders.
         """
         self._context: Any = None
+
+    @cached_property
+    def handle(self) -> Any:
+        Gpu.driver_is_started = True
+        (status,) = cu.cuInit(0)
+        check_started(status)
+        if status or self.ordinal >= invoke(cu.cuDeviceGetCount):
+            raise Unavailable(
+                f"the NVIDIA driver no longer has a GPU {self.ordinal}: check nvidia-smi, and "
+                "whether CUDA_VISIBLE_DEVICES has changed since the GPUs were listed"
+            )
+        return invoke(cu.cuDeviceGet, self.ordinal)
+
+    @cached_property
+    def name(self) -> str:
+        name: bytes = invoke(cu.cuDeviceGetName, 256, self.handle)
+        return name.split(b"\0")[0].decode(errors="replace")
+
+    @cached_property
+    def architecture(self) -> int:
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{end}") for end in ("MAJOR", "MINOR"))
+        return 10 * major + minor
 
     def attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -110,18 +110,24 @@ class Slab(NamedTuple):
 
 
 class SealableAllocator(Allocator):
-    """Virtual memory mappings, whose write access can be taken away."""
+    """Virtual memory mappings, whose write access can be taken away.
+
+    On a GPU that has none, it gives ordinary memory, which cannot be sealed.
+    """
 
     alignment = ALIGNMENT
     dlpack_device_type = _DLPACK_CUDA
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._ordinary = DeviceAllocator(gpu)
         self._properties = cu.CUmemAllocationProp()
         self._properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._locate(self._properties)
 
     def allocate(self, nbytes: int) -> Slab:
+        if not self._can_map:
+            return Slab(self._ordinary.allocate(nbytes), nbytes)
         # Setting access may wait for the whole device.
         with self._gpu.lock, self._gpu, contextlib.ExitStack() as undo:
             nbytes += -nbytes % self._granularity
@@ -141,6 +147,9 @@ class SealableAllocator(Allocator):
         return slab
 
     def free(self, handle: Slab) -> None:
+        if not self._can_map:
+            self._ordinary.free(handle.address)
+            return
         with self._gpu.lock, self._gpu:
             invoke(cu.cuMemUnmap, *handle)
             invoke(cu.cuMemAddressFree, *handle)
@@ -149,12 +158,18 @@ class SealableAllocator(Allocator):
         return handle.address
 
     def seal(self, handle: Slab) -> bool:
+        if not self._can_map:
+            return False
         with self._gpu.lock, self._gpu:
             (status,) = cu.cuMemSetAccess(*handle, [self._access("READ")], 1)
         refusals = cu.CUresult.CUDA_ERROR_NOT_SUPPORTED, cu.CUresult.CUDA_ERROR_INVALID_VALUE
         if status and status not in refusals:
             raise failure("cuMemSetAccess", status)
         return not status
+
+    @cached_property
+    def _can_map(self) -> bool:
+        return bool(self._gpu.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"))
 
     @cached_property
     def _granularity(self) -> int:

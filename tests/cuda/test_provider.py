@@ -47,10 +47,12 @@ def test_without_the_extra_it_is_absent_and_a_request_gives_the_remedy(monkeypat
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"STANDIN_INIT_STATUS": "100"}, "finds no GPU"),
-        ({"STANDIN_INIT_STATUS": "803"}, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+        ({"STANDIN_NVML": "", "STANDIN_INIT_STATUS": "100"}, "finds no GPU"),
+        ({"STANDIN_NVML": "", "STANDIN_INIT_STATUS": "803"}, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
         ({"STANDIN_DRIVER_VERSION": "12040"}, "supports CUDA 12.4, but 13.0"),
-        ({"STANDIN_MAJOR": "6"}, "compute capability 6.0"),
+        ({"STANDIN_NVML": "Old,6,1,-1"}, "Old has compute capability 6.0"),
+        ({"STANDIN_NVML": "", "STANDIN_MAJOR": "6"}, "compute capability 6.0"),
+        ({"CUDA_VISIBLE_DEVICES": "5"}, "finds no GPU: CUDA_VISIBLE_DEVICES is '5'"),
     ],
 )
 def test_an_unfit_machine_says_what_is_missing(setting, message):

@@ -168,14 +168,18 @@ def test_arguments_that_do_not_match_a_kernel_do_not_compile():
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
-    image = _compiler.cached_image(FILL, 90, tmp_path)
+    def cached(folder=tmp_path):
+        cache = _compiler.kernel_cache({"session.cache_dir": str(folder)})
+        return _compiler.cached_image(FILL, 90, cache)
+
+    image = cached()
     assert image.startswith(b"\x7fELF")
-    (path,) = tmp_path.iterdir()
+    (path,) = (tmp_path / "v1").iterdir()
+    assert path.stat().st_mode & 0o777 == 0o600
     entry, compiled = path.read_bytes(), []
     monkeypatch.setattr(_compiler, "compile_image", lambda *_: compiled.append(1) or image)
-    damaged = [b"", entry[:-9], entry[:-1] + b"?", entry.replace(b"kernel 1", b"kernel 0", 1)]
-    for count, content in enumerate([entry, *damaged]):
+    for count, content in enumerate([entry, b"", entry[:-9], b"?" + entry[1:]]):
         path.write_bytes(content)
-        assert _compiler.cached_image(FILL, 90, tmp_path) == image
+        assert cached() == image
         assert (len(compiled), path.read_bytes()) == (count, entry)
-    assert _compiler.cached_image(FILL, 90, path / "not a folder") == image
+    assert cached(path / "not a folder") == cached("") == image

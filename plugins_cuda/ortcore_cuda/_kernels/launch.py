@@ -100,7 +100,7 @@ class Launch:
         self._blocks = min(max(-(-threads // BLOCK), 1), _MAX_BLOCKS)
         source = kernel_source(module, kernel, self._head.size + len(self._tail), definitions)
         name, backend = f"ortcore_{kernel.partition('<')[0]}", call.backend
-        self._function = backend.toolkit.functions.load(source, name, backend.cache_folder)
+        self._function = backend.toolkit.functions.load(source, name, backend.kernel_cache)
 
     def __call__(self, call: Call, *tensors: Tensor | None) -> None:
         stream: Any = call.context.stream

@@ -1,4 +1,4 @@
-"""Stand-ins for the driver, cuBLASLt and cuDNN, built against NVIDIA's headers.
+"""Stand-ins for the driver, NVML, cuBLASLt and cuDNN, built against NVIDIA's headers.
 
 A process that has loaded them has two GPUs for good, so tests start one with `environment()`.
 """
@@ -20,6 +20,7 @@ SOURCES = {
     "libcuda.so.1": ["devices.cpp", "streams.cpp", "fibers.cpp"],
     "libcublasLt.so.13": ["cublaslt.cpp"],
     "libcudnn.so.9": ["cudnn.cpp"],
+    "libnvidia-ml.so.1": ["nvml.cpp"],
 }
 HEADERS = ("cuda.h", "cublasLt.h", "cudnn.h", "crt/host_config.h", "nv/target")
 ENTRY = """
@@ -38,7 +39,7 @@ def include_folders():
 def missing():
     """Say why the tests without a GPU cannot run here, or return None."""
     folders = include_folders()
-    if importlib.util.find_spec("cuda") is None or not all(
+    if not all(map(importlib.util.find_spec, ("cuda", "pynvml"))) or not all(
         any((folder / header).exists() for folder in folders) for header in HEADERS
     ):
         return "the cuda and cuda-test extras are not installed: `make test-cuda` installs them"
@@ -75,8 +76,10 @@ def libraries():
 def environment(**settings):
     """The environment of a Python process that, like any that it starts, has the stand-ins."""
     paths = [HERE / "startup", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = [libraries(), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if not name.startswith("CUDA_")},
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, folders)),  # For a process without `site`.
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "ORTCORE_TEST_CUDA": "standin",
         "STANDIN_FOLDER": str(libraries()),
@@ -101,7 +104,7 @@ def take_violations():
     return driver().standin_take_violations().decode()
 
 
-def image(source, architecture, folder=None):
+def image(source, architecture, cache=None):
     """Check that NVRTC compiles a kernel, and return the path of its build for the CPU."""
     from ortcore_cuda._compiler import compile_image
 

@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <vector>
@@ -17,6 +18,7 @@ constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 thread_local std::vector<int> contexts;
 std::map<CUmemGenericAllocationHandle, size_t> physical;
 sigjmp_buf recovery;
+pid_t started_by = 0;  // A forked child can neither use its parent's driver nor start another.
 
 size_t in_use() {
   size_t total = 0;
@@ -145,8 +147,11 @@ const char* standin_take_violations() {
 }
 
 CUresult cuInit(unsigned flags) {
+  LOCKED;
   CHECK(flags == 0);
-  return CUresult(setting("STANDIN_INIT_STATUS", CUDA_SUCCESS));
+  if (const long status = setting("STANDIN_INIT_STATUS", CUDA_SUCCESS)) return CUresult(status);
+  if (started_by == 0) started_by = getpid();
+  return started_by == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult cuDriverGetVersion(int* version) {
@@ -155,11 +160,13 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
+  if (started_by != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
   *count = kDevices;
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  CHECK(started_by == getpid());
   CHECK(0 <= ordinal && ordinal < kDevices);
   *device = ordinal;
   return CUDA_SUCCESS;
