@@ -113,6 +113,7 @@ TEST(kernels, quantisation_rounds_to_even_and_saturates) {
     x.insert(x.begin() + count / 2, kNan);
     const Range range = quantization_kernels().widen_range({}, x.data(), x.size());
     CHECK(range.low == std::min(low, 0.0f) && range.high == std::max(high, 0.0f));
+    CHECK(range.has_nan);
   }
 }
 

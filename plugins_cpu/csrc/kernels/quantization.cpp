@@ -7,17 +7,23 @@ namespace {
 
 Range widen_range(Range range, const float* x, int64_t count) {
   Floats low = splat(range.low), high = splat(range.high), other_low = low, other_high = high;
+  Integers is_nan = {};
   int64_t i = 0;
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
     const Floats first = load(x + i), second = load(x + i + kLanes);
     low = at_most(low, first), other_low = at_most(other_low, second);
     high = at_least(high, first), other_high = at_least(other_high, second);
+    is_nan |= (first != first) | (second != second);
   }
+  bool has_nan = range.has_nan;
+  for (int lane = 0; lane < kLanes; ++lane) has_nan |= is_nan[lane] != 0;
   range = {-max_of_lanes(-at_most(low, other_low)), max_of_lanes(at_least(high, other_high))};
   for (; i < count; ++i) {
     if (x[i] < range.low) range.low = x[i];
     if (x[i] > range.high) range.high = x[i];
+    has_nan |= x[i] != x[i];
   }
+  range.has_nan = has_nan;
   return range;
 }
 

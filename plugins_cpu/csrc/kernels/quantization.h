@@ -7,6 +7,7 @@ namespace ortcore::cpu {
 
 struct Range {
   float low = 0, high = 0;
+  bool has_nan = false;
 };
 
 // A sum or product of two quantised tensors. The parameters are those of A, B and the result.
@@ -17,7 +18,7 @@ struct QuantizedArithmetic {
 };
 
 struct QuantizationKernels {
-  // Widens `range` to hold the elements. NaN is ignored.
+  // Widens `range` to hold the elements. NaN only sets `has_nan`.
   Range (*widen_range)(Range range, const float* x, int64_t count);
   // y = saturate(round(x / scale) + zero), rounding half to even. NaN gives the lowest code.
   void (*quantize)(const float* x, float scale, int32_t zero, bool is_signed, uint8_t* y,

@@ -152,10 +152,13 @@ void dynamic_quantize(Call& call) {
   });
   Range range;
   for (const Range& part : std::span(ranges, workers)) {
-    range = {std::min(range.low, part.low), std::max(range.high, part.high)};
+    range = {std::min(range.low, part.low), std::max(range.high, part.high),
+             range.has_nan || part.has_nan};
   }
   // Any scale suits a tensor of zeros, but for the zero that the formula gives.
-  const float scale = range.high == range.low ? 1 : (range.high - range.low) / 255;
+  float scale = range.high == range.low ? 1 : (range.high - range.low) / 255;
+  // No code stands for NaN, so the scale carries it on to whatever is computed from the codes.
+  if (range.has_nan) scale = std::numeric_limits<float>::quiet_NaN();
   const uint8_t zero = to_code<uint8_t>(-range.low / scale, 0);
 
   uint8_t* to = call.output(0, ElementType::UInt8, x.shape, x.layout).data<uint8_t>();
