@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ortcore._loading import Model, ModelMetadata
+from ortcore._loading.compact_lists import CompactList
 from ortcore._memory.weights import SMALLEST_SHARED_NBYTES
 from ortcore_providers import (
     Constant,
@@ -82,6 +83,9 @@ class Encoder:
                 return attribute
             case tuple():
                 return [self._attribute(item) for item in attribute]
+            case CompactList(entries=entries, words=words):
+                content = base64.b64encode(entries.data).decode()
+                return {"entries": content, "dtype": entries.dtype.str, "words": words}
             case Constant():
                 return {"constant": self._constant(attribute)}
             case Graph():
@@ -141,6 +145,8 @@ class Decoder:
         match attribute:
             case list():
                 return tuple(self._attribute(item) for item in attribute)
+            case {"entries": content, "dtype": dtype, "words": words}:
+                return CompactList(np.frombuffer(base64.b64decode(content), dtype), words)
             case {"constant": index}:
                 return self.constants[index]
             case {"graph": graph}:

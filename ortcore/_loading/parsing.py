@@ -87,23 +87,26 @@ class Parser:
             {},
             [],
         )
-        for entry in proto.attribute:
+        for given in proto.attribute:
+            entry = given if given.name else self._tensors.cut_list(given) or given
             name = text(entry.name)
             if name in node.attributes:
                 raise InvalidGraph(f"{node} has the attribute {name!r} twice.")
-            node.attributes[name] = attribute = self._attribute(entry, node)
+            node.attributes[name] = attribute = self._attribute(entry, node, entry is not given)
             if isinstance(attribute.value, RawGraph):
                 node.graphs.append(attribute.value)
         return node
 
-    def _attribute(self, proto: AttributeProto, node: RawNode | None = None) -> Attribute:
+    def _attribute(
+        self, proto: AttributeProto, node: RawNode | None = None, compact: bool = False
+    ) -> Attribute:
         kind: int = proto.type
         if proto.ref_attr_name:
             return Attribute(kind, Reference(text(proto.ref_attr_name)))
         if not kind:  # The earliest files leave it to be seen from the field that is set.
             kind = max((_FIELDS.get(field.name, 0) for field, _ in proto.ListFields()), default=0)
         if kind in _PLAIN_KINDS:
-            return Attribute(kind, plain_attribute(proto, kind))
+            return Attribute(kind, plain_attribute(proto, kind, compact))
         name = node.outputs[0] if node and node.outputs else proto.name
         value: Any = None
         match kind:

@@ -11,6 +11,7 @@ import numpy as np
 from ortcore._loading import limits, operators
 from ortcore._loading.adapters import Draft, normalise
 from ortcore._loading.builder import Body, Builder, Names, trimmed
+from ortcore._loading.compact_lists import CompactList
 from ortcore._loading.functions import Functions, too_deep
 from ortcore._loading.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
@@ -107,7 +108,9 @@ class Reader:
         outputs = [name and self._name(name, scope) for name in node.outputs]
         attributes = _resolve(node.attributes, scope)
         if scope.prefix:
-            entries = sum(len(v) for _, v in attributes.values() if isinstance(v, tuple))
+            entries = sum(
+                len(v) for _, v in attributes.values() if isinstance(v, tuple | CompactList)
+            )
             self._count(entries // limits.ENTRIES_PER_NODE)
         name = self._node_names.unique(_prefixed(node.name or node.op_type, scope))
         if function := self._functions.called_by(node):

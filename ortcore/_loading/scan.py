@@ -2,6 +2,9 @@
 
 The data of each large tensor is cut out, and its place in the source is left in the tensor's
 `segment` field, which ONNX does not otherwise use. Field numbers are those of onnx.proto.
+
+A long list attribute of a tree ensemble is cut out whole and parsed alone, as protobuf needs
+several times a list's size. It leaves an attribute with no name, whose tensor has its place.
 """
 
 from __future__ import annotations
@@ -20,6 +23,8 @@ SMALL_BYTES = 1024
 """Data up to this size is held in memory, and so outlives the file."""
 
 _WINDOW_BYTES = 8192
+_LONG_LIST_BYTES = 16 << 10
+_OP_TYPE, _ATTRIBUTE_TENSOR = 4, 5
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_HEADER = 20  # Two varints.
 _SEGMENT, _SEGMENT_BEGIN, _SEGMENT_END = 3, 1, 2
@@ -50,6 +55,8 @@ class Skeleton:
         self._data = scanner.message("model", 0, source.size, 0)
         self.cuts = scanner.cuts
         """The field that each range of the source was cut from."""
+        self.lists = scanner.lists
+        """The ranges of the source that are attributes which were cut out."""
 
     def parse(self) -> onnx.ModelProto:
         """Call it once. Only this needs `onnx`, so weights can be read while that is imported."""
@@ -73,13 +80,14 @@ class Skeleton:
 class _Scanner:
     def __init__(self, source: Source) -> None:
         self.cuts: dict[tuple[int, int], str] = {}
+        self.lists: set[tuple[int, int]] = set()
         self._source = source
         self._window = b""
         self._window_start = 0
         self._fields = 0
         self._kept_bytes = 0
 
-    def message(self, kind: str, start: int, end: int, depth: int) -> bytes:
+    def message(self, kind: str, start: int, end: int, depth: int, of_trees: bool = False) -> bytes:
         """Return the message at [start, end), without the data of its large tensors."""
         if depth > 3 * limits.MAX_NESTING + 6:  # A level is a graph, a node and an attribute.
             raise _too_deep()
@@ -89,13 +97,21 @@ class _Scanner:
         position = copied = start
         while position < end:
             number, content, after = self._field(position, end)
+            if of_trees and number in lists and end - start > _LONG_LIST_BYTES:
+                self._count_kept(end - start)
+                self.lists.add((start, end))
+                return _delimited(_ATTRIBUTE_TENSOR, _segment(start, end))
+            if kind == "node" and number == _OP_TYPE:
+                of_trees = self._read(content, after).startswith(b"TreeEnsemble")
             if number in lists or len(data_fields) > 1:
                 return self._keep(start, end)
             if kind == "tensor" and number in _DATA_FIELDS:
                 data_fields.append((number, position, content, after))
             elif number in children and after - content > SMALL_BYTES:
                 pieces.append(self._keep(copied, position))
-                inner = self.message(children[number], content, after, depth + 1)
+                inner = self.message(
+                    children[number], content, after, depth + 1, of_trees and kind == "node"
+                )
                 pieces.append(_delimited(number, inner))
                 copied = after
             position = after
@@ -103,8 +119,7 @@ class _Scanner:
             number, position, content, after = data_fields[0]
             if after - content > SMALL_BYTES:
                 self.cuts[content, after] = _DATA_FIELDS[number]
-                segment = _varints(_SEGMENT_BEGIN << 3, content, _SEGMENT_END << 3, after)
-                pieces += [self._keep(start, position), _delimited(_SEGMENT, segment)]
+                pieces += [self._keep(start, position), _segment(content, after)]
                 copied = after
         pieces.append(self._keep(copied, end))
         return b"".join(pieces)
@@ -150,16 +165,26 @@ class _Scanner:
         raise not_a_model(self._source, f"the number before byte {index} does not end")
 
     def _keep(self, start: int, end: int) -> bytes:
-        self._kept_bytes += end - start
+        self._count_kept(end - start)
+        return self._read(start, end)
+
+    def _count_kept(self, nbytes: int) -> None:
+        self._kept_bytes += nbytes
         if self._kept_bytes > limits.MAX_STRUCTURE_BYTES:
             raise InvalidGraph(
                 "The model holds more than 2 GB besides raw weights, which is protobuf's limit. "
                 "Store its tensors as raw or external data."
             )
+
+    def _read(self, start: int, end: int) -> bytes:
         index = start - self._window_start
         if start == end or 0 <= index <= len(self._window) - (end - start):
             return self._window[index : index + end - start]
         return self._source.read(start, end - start)
+
+
+def _segment(start: int, end: int) -> bytes:
+    return _delimited(_SEGMENT, _varints(_SEGMENT_BEGIN << 3, start, _SEGMENT_END << 3, end))
 
 
 def _delimited(number: int, content: bytes) -> bytes:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from ortcore._loading import limits
+from ortcore._loading.diagnosis import not_a_model
 from ortcore._loading.external import ExternalData
 from ortcore._loading.protos import element_type_from, text
 from ortcore._loading.scan import SMALL_BYTES, Skeleton
@@ -56,6 +58,16 @@ class Tensors:
                 self._by_place[place] = _stored(source, offset, nbytes, element_type, shape)
             return self._by_place[place]
         return _stored(source, offset, nbytes, element_type, shape)
+
+    def cut_list(self, stand_in: onnx.AttributeProto) -> onnx.AttributeProto | None:
+        """Return the list attribute that the scan cut out, if `stand_in` holds its place."""
+        start, end = stand_in.t.segment.begin, stand_in.t.segment.end
+        if self._skeleton is None or (start, end) not in self._skeleton.lists:
+            return None
+        try:
+            return onnx.AttributeProto.FromString(self._skeleton.source.read(start, end - start))
+        except DecodeError:
+            raise not_a_model(self._skeleton.source, "protobuf cannot parse it") from None
 
     def sparse(self, proto: onnx.SparseTensorProto, name: str) -> Constant:
         """Return the dense form of a sparse tensor."""

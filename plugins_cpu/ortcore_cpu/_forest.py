@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import graphlib
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +12,9 @@ from ortcore_providers import Array, Constant, Node
 # Numbered as TreeEnsemble's modes are, which the native step shares.
 _MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ")
 _EQUAL, _MEMBER = _MODES.index("BRANCH_EQ"), len(_MODES)
+_LEAF = -1
+_CHUNK = 1 << 14  # Rows to work on at once, so that no 64-bit table of a whole forest is made.
+_MAX_FEATURE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,52 @@ class Forest:
     target_count: int
 
     def __post_init__(self) -> None:
-        links = np.concatenate([self.roots, self.branches[:, 3:].ravel()])
-        for name, values, low, high in (
-            ("node", links, 1 - len(self.leaf_starts), len(self.branches)),
-            ("feature", self.branches[:, 0], 0, 2**31),
-            ("mode", self.branches[:, 1], 0, len(_MODES)),
-            ("target", self.targets, 0, self.target_count),
-        ):
-            if (bad := values[(values < low) | (values >= high)]).size:
-                raise ValueError(f"it refers to {name} {bad[0]}, which is out of range")
-        if len(self.thresholds) != len(self.branches) or len(self.targets) != len(self.weights):
-            raise ValueError("its lists of nodes, or of leaves, differ in length")
-        children = self.branches[:, 3:]
-        if ((children >= 0) & (children <= np.arange(len(children))[:, None])).any():
-            graphlib.TopologicalSorter(dict(enumerate(children.tolist()))).prepare()
+        for links in (self.roots, self.branches[:, 3:]):
+            _check_range("node", links, 1 - len(self.leaf_starts), len(self.branches))
+        _check_range("feature", self.branches[:, 0], 0, _MAX_FEATURE)
+        _check_range("mode", self.branches[:, 1], 0, len(_MODES))
+        _check_range("target", self.targets, 0, min(self.target_count, 2**31))
+        _check_lengths(self.thresholds, self.branches)
+        _check_lengths(self.targets, self.weights)
+        _check_acyclic(self.branches[:, 3:])
 
 
-def column(node: Node, name: str, dtype: Any = np.int64) -> Array:
-    """Return a list attribute, in whichever of its two forms the node has."""
-    given = node.attributes.get(f"{name}_as_tensor") or node.attributes.get(name, ())
-    return np.array(given.numpy() if isinstance(given, Constant) else given, dtype).ravel()
+def _check_range(name: str, values: Array, low: int, high: int) -> None:
+    for value in (int(values.min()), int(values.max())) if values.size else ():
+        if not low <= value < high:
+            raise ValueError(f"it refers to {name} {value}, which is out of range")
+
+
+def _check_lengths(*lists: Array) -> None:
+    if len(set(map(len, lists))) > 1:
+        raise ValueError("its lists of nodes, or of leaves, differ in length")
+
+
+def _check_acyclic(children: Array) -> None:
+    numbers = np.arange(len(children), dtype=np.int32)[:, None]
+    if not ((children >= 0) & (children <= numbers)).any():
+        return
+    # Take away the branches that nothing links to, level by level. Those of a cycle remain.
+    parents = np.zeros(len(children), np.int32)
+    np.add.at(parents, children[children >= 0], 1)
+    level = np.flatnonzero(parents == 0)
+    while level.size:
+        links = children[level]
+        links, counts = np.unique(links[links >= 0], return_counts=True)
+        parents[links] -= counts
+        level = links[parents[links] == 0]
+    if parents.any():
+        raise ValueError("its nodes are in a cycle")
+
+
+def column(node: Node, name: str, dtype: Any = None) -> Array:
+    """Return a list attribute, in whichever of its two forms the node has. Do not write to it."""
+    given = node.attributes.get(f"{name}_as_tensor") or node.attributes.get(name)
+    if isinstance(given, Constant):
+        given = given.numpy()
+    elif not given:
+        given = np.zeros(0, np.int8)
+    return np.asarray(given, dtype).ravel()
 
 
 def _nan_sides(node: Node, count: int) -> Array:
@@ -58,77 +85,150 @@ def _nan_sides(node: Node, count: int) -> Array:
     return given != 0 if given.size else np.zeros(count, bool)
 
 
+def _new_branches(features: Array, modes: Array, nan_sides: Array) -> Array:
+    """Return the table of branches, with its links still to be filled in."""
+    _check_lengths(features, modes, nan_sides)
+    _check_range("feature", features, 0, _MAX_FEATURE)
+    branches = np.empty((len(features), 5), np.int32)
+    branches[:, 0], branches[:, 1], branches[:, 2] = features, modes, nan_sides
+    return branches
+
+
+class _Links:
+    """Finds a node's link from its tree's id and its own."""
+
+    def __init__(self, trees: Array, nodes: Array, is_branch: Array) -> None:
+        self._tree_ids, self._node_ids = np.unique(trees), np.unique(nodes)
+        keys = np.empty(len(trees), np.int64)
+        for rows in _chunks(len(trees)):
+            keys[rows] = self._keys_of(trees[rows], nodes[rows])
+        links = np.cumsum(is_branch, dtype=np.int32) - 1
+        links[~is_branch] = ~np.arange(np.count_nonzero(~is_branch), dtype=np.int32)
+        # A tree's root is the first of its nodes.
+        starts = np.flatnonzero(np.concatenate([[True], trees[1:] != trees[:-1]])[: len(trees)])
+        self.roots = links[starts[np.sort(np.unique(trees[starts], return_index=True)[1])]]
+        if (keys[1:] < keys[:-1]).any():
+            links = links[np.argsort(keys, kind="stable")]
+            keys.sort()
+        self._keys, self._links = keys, links
+
+    def follow(self, trees: Array, nodes: Array) -> Array:
+        _check_lengths(trees, nodes)
+        links = np.empty(len(trees), np.int32)
+        for rows in _chunks(len(trees)):
+            keys = self._keys_of(trees[rows], nodes[rows])
+            places, found = _find(self._keys, keys)
+            if not found.all():
+                first = rows.start + found.argmin()
+                pair = int(trees[first]), int(nodes[first])
+                raise ValueError(f"it refers to the (tree, node) {pair}, which it lacks")
+            links[rows] = self._links[places]
+        return links
+
+    def _keys_of(self, trees: Array, nodes: Array) -> Array:
+        tree_ranks, has_tree = _find(self._tree_ids, trees)
+        node_ranks, has_node = _find(self._node_ids, nodes)
+        return np.where(has_tree & has_node, tree_ranks * len(self._node_ids) + node_ranks, -1)
+
+
+def _find(ascending: Array, wanted: Array) -> tuple[Array, Array]:
+    """Return the last place of each wanted value, and whether it is there at all."""
+    places = np.searchsorted(ascending, wanted, "right") - 1
+    return places, ascending[places] == wanted if ascending.size else places >= 0
+
+
+def _chunks(count: int) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, count, _CHUNK)]
+
+
+def _mode_numbers(node: Node) -> Array:
+    modes = node.attributes.get("nodes_modes", ())
+    numbers = {"LEAF": _LEAF} | {name: number for number, name in enumerate(_MODES)}
+    try:
+        return np.fromiter(map(numbers.__getitem__, modes), np.int8, len(modes))
+    except KeyError as error:
+        raise ValueError(f"it has the unknown node mode {error}") from None
+
+
 def read_by_ids(node: Node, prefix: str, target_count: int) -> Forest:
     """Read a regressor (`prefix` "target") or a classifier ("class"), whose nodes have ids."""
-    trees = column(node, "nodes_treeids").tolist()
-    modes = node.attributes.get("nodes_modes", ())
-    if unknown := set(modes).difference(_MODES, ["LEAF"]):
-        raise ValueError(f"it has the unknown node mode {min(unknown)!r}")
-    codes = np.array([-1 if mode == "LEAF" else _MODES.index(mode) for mode in modes], np.int64)
-    is_branch = codes >= 0
-    numbers = np.where(is_branch, np.cumsum(is_branch) - 1, ~(np.cumsum(~is_branch) - 1))
-    keys = zip(trees, column(node, "nodes_nodeids").tolist(), strict=True)
-    links = dict(zip(keys, numbers.tolist(), strict=True))
-
-    def follow(tree_ids: Array, node_ids: Array) -> Array:
-        pairs = zip(tree_ids.tolist(), node_ids.tolist(), strict=True)
-        try:
-            return np.array([links[pair] for pair in pairs], np.int64)
-        except KeyError as error:
-            raise ValueError(f"it refers to the (tree, node) {error}, which it lacks") from None
-
-    tree_of_branch = np.array(trees, np.int64)[is_branch]
-    columns = [
+    modes = _mode_numbers(node)
+    is_branch = modes != _LEAF
+    trees, ids = column(node, "nodes_treeids"), column(node, "nodes_nodeids")
+    _check_lengths(modes, trees, ids)
+    links = _Links(trees, ids, is_branch)
+    branches = _new_branches(
         column(node, "nodes_featureids")[is_branch],
-        codes[is_branch],
-        _nan_sides(node, len(codes))[is_branch],
-        follow(tree_of_branch, column(node, "nodes_truenodeids")[is_branch]),
-        follow(tree_of_branch, column(node, "nodes_falsenodeids")[is_branch]),
-    ]
-    # Some converters give branches votes too, which no row ever collects.
-    leaves = ~follow(column(node, f"{prefix}_treeids"), column(node, f"{prefix}_nodeids"))
-    votes = np.flatnonzero(leaves >= 0)
-    votes = votes[np.argsort(leaves[votes], kind="stable")]
+        modes[is_branch],
+        _nan_sides(node, len(modes))[is_branch],
+    )
+    for index, name in ((3, "nodes_truenodeids"), (4, "nodes_falsenodeids")):
+        branches[:, index] = links.follow(trees[is_branch], column(node, name)[is_branch])
+    leaves = ~links.follow(column(node, f"{prefix}_treeids"), column(node, f"{prefix}_nodeids"))
+    roots = links.roots
+    del links
+    targets, weights = column(node, f"{prefix}_ids"), column(node, f"{prefix}_weights")
+    _check_lengths(leaves, targets, weights)
+    if leaves.min(initial=0) < 0 or (leaves[1:] < leaves[:-1]).any():
+        # Some converters give branches votes too, which no row ever collects.
+        votes = np.argsort(leaves, kind="stable")[np.count_nonzero(leaves < 0) :]
+        leaves, targets, weights = leaves[votes], targets[votes], weights[votes]
+    leaf_numbers = np.arange(len(modes) - len(branches) + 1, dtype=np.int32)
     return Forest(
-        roots=numbers[np.sort(np.unique(trees, return_index=True)[1])],
-        branches=np.stack(columns, 1),
-        thresholds=column(node, "nodes_values", np.float64)[is_branch],
-        leaf_starts=np.searchsorted(leaves[votes], np.arange(np.count_nonzero(~is_branch) + 1)),
-        targets=column(node, f"{prefix}_ids")[votes],
-        weights=column(node, f"{prefix}_weights", np.float64)[votes],
+        roots=roots,
+        branches=branches,
+        thresholds=column(node, "nodes_values")[is_branch],
+        leaf_starts=np.searchsorted(leaves, leaf_numbers).astype(np.int32),
+        targets=targets,
+        weights=weights,
         target_count=target_count,
     )
 
 
 def read_by_position(node: Node) -> Forest:
-    """Read a TreeEnsemble. A test for membership becomes a chain of tests for equality."""
-
-    def links(side: str) -> Array:
-        ids = column(node, f"nodes_{side}nodeids")
-        if ids.min(initial=0) < 0:
-            raise ValueError(f"it refers to node {ids.min()}, which is out of range")
-        return np.where(column(node, f"nodes_{side}leafs"), ~ids, ids)
-
-    features, modes = column(node, "nodes_featureids"), column(node, "nodes_modes")
-    columns = [features, modes, _nan_sides(node, len(modes)), links("true"), links("false")]
-    branches = np.stack(columns, 1).tolist()
-    thresholds = column(node, "nodes_splits", np.float64).tolist()
-    members = iter(column(node, "membership_values", np.float64).tolist())
-    for index in np.flatnonzero(modes == _MEMBER).tolist():
-        branch = branches[index]
-        branch[1], thresholds[index] = _EQUAL, next(members, math.nan)
-        more = not math.isnan(thresholds[index])
-        while more and not math.isnan(member := next(members, math.nan)):
-            branches.append(branch.copy())
-            thresholds.append(member)
-            branch[4], branch = len(branches) - 1, branches[-1]
+    """Read a TreeEnsemble."""
+    modes = column(node, "nodes_modes")
+    _check_range("mode", modes, 0, _MEMBER + 1)
+    branches = _new_branches(column(node, "nodes_featureids"), modes, _nan_sides(node, len(modes)))
+    for index, side in ((3, "true"), (4, "false")):
+        ids, is_leaf = column(node, f"nodes_{side}nodeids"), column(node, f"nodes_{side}leafs")
+        _check_lengths(branches, ids, is_leaf)
+        _check_range("node", ids, 0, 2**31)
+        branches[:, index] = np.where(is_leaf, ~ids, ids)
+    thresholds = column(node, "nodes_splits")
+    _check_lengths(branches, thresholds)
+    if (modes == _MEMBER).any():
+        members = column(node, "membership_values", thresholds.dtype)
+        branches, thresholds = _without_membership(branches, thresholds, members)
     targets = column(node, "leaf_targetids")
     return Forest(
         roots=column(node, "tree_roots"),
-        branches=np.array(branches, np.int64).reshape(-1, 5),
-        thresholds=np.array(thresholds),
-        leaf_starts=np.arange(len(targets) + 1),
+        branches=branches,
+        thresholds=thresholds,
+        leaf_starts=np.arange(len(targets) + 1, dtype=np.int32),
         targets=targets,
-        weights=column(node, "leaf_weights", np.float64),
-        target_count=node.attributes.get("n_targets", targets.max(initial=0) + 1),
+        weights=column(node, "leaf_weights"),
+        target_count=node.attributes.get("n_targets", int(targets.max(initial=0)) + 1),
     )
+
+
+def _without_membership(branches: Array, thresholds: Array, members: Array) -> tuple[Array, Array]:
+    """Turn each test for membership into a chain of tests for equality. NaN ends each set."""
+    tests = np.flatnonzero(branches[:, 1] == _MEMBER)
+    members = np.concatenate([members, np.full(len(tests), np.nan, members.dtype)])
+    ends = np.flatnonzero(np.isnan(members))[: len(tests)]
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    added = np.maximum(ends - starts - 1, 0)  # A test itself takes its set's first member.
+    is_later = ~np.isnan(members[: ends[-1]])
+    is_later[starts[starts < ends]] = False
+    branches[tests, 1] = _EQUAL
+    count = len(branches)
+    branches = np.concatenate([branches, np.repeat(branches[tests], added, 0)])
+    thresholds = np.concatenate([thresholds, members[: ends[-1]][is_later]])
+    thresholds[tests] = members[starts]
+    # Each test of a chain fails over to the next, and the last to where the whole test did.
+    chained, stops = tests[added > 0], count + np.cumsum(added)[added > 0]
+    branches[count:, 4] = np.arange(count + 1, len(branches) + 1, dtype=np.int32)
+    branches[stops - 1, 4] = branches[chained, 4]
+    branches[chained, 4] = stops - added[added > 0]
+    return branches, thresholds

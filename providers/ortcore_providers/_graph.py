@@ -62,7 +62,8 @@ class Node:
     """One operator. An omitted input or output is None, and is left off if it comes last.
 
     An attribute is an int, float, str, `Constant`, `Graph` or `ValueType`, or a tuple of one of
-    those. The default domain is "".
+    those. A tree ensemble's long lists are other read-only sequences, to save memory. The default
+    domain is "".
 
     A Loop or Scan may have `item_shape_N`, which ONNX lacks: if no turn runs, that is the shape of
     the items of scan output N. Otherwise their type gives it, with 0 for an unknown size.

@@ -12,7 +12,16 @@ from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.ml_features import class_labels
 from ortcore_cpu._scores import TRANSFORMS, finish_scores
 from ortcore_cpu._table import operator
-from ortcore_providers import ElementType, InvalidArgument, Node, Value
+from ortcore_providers import (
+    Array,
+    Constant,
+    ElementType,
+    InvalidArgument,
+    Node,
+    Tensor,
+    TensorType,
+    Value,
+)
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # In the order of TreeEnsemble's numbers.
 
@@ -25,6 +34,14 @@ def _reading(node: Node) -> Iterator[None]:
         raise InvalidArgument(f"{node} is malformed: {error}.") from error
 
 
+def _table(node: Node, array: Array, element_type: ElementType) -> Value:
+    """Make a constant that is converted only while it is being placed as a weight."""
+    constant = Constant(
+        element_type, array.shape, lambda: Tensor.from_numpy(np.asarray(array, element_type.dtype))
+    )
+    return Value(node.name, TensorType(element_type, array.shape), constant)
+
+
 def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:
     """Emit the steps that give each row's raw scores, in float64."""
     x = node.inputs[0]
@@ -32,14 +49,17 @@ def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:
         x = emit.temporary(ElementType.DOUBLE)
         emit.step("Cast", node.inputs[:1], [x], {"to": ElementType.DOUBLE})
     integers = (forest.roots, forest.branches, forest.leaf_starts, forest.targets)
-    tables = [*(each.astype(np.int32) for each in integers), forest.thresholds, forest.weights]
+    tables = [_table(node, each, ElementType.INT32) for each in integers]
+    tables += [
+        _table(node, each, ElementType.DOUBLE) for each in (forest.thresholds, forest.weights)
+    ]
     scores = emit.temporary(ElementType.DOUBLE)
     attributes = {
         "aggregate": aggregate,
         "targets": int(forest.target_count),
         "features": int(forest.branches[:, 0].max(initial=-1)) + 1,
     }
-    emit.step("Forest", [x, *map(emit.constant, tables)], [scores], attributes)
+    emit.step("Forest", [x, *tables], [scores], attributes)
     return scores
 
 
