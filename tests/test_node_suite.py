@@ -20,14 +20,10 @@ KNOWN_MISSES = {
             "The graph takes Log(1 + tiny), in which the sum rounds to 1. The expected value is "
             "that of the LogSoftmax operator, whose own case passes."
         )
-        for dtype in ("float16", "float32", "float64")
+        for dtype in ("float32", "float64")
         for axis in (0, 1, -1)
         for version in ("", "_ver18")
     },
-    "test_attention_4d_causal_fp16_expanded": (
-        "Rounding to float16 after each node of the body leaves two elements two roundings off, "
-        "where the tolerance allows one. The Attention operator's own case passes."
-    ),
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The node has no pads, yet the expected values count ceil_mode's overhang as padding."
     ),

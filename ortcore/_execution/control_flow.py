@@ -7,9 +7,11 @@ the host.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
+from ortcore._execution.accumulators import appended_state
 from ortcore._execution.results import describe_data
 from ortcore._memory.copies import to_host
 from ortcore._memory.work import Work
@@ -18,6 +20,10 @@ from ortcore_providers import Array, Data, Node, Tensor, TensorType, Value
 
 # How often a loop waits for its devices, so that what their queues hold stays bounded.
 _TURNS_BETWEEN_WAITS = 64
+
+
+def _as_list(sequence: Data) -> list[Data]:
+    return cast(list[Data], sequence)
 
 
 class ControlFlow:
@@ -42,6 +48,8 @@ class ControlFlow:
         state = list(inputs[2:])
         scanned: Sequence[Value] = self._node.attributes["body"].outputs[1 + len(state) :]
         turns: list[list[Array]] = []
+        appended = {index: [*_as_list(state[index])] for index in appended_state(self._node)}
+        state = [[] if index in appended else data for index, data in enumerate(state)]
         turn = 0
         while (limit is None or turn < limit) and self._scalar(condition, "condition"):
             number = Tensor.from_numpy(np.array(turn, np.int64))
@@ -49,7 +57,11 @@ class ControlFlow:
             if scanned:
                 turns.append([self._array(data) for data in results[len(state) :]])
             state = results[: len(state)]
+            for index, items in appended.items():
+                items += _as_list(state[index])
+                state[index] = []
             turn += 1
+        state = [appended.get(index, data) for index, data in enumerate(state)]
         stacks = [
             self._stack([row[index] for row in turns], value, index, 0)
             for index, value in enumerate(scanned)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from ortcore._simplify.half_precision import UnroundedConstants, fits_float16
 from ortcore_providers import (
     Array,
     Constant,
@@ -58,6 +59,7 @@ class Folder:
 
     def __init__(self, densified: Collection[Constant]) -> None:
         self._allowance = WORK_BYTES
+        self._unrounded = UnroundedConstants()
         # The work of reading each constant met so far. A sparse one is met now, so that its zeros,
         # which take no room in the model, add nothing to the allowance.
         self._costs = {constant: _footprint(constant) for constant in densified}
@@ -108,11 +110,16 @@ class Folder:
             return None
         if not self._spend(size * (width + _product_work(node))):
             return None
-        arrays = _host_ops.evaluate(node, operands) if on_host else _run_reference(node)
+        wide = self._unrounded.widen(node)
+        if wide is not node:
+            operands = _operands(wide)
+        arrays = _host_ops.evaluate(wide, operands) if on_host else _run_reference(wide)
         if arrays is None:
             return None
-        # A view would keep the whole of its source in memory.
-        results = [Constant.from_numpy(array.copy()) for array in arrays]
+        pairs = zip(node.outputs, arrays, strict=True)
+        results = list(filter(None, (self._unrounded.rounded(node, *pair) for pair in pairs)))
+        if len(results) < len(arrays):
+            return None  # The provider may keep in float32 what float16 cannot hold.
         self._costs.update({result: _footprint(result) for result in results})
         return results
 
@@ -134,6 +141,10 @@ class Folder:
             return None
         if not self._spend(cost * len(results) + total):
             return None
+        if element_type is ElementType.FLOAT16 and node.op_type not in (*_VIEWS, "Concat"):
+            wide = self._unrounded.widen(node)
+            if not fits_float16(_host_ops.evaluate(wide, _operands(wide))[0]):
+                return None
         self._costs.update({result: cost + _footprint(result) for result in results})
         return results
 
@@ -223,9 +234,9 @@ def _inferred_size(node: Node) -> int | None:
 
 
 def _run_reference(node: Node) -> Sequence[Array] | None:
-    from ortcore_providers._reference.interpreter import Interpreter, decline
+    from ortcore_providers._reference.interpreter import decline, prepare
 
     if decline(node) is not None:
         return None
     tensors = {value: value.constant.read() for value in node.reads if value.constant}
-    return Interpreter(Graph((node,), (), node.writes), tensors.__getitem__).run([])
+    return prepare(Graph((node,), (), node.writes), tensors.__getitem__).run([])

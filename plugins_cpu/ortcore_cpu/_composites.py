@@ -109,7 +109,7 @@ def composite(
 
         @rewrite(*names)
         def take_apart(node: Node, context: RewriteContext) -> list[Node] | None:
-            # Narrower types stay whole, so that they are rounded once.
+            # Narrower types stay whole, and are taken apart once they have been widened.
             if node.writes[0].element_type is not ElementType.FLOAT:
                 return None
             return nodes(node, context.new_value)

@@ -21,11 +21,14 @@ from ortcore_providers import (
     Fail,
     Graph,
     Node,
+    OptionalType,
     Profiler,
+    SequenceType,
     Tensor,
     TensorType,
     Value,
     apply_rewrites,
+    widen_halves,
 )
 
 if TYPE_CHECKING:
@@ -89,9 +92,10 @@ class Emitter:
     def numpy(self, kernel: Callable[..., Any], inputs: Operands, outputs: Operands) -> None:
         """Add a step that calls `kernel(*inputs)` with the GIL.
 
-        A tensor comes as a read-only array, good only during the call; a sequence as a list of
-        `Tensor`; an omitted input or empty optional as None. Return a result, or a tuple of them.
-        Arrays are converted to the output's type and copied, and a list may mix them with tensors.
+        A tensor comes as a read-only array, good only during the call; a sequence as a list or
+        `SequenceVersion` of `Tensor`; an omitted input or empty optional as None. Return a result,
+        or a tuple of them. Arrays are converted to the output's type and copied, and a list may mix
+        them with tensors.
         """
         types = [None if value is None else value.type for value in outputs]
         step = NumpyStep(kernel, self._label(), types)
@@ -102,6 +106,7 @@ class Emitter:
         entry = self._table.find(node)
         if isinstance(entry, str):
             raise Fail(f"The CPU provider cannot lower {node}: {entry}.")
+        # `widen_halves` has done this for the graph's own nodes, but not for a lowering's parts.
         if entry.widen and any(v.element_type in HALVES for v in node.reads + node.writes):
             inputs = tuple(value and self._widen(value) for value in node.inputs)
             outputs = tuple(
@@ -128,7 +133,7 @@ class Emitter:
         outer = self._steps, self._node
         self._steps = []
         inputs = self._slots_of(graph.inputs)
-        for node in self._fuse(graph).nodes:
+        for node in graph.nodes:
             self._node = node
             self.lower(node)
         number = self._plan.add_list(self._steps, inputs, self._slots_of(graph.outputs))
@@ -241,11 +246,30 @@ class Emitter:
             self._halves[self._widened[value]] = value
         return self._widened[value]
 
+    def _prepare(self, partition: Graph) -> Graph:
+        """Return the graph to lower, with its bodies: fused, and with float32 arithmetic."""
+        graph = self._fuse(partition) if self.context.optimize else partition
+        return _with_lists(widen_halves(graph, self._computes, self._widen), partition)
+
+    def _computes(self, node: Node) -> bool:
+        entry = self._table.find(node)
+        return not isinstance(entry, str) and entry.widen
+
     def _fuse(self, graph: Graph) -> Graph:
-        if self.context.optimize:
-            for rules in self._table.fusion_passes():
-                graph = apply_rewrites(graph, rules, lambda node: not self._table.decline(node))
-        return graph
+        for rules in self._table.fusion_passes():
+            graph = apply_rewrites(graph, rules, lambda node: not self._table.decline(node))
+        if not any(node.subgraphs for node in graph.nodes):
+            return graph
+        return dataclasses.replace(graph, nodes=tuple(map(self._fuse_bodies, graph.nodes)))
+
+    def _fuse_bodies(self, node: Node) -> Node:
+        if not node.subgraphs:
+            return node
+        attributes = {
+            name: self._fuse(value) if isinstance(value, Graph) else value
+            for name, value in node.attributes.items()
+        }
+        return dataclasses.replace(node, attributes=attributes, origins=node.origins or (node,))
 
     def _finish(self, outputs: Sequence[Value]) -> None:
         pending = list(enumerate(self._slots_of(outputs)))[::-1]
@@ -256,6 +280,20 @@ class Emitter:
                 destinations[slot] = index
                 pending.extend((index, source) for source in self._sources.get(slot, ()))
         self._plan.finish(destinations, _Reporter(self._records))
+
+
+def _with_lists(graph: Graph, partition: Graph) -> Graph:
+    """Make each output that may be a `SequenceVersion` the list that the contract asks for."""
+    nodes, outputs = list(graph.nodes), list(graph.outputs)
+    for index, value in enumerate(partition.outputs):
+        content = value.type.element if isinstance(value.type, OptionalType) else value.type
+        if isinstance(content, SequenceType) and isinstance(content.element, TensorType):
+            source, outputs[index] = outputs[index], Value(value.name, value.type)
+            origin = partition.producer(value) or partition.nodes[-1]
+            nodes.append(
+                Node("ToList", (source,), (outputs[index],), {}, "ortcore_cpu", origins=(origin,))
+            )
+    return dataclasses.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
 
 
 class _Reporter:
@@ -270,6 +308,5 @@ def lower_partition(partition: Graph, table: Table, context: CompileContext) -> 
     flush = context.config.get("session.set_denormal_as_zero") == "1"
     plan = _native.Plan(context.threads, flush)
     emit = Emitter(plan, table, context)
-    emit.body(partition)
-    emit._finish(partition.outputs)
+    emit._finish(emit.body(emit._prepare(partition)).outputs)
     return plan

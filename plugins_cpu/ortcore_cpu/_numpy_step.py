@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ortcore_cpu._sequence import Edit, SequenceVersion
 from ortcore_providers import (
     Arena,
     Data,
@@ -40,13 +41,13 @@ class NumpyStep:
                 returned = self._kernel(
                     *(x.numpy() if isinstance(x, Tensor) else x for x in inputs)
                 )
-                results = returned if isinstance(returned, tuple) else (returned,)
+                results = returned if type(returned) is tuple else (returned,)
                 if len(results) < len(self._output_types):
                     raise InvalidArgument(
                         f"it has {len(self._output_types)} outputs, but gives {len(results)}"
                     )
                 return [
-                    None if type_ is None else _to_data(result, type_, arena)
+                    result if any(result is x for x in inputs) else _to_data(result, type_, arena)
                     for result, type_ in zip(results, self._output_types, strict=False)
                 ]
         except Exception as error:
@@ -55,15 +56,23 @@ class NumpyStep:
             raise _class_for(error)(message) from error
 
 
-def _to_data(result: Any, type_: ValueType, arena: Arena, in_sequence: bool = False) -> Data:
+def _to_data(result: Any, type_: ValueType | None, arena: Arena, in_sequence: bool = False) -> Any:
+    if type_ is None:
+        return None
     if isinstance(type_, OptionalType):
         return None if result is None else _to_data(result, type_.element, arena, in_sequence)
     if isinstance(type_, SequenceType):
+        if isinstance(result, Edit):
+            old = result.sequence
+            item = result.item
+            kept = None if item is None else _to_data(item, type_.element, arena, True)
+            version = SequenceVersion(old.copy()) if isinstance(old, list) else old
+            return version.edited(result.position, kept)
         if isinstance(type_.element, MapType):
             return list(result)
         return [_to_data(item, type_.element, arena, True) for item in result]
     if not isinstance(type_, TensorType) or isinstance(result, Tensor):
-        return result  # type: ignore[no-any-return]
+        return result
     is_text = type_.element_type is ElementType.STRING
     tensor = Tensor.from_numpy(np.asarray(result, type_.element_type.dtype))
     if is_text or not in_sequence:
@@ -77,7 +86,7 @@ def _to_data(result: Any, type_: ValueType, arena: Arena, in_sequence: bool = Fa
 def _describe(data: Data) -> str:
     if isinstance(data, Tensor):
         return f"{data.element_type}{list(data.shape)}"
-    if isinstance(data, list):
+    if isinstance(data, list | SequenceVersion):
         return f"a sequence of {len(data)}"
     return "none" if data is None else "a map" if isinstance(data, dict) else "a sparse tensor"
 

@@ -112,9 +112,9 @@ def operator(
     """Register `lower(node, emit)`, which emits the steps for operators with these full names.
 
     Input number `typed_input` must be a dense tensor of one of `types`, if those are given, and
-    `guard` must agree. With `widen`, float16 and bfloat16 are converted around the steps, and
-    `lower` sees only float32. An operator that ONNX does not define needs a `type_rule`, unless
-    only fusions make it. `numpy` says that it lowers to a NumPy kernel, and so comes last.
+    `guard` must agree. With `widen`, float16 and bfloat16 are computed in float32, which is all
+    that `lower` sees. An operator that ONNX does not define needs a `type_rule`, unless only
+    fusions make it. `numpy` says that it lowers to a NumPy kernel, and so comes last.
     """
 
     def register(lower: Lowering) -> Lowering:

@@ -34,6 +34,7 @@ from ortcore_providers._errors import (
 from ortcore_providers._export import to_onnx
 from ortcore_providers._external_allocator import ExternalAllocator
 from ortcore_providers._graph import OPSET, Graph, Node, Value
+from ortcore_providers._half_precision import widen_halves
 from ortcore_providers._headers import get_include
 from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
 from ortcore_providers._rewrites import (
@@ -131,4 +132,5 @@ __all__ = [
     "rewrite",
     "shape_rule",
     "to_onnx",
+    "widen_halves",
 ]

@@ -77,7 +77,7 @@ struct Converted {
   }
 };
 
-// Models in float16 convert around every operator, so these two have vector kernels.
+// Models in float16 convert often, so these two have vector kernels.
 void from_float16_row(const Row& row) {
   int64_t i =
       function_kernels().from_float16(row.operand<uint16_t>(0), row.result<float>(), row.length);
@@ -128,7 +128,28 @@ class Cast final : public Step {
   ElementType to_;
 };
 
+// Gives float32 with float16's precision, but keeps a value that would become zero or infinite.
+struct RoundedToFloat16 {
+  template <typename From>
+  float operator()(From value) const {
+    const Float16 rounded = Converted<Float16>()(value);
+    const uint32_t magnitude = rounded.bits & 0x7fffu;
+    const uint32_t is_kept = -uint32_t((magnitude == 0) | (magnitude == 0x7c00));
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(Converted<float>()(value)) & is_kept) |
+                                (std::bit_cast<uint32_t>(widen(rounded)) & ~is_kept));
+  }
+};
+
+void round_to_float16(Call& call) {
+  Elementwise operation{.result = ElementType::Float32};
+  dispatch(kNumbers + Types<BFloat16>(), call.input_as_is(0).type, [&]<typename From>(From) {
+    operation.kernel = unary_row<RoundedToFloat16, From, float>;
+  });
+  run_elementwise(call, 1, operation);
+}
+
 const Registration kCast("Cast", make<Cast>);
+const Registration kRoundToFloat16("RoundToFloat16", round_to_float16);
 
 }  // namespace
 }  // namespace ortcore::cpu

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import operator
+from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import ANY, BOOL, HALVES, INTEGERS, NUMBERS
 from ortcore_providers import Array, ElementType, Node
 
@@ -45,6 +45,25 @@ def cast(node: Node, emit: Emitter) -> None:
         emit.numpy(kernel, [x], node.outputs)
 
 
+native("ortcore.RoundToFloat16")
+
+
+@operator("ortcore.ConvertFloats")
+def convert_floats(node: Node, emit: Emitter) -> None:
+    """Convert between float32 and a 16-bit float, in a tensor, a sequence or an optional."""
+    if (target := node.writes[0].element_type) is not None:
+        emit.step("Cast", node.inputs, node.outputs, {"to": target})
+    else:
+        emit.numpy(_as_arrays, node.inputs, node.outputs)
+
+
+def _as_arrays(content: Any) -> Any:
+    """The step gives arrays its output's type, where it would pass tensors on as they are."""
+    if content is None or isinstance(content, np.ndarray):
+        return content
+    return [tensor.numpy() for tensor in content]
+
+
 def _convert(x: Array, target: ElementType, saturate: bool, round_mode: str) -> Array:
     source = ElementType.of(x.dtype)
     is_whole = source in INTEGERS | BOOL | _NARROW_INTEGERS
@@ -74,10 +93,10 @@ def _convert(x: Array, target: ElementType, saturate: bool, round_mode: str) -> 
 
 
 def _format(value: Any) -> str:
-    """The shortest text that reads back as `value`."""
+    """Write a float as onnxruntime does, with at most eight digits. ONNX fixes no form."""
     number = float(value)
     if math.isfinite(number):
-        return str(value if isinstance(value, np.floating) else np.float32(number))
+        return f"{number:.8g}"
     return "NaN" if math.isnan(number) else "INF" if number > 0 else "-INF"
 
 

@@ -1,11 +1,13 @@
-"""Sequences and optionals. A sequence is a list of tensors, shared and never changed in place."""
+"""Sequences and optionals. A sequence is a list or a `SequenceVersion`, shared and immutable."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from ortcore_cpu._sequence import Edit
 from ortcore_cpu._table import numpy_kernel
 from ortcore_providers import Array, Tensor
 
@@ -38,15 +40,20 @@ def at(sequence: list[Tensor], position: Array) -> Tensor:
 
 
 @numpy_kernel("SequenceInsert")
-def insert(sequence: list[Tensor], tensor: Array, position: Array | None = None) -> list[Any]:
+def insert(sequence: list[Tensor], tensor: Array, position: Array | None = None) -> Edit:
     index = len(sequence) if position is None else _position(position, len(sequence), past_end=1)
-    return [*sequence[:index], tensor, *sequence[index:]]
+    return Edit(sequence, index, tensor)
 
 
 @numpy_kernel("SequenceErase")
-def erase(sequence: list[Tensor], position: Array | None = None) -> list[Tensor]:
+def erase(sequence: list[Tensor], position: Array | None = None) -> Edit:
     index = _position(np.array(-1) if position is None else position, len(sequence))
-    return sequence[:index] + sequence[index + 1 :]
+    return Edit(sequence, index)
+
+
+@numpy_kernel("ortcore_cpu.ToList")
+def to_list(sequence: Iterable[Tensor] | None) -> list[Tensor] | None:
+    return sequence if sequence is None or isinstance(sequence, list) else list(sequence)
 
 
 @numpy_kernel("ConcatFromSequence")

@@ -27,6 +27,12 @@ def _float_text(number: float) -> str:
     return "NaN" if math.isnan(number) else f"{number:.8g}"
 
 
+def round_to_float16(node: Node, x: Array) -> Array:
+    """Round, but keep a value that would become zero or infinite."""
+    rounded = x.astype(np.float16).astype(np.float32)
+    return np.where(np.isinf(rounded) | (rounded == 0), x.astype(np.float32), rounded)
+
+
 def quantize(node: Node, x: Array, scale: Array, zero_point: Array | None = None) -> Array:
     """QuantizeLinear to integers. onnx.reference wraps a quotient beyond int32 to the wrong end."""
     axis, block = node.attributes["axis"], node.attributes["block_size"]

@@ -14,10 +14,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ortcore_providers import _host_ops
+from ortcore_providers._constant import Constant
+from ortcore_providers._element_types import ElementType
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
 from ortcore_providers._export import to_onnx
 from ortcore_providers._graph import Graph, Node, Value
+from ortcore_providers._half_precision import MOVEMENT, widen_halves
 from ortcore_providers._native import Tensor
+from ortcore_providers._reference import randomness
 from ortcore_providers._reference.overrides import find_override, unsupported
 from ortcore_providers._value_types import (
     OptionalType,
@@ -27,18 +31,12 @@ from ortcore_providers._value_types import (
     ValueType,
 )
 
-# onnx.reference sums in the operands' type, and a bfloat16 sum stops growing after 256 terms.
-_ACCUMULATING = frozenset(
-    {
-        "CumSum",
-        "GlobalAveragePool",
-        "InstanceNormalization",
-        "LayerNormalization",
-        "LogSoftmax",
-        "LpNormalization",
-        "Softmax",
-    }
-)
+# These do no arithmetic, or their results depend on the type that their operands are stored in.
+_NOT_WIDENED = MOVEMENT | {
+    *("BitCast", "Cast", "CastLike", "ConstantOfShape", "EyeLike", "IsInf", "QuantizeLinear"),
+    *("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    "SequenceEmpty",
+}
 
 _Kernel: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
@@ -61,6 +59,32 @@ def decline(node: Node) -> str | None:
     except Exception as error:
         return f"onnx.reference cannot prepare it: {_cause(error)}"
     return None
+
+
+def prepare(graph: Graph, weight: Callable[[Value], Tensor]) -> Interpreter:
+    """Return an interpreter that keeps float16 and bfloat16 in float32 between operators."""
+    stored: dict[Value, Value] = {}
+
+    def widen(value: Value) -> Value:
+        narrow = value.constant
+        assert narrow is not None
+        constant = Constant(
+            ElementType.FLOAT,
+            narrow.shape,
+            lambda: Tensor.from_numpy(narrow.numpy().astype(np.float32)),
+        )
+        wide = Value(value.name, TensorType(ElementType.FLOAT, narrow.shape), constant)
+        stored[wide] = value
+        return wide
+
+    return Interpreter(widen_halves(graph, _computes, widen), lambda v: weight(stored.get(v, v)))
+
+
+def _computes(node: Node) -> bool:
+    if node.operator == "Resize" or node.operator.startswith("Scatter"):
+        how = node.attributes.get("mode") or node.attributes["reduction"]
+        return how not in ("nearest", "none")
+    return node.operator not in _NOT_WIDENED and not node.subgraphs
 
 
 class Interpreter:
@@ -95,7 +119,12 @@ class Interpreter:
         def read(value: Value | None) -> Any:
             if value is None:
                 return None
-            return self._weights[value].numpy() if value.constant else values[value]
+            if value.constant is None:
+                return values[value]
+            # A weight is held as the model stores it, and widened only while a node reads it.
+            return (
+                self._weights[value].numpy().astype(value.constant.element_type.dtype, copy=False)
+            )
 
         for node, kernel in zip(graph.nodes, self._kernels, strict=True):
             check_cancelled()
@@ -107,7 +136,7 @@ class Interpreter:
             values.update(_call(node, kernel, operands))
             for value in self._dying[node]:
                 values.pop(value, None)
-            record(node, start_ns)
+            record(node.origins[0] if node.origins else node, start_ns)
         return [read(value) for value in graph.outputs]
 
     def _map(
@@ -121,6 +150,8 @@ class Interpreter:
 
 
 def _kernel(node: Node) -> _Kernel:
+    if random := randomness.kernel_for(node):
+        return random
     if override := find_override(node):
         return lambda operands: _as_tuple(override(node, *operands))
     if _host_ops.can_evaluate(node):
@@ -129,15 +160,7 @@ def _kernel(node: Node) -> _Kernel:
         attributes = {**node.attributes, "to": node.writes[0].element_type}
         cast = _OnnxKernel(Node("Cast", node.inputs[:1], node.outputs, attributes))
         return lambda operands: cast(operands[:1])
-    if node.operator in _ACCUMULATING or node.operator.startswith("Reduce"):
-        kernel = _OnnxKernel(node)
-        return lambda operands: kernel([_widen(operand) for operand in operands])
     return _OnnxKernel(node)
-
-
-def _widen(operand: Any) -> Any:
-    is_half = isinstance(operand, np.ndarray) and operand.dtype.name in ("float16", "bfloat16")
-    return operand.astype(np.float32) if is_half else operand
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

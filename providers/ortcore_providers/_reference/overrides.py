@@ -113,20 +113,6 @@ def _split_to_sequence(node: Node, x: Array, split: Array | None = None) -> Any:
     return parts if keep else [part.squeeze(axis) for part in parts]
 
 
-def _dropout(
-    node: Node, x: Array, ratio: Array | None = None, training: Array | None = None
-) -> Any:
-    rate = 0.5 if ratio is None else float(ratio.item())
-    if training is None or not training.item():
-        return x, np.ones(x.shape, np.bool_)
-    if not 0 <= rate < 1:
-        raise ValueError(f"the ratio is {rate}, outside [0, 1)")
-    seed = node.attributes.get("seed")
-    # The legacy generator, which ONNX's own test cases were drawn from.
-    mask = np.random.RandomState(seed and seed % 2**32).uniform(0, 1, x.shape) >= rate
-    return x * mask / (1 - rate), mask
-
-
 def _erf(x: Array) -> Any:
     """In float64: onnx.reference rounds to float32, whatever the type."""
     return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64))
@@ -199,7 +185,6 @@ def _scale(node: Node, x: Array) -> Any:
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "AveragePool": pooling.average_pool,
     "ConvTranspose": transposed_convolution.run,
-    "Dropout": _dropout,
     "Erf": lambda node, x: _erf(x),
     "GRU": recurrent.run,
     "Gelu": _gelu,
@@ -222,4 +207,6 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "TopK": _top_k,
     "ai.onnx.ml.Normalizer": _normalize_rows,
     "ai.onnx.ml.Scaler": _scale,
+    "ortcore.ConvertFloats": lambda node, x: x,  # Every result is given its declared type.
+    "ortcore.RoundToFloat16": conversions.round_to_float16,
 }

@@ -50,9 +50,9 @@ class ReferenceBackend(Backend):
 
 class ReferenceProgram(Program):
     def __init__(self, partition: Graph, context: CompileContext) -> None:
-        from ortcore_providers._reference.interpreter import Interpreter
+        from ortcore_providers._reference.interpreter import prepare
 
-        self._interpreter = Interpreter(partition, context.weight)
+        self._interpreter = prepare(partition, context.weight)
 
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:
         profiler = context.profiler

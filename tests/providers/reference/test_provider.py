@@ -103,7 +103,10 @@ def test_a_sparse_tensor_passes_through_identity_and_nothing_else():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("y = Multinomial(x)", "does not implement Multinomial"),
+        (
+            "p = MaxRoiPool<pooled_shape = [1, 1]>(x, x)  y = Cast<to = 6>(p)",
+            "not implement MaxRoiPool",
+        ),
         (
             """y = If(c) <then_branch = t () => (int32[] p) { p = Cast<to = 6>(x) },
                           else_branch = e () => (int32[] q) { q = Cast<to = 6>(x) }>""",
@@ -112,5 +115,5 @@ def test_a_sparse_tensor_passes_through_identity_and_nothing_else():
     ],
 )
 def test_what_cannot_run_is_declined_with_a_reason(body, reason):
-    (node,) = load(parse(f"(float[1, 2] x, bool c) => (int32[] y) {{ {body} }}")).graph.nodes
+    node = load(parse(f"(float[] x, bool c) => (int32[] y) {{ {body} }}")).graph.nodes[0]
     assert reason in ReferenceBackend().decline(node)
