@@ -18,6 +18,7 @@ from ortcore._api.options import (
     as_thread_count,
 )
 from ortcore._api.recipe import Recipe
+from ortcore._api.seeding import with_seeds
 from ortcore._api.selection import resolve, select
 from ortcore._api.signature import Signature
 from ortcore._api.warning import warn
@@ -40,8 +41,6 @@ if TYPE_CHECKING:
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_REFERENCE = "session.disable_reference_fallback"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 class Built(NamedTuple):
@@ -91,7 +90,8 @@ def build(
             requests = select(registry, recipe.requests, options, model.metadata)
             _open_backends(preparation, registry, requests, recipe)
             sharing = cache.sharing if cache else Sharing()
-            preparation.plan_model(model, settings, _why_no_reference(options, requests), sharing)
+            seeded = model._replace(graph=with_seeds(model.graph, process.seed))
+            preparation.plan_model(seeded, settings, _why_no_reference(options, requests), sharing)
             if cache:
                 cache.save()
             check_cancelled()
@@ -101,7 +101,6 @@ def build(
 
                 save_model(model, options.optimized_model_filepath, options._config)
             _report_reference(preparation)
-            _report_unseeded(model)
             log_assignment(log, preparation, description, time.monotonic_ns() - started_ns)
             if trace is not None:
                 trace.learn_providers(preparation.plan)
@@ -198,12 +197,6 @@ def _why_no_reference(options: SessionOptions, requests: list[Request]) -> str |
     if not asked and NO_REFERENCE not in options._config and variable_is_set(NO_REFERENCE_VARIABLE):
         return f"The fallback is off: the environment variable {NO_REFERENCE_VARIABLE} is set."
     return None
-
-
-def _report_unseeded(model: Model) -> None:
-    for node in model.graph.walk() if process.is_seeded else ():
-        if node.operator.startswith(_RANDOM) and "seed" not in node.attributes:
-            warn(f"set_seed() does not reach {node}. Give it a `seed` attribute.", UserWarning)
 
 
 def _report_reference(preparation: Preparation) -> None:

@@ -16,7 +16,8 @@ NO_REFERENCE_VARIABLE = "ORTCORE_DISABLE_REFERENCE_FALLBACK"
 class ProcessSettings:
     threads: int = 0
     """For sessions that have `use_per_session_threads` off."""
-    is_seeded: bool = False
+    seed: int | None = None
+    """For the random nodes of later sessions."""
 
 
 process = ProcessSettings()

@@ -51,10 +51,10 @@ def print_debug_info() -> None:
 
 
 def set_seed(seed: int) -> None:
-    """Have sessions warn of random nodes, since only a node's own `seed` attribute seeds it."""
+    """Seed the random nodes of later sessions. A node's own `seed` attribute comes first."""
     if not hasattr(seed, "__index__"):
         raise InvalidType(f"The seed is {seed!r}, but must be an integer.")
-    environment.process.is_seeded = True
+    environment.process.seed = int(seed)
 
 
 def set_global_thread_pool_sizes(

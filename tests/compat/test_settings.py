@@ -161,11 +161,3 @@ def test_global_thread_counts_reach_sessions_that_ask_for_them(monkeypatch):
         options = SessionOptions(use_per_session_threads=own)
         InferenceSession(unary("Neg"), options, [TOY], manager=manager)
     assert seen == [0, 3]
-
-
-@pytest.mark.filterwarnings("ignore::ortcore.errors.FallbackWarning")
-def test_set_seed_warns_of_the_nodes_that_it_does_not_reach(monkeypatch):
-    monkeypatch.setattr(environment.process, "is_seeded", False)
-    ortcore.set_seed(0)
-    with pytest.warns(UserWarning, match=r"set_seed.*RandomNormalLike"):
-        InferenceSession(unary("RandomNormalLike"))
