@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import PurePath
 
 from ortcore._loading import limits
 from ortcore._loading.diagnosis import placeholder
+from ortcore._loading.hub_cache import is_cached_file
 from ortcore._loading.model import LoadOptions
 from ortcore._loading.sources import File, Memory, Source
 from ortcore.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
@@ -21,7 +23,8 @@ _LONGEST_PATH = 4096
 class ExternalData:
     """Data may lie in the model's folder, or in the one that the model's own symlink points to.
 
-    The second is how hub caches are laid out: each file of a snapshot links into one folder.
+    In a hub's cache it may be any file of the repository. The model's link there points among
+    other repositories' files, so that folder is not searched.
     """
 
     def __init__(self, model_path: str | None, options: LoadOptions) -> None:
@@ -34,7 +37,9 @@ class ExternalData:
         named = options.external_data_folder
         beside = []
         if model_path is not None:
-            beside = [os.path.dirname(model_path), os.path.dirname(os.path.realpath(model_path))]
+            beside = [os.path.dirname(model_path)]
+            if not is_cached_file(model_path):
+                beside.append(os.path.dirname(os.path.realpath(model_path)))
         self._searched = [os.path.realpath(folder) for folder in ([named] if named else beside)]
         self._allowed = self._searched + beside[1:]
 
@@ -77,6 +82,12 @@ class ExternalData:
             self._sources[location] = self._open(what, location)
         return self._sources[location]
 
+    def duplicate(self) -> ExternalData:
+        twin = copy.copy(self)
+        twin._sources = {location: each.duplicate() for location, each in self._sources.items()}
+        twin._used = collections.Counter()
+        return twin
+
     def close(self) -> None:
         for source in self._sources.values():
             source.close()
@@ -91,6 +102,9 @@ class ExternalData:
             source.close()
             raise InvalidProtobuf(f"{label} is {found}")
         return source
+
+    def _allows(self, real: str) -> bool:
+        return any(PurePath(real).is_relative_to(allowed) for allowed in self._allowed)
 
     def _resolve(self, what: str, location: str) -> str:
         path = PurePath(location)
@@ -107,8 +121,10 @@ class ExternalData:
                 "'session.model_external_initializers_file_folder_path'."
             )
         for folder in self._searched:
-            real = os.path.realpath(os.path.join(folder, location))
-            if not any(PurePath(real).is_relative_to(allowed) for allowed in self._allowed):
+            link = os.path.join(folder, location)
+            real = os.path.realpath(link)
+            is_own_link = self._allows(os.path.realpath(os.path.dirname(link)))
+            if not (self._allows(real) or (is_own_link and is_cached_file(link))):
                 raise InvalidGraph(
                     f"{what} has its external data at {location!r}, a symlink that leads outside "
                     f"the model's folder {folder!r}. Put the file itself there."
