@@ -51,6 +51,8 @@ class Built(NamedTuple):
     """The options of each provider, in order."""
     files: Fingerprints
     log: Log
+    kept_files: ModelFiles | None = None
+    """The model's files, still open, if an `AnyRankPlan` may have to load them again."""
 
 
 @collecting_seldom
@@ -60,6 +62,7 @@ def build(
     is_cancelled: Callable[[], bool] = bool,
     *,
     rebuild_cache: bool = False,
+    kept_files: ModelFiles | None = None,
 ) -> Built:
     def check_cancelled() -> None:
         if is_cancelled():
@@ -78,7 +81,8 @@ def build(
         config=dict(options._config),
         check_cancelled=check_cancelled,
     )
-    files = ModelFiles(recipe.source, _load_options(recipe, registry, settings.threads))
+    loading = _load_options(recipe, registry, settings.threads)
+    files = kept_files.duplicate(loading) if kept_files else ModelFiles(recipe.source, loading)
     cache, description = None, "the model"
     try:
         cache = _open_cache(options, files, registry, bool(level), rebuild_cache)
@@ -106,6 +110,8 @@ def build(
                 trace.learn_providers(preparation.plan)
                 trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
             signature = Signature(model)
+            must_keep = signature.scalars and isinstance(recipe.source, str)
+            kept = files.duplicate(loading) if must_keep else None
             executor = Executor(preparation, signature.output_names, trace)
         except BaseException:
             preparation.close()
@@ -113,7 +119,7 @@ def build(
     except OrtError:
         if cache is None or not cache.is_stale:
             raise
-        return build(recipe, registry, is_cancelled, rebuild_cache=True)
+        return build(recipe, registry, is_cancelled, rebuild_cache=True, kept_files=kept_files)
     except MemoryError as error:
         raise OutOfMemory(f"There is not enough memory to prepare {description}.") from error
     finally:
@@ -121,7 +127,7 @@ def build(
     providers: dict[str, dict[str, str]] = {}
     for backend in preparation.backends:
         providers.setdefault(backend.name, dict(backend.options))
-    return Built(executor, signature, model.metadata, providers, fingerprints, log)
+    return Built(executor, signature, model.metadata, providers, fingerprints, log, kept)
 
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
@@ -151,6 +157,7 @@ def _load_options(recipe: Recipe, registry: Registry, threads: int) -> LoadOptio
         dimensions_by_name=options._dimensions_by_name,
         dimensions_by_denotation=options._dimensions_by_denotation,
         type_rules=registry.type_rules,
+        any_rank=recipe.any_rank,
         read_ahead=threads != 1 and len(os.sched_getaffinity(0)) > 1,
     )
 

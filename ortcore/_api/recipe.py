@@ -24,6 +24,8 @@ class Recipe:
     initializers: dict[str, Constant]
     requests: list[Request]
     may_fall_back: bool
+    any_rank: bool = False
+    """As in `LoadOptions`."""
 
     @staticmethod
     def of(

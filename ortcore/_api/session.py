@@ -338,7 +338,7 @@ class InferenceSession(Underscored):
 
     def close(self) -> None:
         """Wait for runs in progress, then free weights and workspace. Results stay valid."""
-        self._ortcore.executor.close()
+        self._ortcore.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A model given in memory travels whole. One from a file is a path and its digest."""

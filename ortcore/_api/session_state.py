@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 
+from ortcore._api.any_rank import AnyRankPlan
 from ortcore._api.building import Built
 from ortcore._api.logs import logged_run
 from ortcore._api.manager import SessionManager
@@ -12,6 +13,7 @@ from ortcore._api.options import RunOptions, read_flag
 from ortcore._api.recipe import Recipe
 from ortcore._api.signature import NodeArg, node_arg
 from ortcore._execution.context import Destination, RunSettings
+from ortcore._execution.executor import Executor
 from ortcore._memory.device import DeviceState
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidType
@@ -38,6 +40,7 @@ class SessionState:
         self.options_by_provider = built.providers
         self.files = built.files
         self.log = built.log
+        self._any_rank = AnyRankPlan(recipe, self.registry, built)
         self.finalizer = weakref.finalize(session, built.executor.close)
         self.finalizer.atexit = False
 
@@ -47,6 +50,14 @@ class SessionState:
     def required_inputs(self) -> list[NodeArg]:
         inputs, overridable = self.signature.inputs, self.signature.overridable
         return [node_arg(name, inputs[name]) for name in inputs if name not in overridable]
+
+    def executor_for(self, inputs: Mapping[str, Data]) -> Executor:
+        name = self.signature.first_non_scalar(inputs)
+        return self.executor if name is None else self._any_rank.executor(name)
+
+    def close(self) -> None:
+        self.executor.close()
+        self._any_rank.close()
 
     def execute(
         self,
@@ -58,16 +69,17 @@ class SessionState:
     ) -> tuple[list[Data], Work]:
         """Run on inputs whose types have been checked."""
         self.signature.check_complete(inputs)
+        executor = self.executor_for(inputs)
         if run_options is None:
-            return self.executor.run(inputs, outputs, _NO_SETTINGS)
+            return executor.run(inputs, outputs, _NO_SETTINGS)
         if not isinstance(run_options, RunOptions):
             raise InvalidType(f"run_options is {run_options!r}, but must be a RunOptions or None.")
         config = run_options._config
-        to_shrink = self.executor.preparation.arenas_named(config.get(SHRINK, ""))
+        to_shrink = executor.preparation.arenas_named(config.get(SHRINK, ""))
         defer = may_defer and read_flag(config, NO_WAIT)
         try:
             with logged_run(run_options, self.log, inputs):
-                return self.executor.run(inputs, outputs, run_options._settings, defer)
+                return executor.run(inputs, outputs, run_options._settings, defer)
         finally:
             for arena in to_shrink:
                 arena.shrink()

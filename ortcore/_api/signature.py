@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ortcore._api.arguments import is_iterable
 from ortcore._execution.results import conforms, describe_data, describe_shape, describe_type, fits
 from ortcore._loading import Model
+from ortcore._loading.hints import is_scalar, without_shape
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Data, OptionalType, SparseType, Tensor, TensorType, ValueType
 from ortcore_providers._value_types import Dimension
@@ -34,9 +35,12 @@ class Signature:
             for name, declared in self.inputs.items()
             if name not in self.overridable and not isinstance(declared, OptionalType)
         ]
-        # A file's own output shapes are often stale, so only inferred ones may refuse a binding.
+        # These take a tensor of any rank, as in onnxruntime.
+        self.scalars = [name for name, declared in self.inputs.items() if is_scalar(declared)]
+        # A file's own output shapes are often stale, so only inferred ones may refuse a binding,
+        # and only if they hold for every feed.
         self._inferred = {
-            name: value.type
+            name: without_shape(value.type) if self.scalars else value.type
             for name, value in zip(self.output_names, model.graph.outputs, strict=True)
         }
 
@@ -52,7 +56,17 @@ class Signature:
         return self.outputs[name]
 
     def check_input(self, name: str, data: Data) -> None:
-        _check(f"Input {name!r}", data, self.input_type(name))
+        declared = self.input_type(name)
+        _check(
+            f"Input {name!r}", data, without_shape(declared) if name in self.scalars else declared
+        )
+
+    def first_non_scalar(self, inputs: Mapping[str, Data]) -> str | None:
+        """Name an input that is declared with no dimensions, but has some in `inputs`."""
+        for name in self.scalars:
+            if isinstance(data := inputs.get(name), Tensor) and data.shape:
+                return name
+        return None
 
     def check_output(self, name: str, data: Data) -> None:
         """With None for `data`, check the name alone."""

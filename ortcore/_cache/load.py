@@ -181,6 +181,7 @@ def _key(files: ModelFiles, variant: object) -> object:
         [_version(name) for name in ("ortcore", "onnx")],
         files.digest(),
         variant,
+        options.any_rank,
         sorted(options.dimensions_by_name.items()),
         sorted(options.dimensions_by_denotation.items()),
         sorted((name, digest_of(each.read())) for name, each in options.initializers.items()),

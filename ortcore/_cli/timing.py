@@ -58,7 +58,7 @@ def time_operators(
     inputs = read_feed(feed, session._ortcore.signature, session._ortcore.registry)
     outputs = dict.fromkeys(session._ortcore.signature.output_names)
     for _ in range(runs):
-        session._ortcore.executor.run(inputs, outputs, RunSettings(profiler=totals))
+        session._ortcore.executor_for(inputs).run(inputs, outputs, RunSettings(profiler=totals))
     whole = totals.nanoseconds.total() or 1
     return [
         {

@@ -9,7 +9,7 @@ from typing import Any
 
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.delivery import Delivery, writable_array
-from ortcore._execution.results import check_results
+from ortcore._execution.results import check_results, conforms
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.spoilage import is_spoiled, spoiled
@@ -99,6 +99,8 @@ class DirectRun:
         if None in types or ElementType.STRING in types:
             return None
         given = [inputs.get(value.name) for value in self._step.partition.inputs]
+        if not all(map(conforms, given, [value.type for value in self._step.partition.inputs])):
+            return None  # An input that is planned as a scalar may be bound to any tensor.
         bound = [place for place in outputs.values() if place is not None]
         devices = {self._device}
         for tensor in (*given, *bound):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 
@@ -10,6 +11,8 @@ from ortcore._loading.fingerprints import Fingerprint, Fingerprints
 from ortcore._loading.model import LoadOptions, ModelSource
 from ortcore._loading.sources import File, Memory, Source
 from ortcore.errors import InvalidArgument, InvalidType, NoSuchFile
+
+_COPIED_NBYTES = 1 << 20  # A model this small is kept in memory, which spares a descriptor.
 
 
 class ModelFiles:
@@ -32,6 +35,16 @@ class ModelFiles:
             for location, source in {"": self.source, **sources}.items()
             if isinstance(source, File)
         }
+
+    def duplicate(self, options: LoadOptions) -> ModelFiles:
+        """Return the files that are open, for another load. They may be deleted in between."""
+        twin, source = copy.copy(self), self.source
+        twin.options, twin.external = options, self.external.duplicate()
+        is_small = source.size <= _COPIED_NBYTES
+        twin.source = (
+            Memory(source.read(0, source.size), source.label) if is_small else source.duplicate()
+        )
+        return twin
 
     def close(self) -> None:
         self.source.close()

@@ -22,6 +22,12 @@ def content(value_type: ValueType) -> ValueType:
     return value_type.element if isinstance(value_type, OptionalType) else value_type
 
 
+def is_scalar(value_type: ValueType) -> bool:
+    """Whether it is a tensor with no dimensions, or an optional one."""
+    tensor = content(value_type)
+    return isinstance(tensor, TensorType) and tensor.shape == ()
+
+
 def same_kind(a: ValueType, b: ValueType) -> bool:
     """Whether two types are equal but for shapes. An optional passes for its content."""
     return without_shape(content(a)) == without_shape(content(b))

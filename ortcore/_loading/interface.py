@@ -51,6 +51,8 @@ def inputs(
             raise InvalidGraph(f"Input {name!r} has no type, or no element type.")
         if isinstance(declared, SparseType) and default is not None:
             declared = TensorType(declared.element_type, declared.shape)
+        if options.any_rank and hints.is_scalar(declared):
+            declared = hints.without_shape(declared)
         value = Value(name, _with_overrides(info, declared, options))
         values.append(value)
         if default is not None:

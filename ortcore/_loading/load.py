@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import onnx
 
-from ortcore._loading import interface
+from ortcore._loading import hints, interface
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.files import ModelFiles
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
-from ortcore._loading.model import Model, ModelMetadata
+from ortcore._loading.model import LoadOptions, Model, ModelMetadata
 from ortcore._loading.parsing import Parser, parse_opsets
 from ortcore._loading.protos import text
 from ortcore._loading.reader import Reader, Scope, check_opset
+from ortcore._loading.records import RawGraph
 from ortcore._loading.scan import Skeleton
 from ortcore._loading.tensors import Tensors
 from ortcore.errors import InvalidGraph
-from ortcore_providers import Graph
+from ortcore_providers import Constant, Graph, Value
 
 _IR_VERSION = 14
 _FIRST_IR_WITH_OVERRIDES = 4
@@ -37,6 +38,29 @@ def load(files: ModelFiles, skeleton: Skeleton) -> Model:
     functions = Functions(proto.functions, parser)
     functions.check_expansion(raw)
 
+    try:
+        graph, defaults = _typed_graph(proto, raw, functions, opsets, options)
+    except InvalidGraph as error:
+        # If the graph makes no sense for scalars, inputs with no dimensions stand for any rank.
+        if options.any_rank or not any(map(hints.is_scalar, filter(None, raw.input_types))):
+            raise
+        try:
+            any_rank = options._replace(any_rank=True)
+            graph, defaults = _typed_graph(proto, raw, functions, opsets, any_rank)
+        except InvalidGraph:
+            raise error from None
+    outputs = interface.outputs(proto.graph, graph.outputs, options)
+    return Model(graph, outputs, defaults, _metadata(proto), files.close, tensors.densified)
+
+
+def _typed_graph(
+    proto: onnx.ModelProto,
+    raw: RawGraph,
+    functions: Functions,
+    opsets: dict[str, int],
+    options: LoadOptions,
+) -> tuple[Graph, dict[Value, Constant]]:
+    """Return the graph, and the defaults of the inputs that have one."""
     overridable = proto.ir_version >= _FIRST_IR_WITH_OVERRIDES
     inputs, defaults = interface.inputs(proto.graph, raw, options, overridable=overridable)
     names = [*raw.inputs, *raw.initializers, *(name for n in raw.nodes for name in n.outputs)]
@@ -45,10 +69,7 @@ def load(files: ModelFiles, skeleton: Skeleton) -> Model:
     )
     builder = Builder(Inference(options.type_rules), strict=True, opsets=opsets)
     results = Reader(functions, Names(names)).read(raw, scope, builder)
-
-    graph = Graph(tuple(builder.nodes), inputs, tuple(results), raw.name, opsets)
-    outputs = interface.outputs(proto.graph, results, options)
-    return Model(graph, outputs, defaults, _metadata(proto), files.close, tensors.densified)
+    return Graph(tuple(builder.nodes), inputs, tuple(results), raw.name, opsets), defaults
 
 
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:

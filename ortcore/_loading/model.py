@@ -32,6 +32,8 @@ class LoadOptions(NamedTuple):
     """Called only if the model has an operator that ONNX does not define."""
     read_ahead: bool = False
     """Whether a second thread may read weights, from the start of the load until `Model.close`."""
+    any_rank: bool = False
+    """Whether an input that is declared with no dimensions has any rank, or is a scalar."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import stat
 import weakref
@@ -67,6 +68,10 @@ class Source(ABC):
             hasher.update(self.array(offset, min(_HASH_CHUNK, self.size - offset), 1).data)
         return hasher.hexdigest()
 
+    def duplicate(self) -> Source:
+        """Return a source of the same bytes, which is closed apart from this one."""
+        return self
+
     def close(self) -> None:
         """Release the file, if there is one."""
 
@@ -84,9 +89,9 @@ class Memory(Source):
         view = np.frombuffer(self._data, np.uint8, nbytes, offset)
         if view.ctypes.data % alignment == 0:
             return view
-        copy = _aligned_bytes(nbytes, self.label)
-        copy[:] = view
-        return copy
+        aligned = _aligned_bytes(nbytes, self.label)
+        aligned[:] = view
+        return aligned
 
 
 class File(Source):
@@ -133,6 +138,18 @@ class File(Source):
         large = [(offset, nbytes) for offset, nbytes in ranges if nbytes >= SMALLEST_BLOCK_NBYTES]
         if large and self._ahead is None:
             self._ahead = ReadAhead(self._hashed_block, large)
+
+    def duplicate(self) -> File:
+        self._check_open()
+        twin = copy.copy(self)
+        twin._ahead = None
+        if self._descriptor is not None:
+            try:
+                twin._descriptor = os.dup(self._descriptor)
+            except OSError as error:
+                raise Fail(f"{self.label} cannot be kept open: {error.strerror}.") from None
+            twin._release = weakref.finalize(twin, os.close, twin._descriptor)
+        return twin
 
     def close(self) -> None:
         self._closed = True
