@@ -1,4 +1,4 @@
-"""Withdraws the sizes that ONNX's inference gets wrong, or on which runtimes disagree."""
+"""Where ONNX's inference is wrong, or stricter than the kernels, or runtimes disagree."""
 
 from __future__ import annotations
 
@@ -46,6 +46,27 @@ def _slice(node: Node, facts: Facts, sizes: Sizes) -> Sizes:
         return sizes
     return tuple(size or Symbol() for size in sizes)
 
+
+def _may_have_placeholder(node: Node, facts: Facts) -> bool:
+    """Whether an input of a Concat may have no length along the axis, and so any other sizes."""
+    axis, shapes = node.attributes["axis"], [facts.sizes(value) or () for value in node.inputs]
+    lengths = [shape[axis] for shape in shapes if -len(shape) <= axis < len(shape)]
+    return any(isinstance(length, Symbol) or length == 0 for length in lengths)
+
+
+def _has_matrix_for_list(node: Node, facts: Facts) -> bool:
+    return len(facts.sizes(node.inputs[-1]) or ()) > 1
+
+
+TOLERATED: dict[str, Callable[[Node, Facts], bool]] = {
+    "Concat": _may_have_placeholder,
+    "ConstantOfShape": _has_matrix_for_list,
+    "Expand": _has_matrix_for_list,
+}
+"""Says whether a kernel may run a node although ONNX refuses its shapes."""
+
+OVERRULED = frozenset({"Concat", "PRelu"})
+"""ONNX's shapes for these hold only for the operands that it allows. `SHAPE_RULES` replace them."""
 
 CORRECTIONS: dict[str, Callable[[Node, Facts, Sizes], Sizes]] = {
     "AveragePool": _pool,

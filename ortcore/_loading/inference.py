@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 
 from ortcore._loading import hints, limits
-from ortcore._loading.corrections import CORRECTIONS
+from ortcore._loading.corrections import CORRECTIONS, OVERRULED, TOLERATED
 from ortcore._loading.facts import Facts, Sizes, Symbol
 from ortcore._loading.operators import NEWEST, Operator
 from ortcore._loading.protos import add_attributes, type_from, type_to_proto
@@ -68,9 +68,13 @@ class Inference:
                 types = _ask(node, operator, operands, output_count)
             except _Refused as refusal:
                 believed = strict and (exact or node.op_type in _REFUSED_RIGHTLY)
+                if tolerated := TOLERATED.get(node.operator):
+                    believed = believed and not tolerated(node, self.facts)
                 types = _without_shapes(node, operator, output_count, refusal if believed else None)
             else:
                 types = self._answers[key] = types if exact else [_doubt(node, t) for t in types]
+        if node.operator in OVERRULED:
+            types = [entry and hints.without_shape(entry) for entry in types]
         by_name = {name: symbol for symbol, name in symbols.items()}
         inferred = [(entry, _sizes(entry, by_name)) for entry in types]
         if correct := CORRECTIONS.get(node.operator):

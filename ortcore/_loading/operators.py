@@ -18,6 +18,9 @@ from ortcore_providers._graph import ML_OPSET
 NEWEST = {"": OPSET, "ai.onnx.ml": ML_OPSET, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The opset that each of ONNX's domains is normalised to."""
 
+# Files had these, with the same meaning, before the opset that made them standard.
+_USED_BEFORE_STANDARD = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
@@ -119,8 +122,8 @@ def find(domain: str, op_type: str, opset: int) -> Operator | None:
     """Return the version of an operator that holds at `opset`, if ONNX defines one."""
     if domain not in NEWEST or not 1 <= opset <= NEWEST[domain]:
         return None
-    if (domain, op_type) == ("", "LayerNormalization"):
-        opset = max(opset, 17)  # onnxruntime's optimiser wrote it, unchanged, before ONNX had it.
+    if not domain:
+        opset = max(opset, _USED_BEFORE_STANDARD.get(op_type, 1))
     if not defs.has(op_type, opset, domain):
         return None
     schema = defs.get_schema(op_type, opset, domain)
@@ -140,8 +143,6 @@ def unknown_operator(node: RawNode, opset: int | None, others: Iterable[str]) ->
     domain = node.domain or "ai.onnx"
     start = f"{node} uses the unknown operator {node.op_type!r} of domain {domain!r}"
     if canonical(node.domain, node.op_type):
-        if opset is None:
-            return InvalidGraph(f"{node} is of domain {domain!r}, which the model does not import.")
         first = next(v for v in range(1, OPSET + 1) if find(node.domain, node.op_type, v))
         return InvalidGraph(f"{start}: it came in opset {first}, and the model has opset {opset}.")
     known = [f"{schema.domain}.{schema.name}".lstrip(".") for schema in defs.get_all_schemas()]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore._loading import limits, operators
+from ortcore._loading import limits, operators, withdrawn
 from ortcore._loading.adapters import Draft, normalise
 from ortcore._loading.builder import Body, Builder, Names, trimmed
 from ortcore._loading.compact_lists import CompactList
@@ -121,17 +121,17 @@ class Reader:
                 )
             caller = replace(scope, prefix=f"{name[-_LONGEST_NAME:]}/")
             return self.call(function, inputs, outputs, attributes, caller, builder)
-        opset = scope.opsets.get(
-            node.domain, operators.NEWEST.get(node.domain) if node.domain else None
-        )
+        # A domain that the model does not import is read at its newest opset.
+        opset = scope.opsets.get(node.domain, operators.NEWEST.get(node.domain))
         operator = operators.find(node.domain, node.op_type, opset or 0)
         if operator is None:
             check_opset(node.domain, opset)
             rules = builder.inference.type_rules()
-            if node.operator not in rules or operators.canonical(node.domain, node.op_type):
+            if node.operator in rules and not operators.canonical(node.domain, node.op_type):
+                values = self._with_bodies({key: entry.value for key, entry in attributes.items()})
+                return builder.add(node.op_type, inputs, outputs, values, node.domain, name)
+            if (operator := withdrawn.find(node.operator)) is None:
                 raise operators.unknown_operator(node, opset, rules)
-            values = self._with_bodies({key: entry.value for key, entry in attributes.items()})
-            return builder.add(node.op_type, inputs, outputs, values, node.domain, name)
         inputs = list(trimmed(inputs))
         inputs += [None] * min(len(node.inputs) - len(inputs), operator.min_inputs - len(inputs))
         while outputs and not outputs[-1] and operator.output(len(outputs) - 1).optional:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ortcore._loading.facts import Facts, Size, Sizes, Symbol
 from ortcore_providers import Node
+from ortcore_providers._shape_analysis import concatenated
 
 
 def _as_size(element: Size | None) -> Size:
@@ -57,9 +58,27 @@ def _expand(node: Node, facts: Facts) -> Sizes | None:
     source, elements = facts.sizes(node.inputs[0]), facts.elements(node.inputs[1])
     if source is None or elements is None:
         return None
-    target, rank = tuple(map(_as_size, elements)), max(len(source), len(elements))
-    source, target = ((1,) * (rank - len(sizes)) + sizes for sizes in (source, target))
-    return tuple(map(_broadcast, source, target))
+    return _broadcast_shapes(source, tuple(map(_as_size, elements)))
+
+
+def _prelu(node: Node, facts: Facts) -> Sizes | None:
+    """The slope may stretch the input, as in onnxruntime."""
+    x, slope = map(facts.sizes, node.inputs)
+    return None if x is None or slope is None else _broadcast_shapes(x, slope)
+
+
+def _concat(node: Node, facts: Facts) -> Sizes | None:
+    shapes = [sizes for value in node.inputs if (sizes := facts.sizes(value)) is not None]
+    axis, ranks = node.attributes["axis"], set(map(len, shapes))
+    if len(shapes) < len(node.inputs) or len(ranks) > 1 or not -min(ranks) <= axis < min(ranks):
+        return None
+    joined = concatenated(shapes, axis)
+    return tuple(Symbol() if s is None or (type(s) is int and s >= 2**63) else s for s in joined)
+
+
+def _broadcast_shapes(a: Sizes, b: Sizes) -> Sizes:
+    rank = max(len(a), len(b))
+    return tuple(map(_broadcast, *((1,) * (rank - len(sizes)) + sizes for sizes in (a, b))))
 
 
 def _broadcast(a: Size, b: Size) -> Size:
@@ -133,8 +152,10 @@ def _like_input(node: Node, facts: Facts) -> Sizes | None:
 
 SHAPE_RULES: dict[str, Callable[[Node, Facts], Sizes | None]] = {
     "Attention": _attention,
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
+    "PRelu": _prelu,
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,

@@ -49,6 +49,14 @@ def result_size(node: Node, inputs: Sequence[Array | None]) -> int:
     return int(_call(_result_size, node, inputs))
 
 
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    """Join arrays. One with no length along `axis` is a placeholder, which may have any sizes."""
+    axis = _axis(axis, parts[0].ndim)
+    if any(part.ndim != parts[0].ndim for part in parts):
+        raise ValueError("the inputs must have one rank")
+    return np.concatenate([part for part in parts if part.shape[axis]] or parts[:1], axis)
+
+
 def _call(function: _Function, node: Node, inputs: Sequence[Array | None]) -> Any:
     try:
         with np.errstate(all="ignore"):
@@ -87,8 +95,8 @@ def _defines(table: dict[str, _Function], op_type: str) -> Callable[[_Function],
 
 
 def _integers(array: Array) -> list[int]:
-    # Exporters give a scalar where the specification wants one element, and runtimes accept it.
-    if array.ndim > 1:
+    # Exporters give a scalar or a single row where ONNX wants a list, and runtimes accept it.
+    if sum(size != 1 for size in array.shape) > 1:
         raise ValueError(f"a list of integers was expected, not a tensor of rank {array.ndim}")
     return [int(item) for item in array.ravel().tolist()]
 
@@ -101,7 +109,7 @@ def _axis(axis: int, rank: int) -> int:
 
 _MOVES["Identity"] = lambda node, x: x
 _MOVES["Size"] = lambda node, x: np.int64(x.size)
-_MOVES["Concat"] = lambda node, *xs: np.concatenate(xs, node.attributes["axis"])
+_MOVES["Concat"] = lambda node, *xs: concatenate(xs, node.attributes["axis"])
 _MOVES["Unsqueeze"] = lambda node, x, axes: np.expand_dims(x, tuple(_integers(axes)))
 _MOVES["Transpose"] = lambda node, x: x.transpose(node.attributes.get("perm"))
 _MOVES["Where"] = lambda node, condition, x, y: np.where(condition, x, y)
@@ -158,7 +166,7 @@ def _reshape(node: Node, x: Array, shape: Array) -> Array:
 
 @_defines(_MOVES, "Squeeze")
 def _squeeze(node: Node, x: Array, axes: Array | None = None) -> Array:
-    if axes is None or not axes.size:
+    if axes is None:
         return x.squeeze()
     return x.squeeze(tuple({_axis(axis, x.ndim) for axis in _integers(axes)}))
 

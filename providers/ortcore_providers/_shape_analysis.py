@@ -159,6 +159,26 @@ def broadcast(*shapes: _Partial) -> list[Size | None]:
     return result
 
 
+def concatenated(shapes: Sequence[Sequence[Any]], axis: int) -> list[Any]:
+    """Return the shape of a Concat, with None for what is unknown. Sizes are numbers or symbols.
+
+    An input with no length along `axis` is a placeholder, whose other sizes do not count. So a size
+    is known if an input that surely has a length gives it, or if all that may count agree on it.
+    """
+    columns = list(zip(*shapes, strict=True))
+    lengths = columns[axis]
+    sure = [index for index, length in enumerate(lengths) if isinstance(length, int) and length]
+    possible = [index for index, length in enumerate(lengths) if length != 0 or index == 0]
+    sizes = []
+    for column in columns:
+        found = [column[index] for index in sure]
+        if len({column[index] for index in possible}) == 1:
+            found.append(column[0])
+        sizes.append(next((s for s in found if isinstance(s, int)), found[0] if found else None))
+    sizes[axis] = None if static(lengths) is None else sum(lengths)
+    return sizes
+
+
 class _Unknown(Exception):
     """A rule needs something that is not known."""
 
@@ -235,11 +255,7 @@ def _gather(facts: ShapeAnalysis, node: Node) -> _Partial:
 
 def _concat(facts: ShapeAnalysis, node: Node) -> _Partial:
     shapes = [_known(facts.shape(value)) for value in node.inputs]
-    result = list(zip(*shapes, strict=True))
-    lengths = static(result[node.attributes["axis"]])
-    sizes = [next((s for s in column if isinstance(s, int)), column[0]) for column in result]
-    sizes[node.attributes["axis"]] = None if lengths is None else sum(lengths)
-    return sizes
+    return concatenated(shapes, node.attributes["axis"])
 
 
 def _slice(facts: ShapeAnalysis, node: Node) -> _Partial:

@@ -110,11 +110,6 @@ def test_integer_division_never_traps(dtype):
             run_operator(op_type, np.ones(50_000, dtype), np.zeros(50_000, dtype))
 
 
-def test_a_slope_may_not_stretch_its_input():
-    with pytest.raises(InvalidArgument, match=r"'tested'.*slope of shape \[3, 1\]"):
-        run_operator("PRelu", sample((1, 4)), sample((3, 1)))
-
-
 def test_integer_powers_are_exact():
     bases, exponents = np.array([3, -1, 2, -3]), np.array([39, -3, -1, 3], np.int32)
     assert run_operator("Pow", bases, exponents).tolist() == [3**39, -1, 0, -27]

@@ -80,7 +80,7 @@ def test_a_window_far_larger_than_its_input_costs_only_the_input():
 @pytest.mark.parametrize(
     ("shape", "attributes", "message"),
     [
-        ((1, 1, 4), {"kernel_shape": [5]}, "does not fit in axis 2"),
+        ((1, 1, 4), {"kernel_shape": [6]}, "does not fit in axis 2"),
         ((1, 1, 4), {"kernel_shape": [2, 2]}, "does not suit an input of rank 3"),
         ((1, 1, 4), {"kernel_shape": [0]}, "kernel's shape"),
         ((1, 1, 4), {"kernel_shape": [2], "pads": [-1, 0]}, "pads"),

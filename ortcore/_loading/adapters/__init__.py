@@ -3,10 +3,20 @@
 A version that only adds types, or attributes whose defaults keep the old meaning, needs no adapter.
 """
 
-from ortcore._loading.adapters import control, images, legacy, ml, numeric, operands
+from ortcore._loading.adapters import control, images, legacy, ml, numeric, operands, withdrawn
 from ortcore._loading.adapters.draft import ADAPTERS, Draft, Outputs
 
-__all__ = ["Draft", "control", "images", "legacy", "ml", "normalise", "numeric", "operands"]
+__all__ = [
+    "Draft",
+    "control",
+    "images",
+    "legacy",
+    "ml",
+    "normalise",
+    "numeric",
+    "operands",
+    "withdrawn",
+]
 
 
 def normalise(draft: Draft, version: int) -> Outputs:

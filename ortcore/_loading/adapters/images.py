@@ -1,4 +1,4 @@
-"""Resampling operators, whose conventions for coordinates changed."""
+"""Operators on images: sliding windows, and resampling, whose conventions changed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,15 @@ from ortcore_providers import ElementType
 _MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 # tf_half_pixel_for_nn is half_pixel plus one half, which another rounding can take up.
 _SHIFTED_ROUNDING = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
+
+
+@adapter("AveragePool", "LpPool", "MaxPool", "Conv", "ConvInteger", "ConvTranspose", "QLinearConv")
+def automatic_padding(node: Draft) -> None:
+    """ONNX forbids `pads` beside `auto_pad`. Exporters write both, and then `auto_pad` counts."""
+    if node.attributes["auto_pad"] in ("", "NOTSET"):
+        node.attributes["auto_pad"] = "NOTSET"
+    else:
+        node.attributes.pop("pads", None)
 
 
 @adapter("Upsample")
@@ -36,7 +45,7 @@ def resize_by_scales(node: Draft) -> Outputs:
 
 @adapter("Resize")
 def resize_operands(node: Draft) -> None:
-    """Empty tensors stood for omitted inputs, and one coordinate mode was withdrawn."""
+    """Empty tensors stood for omitted inputs. A withdrawn mode is replaced where it can be."""
     for index, value in enumerate(node.inputs[1:], 1):
         if value is not None and short_length(value) == 0:
             node.inputs[index] = None
@@ -44,13 +53,13 @@ def resize_operands(node: Draft) -> None:
     if sizes and scales and short_length(scales) is None:
         node.inputs[2] = None
     attributes = node.attributes
-    if attributes["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
-        rounding = _SHIFTED_ROUNDING.get(attributes["nearest_mode"])
-        if attributes["mode"] != "nearest" or rounding is None:
-            raise node.invalid(
-                "uses tf_half_pixel_for_nn, which is supported only with mode nearest and "
-                "nearest_mode floor or round_prefer_floor. Export it at opset 13 or later"
-            )
+    coordinates = attributes["coordinate_transformation_mode"]
+    if coordinates != "tf_crop_and_resize" and len(node.inputs) > 1:
+        node.inputs[1] = None  # No other mode reads the region, whatever it holds.
+    if attributes["mode"] != "nearest" and not attributes["nearest_mode"]:
+        del attributes["nearest_mode"]
+    rounding = _SHIFTED_ROUNDING.get(attributes.get("nearest_mode", ""))
+    if coordinates == "tf_half_pixel_for_nn" and attributes["mode"] == "nearest" and rounding:
         attributes.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
 
 

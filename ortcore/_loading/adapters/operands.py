@@ -19,6 +19,12 @@ def optional_axes(node: Draft) -> None:
     node.move_to_input("axes", 1, _INT64)
 
 
+@adapter(*(f"Reduce{name}" for name in _REDUCTIONS), "ReduceSum", "ArgMax", "ArgMin")
+def keepdims(node: Draft) -> None:
+    """ONNX's inference and onnxruntime both keep the axes only if it is exactly 1."""
+    node.attributes["keepdims"] = int(node.attributes["keepdims"] == 1)
+
+
 @adapter("Unsqueeze", before=13)
 def unsqueeze(node: Draft) -> None:
     node.move_to_input("axes", 1, _INT64)

@@ -39,12 +39,6 @@ void arithmetic(Call& call) {
   static constexpr BinaryKind kSettings = kKind;
   const ElementType type = call.input_as_is(0).type;
   call.input_as_is(1).require(type);
-  if constexpr (kKind == BinaryKind::PRelu) {
-    const Shape &x = call.input_as_is(0).shape, &slope = call.input_as_is(1).shape;
-    if (broadcast_shapes(x, slope) != x) {
-      refuse("the slope of shape ", slope, " cannot be broadcast to ", x);
-    }
-  }
   Elementwise operation{.result = type, .settings = &kSettings};
   dispatch(kNumbers, type, [&]<typename T>(T) {
     if constexpr (std::is_same_v<T, float>) {

@@ -54,14 +54,15 @@ class Concat final : public Step {
   explicit Concat(const Attributes& attributes) : axis_(attributes.integer("axis")) {}
 
   void run(Call& call) const override {
-    const Slot& first = call.input_in_any_layout(0);
-    const size_t axis = checked_axis(axis_, first.rank());
+    const size_t axis = checked_axis(axis_, call.input_in_any_layout(0).rank());
+    const Slot& first = first_with_length(call, axis);
     Shape shape = first.shape;
-    for (size_t index = 1; index < call.input_count(); ++index) {
+    shape[axis] = 0;
+    for (size_t index = 0; index < call.input_count(); ++index) {
       const Slot& part = call.input_in_any_layout(index);
       part.require(first.type);
       bool fits = part.rank() == first.rank();
-      for (size_t other = 0; fits && other < part.rank(); ++other) {
+      for (size_t other = 0; fits && part.shape[axis] && other < part.rank(); ++other) {
         fits = other == axis || part.shape[other] == shape[other];
       }
       if (!fits) {
@@ -84,6 +85,15 @@ class Concat final : public Step {
   }
 
  private:
+  // An input with no length along the axis is a placeholder, whose other sizes do not count.
+  static const Slot& first_with_length(Call& call, size_t axis) {
+    for (size_t index = 0; index < call.input_count(); ++index) {
+      const Slot& part = call.input_in_any_layout(index);
+      if (axis < part.rank() && part.shape[axis]) return part;
+    }
+    return call.input_in_any_layout(0);
+  }
+
   int64_t axis_;
 };
 

@@ -33,7 +33,7 @@ int64_t column_major(const Window& window, int64_t row_major) {
 class Pool final : public Step {
  public:
   explicit Pool(const Attributes& attributes)
-      : settings_(attributes),
+      : settings_(attributes, WindowSettings::Use::Pool),
         kind_(Kind(attributes.choice("kind", {"Max", "Average", "Lp"}))),
         global_(attributes.flag("global")),
         count_padding_(attributes.flag("count_include_pad")),

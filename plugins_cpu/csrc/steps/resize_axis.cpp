@@ -22,10 +22,10 @@ int64_t checked_size(double size) {
 
 ResizeSettings::ResizeSettings(const Attributes& attributes)
     : mode_(Mode(attributes.choice("mode", {"nearest", "linear", "cubic"}))),
-      transform_(
-          Transform(attributes.choice("coordinate_transformation_mode",
-                                      {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
-                                       "align_corners", "asymmetric", "tf_crop_and_resize"}))),
+      transform_(Transform(attributes.choice(
+          "coordinate_transformation_mode",
+          {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+           "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"}))),
       rounding_(Rounding(attributes.choice(
           "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}))),
       policy_(Policy(
@@ -107,6 +107,8 @@ double ResizeSettings::coordinate(const ResizeAxis& axis, int64_t index) const {
       return axis.output == 1 ? 0 : index * last / (axis.output - 1);
     case Transform::Asymmetric:
       return unscaled(index);
+    case Transform::TensorFlow:  // It would shift an axis that is not resized.
+      return axis.is_identity() ? index : unscaled(index + 0.5);
     case Transform::CropAndResize:
       break;
   }

@@ -44,7 +44,15 @@ class ResizeSettings {
 
  private:
   enum class Mode { Nearest, Linear, Cubic };
-  enum class Transform { HalfPixel, Symmetric, PyTorch, AlignCorners, Asymmetric, CropAndResize };
+  enum class Transform {
+    HalfPixel,
+    Symmetric,
+    PyTorch,
+    AlignCorners,
+    Asymmetric,
+    TensorFlow,
+    CropAndResize
+  };
   enum class Rounding { HalfDown, HalfUp, Down, Up };
   enum class Policy { Stretch, NotLarger, NotSmaller };
 

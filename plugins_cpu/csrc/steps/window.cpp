@@ -22,8 +22,9 @@ int64_t span_of(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilati
 
 }  // namespace
 
-WindowSettings::WindowSettings(const Attributes& attributes)
+WindowSettings::WindowSettings(const Attributes& attributes, Use use)
     : padding_(Padding::Explicit),
+      is_pool_(use == Use::Pool),
       ceil_mode_(attributes.flag("ceil_mode")),
       kernel_shape_(attributes.integers("kernel_shape")),
       strides_(attributes.integers("strides")),
@@ -83,12 +84,20 @@ Window WindowSettings::sliding(const Shape& x, Dimensions kernel) const {
       continue;
     }
     const int64_t padded = axis.before + axis.input + axis.after;
-    const int64_t room = padded - span + (ceil_mode_ ? axis.stride - 1 : 0);
-    if (room < 0 && axis.input > 0) {
+    const int64_t room = padded - span;
+    if (room >= 0) {
+      axis.output = (room + (ceil_mode_ ? axis.stride - 1 : 0)) / axis.stride + 1;
+    } else if (is_pool_ && (axis.input > 0 || ceil_mode_)) {
+      // Rounding toward zero, as onnxruntime does, keeps a window that overhangs by under a stride.
+      axis.output = room / axis.stride + 1;
+    } else {
+      axis.output = -1;
+    }
+    if (axis.output < 0 && axis.input > 0) {
       refuse("a window of ", span, " does not fit in axis ", &axis - window.begin() + 2,
              ", whose size with padding is ", padded);
     }
-    axis.output = room < 0 ? 0 : room / axis.stride + 1;
+    axis.output = std::max<int64_t>(axis.output, 0);
     if (ceil_mode_ && axis.output && (axis.output - 1) * axis.stride >= axis.before + axis.input) {
       --axis.output;  // No window may start in the padding at the end.
     }

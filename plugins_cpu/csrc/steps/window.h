@@ -10,7 +10,9 @@ using Window = SmallVector<WindowAxis>;
 
 class WindowSettings {
  public:
-  explicit WindowSettings(const Attributes& attributes);
+  enum class Use { Convolution, Pool };
+
+  explicit WindowSettings(const Attributes& attributes, Use use = Use::Convolution);
 
   // Empty if the attribute was left out.
   Dimensions kernel_shape() const { return kernel_shape_; }
@@ -27,7 +29,7 @@ class WindowSettings {
   void share_padding(WindowAxis& axis, int64_t total) const;
 
   Padding padding_;
-  bool ceil_mode_;
+  bool is_pool_, ceil_mode_;
   std::vector<int64_t> kernel_shape_, strides_, dilations_, pads_, output_padding_, output_shape_;
 };
 

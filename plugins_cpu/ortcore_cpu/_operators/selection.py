@@ -22,7 +22,7 @@ def non_zero(x: Array) -> Array:
 @numpy_kernel("Compress")
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     source = x.reshape(-1) if axis is None else x
-    return np.compress(condition[: source.shape[axis or 0]], source, axis or 0)
+    return np.compress(condition.reshape(-1)[: source.shape[axis or 0]], source, axis or 0)
 
 
 @numpy_kernel("Unique")

@@ -22,6 +22,7 @@ from ortcore_providers._graph import Graph, Node, Value
 from ortcore_providers._half_precision import MOVEMENT, widen_halves
 from ortcore_providers._native import Tensor
 from ortcore_providers._reference import randomness
+from ortcore_providers._reference.operands import in_standard_form
 from ortcore_providers._reference.overrides import find_override, unsupported
 from ortcore_providers._value_types import (
     OptionalType,
@@ -179,6 +180,7 @@ class _OnnxKernel:
         self._model = to_onnx(Graph((alone,), tuple(filter(None, inputs)), outputs))
         if self._model.graph.initializer or any(body.captures for body in node.subgraphs):
             raise ValueError("its body reads values from outside")
+        self._node = node
         self._names = [value and value.name for value in inputs]
         self._idle = [self._new_evaluator()]
 
@@ -188,6 +190,7 @@ class _OnnxKernel:
         return ReferenceEvaluator(self._model)
 
     def __call__(self, operands: list[Any]) -> Sequence[Any]:
+        operands = in_standard_form(self._node, operands)
         feed = {name: _copy(x) for name, x in zip(self._names, operands, strict=True) if name}
         try:
             evaluator = self._idle.pop()

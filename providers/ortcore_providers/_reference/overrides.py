@@ -19,6 +19,7 @@ from ortcore_providers._reference import (
     cubic_sampling,
     pooling,
     recurrent,
+    tensorflow_resize,
     transposed_convolution,
 )
 
@@ -35,6 +36,9 @@ def find_override(node: Node) -> Callable[..., Any] | None:
     sampling = node.attributes.get("mode"), node.attributes.get("padding_mode")
     if node.operator == "GridSample" and sampling == ("cubic", "border"):
         return cubic_sampling.run
+    coordinates = node.attributes.get("coordinate_transformation_mode")
+    if node.operator == "Resize" and coordinates == "tf_half_pixel_for_nn":
+        return tensorflow_resize.run
     return _OVERRIDES.get(node.operator)
 
 

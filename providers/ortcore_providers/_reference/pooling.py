@@ -88,7 +88,9 @@ def _axes(node: Node, x: Array) -> Iterator[_Axis]:
         elif mode == "VALID":
             before = after = 0
         room = size + before + after - extent
-        windows = (-(-room // stride) if settings["ceil_mode"] else room // stride) + 1
+        # A window that overhangs the whole input by less than a stride is kept, as in onnxruntime.
+        rounds_up = settings["ceil_mode"] or (room < 0 and size > 0)
+        windows = (-(-room // stride) if rounds_up else room // stride) + 1
         if settings["ceil_mode"] and (windows - 1) * stride >= size + before:
             windows -= 1  # No window may start in the padding at the end.
         if windows < 0:

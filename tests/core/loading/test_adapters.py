@@ -265,9 +265,6 @@ def test_a_softmax_over_the_last_axis_stays_one_node():
 def test_forms_with_no_equivalent_are_refused():
     with pytest.raises(InvalidGraph, match="opset 7 or later"):
         load_model(build(1, "Cast", [X], 1, {"to": "FLOAT"})[0])
-    attributes = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "ceil"}
-    with pytest.raises(InvalidGraph, match="tf_half_pixel_for_nn"):
-        load_model(build(11, "Resize", [X, EMPTY, floats(3)], 1, attributes)[0])
 
 
 def breaks(old, new):

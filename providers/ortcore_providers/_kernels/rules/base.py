@@ -50,8 +50,9 @@ def require(condition: object, message: str) -> None:
 
 
 def integers(array: Array, name: str) -> list[int]:
-    # Exporters give a scalar where the specification wants one element, and runtimes accept it.
-    require(array.ndim <= 1, f"{name} must be a list of integers, not of rank {array.ndim}")
+    # Exporters give a scalar or a single row where ONNX wants a list, and runtimes accept it.
+    is_list = sum(size != 1 for size in array.shape) <= 1
+    require(is_list, f"{name} must be a list of integers, not of rank {array.ndim}")
     return [int(item) for item in array.ravel().tolist()]
 
 

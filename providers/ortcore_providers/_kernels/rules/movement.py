@@ -35,12 +35,12 @@ def transpose(node: Node, x: Shape) -> Resolved:
 
 @rule("Concat")
 def concat(node: Node, *parts: Shape) -> Resolved:
-    first = parts[0]
-    axis = axis_of(node.attributes["axis"], len(first))
-    require(
-        all(len(x) == len(first) and replaced(x, axis) == replaced(first, axis) for x in parts),
-        f"the shapes may differ only along axis {axis}",
-    )
+    """A part with no length along the axis is a placeholder, whose other sizes do not count."""
+    axis = axis_of(node.attributes["axis"], len(parts[0]))
+    message = f"the shapes may differ only along axis {axis}"
+    require(all(len(x) == len(parts[0]) for x in parts), message)
+    first, *others = [x for x in parts if x[axis]] or parts[:1]
+    require(all(replaced(x, axis) == replaced(first, axis) for x in others), message)
     return [replaced(first, axis, sum(x[axis] for x in parts))], axis
 
 

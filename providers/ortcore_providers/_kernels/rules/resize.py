@@ -80,7 +80,7 @@ def _coordinates(mode: str, old: int, new: int, scale: float, start: float, end:
         case "pytorch_half_pixel":
             return (index + 0.5) / scale - 0.5 if new > 1 else index
         case "tf_half_pixel_for_nn":
-            return (index + 0.5) / scale
+            return index if scale == 1 else (index + 0.5) / scale
         case "asymmetric":
             return index / scale
         case "align_corners":

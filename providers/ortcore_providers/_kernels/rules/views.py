@@ -53,7 +53,7 @@ def flatten(node: Node, x: Shape) -> Resolved:
 
 @rule("Squeeze", resolved=[1])
 def squeeze(node: Node, x: Shape, axes: Array | None = None) -> Resolved:
-    if axes is None or not axes.size:
+    if axes is None:
         return [tuple(size for size in x if size != 1)], None
     chosen = {axis_of(axis, len(x)) for axis in integers(axes, "axes")}
     require(all(x[axis] == 1 for axis in chosen), f"axes {sorted(chosen)} must each have size 1")

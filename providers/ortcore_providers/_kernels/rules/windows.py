@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortcore_providers._graph import Node
 from ortcore_providers._kernels.rules.base import Resolved, Shape, require, rule
@@ -69,11 +69,16 @@ def _gather(
         return count, *_share(max((count - 1) * stride + span - size, 0), mode)
     room = size + before + after - span
     count = room // stride + 1
-    if node.attributes.get("ceil_mode"):
+    is_pool = node.op_type.endswith("Pool")
+    # A pool keeps a window that overhangs the whole input by under a stride, as in onnxruntime.
+    if node.attributes.get("ceil_mode") or (is_pool and room < 0):
         count = -(-room // stride) + 1
-        if (count - 1) * stride >= size + before:
+        if count > 0 and (count - 1) * stride >= size + before:
             count -= 1
-    require(count > 0 or not size, f"a window of {span} does not fit in axis {axis + 2}")
+    require(
+        count >= (0 if is_pool else 1) or not size,
+        f"a window of {span} does not fit in axis {axis + 2}",
+    )
     return max(count, 0), before, after
 
 
@@ -108,7 +113,10 @@ def conv(node: Node, x: Shape, w: Shape, bias: Shape | None = None) -> Resolved:
 @rule("AveragePool LpPool MaxPool", required_outputs=1, fixed_outputs=[1])
 def pool(node: Node, x: Shape) -> Resolved:
     sizes, window = _slide(node, x, tuple(node.attributes["kernel_shape"]))
-    return [x[:2] + sizes] * 2, window
+    axes = zip(x[2:], window.before, window.after, window.kernel, window.dilations, strict=True)
+    # Taps that lie beyond the padding in every window are cut off, so that none counts them.
+    kernel = tuple(min(k, max(-(-(a + size + b) // d), 1)) for size, a, b, k, d in axes)
+    return [x[:2] + sizes] * 2, replace(window, kernel=kernel)
 
 
 @rule("GlobalAveragePool GlobalLpPool GlobalMaxPool")
