@@ -103,7 +103,8 @@ def build(
             if options.optimized_model_filepath:
                 from ortcore._api.saving import save_model
 
-                save_model(model, options.optimized_model_filepath, options._config)
+                sources = [each.path for each in fingerprints.values()]
+                save_model(model, options.optimized_model_filepath, options._config, sources)
             _report_reference(preparation)
             log_assignment(log, preparation, description, time.monotonic_ns() - started_ns)
             if trace is not None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
+import stat
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
 from ortcore._loading import Model
 from ortcore.errors import Fail, InvalidArgument, NotImplemented
-from ortcore_providers import TensorType, ValueType, to_onnx
+from ortcore_providers import Graph, Node, TensorType, Value, ValueType, to_onnx
 
 DATA_FILE = "session.optimized_model_external_initializers_file_name"
 DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -18,8 +21,13 @@ DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_byte
 _MAX_INLINE_NBYTES = 1800 << 20  # protobuf stops at 2 GiB, and the nodes need some of that.
 
 
-def save_model(model: Model, given: str | os.PathLike[str], config: Mapping[str, str]) -> None:
-    """Write `model` with the inputs, outputs and metadata that its own file declares."""
+def save_model(
+    model: Model, given: str | os.PathLike[str], config: Mapping[str, str], sources: Sequence[str]
+) -> None:
+    """Write `model` with the opsets, inputs, outputs and metadata that its own file declares.
+
+    What is written is no more readable than `sources`, the model's files, or than what it replaces.
+    """
     path = os.fsdecode(given)
     if path.endswith(".ort") or config.get("session.save_model_format", "ONNX") != "ONNX":
         raise NotImplemented("The ORT format is not supported by ortcore. Save a .onnx file.")
@@ -39,11 +47,28 @@ def save_model(model: Model, given: str | os.PathLike[str], config: Mapping[str,
         with tempfile.TemporaryDirectory(dir=folder) as draft:
             if data_file:
                 _move_weights(proto, draft, data_file, int(threshold))
-                os.replace(os.path.join(draft, data_file), os.path.join(folder, data_file))
             onnx.save(proto, os.path.join(draft, name), "protobuf")
-            os.replace(os.path.join(draft, name), path)
+            names = [data_file, name] if data_file else [name]
+            peers = [*sources, *(os.path.join(folder, each) for each in names)]
+            for each in names:
+                _restrict(os.path.join(draft, each), peers)
+                os.replace(os.path.join(draft, each), os.path.join(folder, each))
     except OSError as error:
         raise Fail(f"Cannot write optimized_model_filepath {path!r}: {error.strerror}.") from None
+
+
+def _restrict(path: str, peers: Iterable[str]) -> None:
+    """Take from a file's group and from others each permission that one of `peers` denies them."""
+    own = os.stat(path)
+    mode = stat.S_IMODE(own.st_mode)
+    for peer in peers:
+        with contextlib.suppress(FileNotFoundError):
+            other = os.stat(peer)
+            everyone = other.st_mode & stat.S_IRWXO
+            group = other.st_mode & stat.S_IRWXG if other.st_gid == own.st_gid else everyone << 3
+            mode &= stat.S_IRWXU | group | everyone
+    if mode != stat.S_IMODE(own.st_mode):
+        os.chmod(path, mode)
 
 
 def _weight_nbytes(model: Model) -> int:
@@ -68,25 +93,32 @@ def _move_weights(proto: onnx.ModelProto, folder: str, location: str, threshold:
 
 
 def _to_proto(model: Model) -> onnx.ModelProto:
-    proto = to_onnx(model.graph)
+    proto = to_onnx(_with_declared_outputs(model))
     graph, metadata = proto.graph, model.metadata
     for value, constant in model.defaults.items():
         graph.initializer.append(onnx.numpy_helper.from_array(constant.numpy(), value.name))
     for value, info in zip(model.graph.inputs, graph.input, strict=True):
         _declare_shape(info, value.type)
-    defined = {each.name for each in graph.input} | {each.name for each in graph.initializer}
-    defined.update(name for node in graph.node for name in node.output)
     for (name, declared), info in zip(model.outputs, graph.output, strict=True):
-        if name not in defined:
-            graph.node.add(op_type="Identity", input=[info.name], output=[name])
-            defined.add(name)
-        info.name = name
+        info.name = name  # `to_onnx` renames one that repeats, or that no node writes.
         _declare_shape(info, declared)
     proto.domain, proto.doc_string = metadata.domain, metadata.description
     proto.producer_name, proto.producer_version = metadata.producer_name, metadata.producer_version
     proto.model_version, graph.doc_string = metadata.version, metadata.graph_description
     onnx.helper.set_model_props(proto, metadata.custom_metadata_map)
     return proto
+
+
+def _with_declared_outputs(model: Model) -> Graph:
+    """Return the graph, with a copy of each output whose value was merged with another."""
+    nodes, named = list(model.graph.nodes), dict[str, Value]()
+    for (name, _), value in zip(model.outputs, model.graph.outputs, strict=True):
+        if name not in named:
+            named[name] = value if value.name == name else Value(name, value.type)
+            if named[name] is not value:
+                nodes.append(Node("Identity", (value,), (named[name],)))
+    outputs = tuple(named[name] for name, _ in model.outputs)
+    return dataclasses.replace(model.graph, nodes=tuple(nodes), outputs=outputs)
 
 
 def _declare_shape(info: onnx.ValueInfoProto, declared: ValueType) -> None:

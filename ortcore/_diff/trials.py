@@ -14,7 +14,7 @@ from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, Se
 from ortcore._diff.distance import Distance, distance, epsilon
 from ortcore._discovery.validation import tolerance_fault
 from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
-from ortcore_providers import Graph, Node, Value, to_onnx
+from ortcore_providers import OPSET, Graph, Node, Value, to_onnx
 
 if TYPE_CHECKING:
     import onnx
@@ -133,7 +133,7 @@ class Trials:
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         # What the suspect declines runs on the trusted provider, and so never departs.
         sides = [side] if side[0] == self._trusted[0] else [side, self._trusted]
-        model: onnx.ModelProto = to_onnx(part)
+        model: onnx.ModelProto = to_onnx(part, OPSET)
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
             return InferenceSession(
                 model.SerializeToString(), options, sides, manager=self._manager

@@ -13,6 +13,7 @@ import numpy as np
 
 from ortcore._simplify.half_precision import UnroundedConstants, fits_float16
 from ortcore_providers import (
+    OPSET,
     Array,
     Constant,
     ElementType,
@@ -222,7 +223,7 @@ def _inferred_size(node: Node) -> int | None:
     output = Value("", TensorType(result))
     alone = Node(node.op_type, node.inputs, (output,), node.attributes)
     try:
-        model = to_onnx(Graph((alone,), (), (output,)))
+        model = to_onnx(Graph((alone,), (), (output,)), OPSET)
         graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
     except (onnx.shape_inference.InferenceError, RuntimeError, ValueError):
         return None

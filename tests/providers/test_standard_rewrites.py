@@ -6,36 +6,22 @@ from itertools import permutations
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
-from ortcore_providers import STANDARD_REWRITES, apply_rewrites, to_onnx
+from ortcore_providers import OPSET, STANDARD_REWRITES, apply_rewrites, to_onnx
 from tests.support.graphs import load, normal, operators, parse, run_onnxruntime
 from tests.support.models import minilm_path
-
-
-class Attention(OpRun):
-    """`ortcore.Attention`, as its documentation defines it."""
-
-    op_domain = "ortcore"
-    op_schema = None
-
-    def _run(self, q, k, v, mask=0, *, scale, zero_nan, head_size, value_head_size):
-        if head_size:
-            pairs = [(q, head_size), (k, head_size), (v, value_head_size)]
-            q, k, v = (x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2) for x, size in pairs)
-        scores = scale * q @ k.swapaxes(2, 3) + mask
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
-        y = (np.nan_to_num(weights) if zero_nan else weights) @ v
-        return (y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1) if head_size else y,)
 
 
 def rewritten(proto, **feed):
     """Count the operators that remain, having checked that the results do not change."""
     graph = apply_rewrites(load(proto).graph, STANDARD_REWRITES)
     with np.errstate(invalid="ignore"):
-        results = ReferenceEvaluator(to_onnx(graph), new_ops=[Attention]).run(None, feed)
-    for got, want in zip(results, run_onnxruntime(proto, feed), strict=True):
+        results = ReferenceEvaluator(to_onnx(graph, opset=OPSET)).run(None, feed)
+    # At the model's own opset, the fused operators that it lacks are written out again.
+    written = to_onnx(graph)
+    assert written.opset_import[0] == proto.opset_import[0]
+    results += run_onnxruntime(written, feed)
+    for got, want in zip(results, run_onnxruntime(proto, feed) * 2, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
     return operators(graph)
 

@@ -11,6 +11,7 @@ from ortcore_openvino._faithful import checks, only_cast, refusals, untied
 from ortcore_openvino._program import OpenVINOProgram
 from ortcore_openvino._runtime import gist
 from ortcore_providers import (
+    OPSET,
     Backend,
     Claims,
     CompileContext,
@@ -102,7 +103,7 @@ class OpenVINOBackend(Backend):
         return program
 
     def _read(self, graph: Graph, as_floats: Sequence[int] = ()) -> Any:
-        proto = to_onnx(untied(graph))
+        proto = to_onnx(untied(graph), opset=OPSET)
         del proto.graph.value_info[:]
         for index in as_floats:
             proto.graph.input[index].type.tensor_type.elem_type = ElementType.FLOAT

@@ -18,7 +18,7 @@ from ortcore_providers._constant import Constant
 from ortcore_providers._element_types import ElementType
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
 from ortcore_providers._export import to_onnx
-from ortcore_providers._graph import Graph, Node, Value
+from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._half_precision import MOVEMENT, widen_halves
 from ortcore_providers._native import Tensor
 from ortcore_providers._reference import randomness
@@ -177,7 +177,7 @@ class _OnnxKernel:
         unused = node.writes[0].type
         outputs = tuple(Value(f"y{i}", v.type if v else unused) for i, v in enumerate(node.outputs))
         alone = dataclasses.replace(node, inputs=inputs, outputs=outputs)
-        self._model = to_onnx(Graph((alone,), tuple(filter(None, inputs)), outputs))
+        self._model = to_onnx(Graph((alone,), tuple(filter(None, inputs)), outputs), OPSET)
         if self._model.graph.initializer or any(body.captures for body in node.subgraphs):
             raise ValueError("its body reads values from outside")
         self._node = node

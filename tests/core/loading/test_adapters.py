@@ -1,6 +1,7 @@
 """Each old form must give, once normalised, what onnxruntime gives for it as it stands."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -67,7 +68,7 @@ def run_normalised(proto, feed):
         operator = canonical(each.domain, each.op_type)
         assert operator.defaults.keys() <= each.attributes.keys() <= operator.kinds.keys()
         assert not defs.get_schema(each.op_type, each.domain).deprecated
-    exported = to_onnx(graph)
+    exported = to_onnx(replace(graph, opsets={}))  # As it is, with no conversion back.
     if any(each.op_type in ("HammingWindow", "MeanVarianceNormalization") for each in graph.nodes):
         results = ReferenceEvaluator(exported).run(None, feed)  # Changed since ORACLE_OPSET.
     else:

@@ -6,7 +6,6 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from ortcore_providers import (
-    OPSET,
     ElementType,
     Graph,
     MapType,
@@ -32,7 +31,7 @@ def test_a_model_with_bodies_is_valid_and_gives_the_same_results(condition):
     proto = parse(BRANCHES, opset=16, w=normal(3), own=normal(3, seed=1))
     exported = to_onnx(load(proto).graph)
     onnx.checker.check_model(exported, full_check=True)
-    assert [(o.domain, o.version) for o in exported.opset_import] == [("", OPSET)]
+    assert [(o.domain, o.version) for o in exported.opset_import] == [("", 16)]
     feed = {"x": normal(3, seed=2), "c": np.array(condition)}
     results = ReferenceEvaluator(exported).run(None, feed)
     np.testing.assert_allclose(results, run_onnxruntime(proto, feed), rtol=1e-6)

@@ -1,13 +1,17 @@
-"""Writes a graph back as an ONNX model, for providers that hand it to another compiler."""
+"""Writes a graph as protocol buffers."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import onnx
 
 from ortcore_providers._constant import Constant
-from ortcore_providers._graph import ML_OPSET, OPSET, Graph, Node, Value
+from ortcore_providers._element_types import ElementType
+from ortcore_providers._export import schemas
+from ortcore_providers._graph import Graph, Node, Value
 from ortcore_providers._value_types import (
     MapType,
     OptionalType,
@@ -17,31 +21,38 @@ from ortcore_providers._value_types import (
     ValueType,
 )
 
-if TYPE_CHECKING:
-    import onnx
+_OLDEST_IR = 4  # Before it, every initializer had to be an input too.
+_IR_BY_LAST_TYPE = {
+    ElementType.BFLOAT16: _OLDEST_IR,
+    ElementType.FLOAT8E5M2FNUZ: 9,
+    ElementType.INT4: 10,
+    ElementType.FLOAT4E2M1: 11,
+    ElementType.FLOAT8E8M0: 12,
+    ElementType.INT2: 13,
+}
+"""Element types are numbered in the order in which IR versions added them."""
 
-_REMOVED_IN_ML_OPSET = ("ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor")
 
-
-def to_onnx(graph: Graph) -> onnx.ModelProto:
-    """Return a self-contained model at `OPSET`, with the graph's inputs and outputs in order.
-
-    Constants are read now and become initializers. A body's captures follow its own inputs. An
-    output that no node writes, or that repeats, is written by an `Identity` under a new name.
-    Dimensions lose their names, to which other runtimes give a meaning that they lack here.
-    """
-    import onnx
-
-    model = onnx.ModelProto(ir_version=onnx.IR_VERSION, producer_name="ortcore")
-    _Writer(graph, model.graph).write(graph, model.graph)
-    versions = {"": OPSET}
-    for node in graph.walk():
-        versions.setdefault(node.domain, ML_OPSET if node.domain == "ai.onnx.ml" else 1)
-        if node.operator in _REMOVED_IN_ML_OPSET:
-            versions[node.domain] = ML_OPSET - 1
-    for domain, version in versions.items():
+def write_model(graph: Graph) -> onnx.ModelProto:
+    """Write a graph whose nodes have been converted to its `opsets`."""
+    model = onnx.ModelProto(producer_name="ortcore")
+    for domain, version in graph.opsets.items():
         model.opset_import.add(domain=domain, version=version)
+    _Writer(graph, model.graph).write(graph, model.graph)
+    model.ir_version = _ir_version(graph)
     return model
+
+
+def _ir_version(graph: Graph) -> int:
+    """Return the lowest IR version that has the graph's opsets and element types."""
+    # Each row is a release of ONNX: its name, IR version, opset and ML opset.
+    opset, ml_opset = graph.opsets[""], graph.opsets.get(schemas.ML, 1)
+    releases = onnx.helper.VERSION_TABLE
+    for_opsets = min(row[1] for row in releases if row[2] >= opset and row[3] >= ml_opset)
+    values = itertools.chain(graph.inputs, *(node.reads + node.writes for node in graph.walk()))
+    newest = max((value.element_type or 0 for value in values), default=0)
+    fitting = (version for last, version in _IR_BY_LAST_TYPE.items() if newest <= last)
+    return max(for_opsets, min(fitting, default=onnx.IR_VERSION))
 
 
 class _Writer:
@@ -50,8 +61,15 @@ class _Writer:
         self._root_proto = root_proto
         self._names: dict[Value, str] = {}
         self._taken = {""}
+        self._node_names: set[str] = set()
         self._serials = itertools.count(1)
-        for value in (*root.inputs, *root.captures, *root.outputs):
+        # An output that copies a constant or an earlier output leaves the name to the original.
+        copied = [
+            node.reads[0]
+            for value in root.outputs
+            if (node := root.producer(value)) and [v.name for v in node.reads] == [value.name]
+        ]
+        for value in (*root.inputs, *copied, *root.outputs):
             self._name(value)
         # A constant goes in the one graph that reads it, or else where all of them can see it.
         self._homes: dict[Value, Graph] = {}
@@ -61,7 +79,7 @@ class _Writer:
 
     def write(self, graph: Graph, proto: onnx.GraphProto) -> None:
         proto.name = graph.name or "graph"
-        for value in graph.inputs + (graph.captures if graph is self._root else ()):
+        for value in graph.inputs:
             _write_type(value.type, proto.input.add(name=self._name(value)).type)
         for value in _constants(graph):
             if (home := self._homes.pop(value, None)) and value.constant is not None:
@@ -73,35 +91,26 @@ class _Writer:
             for value in node.writes:
                 if not graph.is_output(value):
                     _write_type(value.type, proto.value_info.add(name=self._name(value)).type)
-        seen: set[Value] = set()
         for value in graph.outputs:
-            name = self._name(value)
-            # Identity is not defined for these, and a model may pass its own input through.
-            direct = isinstance(value.type, SparseType | MapType) and graph is self._root
-            if not direct and (value in seen or graph.producer(value) is None):
-                source, name = name, self._unique(name)
-                proto.node.add(op_type="Identity", input=[source], output=[name])
-            seen.add(value)
-            _write_type(value.type, proto.output.add(name=name).type)
+            _write_type(value.type, proto.output.add(name=self._name(value)).type)
 
     def _write_node(self, node: Node, proto: onnx.NodeProto) -> None:
-        import onnx
-
-        proto.op_type, proto.domain, proto.name = node.op_type, node.domain, node.name
+        proto.op_type, proto.domain = node.op_type, node.domain
+        if node.name:  # onnxruntime refuses a graph in which two nodes have one name.
+            proto.name = self._unique(node.name, self._node_names)
         proto.input.extend("" if value is None else self._name(value) for value in node.inputs)
         proto.output.extend("" if value is None else self._name(value) for value in node.outputs)
-        declared: dict[str, Any] = {}
-        if node.attributes and onnx.defs.has(node.op_type, node.domain):
-            schema = onnx.defs.get_schema(node.op_type, node.domain)
-            declared = schema.attributes
-            proto.input.extend([""] * (schema.min_input - len(node.inputs)))
+        declared: dict[str, str] = {}
+        if schema := schemas.find(node.domain, node.op_type, self._root.opsets[node.domain]):
+            declared = schema.kinds
+            proto.input.extend([""] * (schema.min_inputs - len(node.inputs)))
         repeats = node.operator in ("Loop", "Scan")
         for name, value in node.attributes.items():
             if repeats and name not in declared:
                 continue
             attribute = proto.attribute.add(name=name)
             # Only the schema can tell 1 from 1.0, and the type of an empty list.
-            kind = declared[name].type.name if name in declared else _attribute_kind(value)
+            kind = declared.get(name) or _attribute_kind(value)
             attribute.type = getattr(onnx.AttributeProto, kind)
             self._write_attribute(value, kind, attribute)
             if repeats and kind == "GRAPH":
@@ -139,14 +148,14 @@ class _Writer:
 
     def _name(self, value: Value) -> str:
         if value not in self._names:
-            self._names[value] = self._unique(value.name)
+            self._names[value] = self._unique(value.name, self._taken)
         return self._names[value]
 
-    def _unique(self, stem: str) -> str:
+    def _unique(self, stem: str, taken: set[str]) -> str:
         name = stem
-        while name in self._taken:
+        while name in taken:
             name = f"{stem}~{next(self._serials)}"
-        self._taken.add(name)
+        taken.add(name)
         return name
 
 
