@@ -31,7 +31,7 @@ class Schema:
         self.min_inputs = schema.min_input
         self.max_inputs, self.max_outputs = schema.max_input, schema.max_output
         self.inputs, self.outputs = schema.inputs, schema.outputs
-        attributes = schema.attributes
+        attributes: dict[str, Any] = schema.attributes  # Its stubs lack the names of types.
         self.kinds = {name: entry.type.name for name, entry in attributes.items()}
         self.defaults = {
             name: _plain(entry.default_value)

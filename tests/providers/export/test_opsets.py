@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import defs
 
+from ortcore import InferenceSession
 from ortcore._loading import expand_function, specialise
 from ortcore._simplify import simplify
 from ortcore.errors import InvalidArgument
@@ -17,6 +18,7 @@ from ortcore_providers._export.lowering import OLDEST
 from tests.core.loading.test_adapters import CASES, IMAGE, X, assert_same, build, floats, grouped
 from tests.support.exports import check_valid, opset_of
 from tests.support.graphs import load, normal, parse, run_onnxruntime
+from tests.support.providers import TOY, Toy, manager_with
 
 
 def operators(proto):
@@ -128,6 +130,14 @@ def test_bodies_and_specialised_copies_know_their_opset():
         written = to_onnx(each.nodes[0].attributes["else_branch"])
         assert opset_of(to_onnx(each)) == opset_of(written) == 11
         assert run_onnxruntime(written, {"x": normal(3)})[0].shape == (3, 1)
+
+
+def test_a_partition_knows_its_opset():
+    toy = Toy()
+    proto = parse("(float[3] x) => (float[3] y) { r = Relu(x) n = Neg(r) y = Relu(n) }", 12)
+    InferenceSession(proto, providers=[TOY], manager=manager_with(toy)).close()
+    (written,) = map(to_onnx, toy.compiled)
+    assert (opset_of(written), operators(written)) == (12, ["Neg"])
 
 
 def test_a_function_body_that_needs_a_later_opset_gets_the_lowest_that_will_do():
