@@ -10,39 +10,50 @@ from ortcore.errors import InvalidArgument
 Member = TypeVar("Member", bound=enum.IntEnum)
 
 
-class OrtDeviceMemoryType(enum.IntEnum):
+class Enumeration(enum.IntEnum):
+    """Prints as `Class.MEMBER`, as onnxruntime's enumerations do, and not as a number."""
+
+    __str__ = enum.Enum.__str__
+
+    def __format__(self, format_spec: str) -> str:
+        return format(int(self), format_spec) if format_spec else str(self)
+
+
+class OrtDeviceMemoryType(Enumeration):
     DEFAULT = 0
     HOST_ACCESSIBLE = 5
 
 
-class OrtAllocatorType(enum.IntEnum):
+class OrtAllocatorType(Enumeration):
     INVALID = -1
     ORT_DEVICE_ALLOCATOR = 0
     ORT_ARENA_ALLOCATOR = 1
     ORT_READ_ONLY_ALLOCATOR = 2
 
 
-class OrtMemType(enum.IntEnum):
+class OrtMemType(Enumeration):
     CPU_INPUT = -2
     CPU_OUTPUT = -1
     CPU = -1
     DEFAULT = 0
 
 
-class OrtMemoryInfoDeviceType(enum.IntEnum):
+class OrtMemoryInfoDeviceType(Enumeration):
     CPU = 0
     GPU = 1
     FPGA = 2
     NPU = 3
 
 
-class OrtHardwareDeviceType(enum.IntEnum):
+class OrtHardwareDeviceType(Enumeration):
     CPU = 0
     GPU = 1
     NPU = 2
 
 
 class OrtDeviceVendorId(enum.IntEnum):
+    """It prints as a number, as onnxruntime's does."""
+
     NONE = 0
     AMD = 0x1002
     NVIDIA = 0x10DE
@@ -53,14 +64,14 @@ class OrtDeviceVendorId(enum.IntEnum):
     INTEL = 0x8086
 
 
-class OrtSparseFormat(enum.IntEnum):
+class OrtSparseFormat(Enumeration):
     ORT_SPARSE_UNDEFINED = 0
     ORT_SPARSE_COO = 1
     ORT_SPARSE_CSRC = 2
     ORT_SPARSE_BLOCK_SPARSE = 4
 
 
-class ArenaExtendStrategy(enum.IntEnum):
+class ArenaExtendStrategy(Enumeration):
     kNextPowerOfTwo = 0
     kSameAsRequested = 1
 

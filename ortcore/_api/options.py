@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any, TypeAlias
 
 from ortcore._api.arguments import any_integer, dict_of, flag, instance_of, list_of, path_text
 from ortcore._api.devices import OrtEpDevice
+from ortcore._api.enums import Enumeration
 from ortcore._api.value import OrtValue
 from ortcore._compat.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
 from ortcore._execution.context import RunSettings
@@ -24,7 +24,7 @@ SelectionDelegate: TypeAlias = Callable[
 ]
 
 
-class GraphOptimizationLevel(enum.IntEnum):
+class GraphOptimizationLevel(Enumeration):
     """BASIC simplifies the graph. Every level above it also lets providers fuse."""
 
     ORT_DISABLE_ALL = 0
@@ -34,18 +34,18 @@ class GraphOptimizationLevel(enum.IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(enum.IntEnum):
+class ExecutionMode(Enumeration):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(enum.IntEnum):
+class ExecutionOrder(Enumeration):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
 
 
-class OrtExecutionProviderDevicePolicy(enum.IntEnum):
+class OrtExecutionProviderDevicePolicy(Enumeration):
     DEFAULT = 0
     PREFER_CPU = 1
     PREFER_NPU = 2
