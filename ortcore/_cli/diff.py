@@ -114,6 +114,9 @@ def _describe(finding: Finding | None, trials: Trials, folder: Path) -> dict[str
         return {"verdict": "same"}
     part, distance = finding.part, finding.outcome.distance
     folder.mkdir(parents=True, exist_ok=True)
+    # It holds some of the model's weights, which may be private.
+    (folder / _MODEL_NAME).unlink(missing_ok=True)
+    (folder / _MODEL_NAME).touch(0o600)
     (folder / _MODEL_NAME).write_bytes(to_onnx(part).SerializeToString())
     files: dict[str, Any] = {"model": str(folder / _MODEL_NAME)}
     for role, values in (("inputs", part.inputs), ("expected", part.outputs)):

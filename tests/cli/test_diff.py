@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 
 import numpy as np
@@ -126,6 +127,7 @@ def test_a_wrong_fusion_is_found_before_a_later_wrong_kernel(install, tmp_path):
     assert report["verdict"] == "wrong group"
     assert [each["name"] for each in report["nodes"]] == ["negate", "join"]
     assert [each.name for each in onnx.load("out/model.onnx").graph.node] == ["negate", "join"]
+    assert os.stat("out/model.onnx").st_mode & 0o077 == 0
 
 
 def test_rounding_that_a_model_amplifies_is_no_fault(install, tmp_path):
