@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ortcore_openvino._runtime import import_openvino
 from ortcore_providers import Backend, Device, DeviceIdentity, DeviceType, Provider, hookimpl
@@ -32,15 +32,21 @@ class OpenVINODevice(Device):
 
     identity = DeviceIdentity(DeviceType.CPU, vendor_id=0x8086)
     label = "openvino"
-    survives_fork = False  # Its pool of threads does not.
 
     def __init__(self) -> None:
-        self._core = import_openvino().Core()
-        self.name = f"OpenVINO on {', '.join(self._core.available_devices)}"
+        self._openvino = import_openvino()
+        self._core: Any = None
+        self.name = f"OpenVINO {self._openvino.get_version().partition('-')[0]}"
+
+    @property
+    def survives_fork(self) -> bool:  # type: ignore[override]
+        """Its drivers and its pool of threads do not, so only a session starts them."""
+        return self._core is None
 
     def open(self, options: OpenVINOOptions) -> Backend:
         from ortcore_openvino._backend import OpenVINOBackend
 
+        self._core = self._core or self._openvino.Core()
         return OpenVINOBackend(self._core, options)
 
 

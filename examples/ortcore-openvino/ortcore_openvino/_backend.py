@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -91,7 +92,10 @@ class OpenVINOBackend(Backend):
         if threads and self._options.device_type == "CPU":
             config["INFERENCE_NUM_THREADS"] = threads
         if self._options.cache_dir:
-            config["CACHE_DIR"] = self._options.cache_dir
+            # OpenVINO's files hold the weights, and anyone may read them.
+            private = os.path.join(self._options.cache_dir, "openvino")
+            os.makedirs(private, mode=0o700, exist_ok=True)
+            config["CACHE_DIR"] = private
         try:
             model = self._read(graph, as_floats)
             compiled = self._core.compile_model(model, self._options.device_type, config)

@@ -73,10 +73,15 @@ def test_options_belong_to_their_session(compilations, tmp_path):
     session(RELU, precision="FP16", num_of_threads="1", cache_dir=str(tmp_path))
     session(RELU)
     assert compilations == [
-        {"INFERENCE_PRECISION_HINT": "f16", "INFERENCE_NUM_THREADS": 1, "CACHE_DIR": str(tmp_path)},
+        {
+            "INFERENCE_PRECISION_HINT": "f16",
+            "INFERENCE_NUM_THREADS": 1,
+            "CACHE_DIR": f"{tmp_path}/openvino",
+        },
         {"INFERENCE_PRECISION_HINT": "f32"},
     ]
-    assert len(list(tmp_path.glob("*.blob"))) == 1
+    assert len(list(tmp_path.glob("openvino/*.blob"))) == 1
+    assert (tmp_path / "openvino").stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize(

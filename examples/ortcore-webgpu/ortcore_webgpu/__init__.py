@@ -1,11 +1,10 @@
 """An ortcore provider that runs WGSL kernels on any Vulkan, Metal or DirectX GPU."""
 
+import importlib.util
+
 from ortcore_providers import Device, Provider, Unavailable, hookimpl
 
 __all__ = ["WebGpuProvider"]
-
-# One GPU is listed once for each API that reaches it. OpenGL's compute shaders are too limited.
-_APIS = ("Metal", "Vulkan", "D3D12")
 
 
 class WebGpuProvider(Provider):
@@ -14,17 +13,13 @@ class WebGpuProvider(Provider):
     contract_version = 1
 
     def devices(self) -> list[Device]:
-        try:
-            import wgpu
-        except ImportError as error:
-            raise Unavailable(f"wgpu cannot be imported ({error}): pip install wgpu") from error
+        if importlib.util.find_spec("wgpu") is None:
+            raise Unavailable("wgpu is not installed: pip install wgpu")
+        from ortcore_webgpu._adapters import descriptions
         from ortcore_webgpu._device import WebGpuDevice
 
-        adapters = wgpu.gpu.enumerate_adapters_sync()
-        for api in _APIS:
-            if found := [adapter for adapter in adapters if adapter.info["backend_type"] == api]:
-                found.sort(key=lambda adapter: adapter.info["adapter_type"] != "DiscreteGPU")
-                return [WebGpuDevice(adapter, index) for index, adapter in enumerate(found)]
+        if found := descriptions():
+            return [WebGpuDevice(described, index) for index, described in enumerate(found)]
         raise Unavailable(
             "wgpu found no Vulkan, Metal or DirectX adapter. Install the GPU's driver, or for a "
             "software one on Debian: apt install mesa-vulkan-drivers libvulkan1"

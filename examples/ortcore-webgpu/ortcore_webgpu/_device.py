@@ -30,16 +30,19 @@ from ortcore_webgpu._stream import WebGpuStream
 
 class WebGpuDevice(Device):
     label = "webgpu"
-    survives_fork = False
 
-    def __init__(self, adapter: Any, device_id: int) -> None:
-        self.identity = DeviceIdentity(DeviceType.GPU, adapter.info["vendor_id"], device_id)
-        self.name = adapter.info["device"]
-        self.emulated = adapter.info["adapter_type"] == "CPU"
-        self._gpu = gpu = Gpu(adapter)
+    def __init__(self, described: dict[str, Any], device_id: int) -> None:
+        self.identity = DeviceIdentity(DeviceType.GPU, described["info"]["vendor_id"], device_id)
+        self.name = described["info"]["device"]
+        self.emulated = described["info"]["adapter_type"] == "CPU"
+        self._gpu = gpu = Gpu(described, device_id)
         kinds = [k for k in MemoryKind if gpu.mappable or k is not MemoryKind.HOST_ACCESSIBLE]
         self.allocators = {kind: BlockAllocator(gpu, kind) for kind in kinds}
         self._streams: weakref.WeakSet[WebGpuStream] = weakref.WeakSet()
+
+    @property
+    def survives_fork(self) -> bool:  # type: ignore[override]
+        return not Gpu.driver_is_started
 
     def open(self, options: object) -> KernelBackend:
         return WebGpuBackend(self._gpu, self.allocators[MemoryKind.DEFAULT].max_nbytes or 0)

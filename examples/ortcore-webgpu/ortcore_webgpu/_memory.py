@@ -11,6 +11,7 @@ from typing import Any
 import wgpu
 
 from ortcore_providers import Allocator, Buffer, Fail, InvalidArgument, MemoryKind, OutOfMemory
+from ortcore_webgpu._adapters import adapters
 
 _USAGE = wgpu.BufferUsage
 _MAPPABLE = "mappable-primary-buffers"
@@ -19,15 +20,17 @@ _MAPPABLE = "mappable-primary-buffers"
 class Gpu:
     """What a device's allocators, streams and kernels share."""
 
-    def __init__(self, adapter: Any) -> None:
-        self.limits: dict[str, int] = adapter.limits
-        self.mappable = _MAPPABLE in adapter.features
-        self.unified = adapter.info["adapter_type"] in ("IntegratedGPU", "CPU")
-        self.is_lavapipe = adapter.info["device"].startswith("llvmpipe")
+    driver_is_started = False
+
+    def __init__(self, described: dict[str, Any], index: int) -> None:
+        self.limits: dict[str, int] = described["limits"]
+        self.mappable = _MAPPABLE in described["features"]
+        self.unified = described["info"]["adapter_type"] in ("IntegratedGPU", "CPU")
+        self.is_lavapipe = described["info"]["device"].startswith("llvmpipe")
         self.lock = threading.RLock()
         """Held to queue, submit or map: a submit that meets a mapped block aborts."""
         self.pipelines: dict[str, Any] = {}
-        self._adapter = adapter
+        self._index = index
         self._device: Any = None
 
     @property
@@ -36,7 +39,8 @@ class Gpu:
         if self._device is None:
             with self.lock:
                 features = [_MAPPABLE] if self.mappable else []
-                self._device = self._device or self._adapter.request_device_sync(
+                Gpu.driver_is_started = True
+                self._device = self._device or adapters()[self._index].request_device_sync(
                     required_features=features
                 )
         return self._device

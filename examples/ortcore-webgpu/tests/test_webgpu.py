@@ -181,3 +181,17 @@ def test_pow_has_the_special_cases_of_c():
     y = run("(float[n] x, float[m, 1] e) => (float[m, n] y) { y = Pow(x, e) }", x, exponents)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(y, np.power(x, exponents), rtol=1e-5)
+
+
+def test_a_child_forked_after_listing_has_the_device():
+    code = """if True:
+        import os, ortcore
+        ortcore.get_available_providers()
+        if pid := os.fork():
+            raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        import numpy
+        value = ortcore.OrtValue.ortvalue_from_numpy(numpy.float32([3]), "webgpu")
+        print(value.numpy(), flush=True)
+        os._exit(0)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"[3.]\n"
