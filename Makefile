@@ -16,6 +16,8 @@ CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake')
 FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prune -o $(CXX_FILES) -print)
+LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py \
+	tests/core/test_session.py tests/core/values tests/cpu/test_text.py tests/cpu/test_quantization.py
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 # CPython leaks at exit, so leaks are left to the allocators' own statistics.
 SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=512 \
@@ -31,7 +33,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-avx512 test-packaging lint format clean FORCE
-.PHONY: bench test-sanitizers test-clients
+.PHONY: bench test-sanitizers test-clients test-lowest
 .PHONY: docs fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-ray soak
@@ -122,6 +124,14 @@ example-providers: dev
 	$(call overlay,.venv-examples)
 	$(BESIDE) -m pip --quiet --disable-pip-version-check install --no-build-isolation $(EXAMPLE_PROVIDERS)
 	rm -rf $(EXAMPLE_PROVIDERS:%=%/build) $(EXAMPLE_PROVIDERS:%=%/*.egg-info)
+
+# The build in .venv, under the oldest direct dependencies and the newest of what those need.
+test-lowest: dev ## Run a quick part of the tests on the oldest dependencies that pyproject.toml allows
+	rm -rf .venv-lowest
+	$(call overlay,.venv-lowest)
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct --only-binary :all: \
+		--requirements pyproject.toml
+	.venv-lowest/bin/python -m pytest $(LOWEST_TESTS) $(ARGS)
 
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py

@@ -121,7 +121,8 @@ def test_read_only_is_said_or_the_export_is_refused():
     frozen.flags.writeable = False
     value = from_dlpack(frozen)
     assert not np.from_dlpack(value).flags.writeable
-    assert np.from_dlpack(value, copy=True).flags.writeable
+    if np.lib.NumpyVersion(np.__version__) >= "2.3.0":  # Older ones may make any import read-only.
+        assert np.from_dlpack(value, copy=True).flags.writeable
     with pytest.raises(BufferError, match="read-only"):
         value.__dlpack__()
 
