@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import importlib.util
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ortcore._compat import modules
-from ortcore._compat.unsupported import refusal
+from ortcore._compat import modules, real_package
 
 
 class _Importer(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in modules.CONTENTS and modules.remedy_for(name) is None:
-            return None
-        return modules.spec(name, self)
+        if _is_tool(name):
+            # Python finds the real ones by itself, through the stand-in's `__path__`.
+            return None if _real_one_serves(name) else modules.spec(name, self)
+        return modules.spec(name, self) if name in modules.CONTENTS else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        if remedy := modules.remedy_for(spec.name):
+        if spec.name not in modules.CONTENTS:
             # With no `name`, the message also survives `from onnxruntime import quantization`.
-            raise ModuleNotFoundError(refusal(spec.name, remedy))
+            raise ModuleNotFoundError(real_package.absence(spec.name))
         return modules.module(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         """It was complete when it was made."""
+
+
+def _is_tool(name: str) -> bool:
+    package, _, rest = name.partition(".")
+    return package == "onnxruntime" and rest.partition(".")[0] in real_package.TOOLS
+
+
+def _real_one_serves(name: str) -> bool:
+    if name == modules.BINDING_HELPERS and importlib.util.find_spec("torch") is None:
+        return False  # The real module needs PyTorch, and our TypeHelper does not.
+    return real_package.folder() is not None
 
 
 IMPORTER = _Importer()

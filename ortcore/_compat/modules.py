@@ -12,10 +12,12 @@ from types import ModuleType
 import ortcore
 from ortcore import errors
 from ortcore._api import enums, sparse
-from ortcore._compat import vestiges
+from ortcore._compat import real_package, vestiges
 from ortcore._compat.type_helper import TypeHelper
-from ortcore._compat.unsupported import NATIVE, TOOLS, placeholders
+from ortcore._compat.unsupported import NATIVE, placeholders
 from ortcore._compat.vestiges import VERSION
+
+BINDING_HELPERS = "onnxruntime.transformers.io_binding_helper"
 
 
 def _exported(module: ModuleType) -> dict[str, object]:
@@ -41,6 +43,7 @@ def _native() -> dict[str, object]:
     return {
         **_api(),
         **placeholders(NATIVE),
+        **{name: real_package.quantizer(name) for name in real_package.QUANTIZERS},
         **_exported(errors),
         **vestiges.ERRORS,
         **enums.ArenaExtendStrategy.__members__,
@@ -77,24 +80,10 @@ CONTENTS: dict[str, Callable[[], dict[str, object]]] = {
         "Session": ortcore.InferenceSession,
     },
     "onnxruntime.capi.onnxruntime_pybind11_state": _native,
+    # These two serve only where the real ones cannot.
     "onnxruntime.transformers": dict,
-    "onnxruntime.transformers.io_binding_helper": _binding_helpers,
+    BINDING_HELPERS: _binding_helpers,
 }
-
-_REFUSED = {
-    "datasets": "Give the path of a model of your own.",
-    "quantization": TOOLS,
-    "tools": TOOLS,
-    "transformers": TOOLS,
-}
-
-
-def remedy_for(name: str) -> str | None:
-    """Return what to do without a submodule of the real package that has no stand-in."""
-    parts = name.split(".")
-    if name in CONTENTS or parts[0] != "onnxruntime" or len(parts) < 2:
-        return None
-    return _REFUSED.get(parts[1])
 
 
 def children(name: str) -> list[str]:
@@ -103,7 +92,10 @@ def children(name: str) -> list[str]:
 
 def spec(name: str, loader: Loader | None) -> ModuleSpec:
     # With no origin, it would be taken for a namespace package: a stray folder, not a library.
-    return ModuleSpec(name, loader, origin=ortcore.__file__, is_package=bool(children(name)))
+    made = ModuleSpec(name, loader, origin=ortcore.__file__, is_package=bool(children(name)))
+    if name == "onnxruntime":
+        made.submodule_search_locations = real_package.search_path()
+    return made
 
 
 @functools.cache
@@ -113,8 +105,8 @@ def module(name: str) -> ModuleType:
     vars(made).update(CONTENTS[name](), __file__=ortcore.__file__)
     made.__spec__ = spec(name, None)
     made.__package__ = made.__spec__.parent
-    if children(name):
-        made.__path__ = []
+    if (folders := made.__spec__.submodule_search_locations) is not None:
+        made.__path__ = folders
     for child in children(name):
         # As in the real package, these come with their parent and the rest must be imported.
         if child.startswith("onnxruntime.capi"):

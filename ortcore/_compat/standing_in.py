@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import MutableMapping
 
 from ortcore.errors import Fail
 
 FOLDER = os.path.join(os.path.dirname(__file__), "stand-in")
-"""Holds an `onnxruntime.py` that installs the stand-in, and metadata for `importlib.metadata`.
+"""Holds a package `onnxruntime` that installs the stand-in, and its distribution's metadata.
 
 That is an egg-info file, since the build backend leaves any dist-info folder out of a wheel.
 """
+
+
+def silence_telemetry(environment: MutableMapping[str, str]) -> None:
+    """Keep onnxruntime's native library quiet, should a quantiser or another library load it."""
+    environment["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def install_as_onnxruntime() -> None:
@@ -28,6 +34,7 @@ def install_as_onnxruntime() -> None:
             "it would go on using it. Call install_as_onnxruntime() before any import that leads "
             "to it, or start the program with `ortcore exec`."
         )
+    silence_telemetry(os.environ)
     if importer.IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, importer.IMPORTER)
     if FOLDER not in sys.path:

@@ -16,7 +16,6 @@ COMPILED = "Load the ONNX model itself; the config entry session.cache_dir speed
 _PACKAGES = "Give InferenceSession the path of the package's .onnx file."
 _DEVICES = "Use get_ep_devices(), and session.explain() for why a provider declines a node."
 _OPERATORS = "Use onnx.defs for schemas, and session.explain() for what each provider takes."
-TOOLS = "Prepare the model with the real onnxruntime in a process of its own, then load it here."
 
 TOP_LEVEL = {
     **dict.fromkeys(["AdapterFormat", "LoraAdapter"], ADAPTERS),
@@ -42,9 +41,6 @@ NATIVE = {
     **dict.fromkeys(["get_all_operator_schema", "get_all_opkernel_def"], _OPERATORS),
     **dict.fromkeys(["get_registered_ep_kernel_defs", "opkernel", "schemadef"], _OPERATORS),
     **dict.fromkeys(["SessionObjectInitializer", "get_session_initializer"], "Use SessionOptions."),
-    **{f"quantize_matmul_{kind}": TOOLS for kind in ("2bits", "4bits", "8bits", "bnb4")},
-    **{f"quantize_qdq_matmul_{kind}": TOOLS for kind in ("2bits", "4bits")},
-    "pack_fp4_weights_for_cuda_moe_gemm": TOOLS,
 }
 
 

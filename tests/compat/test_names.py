@@ -11,7 +11,7 @@ import pytest
 
 import ortcore
 from ortcore import errors
-from ortcore._compat import modules, unsupported
+from ortcore._compat import modules, real_package, unsupported
 from ortcore._compat.type_helper import TypeHelper
 from tests.support.models import unary
 
@@ -47,9 +47,9 @@ def test_every_native_name_is_there():
     assert set(public(real)) - set(dir(modules.module(NATIVE))) == set()
 
 
-def test_every_subpackage_is_served_or_refused():
+def test_every_subpackage_is_served_by_us_or_by_the_real_package():
     for each in pkgutil.iter_modules(onnxruntime.__path__, "onnxruntime."):
-        assert each.name in modules.CONTENTS or modules.remedy_for(each.name), each.name
+        assert each.name in modules.CONTENTS or each.name.split(".")[1] in real_package.TOOLS
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -58,6 +58,9 @@ def test_every_member_of_a_class_is_there(name):
     if issubclass(ours, enum.Enum):
         numbers = {member: int(value) for member, value in real.__members__.items()}
         assert numbers.items() <= dict(ours.__members__).items()
+        for member in numbers:
+            for show in (str, repr, format):
+                assert show(getattr(ours, member)) == show(getattr(real, member))
         return
     declared = {field for base in ours.__mro__ for field in inspect.get_annotations(base)}
     assert set(public(real)) - set(dir(ours)) - declared == set()

@@ -1,5 +1,6 @@
 """`import onnxruntime` gives ortcore, after `install_as_onnxruntime` and under `ortcore exec`."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -14,23 +15,24 @@ from tests.support.processes import printed, python
 # Hides the real package from every way of finding it, as if it were not installed.
 HIDE = """
 import importlib.machinery, importlib.metadata, importlib.util, sys
-class Hidden(importlib.machinery.PathFinder):
+PathFinder = importlib.machinery.PathFinder
+class Hidden(PathFinder):
     @classmethod
     def find_spec(cls, name, path=None, target=None):
         spec = super().find_spec(name, path, target)
         return None if name == "onnxruntime" and spec.submodule_search_locations else spec
     @staticmethod
     def find_distributions(*arguments):
-        found = importlib.machinery.PathFinder.find_distributions(*arguments)
+        found = PathFinder.find_distributions(*arguments)
         return [each for each in found if each.name != "onnxruntime" or not each.requires]
-sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = Hidden
+sys.meta_path[sys.meta_path.index(PathFinder)] = importlib.machinery.PathFinder = Hidden
 assert importlib.util.find_spec("onnxruntime") is None
 assert not list(importlib.metadata.distributions(name="onnxruntime"))
 """
 
 CLIENT = """
 import importlib.metadata, importlib.util, sys
-assert importlib.util.find_spec("onnxruntime") is not None
+assert importlib.util.find_spec("onnxruntime").submodule_search_locations[0]
 assert "ortcore" in importlib.metadata.metadata("onnxruntime")["Summary"]
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, RuntimeException
 from onnxruntime.capi import _pybind_state, build_and_package_info
@@ -41,22 +43,25 @@ assert InferenceSession is ortcore.InferenceSession is _pybind_state.InferenceSe
 assert InvalidArgument is ortcore.errors.InvalidArgument
 assert onnxruntime.backend.Backend is ortcore.backend.Backend
 assert onnxruntime.__version__ == importlib.metadata.version("onnxruntime") == "1.32.0"
-assert importlib.util.find_spec("onnxruntime") is not None
+assert importlib.util.find_spec("onnxruntime").submodule_search_locations[0]
 assert importlib.util.find_spec("onnxruntime.training") is None
 disable_telemetry_events()
 try:
     from onnxruntime import quantization
+    print(quantization.calibrate.onnxruntime.InferenceSession.__module__)
 except ImportError as error:
     print(error)
 assert "onnxruntime_pybind11_state" not in open("/proc/self/maps").read()
 """
-REFUSED = "onnxruntime.quantization is not supported by ortcore. Prepare"
+ABSENT = "onnxruntime.quantization comes from the real onnxruntime package, which is not installed."
 INSTALL = "import ortcore; ortcore.install_as_onnxruntime(); ortcore.install_as_onnxruntime()\n"
 
 
-@pytest.mark.parametrize("setting", ["", HIDE], ids=["installed", "absent"])
-def test_a_client_gets_ortcore_whether_or_not_the_real_package_is_there(setting, tmp_path):
-    assert printed(python(setting + INSTALL + CLIENT, folder=tmp_path)).startswith(REFUSED)
+@pytest.mark.parametrize(
+    ("setting", "start"), [("", "ortcore."), (HIDE, ABSENT)], ids=["installed", "absent"]
+)
+def test_a_client_gets_ortcore_whether_or_not_the_real_package_is_there(setting, start, tmp_path):
+    assert printed(python(setting + INSTALL + CLIENT, folder=tmp_path)).startswith(start)
 
 
 def test_it_is_an_error_once_the_real_package_is_imported():
@@ -86,7 +91,7 @@ def test_child_processes_get_ortcore_too(method, tmp_path):
 
 def test_exec_runs_an_unmodified_client(tmp_path):
     (tmp_path / "client.py").write_text(CLIENT)
-    assert printed(ortcore_process("exec", "client.py", cwd=tmp_path)).startswith(REFUSED)
+    assert printed(ortcore_process("exec", "client.py", cwd=tmp_path)).startswith("ortcore.")
 
 
 @pytest.mark.parametrize(
@@ -112,6 +117,57 @@ def test_exec_behaves_as_python_does(command, ending, tmp_path):
 
 def test_exec_refuses_options_that_would_let_the_real_package_through():
     assert "-I is not an option" in refusal("exec", "-I", "script.py")
+
+
+SHOW = "import onnxruntime, sys; print(onnxruntime.InferenceSession.__module__[:8], *sys.argv[1:])"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["serve"],
+        ["./bin/serve"],
+        ["./bin/bare"],
+        ["python", "show.py"],
+        ["python", "-u", "-W", "error::ImportWarning", "-Xfrozen_modules=on", "-m", "show"],
+        ["sh", "-c", 'python show.py "$@"', "sh"],
+    ],
+    ids=" ".join,
+)
+def test_exec_launches_any_command(command, tmp_path):
+    (tmp_path / "serve").mkdir()  # A project's package often has its command's name.
+    (tmp_path / "bin").mkdir()
+    for name, first_line in {
+        "bin/serve": f"#!{sys.executable}",
+        "bin/bare": "",
+        "show.py": "",
+    }.items():
+        (tmp_path / name).write_text(f"{first_line}\n{SHOW}")
+        (tmp_path / name).chmod(0o755)
+    path = os.pathsep.join([f"{tmp_path}/bin", os.path.dirname(sys.executable), os.defpath])
+    done = ortcore_process("exec", *command, "-I", "--help", cwd=tmp_path, PATH=path)
+    assert printed(done) == "ortcore. -I --help"
+
+
+def test_a_launched_command_has_its_own_status_and_the_usual_signals():
+    assert ortcore_process("exec", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+    done = ortcore_process("exec", "no-such-program")
+    assert done.returncode == 127
+    assert "'no-such-program' is neither a script nor a program" in done.stderr
+
+
+@pytest.mark.parametrize("options", [["-I"], ["-uE"], ["-W", "error", "-I"]], ids=" ".join)
+def test_exec_refuses_a_python_that_would_ignore_it(options):
+    done = ortcore_process("exec", "python", *options, "script.py")
+    assert done.returncode == 1
+    assert f"With {options[-1]}, Python ignores PYTHONPATH" in done.stderr
+
+
+def test_exec_still_runs_the_users_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    code = "import sys, sitecustomize; print(sys.customized, sitecustomize.__file__)"
+    done = ortcore_process("exec", "-c", code, PYTHONPATH=tmp_path)
+    assert printed(done) == f"True {tmp_path}/sitecustomize.py"
 
 
 def test_exec_can_turn_the_reference_off(tmp_path):

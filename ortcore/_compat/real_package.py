@@ -1,0 +1,74 @@
+"""The real onnxruntime, whose tools for models run on the stand-in where it is installed."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+from ortcore._compat.standing_in import FOLDER, silence_telemetry
+from ortcore.errors import NotImplemented
+
+TOOLS = ("datasets", "quantization", "tools", "transformers")
+"""Its subpackages that are plain Python over the public API."""
+
+QUANTIZERS = (
+    *(f"quantize_matmul_{kind}" for kind in ("2bits", "4bits", "8bits", "bnb4")),
+    *(f"quantize_qdq_matmul_{kind}" for kind in ("2bits", "4bits")),
+    "pack_fp4_weights_for_cuda_moe_gemm",
+)
+"""The native functions with which those tools pack weights. They run no model."""
+
+
+@functools.cache
+def folder() -> str | None:
+    """Return where it is installed, if it is."""
+    elsewhere = [each for each in sys.path if not str(each).endswith("_compat/stand-in")]
+    spec = PathFinder.find_spec("onnxruntime", elsewhere)
+    if spec and spec.origin and spec.submodule_search_locations:
+        return os.path.dirname(spec.origin)
+    return None
+
+
+def search_path() -> list[str]:
+    """Return the stand-in's `__path__`."""
+    return [folder() or os.path.join(FOLDER, "onnxruntime")]
+
+
+def absence(name: str) -> str:
+    return (
+        f"{name} comes from the real onnxruntime package, which is not installed. Run "
+        "`pip install onnxruntime`; sessions will still run on ortcore."
+    )
+
+
+def quantizer(name: str) -> Callable[..., Any]:
+    """Return one of `QUANTIZERS`. Importing the tools must not load the native library."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if (installed := folder()) is None:
+            raise NotImplemented(absence(name))
+        if (function := getattr(_native_module(installed), name, None)) is None:
+            raise NotImplemented(f"The onnxruntime in {installed} has no {name}. Upgrade it.")
+        return function(*arguments, **keywords)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+@functools.cache
+def _native_module(installed: str) -> ModuleType:
+    # Under its own name, it would replace the stand-in's module in `sys.modules`.
+    capi = os.path.join(installed, "capi")
+    spec = PathFinder.find_spec(f"{__package__}.onnxruntime_pybind11_state", [capi])
+    if spec is None or spec.loader is None:
+        raise NotImplemented(f"{capi} has no native module for this Python. Reinstall onnxruntime.")
+    silence_telemetry(os.environ)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
