@@ -103,12 +103,14 @@ def test_an_output_is_rounded_but_its_other_readers_are_not(run):
     assert_array_equal(y, abs(X))
 
 
-def test_a_cast_rounds_and_overflows_only_where_no_arithmetic_follows(run):
-    text = """g (float[3] x) => (float[3] back, float[3] computed) {
-        h = Cast<to=10>(x)  back = Cast<to=1>(h)  a = Abs(h)  computed = Cast<to=1>(a) }"""
-    back, computed = run(text, x=np.float32([1.0001, 70000, 1e-12]))
-    assert_array_equal(back, [1, np.inf, 0])
-    assert_array_equal(computed, np.float32([1, 70000, 1e-12]))
+@pytest.mark.parametrize("name", ["float", "double"])
+def test_a_cast_rounds_and_overflows_only_where_no_arithmetic_follows(run, name):
+    text = f"""g ({name}[n] x) => (float[n] back, float[n] computed) {{
+        h = Cast<to=10>(x)  back = Cast<to=1>(h)  a = Abs(h)  computed = Cast<to=1>(a) }}"""
+    x = np.tile(np.array([1.0001, 70000, 1e-12], {"float": "f4", "double": "f8"}[name]), 201)
+    back, computed = run(text, x=x)
+    assert_array_equal(back, [1, np.inf, 0] * 201)
+    assert_array_equal(computed, np.float32([1, 70000, 1e-12] * 201))
 
 
 @pytest.mark.parametrize("size", [1, 20000], ids=["computed at load", "computed when read"])

@@ -1,4 +1,5 @@
 // Cast among bool, the integers and the floats of 16 bits or more.
+#include <algorithm>
 #include <bit>
 
 #include "engine/arithmetic.h"
@@ -129,21 +130,40 @@ class Cast final : public Step {
 };
 
 // Gives float32 with float16's precision, but keeps a value that would become zero or infinite.
+float rounded_within_range(float exact, float rounded) {
+  const uint32_t bits = std::bit_cast<uint32_t>(rounded), magnitude = bits & 0x7fffffff;
+  const uint32_t is_kept = -uint32_t((magnitude == 0) | (magnitude == 0x7f800000));
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(exact) & is_kept) | (bits & ~is_kept));
+}
+
 struct RoundedToFloat16 {
   template <typename From>
   float operator()(From value) const {
-    const Float16 rounded = Converted<Float16>()(value);
-    const uint32_t magnitude = rounded.bits & 0x7fffu;
-    const uint32_t is_kept = -uint32_t((magnitude == 0) | (magnitude == 0x7c00));
-    return std::bit_cast<float>((std::bit_cast<uint32_t>(Converted<float>()(value)) & is_kept) |
-                                (std::bit_cast<uint32_t>(widen(rounded)) & ~is_kept));
+    return rounded_within_range(Converted<float>()(value), widen(Converted<Float16>()(value)));
   }
 };
+
+void round_float_row(const Row& row) {
+  constexpr int64_t kChunk = 512;
+  uint16_t halves[kChunk];
+  float rounded[kChunk];
+  for (int64_t start = 0; start < row.length; start += kChunk) {
+    const int64_t count = std::min(kChunk, row.length - start);
+    const float* x = row.operand<float>(0) + start;
+    float* y = row.result<float>() + start;
+    const int64_t narrowed = function_kernels().to_float16(x, halves, count);
+    const int64_t done = function_kernels().from_float16(halves, rounded, narrowed);
+#pragma GCC ivdep
+    for (int64_t i = 0; i < done; ++i) y[i] = rounded_within_range(x[i], rounded[i]);
+    for (int64_t i = done; i < count; ++i) y[i] = RoundedToFloat16()(x[i]);
+  }
+}
 
 void round_to_float16(Call& call) {
   Elementwise operation{.result = ElementType::Float32};
   dispatch(kNumbers + Types<BFloat16>(), call.input_as_is(0).type, [&]<typename From>(From) {
-    operation.kernel = unary_row<RoundedToFloat16, From, float>;
+    operation.kernel =
+        std::is_same_v<From, float> ? round_float_row : unary_row<RoundedToFloat16, From, float>;
   });
   run_elementwise(call, 1, operation);
 }
