@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -86,8 +87,9 @@ class Trials:
         return Graph(tuple(nodes), tuple(inputs), results, self.graph.name, self.graph.opsets)
 
     def try_suspect(self, part: Graph) -> Outcome:
+        expected = self._expected(part)
         try:
-            return self._compare(self._run(part, self._suspect, self.known))
+            return self._compare(self._run(part, self._suspect, self.known), expected)
         except DeviceLost:
             raise
         except OrtError as error:
@@ -111,11 +113,22 @@ class Trials:
         except OrtError:
             return 0.0
         runs = [{value: known[value] for value in part.outputs} for known in (apart, nudged)]
-        return max(self._compare(run).distance.excess for run in runs)
+        expected = self._expected(part)
+        return max(self._compare(run, expected).distance.excess for run in runs)
 
-    def _compare(self, results: Known) -> Outcome:
+    def _expected(self, part: Graph) -> Known:
+        """Return the trusted results for the very inputs that `part` is given.
+
+        Within the whole model, a 16-bit value may have been kept in float32 for its readers.
+        """
+        if any(self.graph.producer(v) and "float16" in str(v.type) for v in part.inputs):
+            with contextlib.suppress(InvalidArgument):  # An overflow may have spoiled an index.
+                return self._run(part, self._trusted, self.known)
+        return self.known
+
+    def _compare(self, results: Known, expected: Known) -> Outcome:
         outcomes = [
-            Outcome(value, distance(got, self.known[value], self._extra_tolerance))
+            Outcome(value, distance(got, expected[value], self._extra_tolerance))
             for value, got in results.items()
         ]
         return max(outcomes, key=lambda outcome: outcome.distance.excess)

@@ -18,6 +18,7 @@ from ortcore_providers import (
 from tests.support.cli import ortcore, ortcore_json, refusal
 from tests.support.models import minilm_path, model, node, ramp, save, tensor
 from tests.support.providers import manager_with
+from tests.support.text_models import parse
 
 FUNCTIONS = {
     "Add": np.add,
@@ -199,3 +200,12 @@ def test_made_up_inputs_reach_a_fault_that_needs_negative_ones(install, tmp_path
     assert (
         failing_report(save(proto, tmp_path / "m.onnx"), "-p", "bent")["verdict"] == "wrong kernel"
     )
+
+
+def test_a_float16_value_that_overflows_only_when_cut_out_is_no_fault(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """g (float16[1, 4] x) => (float16[1, 4] y) {
+        a = Mul(x, x)  b = ReduceSum(a)  c = Sqrt(b)  y = Div(x, c) }"""
+    save(parse(text), "norm.onnx")
+    np.save("x.npy", np.float16([[300, 20, -100, 5]]))
+    assert "agree" in ortcore("diff", "norm.onnx", "-p", "cpu", "-i", "x=x.npy").stdout
