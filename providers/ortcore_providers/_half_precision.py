@@ -164,7 +164,7 @@ class _Rewriter:
         for value, wide in zip(graph.outputs, wide_outputs, strict=True):
             self._origin = graph.producer(value) or self._origin
             outputs.append(self._read(value, wide))
-        result = Graph(tuple(self._nodes), inputs, tuple(outputs), graph.name)
+        result = Graph(tuple(self._nodes), inputs, tuple(outputs), graph.name, graph.opsets)
         self._nodes, self._converted, self._origin = outer
         return result
 

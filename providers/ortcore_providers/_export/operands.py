@@ -58,6 +58,14 @@ def clip(node: Draft) -> None:
     node.attributes.update(min=min(low, high), max=high)  # Limits that cross were not allowed.
 
 
+@conversion("Concat", before=29)
+def without_placeholders(node: Draft) -> None:
+    """An empty part's other sizes need not fit, but ONNX's inference refuses those it can see."""
+    axis = node.attributes["axis"]
+    parts = [x for x in node.inputs if not (x and x.shape and x.shape[axis:][:1] == (0,))]
+    node.inputs = parts or node.inputs
+
+
 @conversion("Pad", before=29)
 def padded_axes(node: Draft) -> None:
     """ONNX's shape inference, which runtimes call as they load, fails on constant int32 axes."""

@@ -56,6 +56,30 @@ def test_the_withdrawn_group_normalization_is_written_as_its_definition():
     assert_same(run_onnxruntime(written, feed), [grouped(*inputs)])
 
 
+@pytest.mark.parametrize(
+    ("call", "opset"),
+    [
+        ("Affine<alpha=2.0, beta=-1.0>(x)", 7),
+        ("Crop<border=[1, 2, 1, 1], scale=[2, 3]>(x)", 7),
+        ("ImageScaler<scale=0.5, bias=[1.0, 2.0]>(x)", 7),
+        ("LayerNormalization(x, row)", 7),
+        ("MeanVarianceNormalization<across_channels=1>(x)", 9),
+        ("ThresholdedRelu<alpha=0.5>(x)", 10),
+    ],
+)
+def test_an_operator_that_its_opset_lacks_is_written_as_standard_ones(call, opset):
+    proto = parse(f"(float[1, 2, 5, 7] x) => (float[] y) {{ y = {call} }}", 7, row=normal(7))
+    written = to_onnx(load(proto).graph)
+    check_valid(written)
+    assert opset_of(written) == opset
+    assert_same(run_onnxruntime(written, {"x": IMAGE}), run_onnxruntime(proto, {"x": IMAGE}))
+
+
+def test_an_empty_part_that_does_not_fit_is_left_out_of_a_concat():
+    proto, feed = build(17, "Concat", [floats(1, 0, 9), X], 1, {"axis": 1})
+    assert_same(run_onnxruntime(to_onnx(load(proto).graph), feed), [X])
+
+
 def test_a_model_from_before_opset_7_is_written_at_7():
     proto, feed = build(6, "Add", [X, floats(3)], 1, {"broadcast": 1, "axis": 1})
     written = to_onnx(load(proto).graph)
