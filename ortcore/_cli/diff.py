@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 import typer
 
 from ortcore._cli.inputs import InputOption, RandomOption, SeedOption, gather_inputs
@@ -87,7 +88,10 @@ def diff(
         with open_session(model, [against]) as session:
             sizes = Sizes(session._ortcore.signature, shapes, dims)
             feed = gather_inputs(session, files, sizes, random, seed, lowest=-1).feed
-        options = LoadOptions(type_rules=default_manager()._registry.type_rules)
+            any_rank = any(
+                np.ndim(feed.get(name, 0)) for name in session._ortcore.signature.scalars
+            )
+        options = LoadOptions(type_rules=default_manager()._registry.type_rules, any_rank=any_rank)
         with contextlib.closing(load_model(model, options)) as original:
             loaded = simplify(original)
             known: dict[Value, Any] = {

@@ -55,7 +55,7 @@ class Sizes:
             declared = self._tensors[name].shape if name in self._tensors else None
             asked = self.shapes.get(name) or [
                 self.dimensions.get(each) if isinstance(each, str) else each
-                for each in (shape if declared is None else declared)
+                for each in declared or shape
             ]
             if not fits(shape, asked):
                 raise InvalidArgument(
@@ -95,7 +95,7 @@ class Sizes:
         if not all(map(_SIZE.fullmatch, parts)):
             raise InvalidArgument(f"--shape {name} is {text!r}, but must be sizes, such as 1x16.")
         shape = tuple(map(int, parts))
-        if not isinstance(declared, TensorType) or not fits(shape, declared.shape):
+        if not isinstance(declared, TensorType) or not fits(shape, declared.shape or None):
             raise InvalidArgument(
                 f"--shape {name} is {list(shape)}, but the model declares "
                 f"{describe_type(declared)}."

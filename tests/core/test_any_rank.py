@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import ortcore
 from ortcore.errors import Fail, InvalidArgument
+from tests.support.cli import ortcore_json
 from tests.support.models import model, node, ramp, save, tensor
 
 
@@ -128,3 +129,12 @@ def test_both_plans_write_one_profile(tmp_path):
             session.run(None, {"x": x})
     (profile,) = tmp_path.iterdir()
     assert [event["name"] for event in json.loads(profile.read_text())].count("model_run") == 2
+
+
+def test_the_command_line_takes_any_rank(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(MEASURED, "m.onnx")
+    np.save("x.npy", ramp(2, 3))
+    for given in (["--input", "x.npy"], ["--shape", "x=2x3"]):
+        assert ortcore_json("run", "m.onnx", *given)["outputs"][1]["value"] == [2, 3]
+    assert ortcore_json("diff", "m.onnx", "-p", "cpu", "--input", "x.npy")["verdict"] == "same"
