@@ -58,7 +58,14 @@ def _has_matrix_for_list(node: Node, facts: Facts) -> bool:
     return len(facts.sizes(node.inputs[-1]) or ()) > 1
 
 
+def _reduces_scalar(node: Node, facts: Facts) -> bool:
+    return facts.sizes(node.inputs[0]) == ()
+
+
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+
 TOLERATED: dict[str, Callable[[Node, Facts], bool]] = {
+    **{f"Reduce{name}": _reduces_scalar for name in _REDUCTIONS.split()},
     "Concat": _may_have_placeholder,
     "ConstantOfShape": _has_matrix_for_list,
     "Expand": _has_matrix_for_list,

@@ -283,7 +283,8 @@ def _clip(node: Node, x: Array, low: Array | None = None, high: Array | None = N
 
 
 def _reduce(ufunc: np.ufunc, node: Node, x: Array, axes: Array | None = None) -> Any:
-    chosen = () if axes is None else tuple({_axis(axis, x.ndim) for axis in _integers(axes)})
+    given = [] if axes is None else _integers(axes)
+    chosen = tuple({_axis(axis, x.ndim or 1) for axis in given})[: x.ndim]  # A scalar takes 0.
     if not chosen and node.attributes["noop_with_empty_axes"]:
         return x
     initial: Any = ufunc.identity

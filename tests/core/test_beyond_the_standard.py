@@ -205,6 +205,16 @@ def test_operands_and_attributes_in_other_forms_than_onnx_allows(run, call, oper
     assert_as_onnxruntime(run, f"y = {call}", 18, {"x": normal(2, 3)}, k=operand)
 
 
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize(("name", "want"), [("Sum", -3), ("Mean", -3), ("L2", 3), ("Max", -3)])
+def test_a_scalar_is_reduced_along_its_first_or_last_axis(run, name, want, axis):
+    feed = {"x": np.float32(-3)}
+    got = run(build(f"y = Reduce{name}(x, axes)", 18, feed, axes=np.int64([axis])), feed)
+    assert_array_equal(got, np.float32(want), strict=True)
+    with pytest.raises(InvalidArgument, match="out of"):
+        run(build(f"y = Reduce{name}(x, axes)", 18, feed, axes=np.int64([1])), feed)
+
+
 def test_squeeze_with_empty_axes_removes_none_as_onnx_says(run):
     feed, none = {"x": ramp(1, 3, 1)}, np.int64([])
     assert run(build("y = Squeeze(x, axes)", 17, feed, axes=none), feed).shape == (1, 3, 1)

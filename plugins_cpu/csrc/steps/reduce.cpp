@@ -217,7 +217,11 @@ class Reduction : public Step {
     const size_t rank = x->rank();
     const Shape axes = call.has_input(1) ? call.input(1).integers() : Shape();
     Shape reduced(rank, axes.empty() && !noop_), shape;
-    for (int64_t axis : axes) reduced[checked_axis(axis, rank)] = true;
+    for (int64_t axis : axes) {
+      // A scalar may be reduced along axis 0 or -1, as in PyTorch and onnxruntime.
+      const size_t index = checked_axis(axis, std::max<size_t>(rank, 1));
+      if (rank) reduced[index] = true;
+    }
     for (size_t axis = 0; axis < rank; ++axis) {
       if (keep_ || !reduced[axis]) shape.push_back(reduced[axis] ? 1 : x->shape[axis]);
     }

@@ -34,5 +34,6 @@ def in_standard_form(node: Node, operands: list[Any]) -> list[Any]:
         operands[0] = operands[0].astype(np.int64)
     elif node.operator.startswith("Reduce") and node.input(1) is not None:
         axes, rank = operands[1], operands[0].ndim
-        operands[1] = np.unique(np.where((-rank <= axes) & (axes < 0), axes + rank, axes))
+        axes = np.unique(np.where((-rank <= axes) & (axes < 0), axes + rank, axes))
+        operands[1] = axes if rank else np.setdiff1d(axes, [0, -1])
     return operands

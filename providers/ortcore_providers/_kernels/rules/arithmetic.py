@@ -143,7 +143,8 @@ def reduce(node: Node, x: Shape, axes: Array | None = None) -> Resolved:
     given = [] if axes is None else integers(axes, "axes")
     if not given and not node.attributes["noop_with_empty_axes"]:
         given = list(range(len(x)))
-    chosen = tuple(sorted({axis_of(axis, len(x)) for axis in given}))
+    # A scalar may be reduced along axis 0 or -1, as in PyTorch and onnxruntime.
+    chosen = tuple(sorted({axis_of(axis, len(x) or 1) for axis in given}))[: len(x)]
     return [_reduced(node, x, chosen)], chosen
 
 
