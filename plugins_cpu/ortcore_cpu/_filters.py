@@ -12,7 +12,7 @@ from ortcore_cpu import _native
 from ortcore_cpu._lowering import Emitter
 from ortcore_providers import Array, ElementType, Value
 
-_LAYOUT_VERSION = 2  # Names cached filters, so raise it whenever math/filters.cpp packs otherwise.
+_LAYOUT_VERSION = 3  # Names cached filters, so raise it whenever math/filters.cpp packs otherwise.
 _SHIFTS = ("Add", "Sub")
 _LARGEST = 2.0**64  # Half of float32's exponents, which leaves the other half to the inputs.
 

@@ -98,3 +98,18 @@ def test_an_infinite_weight_gives_infinities():
     x, w = sample((1, 16, 12, 12)), sample((16, 16, 3, 3), seed=1)
     w[5, 2, 1, 0] = np.inf
     assert_near(convolution(w, pads=[0] * 4)(x), convolve(x, w))
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize("inputs", [32, 75, 192])
+def test_skipping_zeros_changes_no_sum(kernel, inputs):
+    """An infinite weight in one filter makes the kernels multiply every zero, for all filters."""
+    x, w = sample((2, inputs, 13, 14)), sample((70, inputs, kernel, kernel), seed=1)
+    x *= (sample((2, inputs, 13, 1), seed=2) > 0) & (x > 0)
+    x[:, 0] = 0
+    skipped = convolution(w)(x)
+    assert_near(skipped, convolve(x, w, pads=PADS))
+    w[69, 0] = np.inf
+    multiplied = convolution(w)(x)
+    assert_array_equal(skipped[:, :69], multiplied[:, :69])
+    assert np.isnan(multiplied[:, 69]).all()

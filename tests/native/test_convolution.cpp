@@ -31,13 +31,16 @@ void for_each_pair(const WindowAxis& h, const WindowAxis& w, bool transposed, Vi
   }
 }
 
-void check_convolution(FilterShape filters, WindowAxis h, WindowAxis w, UnaryKind kind) {
+void check_convolution(FilterShape filters, WindowAxis h, WindowAxis w, UnaryKind kind,
+                       bool sparse = false) {
   filters.taps = h.kernel * w.kernel;
   const int64_t groups = filters.groups, inputs = filters.inputs, outputs = filters.outputs;
   describe(
       {groups, inputs, outputs, filters.taps, filters.transposed, filters.winograd, int(kind)});
   const int64_t channels = groups * outputs, size = 2 * h.output * w.output * channels;
-  const auto x = random_floats(2 * h.input * w.input * groups * inputs);
+  auto x = random_floats(2 * h.input * w.input * groups * inputs);
+  // The first image stays dense, and the second is nine tenths zeros.
+  for (size_t i = x.size() / 2; sparse && i < x.size(); ++i) x[i] = x[i] > 0.8f ? x[i] : 0;
   const auto weights = random_floats(channels * inputs * filters.taps);
   const auto bias = random_floats(channels), addend = random_floats(size);
   std::vector<float> packed(packed_size(filters)), y = addend;
@@ -85,6 +88,17 @@ TEST(kernels, convolutions_of_every_panel_width) {
                           axis(4 + turn % 7, 3, 2, 1, 1, transposed), kActivations[turn % 3]);
         ++turn;
       }
+    }
+  }
+}
+
+TEST(kernels, convolutions_that_skip_zeros) {
+  int turn = 0;
+  for (int64_t inputs : {32, 37, 64, 65, 127, 128, 150}) {
+    for (int64_t outputs : {8, 40, 80}) {
+      check_convolution({1 + turn % 2, inputs, outputs}, axis(5, 1 + turn % 2, 1, 1, 0),
+                        axis(9 + turn % 7, 1, 1, 1, turn % 2), kActivations[turn % 3], true);
+      ++turn;
     }
   }
 }

@@ -2,7 +2,7 @@
 
 #include "simd/activation.h"
 #include "simd/loops.h"
-#include "simd/tile.h"
+#include "simd/sparse_tile.h"
 
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
@@ -73,6 +73,8 @@ template <int Rows, int Vectors>
   constexpr int kWidth = Vectors * kLanes;
   const SplitActivation activation(product.activation);
   Prefetcher prefetcher = shared_prefetcher;
+  const bool may_skip = kSkipsZeros && product.b_is_finite && product.run_length >= 32;
+  int64_t next_search = may_skip ? top : bottom;  // The next row whose tile looks for zeros.
   for (; top < bottom; top += Rows) {
     const int64_t* targets = product.targets + top;
     ORTCORE_UNROLL
@@ -84,12 +86,26 @@ template <int Rows, int Vectors>
     }
     Tile<Rows, Vectors> tile;
     const float* const* sources = product.sources + top;
-    for (int64_t run = 0; run < product.runs; ++run) {
-      const float* a[Rows];
-      ORTCORE_UNROLL
-      for (int r = 0; r < Rows; ++r) a[r] = sources[run * product.rows + r] + product.source_offset;
-      tile.accumulate(a, 1, product.b + product.run_starts[run] * kWidth, kWidth,
-                      product.run_length, prefetcher);
+    const auto for_each_run = [&](auto accumulate) __attribute__((always_inline)) {
+      for (int64_t run = 0; run < product.runs; ++run) {
+        const float* a[Rows];
+        ORTCORE_UNROLL
+        for (int r = 0; r < Rows; ++r)
+          a[r] = sources[run * product.rows + r] + product.source_offset;
+        accumulate(a, product.b + product.run_starts[run] * kWidth);
+      }
+    };
+    if (kSkipsZeros && top >= next_search) {
+      int64_t taken = 0;
+      for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
+        taken += accumulate_nonzero(tile, a, b, product.run_length, prefetcher);
+      });
+      // Looking for zeros costs a few percent, so it is done seldom while there are few.
+      if (16 * taken > 15 * product.runs * product.run_length) next_search = top + 8 * Rows;
+    } else {
+      for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
+        tile.accumulate(a, 1, b, kWidth, product.run_length, prefetcher);
+      });
     }
     finish(product, activation, tile, targets);
   }

@@ -23,6 +23,7 @@ struct GatheredProduct {
   const float* bias = nullptr;    // May be null.
   const float* addend = nullptr;  // May be null, or `y`.
   Unary activation = {};
+  bool b_is_finite = false;  // If so, zeros in `a` need not be multiplied.
   // Prefetched meanwhile. It may point anywhere.
   uintptr_t upcoming = 0;
   int64_t upcoming_bytes = 0;

@@ -22,6 +22,7 @@ class Schedule {
       : convolution_(convolution), cut_(convolution.filters), phases_(phases_of(convolution)) {
     const FilterShape& filters = convolution.filters;
     depth_ = filters.taps * filters.inputs;
+    finite_ = are_finite(filters, convolution.weights);
     panels_ = filters.groups * cut_.count;
     int64_t pixels = convolution.batch;
     for (const PhaseAxis& axis : phases_[0]) pixels *= axis.window.output;
@@ -86,6 +87,7 @@ class Schedule {
     product.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
     product.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
     product.activation = convolution_.activation;
+    product.b_is_finite = finite_;
     choose_prefetch(product, panel, block);
     cut_.multiply(product);
   }
@@ -112,6 +114,7 @@ class Schedule {
   Panels cut_;
   std::vector<Phase> phases_;  // The first has the most pixels.
   bool filters_stay_;          // In the level 2 cache.
+  bool finite_;
   int64_t depth_, panels_, height_, count_;
 };
 

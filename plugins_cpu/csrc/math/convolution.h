@@ -43,6 +43,8 @@ struct Convolution {
 // How many floats `pack_filters` writes. The layout depends on the instruction set.
 int64_t packed_size(const FilterShape& shape);
 void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads);
+// Whether packed filters, which are not depthwise, hold no infinity or NaN.
+bool are_finite(const FilterShape& shape, const float* packed);
 // The transformed part of filters that were packed for Winograd's method, or null if it would give
 // wrong results with these weights.
 const float* winograd_filters(const FilterShape& shape, const float* packed);

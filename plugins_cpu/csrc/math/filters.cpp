@@ -2,10 +2,11 @@
 // a row for each tap and input channel, padded as `Panels` says. Depthwise filters are a matrix
 // [tap, channel].
 //
-// For Winograd's method, two parts follow those: a cache line whose first float is 1 if the method
-// may be used, and then panels of one tap for each position of a tile.
+// After the panels comes a cache line of flags. Filters for Winograd's method end with panels of
+// one tap for each position of a tile.
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <vector>
 
 #include "kernels/channels.h"
@@ -17,7 +18,9 @@
 namespace ortcore::cpu {
 namespace {
 
-constexpr int64_t kFlagSize = 16;
+// Each is a float, 0 or 1.
+enum Flag { kFinite, kUnmasked };
+constexpr int64_t kFlagsSize = 16;
 
 // The three taps are a polynomial, which is evaluated at 0, 1, -1 and infinity.
 constexpr float kEvaluations[kWinogradInputs][3] = {
@@ -25,6 +28,12 @@ constexpr float kEvaluations[kWinogradInputs][3] = {
 
 int64_t direct_size(const FilterShape& shape) {
   return shape.groups * shape.taps * shape.inputs * Panels(shape).padded;
+}
+
+bool all_finite(const float* values, int64_t count) {
+  int others = 0;
+  for (int64_t i = 0; i < count; ++i) others |= !std::isfinite(values[i]);
+  return !others;
 }
 
 // Whether any 3 x 3 filter has both zero and other taps, as a causal or a pruned one does.
@@ -58,20 +67,24 @@ void transform_panel(const float* taps, int64_t count, float* packed, int64_t st
 
 int64_t packed_size(const FilterShape& shape) {
   if (shape.is_depthwise()) return shape.taps * shape.groups;
-  if (!shape.winograd) return direct_size(shape);
-  return direct_size(shape) + kFlagSize + kWinogradPositions * shape.inputs * Panels(shape).padded;
+  const int64_t positions = shape.winograd ? kWinogradPositions : 0;
+  return direct_size(shape) + kFlagsSize + positions * shape.inputs * Panels(shape).padded;
+}
+
+bool are_finite(const FilterShape& shape, const float* packed) {
+  return packed[direct_size(shape) + kFinite] != 0;
 }
 
 const float* winograd_filters(const FilterShape& shape, const float* packed) {
   if (!shape.winograd) return nullptr;
-  const float* flag = packed + direct_size(shape);
-  return *flag == 1 ? flag + kFlagSize : nullptr;
+  const float* flags = packed + direct_size(shape);
+  return flags[kUnmasked] != 0 ? flags + kFlagsSize : nullptr;
 }
 
 void pack_filters(const FilterShape& shape, const float* weights, float* packed, int threads) {
   const int64_t groups = shape.groups, inputs = shape.inputs, outputs = shape.outputs;
   const int64_t taps = shape.taps;
-  if (packed_size(shape) == 0) return;
+  if (direct_size(shape) == 0) return;
   const auto copy = packing_kernels().copy;
   if (shape.is_depthwise()) return copy({weights, 1, taps}, taps, groups, packed, groups);
 
@@ -79,8 +92,8 @@ void pack_filters(const FilterShape& shape, const float* weights, float* packed,
   const int64_t depth = taps * inputs, padded = panels.padded;
   const int64_t input_stride = shape.transposed ? outputs * taps : taps;
   const int64_t output_stride = shape.transposed ? taps : depth;
-  float* const flag = packed + direct_size(shape);
-  std::atomic<bool> masked = false;
+  float* const flags = packed + direct_size(shape);
+  std::atomic<bool> finite = true, masked = false;
   parallel_for(threads, groups * panels.count, 1 + 512 / depth, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t group = task / panels.count, index = task % panels.count;
@@ -93,13 +106,16 @@ void pack_filters(const FilterShape& shape, const float* weights, float* packed,
         copy({source + tap, input_stride, output_stride}, inputs, columns,
              panel + tap * inputs * width, width);
       }
+      if (!all_finite(panel, depth * width)) finite = false;
       if (shape.winograd) {
         if (has_masked_taps(panel, inputs * width)) masked = true;
-        transform_panel(panel, inputs * width, flag + kFlagSize + left * inputs, padded * inputs);
+        transform_panel(panel, inputs * width, flags + kFlagsSize + left * inputs, padded * inputs);
       }
     }
   });
-  if (shape.winograd) std::fill_n(flag, kFlagSize, masked ? 0.f : 1.f);
+  std::fill_n(flags, kFlagsSize, 0.f);
+  flags[kFinite] = finite;
+  flags[kUnmasked] = !masked;
 }
 
 }  // namespace ortcore::cpu

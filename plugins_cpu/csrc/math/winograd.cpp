@@ -87,12 +87,14 @@ class Winograd {
       targets[t] = t * padded_outputs_;
     }
     const int64_t start = 0;
-    const GatheredProduct product = {.rows = count,
-                                     .runs = 1,
-                                     .run_length = inputs_,
-                                     .sources = sources,
-                                     .run_starts = &start,
-                                     .targets = targets};
+    const GatheredProduct product = {
+        .rows = count,
+        .runs = 1,
+        .run_length = inputs_,
+        .sources = sources,
+        .run_starts = &start,
+        .targets = targets,
+        .b_is_finite = are_finite(convolution_.filters, convolution_.weights)};
     parallel_for(threads, kWinogradPositions, 1, [&](int64_t begin, int64_t end) {
       for (int64_t position = begin; position < end; ++position) {
         multiply(product, position, products + position * output_stride_);
