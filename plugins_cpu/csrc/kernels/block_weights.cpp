@@ -17,21 +17,48 @@ ORTCORE_INLINE Floats zeros_at(const BlockPanel& panel, int64_t at) {
   return panel.zeros ? load(panel.zeros + at) : splat(float(1 << (panel.bits - 1)));
 }
 
-// A value that is masked but not shifted is too large by a power of two, which one multiply-add
-// undoes as it subtracts the zero point. Subtracting that once for a whole block would be faster,
-// but then a weight of zero would cancel its input only up to rounding.
-template <int Width>
+// Turns the quantised values of a word into floats, less their zero points. Subtracting those once
+// for a whole block would be faster, but then a weight of zero would cancel its input only up to
+// rounding.
+template <int Width, bool HasZeros>
+struct Decoder {
+  static constexpr uint32_t kMask = (1 << Width) - 1;
+#if defined(ORTCORE_ISA_AVX512)
+  static constexpr bool kByTable = Width <= 4;  // A permutation looks up the low four bits.
+#else
+  static constexpr bool kByTable = false;
+#endif
+  // How many values are taken from a word before it is shifted.
+  static constexpr int kGroup = kByTable ? 1 : Width == 8 ? 2 : 4;
+
+  ORTCORE_INLINE static Floats decode(Bits words, int position, Floats minus_zeros) {
+#if defined(ORTCORE_ISA_AVX512)
+    if constexpr (kByTable) {
+      const Floats table =
+          to_floats(Bits(lane_numbers()) & kMask) - (HasZeros ? 0.f : float(1 << (Width - 1)));
+      const Floats value = _mm512_maskz_permutexvar_ps(0xffff, __m512i(words), table);
+      return HasZeros ? value + minus_zeros : value;
+    }
+#endif
+    // A value that is masked but not shifted is too large by a power of two.
+    const Floats value = to_floats(words & kMask << position * Width);
+    if (position == 0) return value + minus_zeros;
+    return multiply_add(value, splat(1.0f / (1 << position * Width)), minus_zeros);
+  }
+};
+
+template <int Width, bool HasZeros>
 void multiply_row_of(const BlockPanel& panel, const float* a, int64_t blocks, float* y) {
-  constexpr int kGroup = Width == 8 ? 2 : 4;
-  constexpr uint32_t kMask = (1 << Width) - 1;
+  using Values = Decoder<Width, HasZeros>;
+  constexpr int kGroup = Values::kGroup;
   const uint32_t* words = panel.words;
   const int64_t words_per_block = panel.block_size * Width / 32;
   for (int v = 0; v < kTileVectors; ++v) store(y + v * kLanes, Floats{});
   for (int64_t block = 0; block < blocks; ++block) {
-    Floats sums[2][kTileVectors] = {}, offsets[kTileVectors];
+    Floats sums[2][kTileVectors] = {}, minus_zeros[kTileVectors];
     ORTCORE_UNROLL
     for (int v = 0; v < kTileVectors; ++v)
-      offsets[v] = -zeros_at(panel, block * kPanelWidth + v * kLanes);
+      minus_zeros[v] = -zeros_at(panel, block * kPanelWidth + v * kLanes);
     for (int64_t word = 0; word < words_per_block; ++word, words += kPanelWidth) {
       ORTCORE_UNROLL
       for (int line = 0; line < kPanelWidth; line += 16) __builtin_prefetch(words + line + 512);
@@ -45,10 +72,7 @@ void multiply_row_of(const BlockPanel& panel, const float* a, int64_t blocks, fl
         ORTCORE_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
           if (k > 0 && position == 0) codes[v] >>= kGroup * Width;
-          const Floats value = to_floats(codes[v] & kMask << position * Width);
-          const Floats unit = splat(1.0f / (1 << position * Width));
-          add_product(sums[k % 2][v], element,
-                      position ? multiply_add(value, unit, offsets[v]) : value + offsets[v]);
+          add_product(sums[k % 2][v], element, Values::decode(codes[v], position, minus_zeros[v]));
         }
       }
     }
@@ -81,9 +105,12 @@ void expand_of(const BlockPanel& panel, int64_t first, int64_t count, float* y) 
 }
 
 void multiply_row(const BlockPanel& panel, const float* a, int64_t blocks, float* y) {
-  const auto multiply = panel.bits == 2   ? multiply_row_of<2>
-                        : panel.bits == 4 ? multiply_row_of<4>
-                                          : multiply_row_of<8>;
+  const auto choose = [&]<bool HasZeros>() {
+    return panel.bits == 2   ? multiply_row_of<2, HasZeros>
+           : panel.bits == 4 ? multiply_row_of<4, HasZeros>
+                             : multiply_row_of<8, HasZeros>;
+  };
+  const auto multiply = panel.zeros ? choose.operator()<true>() : choose.operator()<false>();
   multiply(panel, a, blocks, y);
 }
 
