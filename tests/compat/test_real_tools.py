@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from tests.support.cli import ortcore_process
@@ -86,11 +87,13 @@ def folder(tmp_path_factory):
         ("bnb4", "MatMulBnb4", 0.2),
     ],
 )
-def test_a_tool_writes_a_model_that_gives_the_right_results(folder, name, op_type, tolerance):
+def test_a_tool_writes_a_model_that_both_runtimes_run(folder, name, op_type, tolerance):
     path, want = folder / f"{name}.onnx", np.maximum(X @ W, 0)
     assert op_type in [each.op_type for each in onnx.load(path).graph.node]
     ours = np.float32(json.loads((folder / "results.json").read_text())[name])
     assert relative_error(ours, want) < tolerance
+    # Its values are left unchecked, since its 8-bit matmuls saturate on some processors.
+    assert onnxruntime.InferenceSession(path).run(None, {"x": X})[0].shape == want.shape
 
 
 def test_the_spec_names_the_real_folder_before_and_after_the_import():
