@@ -1,12 +1,14 @@
 """onnxruntime's attention operators and its rotary embedding."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import ortcore
 from tests.support.contrib import (
     assert_all_close,
     assert_as_onnxruntime,
+    contrib_model,
     normal,
     ours,
     reseed,
@@ -129,6 +131,10 @@ def grouped_inputs(tokens, lengths, capacity, packed=False):
     if packed:
         operands = [np.concatenate(operands, -1), None, None]
     caches = [normal(batch, 2, capacity, 16) for _ in range(2)]
+    if capacity >= max(lengths):  # Unless it is bound, onnxruntime clears a shared cache's tail.
+        for cache in caches:
+            for item, length in zip(cache, lengths, strict=True):
+                item[:, length:] = 0
     return [*operands, *caches, np.int32(lengths) - 1, np.int32(max(lengths))]
 
 
@@ -223,3 +229,125 @@ def test_operands_that_do_not_fit_are_refused(index, value, message):
     inputs[index] = value
     with pytest.raises(ortcore.OrtError, match=message):
         ours("GroupQueryAttention", *inputs, num_heads=6, kv_num_heads=2, do_rotary=1)
+
+
+def test_each_row_of_a_wide_rotary_cache_is_one_position():
+    """The schema allows head_size / 2 columns. onnxruntime then uses a wrong stride."""
+    x, positions, tables = normal(2, 3, 16), np.int64([2]), normal(2, 9, 4)
+    settings = {"num_heads": 2, "rotary_embedding_dim": 4}
+    want = theirs("RotaryEmbedding", x, positions, *tables[..., :2].copy(), **settings)
+    assert_all_close(ours("RotaryEmbedding", x, positions, *tables, **settings), want)
+
+
+@pytest.mark.parametrize("settings", [{"scale": 2.0}, {"is_packed_batching": 1}], ids=str)
+def test_rotary_attributes_that_change_nothing(settings):
+    inputs = normal(1, 3, 16), np.int64([[2, 0, 1]]), *normal(2, 9, 4)
+    assert_as_onnxruntime("RotaryEmbedding", *inputs, **settings)
+
+
+def test_the_past_counts_even_if_no_present_is_wanted():
+    """Without those outputs, onnxruntime reads past the end of the new keys instead."""
+    inputs = *normal(3, 2, 3, 8), None, None, None, *normal(2, 2, 2, 4, 4)
+    want = theirs("MultiHeadAttention", *inputs, num_heads=2, outputs=range(3))
+    assert_all_close(ours("MultiHeadAttention", *inputs, num_heads=2), want[:1])
+
+
+@pytest.mark.parametrize("outputs", [range(3), range(4)], ids=["fused", "scores"])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "past"),
+    [(3, 5, 0), (3, 5, 2), (1, 4, 0), (5, 3, 0), (3, 3, 2), (50, 70, 0)],
+)
+def test_unidirectional_with_any_number_of_keys(queries, keys, past, masked, outputs):
+    mask = masks(queries, past + keys)["keys"] if masked else None
+    bias = normal(1, 2, queries, past + keys) if masked else None
+    caches = normal(2, 2, 2, past, 4) if past else ()
+    inputs = normal(2, queries, 8), *normal(2, 2, keys, 8), None, mask, bias, *caches
+    settings = {"num_heads": 2, "unidirectional": 1, "outputs": outputs}
+    assert_as_onnxruntime("MultiHeadAttention", *inputs, **settings)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("filter_value", [-1e4, -3.0])
+def test_a_fully_masked_row_only_has_its_scores_shifted(filter_value, causal):
+    inputs = *normal(3, 2, 5, 8), None, np.int32([0, 3])
+    settings = {"num_heads": 2, "unidirectional": causal, "mask_filter_value": filter_value}
+    # Near 10,000, float32 values are 0.001 apart.
+    assert_as_onnxruntime("MultiHeadAttention", *inputs, tolerance=2e-3, **settings)
+
+
+@pytest.mark.parametrize(
+    ("filter_value", "first_row"), [(-np.inf, [0, 0, 0]), (np.finfo("f").min, [1, 0, 0])]
+)
+def test_a_fully_masked_row_never_sees_later_tokens(filter_value, first_row):
+    """onnxruntime's does, since its causal mask is no lower than these values."""
+    inputs = *normal(2, 1, 3, 3), np.eye(3, dtype="f")[None], None, np.int32([[0, 1, 1]])
+    settings = {"num_heads": 1, "unidirectional": 1, "mask_filter_value": float(filter_value)}
+    (weights,) = ours("MultiHeadAttention", *inputs, **settings)
+    np.testing.assert_array_equal(weights[0, :2], [first_row, [0, 1, 0]])
+
+
+def run_over_the_cache(runtime, proto, feed, caches):
+    """Bind each present to the memory of its past, and return the outputs."""
+    session = runtime.InferenceSession(proto.SerializeToString())
+    values = {name: runtime.OrtValue.ortvalue_from_numpy(x.copy()) for name, x in feed.items()}
+    binding = session.io_binding()
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y0")
+    for output, index in enumerate(caches, 1):
+        binding.bind_ortvalue_output(f"y{output}", values[f"x{index}"])
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize(
+    "op_type", ["GroupQueryAttention", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention"]
+)
+def test_a_shared_cache_keeps_its_unused_tail(op_type):
+    fresh, caches, past = normal(3, 2, 1, 16), normal(2, 2, 2, 6, 8), np.int32([2])
+    if op_type == "GroupQueryAttention":
+        inputs, first = [*fresh, *caches, np.int32([3, 1]), np.int32(4)], 3
+        settings = {"kv_num_heads": 2}
+    elif op_type == "MultiHeadAttention":
+        inputs, first, settings = [*fresh, None, None, None, *caches, past], 6, {}
+    else:
+        inputs, first = [*fresh, None, None, *caches, past], 5
+        settings = {"past_present_share_buffer": 1}
+    settings |= {"num_heads": 2, "outputs": range(3)}
+    case = *contrib_model(op_type, inputs, **settings), (first, first + 1)
+    want = run_over_the_cache(onnxruntime, *case)
+    np.testing.assert_array_equal(want[1][:, :, 4:], caches[0, :, :, 4:])
+    assert_all_close(run_over_the_cache(ortcore, *case), want)
+    assert_all_close(ours(op_type, *inputs, **settings), want)
+
+
+def test_a_stacked_shared_cache_keeps_its_unused_tail():
+    """onnxruntime's CPU kernel has no such form, so the growing cache is the reference."""
+    inputs, cache = (normal(2, 1, 5), normal(5, 48), normal(48), None), normal(2, 2, 2, 6, 8)
+    settings = {"num_heads": 2, "outputs": (0, 1)}
+    y, used = theirs("Attention", *inputs, cache[:, :, :, :2].copy(), **settings)
+    want = y, np.concatenate([used, cache[:, :, :, 3:]], 3)
+    inputs += cache, None, np.int32([2])
+    settings["past_present_share_buffer"] = 1
+    assert_all_close(ours("Attention", *inputs, **settings), want)
+    case = contrib_model("Attention", inputs, **settings)
+    assert_all_close(run_over_the_cache(ortcore, *case, [4]), want)
+
+
+def test_sharing_means_nothing_without_a_cache():
+    inputs = *normal(3, 2, 3, 8), *[None] * 5, np.int32([0])
+    assert_as_onnxruntime("MultiHeadAttention", *inputs, num_heads=2, outputs=range(3))
+    inputs = normal(2, 3, 4), normal(4, 24), normal(24)
+    assert_as_onnxruntime("Attention", *inputs, num_heads=2, past_present_share_buffer=1)
+
+
+@pytest.mark.parametrize("option", ["plain", "window", "rotary"])
+@pytest.mark.parametrize(("tokens", "lengths"), [(1, [7, 5]), (3, [7]), (7, [7, 7])])
+def test_a_layer_with_no_keys_of_its_own_reads_the_cache(tokens, lengths, option):
+    inputs = grouped_inputs(tokens, lengths, 7)
+    inputs[1:3] = [operand[:, :0] for operand in inputs[1:3]]
+    if option == "rotary":
+        inputs += [normal(60, 8) / 2, normal(60, 8) / 2]
+    settings = {"num_heads": 6, "kv_num_heads": 2, "outputs": range(3), **OPTIONS[option]}
+    assert_as_onnxruntime("GroupQueryAttention", *inputs, **settings)

@@ -77,8 +77,12 @@ class GroupQueryAttention final : public Step {
       k = normalized(call, k, call.input(kKeyNorm), key_epsilon_);
     }
     if (rotary_ && !q.empty()) rotate(call, q, k, growths, total);
-    k = extended(call, kPastKey, k, growths, total, 1);
-    v = extended(call, kPastValue, v, growths, total, 2);
+    std::vector<Growth> stored = growths;
+    if (k.tokens == 0) {  // A layer that shares another's cache finds all its keys there.
+      for (size_t item = 0; item < stored.size(); ++item) stored[item] = {lengths[item], 0};
+    }
+    k = extended(call, kPastKey, k, stored, total, 1);
+    v = extended(call, kPastValue, v, stored, total, 2);
 
     HeadAttention task(q, k, v, scale_, 0);
     for (size_t item = 0; item < task.extents.size(); ++item) {
@@ -128,8 +132,9 @@ class GroupQueryAttention final : public Step {
     }
     const HeadView q = joined("Q", kQuery, heads_), k = joined("K", kKey, shared_heads_);
     const HeadView v = joined("V", kValue, shared_heads_);
-    if (k.batch != q.batch || v.batch != q.batch || k.tokens != q.tokens || v.tokens != q.tokens) {
-      refuse("Q, K and V must have the same batch size and number of tokens");
+    if (k.batch != q.batch || v.batch != q.batch || k.tokens != v.tokens ||
+        (k.tokens != q.tokens && k.tokens != 0)) {
+      refuse("K and V must have Q's batch size, and either its number of tokens or none");
     }
     return {q, k, v};
   }

@@ -73,7 +73,12 @@ void extend_cache(Call& call, const HeadView& past, const HeadView& fresh, const
       float *const first = present.row(item, head, 0), *next = first;
       if (kept) next = copy_rows(past.matrix(item, head), kept, depth, next);
       next = copy_rows(fresh.matrix(item, head), added, depth, next);
-      std::fill(next, first + head_size, 0.f);
+      if (past.tokens == present.tokens) {
+        const int64_t used = kept + added;
+        copy_rows(past.matrix(item, head).from(used, 0), past.tokens - used, depth, next);
+      } else {
+        std::fill(next, first + head_size, 0.f);
+      }
     }
   };
   parallel_for(call.threads(), present.batch * present.heads, grain_for(head_size * sizeof(float)),

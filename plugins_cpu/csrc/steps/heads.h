@@ -49,8 +49,10 @@ struct Growth {
   int64_t kept, added;
 };
 
-// Fills `present` with tokens of `past`, then those of `fresh`, then zeros. `past` has no data if
-// there is none. `growths` has one element for each batch item, or one for all.
+// Fills `present` with tokens of `past` and then those of `fresh`. If the two caches have one
+// length, they stand for one shared buffer, whose unused tail stays as it was; any other tail is
+// zeros. `past` has no data if there is none. `growths` has one element for each batch item, or one
+// for all.
 void extend_cache(Call& call, const HeadView& past, const HeadView& fresh, const HeadView& present,
                   std::span<const Growth> growths);
 

@@ -1,6 +1,7 @@
 // onnxruntime's MultiHeadAttention, which its other attention operators also end in.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "steps/head_attention.h"
 
@@ -92,6 +93,16 @@ void rotate(Call& call, HeadView& q, HeadView& k, int64_t past, int64_t width) {
   }
 }
 
+// Overwrites the scores of the keys that `unidirectional` hides. As in onnxruntime, query i sees
+// the keys up to `past + i`, and the last query sees them all, even if they outnumber the queries.
+void fill_future(Call& call, const HeadView& scores, int64_t past, float value) {
+  for_each_row(call, scores, [&](int64_t item, int64_t head, int64_t query) {
+    if (query + 1 == scores.tokens) return;
+    float* row = scores.row(item, head, query);
+    std::fill(row + std::min(past + query + 1, scores.depth), row + scores.depth, value);
+  });
+}
+
 // With `stacked`, the cache is one tensor of keys and values, in the places of the keys' cache.
 class MultiHeadAttention final : public Step {
  public:
@@ -117,9 +128,7 @@ class MultiHeadAttention final : public Step {
       v = follow_beams(call, v, past, *beams);
     }
     HeadAttention task(q, k, v, scale_, past);
-    if (causal_ && q.tokens > 1) task.right = 0;
-    const Slot* bias = call.optional_input(kScoreBias);
-    if (bias) {
+    if (const Slot* bias = call.optional_input(kScoreBias)) {
       if (bias->rank() != 4 || bias->shape[3] != k.tokens) {
         refuse("an attention bias of shape ", bias->shape, " does not fit ", k.tokens, " keys");
       }
@@ -127,10 +136,20 @@ class MultiHeadAttention final : public Step {
     }
     if (call.has_input(kMask) && !q.empty()) {
       const Slot* mask = additive_mask(call, call.input(kMask), task);
-      if (mask) task.set_bias(bias ? sum(call, *mask, task) : *mask);
+      if (mask) add_mask(call, *mask, task);
+    }
+    const bool causal = causal_ && q.tokens > 1 && !q.empty();
+    if (causal && fresh <= q.tokens) {
+      task.right = 0;
+    } else if (causal) {
+      Slot& mask = call.temporary(ElementType::Float32, Shape{q.batch, 1, q.tokens, k.tokens});
+      std::fill_n(mask.data<float>(), mask.size, 0.f);
+      fill_future(call, HeadView::of("the mask", mask), past, -INFINITY);
+      add_mask(call, mask, task);
     }
     task.write_scores(call, 3, ScoreStage::Biased, k.tokens);
     task.run(call, true);
+    if (causal) fill_future(call, task.scores, past, std::numeric_limits<float>::lowest());
   }
 
  private:
@@ -189,7 +208,7 @@ class MultiHeadAttention final : public Step {
     } else if (!call.has_output(1) && !call.has_output(2)) {
       return 0;
     }
-    const bool has_room = call.has_input(kPastLength);
+    const bool has_room = past_k.data && call.has_input(kPastLength);
     const Growth growth = {has_room ? call.input(kPastLength).integer() : past_k.tokens, k.tokens};
     const int64_t tokens = checked_add(past_k.tokens, has_room ? 0 : k.tokens);
     const Shape k_shape = {k.batch, heads_, tokens, k.depth};
@@ -246,7 +265,9 @@ class MultiHeadAttention final : public Step {
     return hides ? &result : nullptr;
   }
 
-  static const Slot& sum(Call& call, const Slot& mask, const HeadAttention& task) {
+  // Adds a mask of [batch, 1, 1 or queries, keys] to whatever bias the task has.
+  static void add_mask(Call& call, const Slot& mask, HeadAttention& task) {
+    if (!task.bias.data) return task.set_bias(mask);
     const HeadView &bias = task.bias, terms = HeadView::of("the mask", mask);
     const Shape shape = {bias.batch, bias.head_stride ? bias.heads : 1, bias.tokens, bias.depth};
     Slot& result = call.temporary(ElementType::Float32, shape);
@@ -256,7 +277,7 @@ class MultiHeadAttention final : public Step {
       std::transform(from, from + y.depth, terms.row(item, 0, terms.tokens > 1 ? query : 0),
                      y.row(item, head, query), std::plus());
     });
-    return result;
+    task.set_bias(result);
   }
 
   int64_t heads_;

@@ -92,20 +92,9 @@ native(
 )
 
 
-def _plain_rotation(node: Node) -> str | None:
-    if node.attributes.get("is_packed_batching") or node.attributes.get("scale", 1.0) != 1:
-        return "the CPU kernel takes neither is_packed_batching nor a scale other than 1"
-    return None
-
-
-@operator(
-    "com.microsoft.RotaryEmbedding",
-    types=FLOAT32,
-    widen=True,
-    guard=_plain_rotation,
-    type_rule=like_first(1, 2, 3),
-)
+@operator("com.microsoft.RotaryEmbedding", types=FLOAT32, widen=True, type_rule=like_first(1, 2, 3))
 def lower_rotary(node: Node, emit: Emitter) -> None:
+    """As in onnxruntime, `scale` and `is_packed_batching` do not change the result."""
     x, positions, cosines, sines = node.inputs[:4]
     attributes = {**node.attributes, "contrib": 1}
     emit.step("RotaryEmbedding", [x, cosines, sines, positions], node.outputs, attributes)
@@ -170,7 +159,7 @@ def _attend(
     bias: Value | None = None,
     past_length: Value | None = None,
 ) -> None:
-    if not node.attributes.get("past_present_share_buffer"):
+    if not node.attributes.get("past_present_share_buffer") or past is None:
         past_length = None
     elif past_length is None:
         raise Unfit("past_present_share_buffer is set, but past_sequence_length is omitted")
