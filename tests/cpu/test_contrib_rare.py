@@ -35,11 +35,8 @@ def test_distances(dtype, metric):
     assert_as_onnxruntime("CDist", sample((5, 7), dtype), sample((3, 7), dtype, 1), metric=metric)
 
 
-def test_operators_that_onnx_has_taken_over():
+def test_inverse():
     assert_as_onnxruntime("Inverse", normal(2, 3, 3) + 4 * np.eye(3, dtype=np.float32))
-    assert_as_onnxruntime("Trilu", normal(2, 3, 4), np.int64(1), upper=0)
-    for settings in [{}, {"mode": "bicubic"}, {"mode": "nearest", "padding_mode": "border"}]:
-        assert_as_onnxruntime("GridSample", normal(2, 3, 4, 5), normal(2, 6, 7, 2), **settings)
 
 
 @pytest.mark.parametrize("normalize", [0, 1])
@@ -79,7 +76,7 @@ def test_the_three_layouts_of_swiglu_agree():
 
 def decoder_inputs(beams):
     """Two items of two beams, with 3 past tokens in caches of 6."""
-    caches = [normal(4, 2, 6, 8) * (np.arange(6) < 3)[:, None] for _ in range(2)]
+    caches = [normal(4, 2, 6, 8) for _ in range(2)]
     mask = np.ones((4, 4), np.int32)
     mask[1, 0] = 0
     fresh = [normal(4, 1, 16) for _ in range(3)]
@@ -134,7 +131,7 @@ def test_attention_turns_queries_and_keys_as_gpt_neox_does(past, width):
     assert_all_close(got, [np.float32(y), np.float32(present)])
 
 
-@pytest.mark.parametrize("op_type", ["BeamSearch", "Range"])
+@pytest.mark.parametrize("op_type", ["BeamSearch", "AttnLSTM"])
 def test_an_operator_that_is_missing_is_refused_by_name(op_type):
     with pytest.raises(InvalidGraph, match=f"'tested'.*'{op_type}'.*'com.microsoft'. Install"):
         ours(op_type, normal(2))

@@ -1,4 +1,4 @@
-"""onnxruntime's operators for scikit-learn, and those that ONNX has since taken over."""
+"""onnxruntime's operators for scikit-learn, and its matrix inverse."""
 
 from __future__ import annotations
 
@@ -6,18 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._composites import (
-    Attributes,
-    Inputs,
-    Parts,
-    composite,
-    like_first,
-    size,
-    tensors,
-)
+from ortcore_cpu._composites import Attributes, Inputs, like_first, size, tensors
 from ortcore_cpu._table import native, numpy_kernel
-from ortcore_cpu._types import FLOATS, MOVABLE, STRING
-from ortcore_providers import Array, ElementType, Node, TensorType
+from ortcore_cpu._types import FLOATS, STRING
+from ortcore_providers import Array, ElementType, TensorType
 
 _WORDS = {ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.UINT64}
 
@@ -53,25 +45,3 @@ def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Any:
 @numpy_kernel("com.microsoft.Inverse", types=FLOATS, widen=True, type_rule=like_first())
 def invert(x: Array) -> Any:
     return np.linalg.inv(x.astype(np.float64))
-
-
-@composite("com.microsoft.Trilu", types=MOVABLE, type_rule=like_first())
-def triangle(node: Node, parts: Parts) -> None:
-    parts.add("Trilu", *node.inputs, into=node.outputs, upper=node.attributes.get("upper", 1))
-
-
-def _sampled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, grid = tensors(inputs, 0, 1)
-    return [TensorType(x.element_type, (size(x, 0), size(x, 1), size(grid, 1), size(grid, 2)))]
-
-
-@composite("com.microsoft.GridSample", type_rule=_sampled_type)
-def grid_sample(node: Node, parts: Parts) -> None:
-    attributes = {
-        "mode": "bilinear",
-        "padding_mode": "zeros",
-        "align_corners": 0,
-        **node.attributes,
-    }
-    attributes["mode"] = str(attributes["mode"]).removeprefix("bi")
-    parts.add("GridSample", *node.inputs, into=node.outputs, **attributes)
