@@ -159,3 +159,9 @@ def test_minilm_as_onnxruntime_optimises_it(optimize, tmp_path):
     feed, oracle = minilm_feed([21, 9]), onnxruntime.InferenceSession(target)
     feed = {i.name: feed[i.name].astype(i.type[7:-1]) for i in oracle.get_inputs()}
     assert relative_error(cpu_session(target).run(None, feed)[0], oracle.run(None, feed)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("activation", ["ScaledTanh", "ParametricSoftplus"])
+def test_a_fused_gemm_with_a_withdrawn_activation(activation):
+    settings = {"activation": activation, "activation_alpha": 2.0, "activation_beta": 0.5}
+    assert_as_onnxruntime("FusedGemm", normal(3, 2), normal(2, 4), normal(4), **settings)

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import ortcore
-from tests.support.contrib import assert_as_onnxruntime, ours, theirs
+from tests.support.contrib import assert_as_onnxruntime, contrib_model, ours, theirs
 from tests.support.cpu import cpu_session, sample
 from tests.support.models import model, node, tensor
 from tests.support.steps import step_names
@@ -257,3 +257,60 @@ def test_a_quantised_swish_is_one_look_up(dtype, order):
     assert np.abs(got - np.rint(steps * gate + 30)).max() <= 1
     np.testing.assert_array_equal(got, cpu_session(proto, optimize=False).run(None, {"x": x})[0])
     assert step_names(proto)[-2:] == ["QLinearMul", "LookUpCodes"]
+
+
+@pytest.mark.parametrize(
+    ("pads", "want"), [([0, 0], [20, 40, 55]), ([1, 1], [10, 30, 50, 30])], ids=str
+)
+def test_a_window_that_overhangs_the_pads_averages_as_the_float_operator_does(pads, want):
+    """onnxruntime's quantised kernel divides by the whole window, unlike its AveragePool."""
+    x, parameters = np.uint8([[[10, 20, 30, 40, 50, 60]]]), (f32(1), np.uint8(0)) * 2
+    window = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    assert theirs("AveragePool", f32(x), domain="", pads=pads, **window)[0].tolist() == [[want]]
+    assert ours("QLinearAveragePool", x, *parameters, pads=pads, **window)[0].tolist() == [[want]]
+
+
+@pytest.mark.parametrize("ones", [(1,), (1, 1), (1, 1, 1, 1)], ids=len)
+@pytest.mark.parametrize("constant", [(), (1,)])
+def test_a_bias_or_a_scale_may_have_leading_ones(ones, constant):
+    a, b = sample((2, 3, 8)), weights(8, 5)
+    scale, bias = sample(5) / 64, sample(5, seed=2)
+    for s, c in [(scale.reshape(*ones, 5), None), (scale, bias.reshape(*ones, 5))]:
+        assert_as_onnxruntime("DynamicQuantizeMatMul", a, b, s, None, c, constant=constant)
+        inputs = sample(a.shape, np.uint8), b, f32(0.01), s, np.uint8(99), None, c
+        assert_as_onnxruntime("MatMulIntegerToFloat", *inputs, constant=constant)
+
+
+@pytest.mark.parametrize("shapes", [((), (4,)), ((), (4, 1)), ((2, 4, 1), (4,))], ids=str)
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_scales_of_a_float_result_come_in_either_order(shapes, order):
+    a, b = sample((2, 4, 8), np.uint8), weights(8, 4)
+    s, t = (sample(shape, seed=seed) / 64 for seed, shape in enumerate(shapes[::order]))
+    assert_near(ours("MatMulIntegerToFloat", a, b, s, t)[0], a.astype(int) @ b * s * t)
+    assert_as_onnxruntime("MatMulIntegerToFloat", a, b, s, t, constant=[1])
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "shape"),
+    [(0, 4, (4, 0, 8)), (16, 0, (0, 1, 8)), (0, 0, (0, 0, 8)), (32, 4, (0, 0, 0))],
+)
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+def test_empty_block_weights_are_zeros(depth, columns, shape, constant):
+    inputs = sample((2, 3, depth)), np.zeros(shape, np.uint8), sample(0), None, None
+    settings = {"K": depth, "N": columns, "bits": 4, "block_size": 16}
+    for bias in (None, sample(columns)):
+        assert_as_onnxruntime("MatMulNBits", *inputs, bias, constant=constant, **settings)
+
+
+def test_block_weights_may_prove_empty_only_in_the_run():
+    inputs = sample((3, 32)), np.zeros((4, 0, 8), np.uint8), sample(8), None, None, sample(4)
+    proto, feed = contrib_model("MatMulNBits", inputs, K=32, N=4, block_size=16)
+    proto.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "blocks"
+    assert_near(cpu_session(proto).run(None, feed)[0], np.tile(inputs[-1], (3, 1)))
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+def test_four_bit_floats_may_be_stored_with_padding(constant):
+    inputs = sample((3, 16)), sample(40, np.uint8), sample(6, seed=1)
+    settings = {"K": 16, "N": 4, "block_size": 16, "quant_type": 1, "constant": constant}
+    assert_as_onnxruntime("MatMulBnb4", *inputs, **settings)

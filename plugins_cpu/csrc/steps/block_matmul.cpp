@@ -15,7 +15,8 @@ constexpr int64_t kScratchFloats = 4096, kMostRows = 192, kWidestPanel = 64;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Inputs: A, the words, the scales, optional zero points, and an optional bias.
+// Inputs: A, the words, the scales, optional zero points, and an optional bias. No words at all
+// stand for a matrix of zeros, as in onnxruntime.
 class BlockMatMul : public Step {
  public:
   explicit BlockMatMul(const Attributes& attributes)
@@ -24,7 +25,7 @@ class BlockMatMul : public Step {
         bits_(attributes.integer("bits")),
         block_size_(attributes.integer("block_size")),
         width_(gemm_kernels().panel_width) {
-    if (depth_ < 1 || columns_ < 1 || (bits_ != 2 && bits_ != 4 && bits_ != 8) ||
+    if (depth_ < 0 || columns_ < 0 || (bits_ != 2 && bits_ != 4 && bits_ != 8) ||
         block_size_ < 16 || block_size_ % 16) {
       refuse("it cannot take ", depth_, " x ", columns_, " weights of ", bits_,
              " bits in blocks of ", block_size_);
@@ -41,13 +42,17 @@ class BlockMatMul : public Step {
     if (a.rank() == 0 || a.shape.back() != depth_) {
       refuse("A has the shape ", a.shape, ", but K is ", depth_);
     }
-    const int64_t count = panels_ * blocks_ * width_;
-    if (words.size != count * block_size_ * bits_ / 32 || scales.size != count ||
-        (zeros && zeros->size != count) || (bias && bias->size != columns_)) {
-      refuse("the weights or the bias do not fit K = ", depth_, " and N = ", columns_);
+    if (bias && bias->size != columns_) {
+      refuse("the bias has ", bias->size, " elements, but N is ", columns_);
     }
     Shape shape = a.shape;
     shape.back() = columns_;
+    if (words.size == 0) return write_bias(call.output(0, a.type, shape), bias);
+    const int64_t count = panels_ * blocks_ * width_;
+    if (words.size != count * block_size_ * bits_ / 32 || scales.size != count ||
+        (zeros && zeros->size != count)) {
+      refuse("the weights do not fit K = ", depth_, " and N = ", columns_);
+    }
     const BlockPanel weights = {words.data<uint32_t>(), scales.data<float>(),
                                 zeros ? zeros->data<float>() : nullptr, int(bits_), block_size_};
     const Product whole = {.rows = a.size / depth_,
@@ -60,6 +65,11 @@ class BlockMatMul : public Step {
   }
 
  private:
+  void write_bias(Slot& y, const Slot* bias) const {
+    float* to = y.data<float>();
+    for (int64_t i = 0; i < y.size; ++i) to[i] = bias ? bias->data<float>()[i % columns_] : 0;
+  }
+
   BlockPanel panel_of(BlockPanel weights, int64_t index) const {
     const int64_t first = index * blocks_ * width_;
     weights.words += first * block_size_ * bits_ / 32;

@@ -60,7 +60,9 @@ const Slot* parameter(Call& call, size_t index, const Stack& stack, bool on_left
   shape.push_back(on_left ? stack.rows : 1);
   shape.push_back(on_left ? 1 : stack.columns);
   if (on_left && own.size() == 1) own.push_back(1);
-  return &broadcast_to(call, *given, own, shape);
+  size_t extra = 0;  // Leading axes of size 1 that the operand lacks.
+  while (own.size() - extra > shape.size() && own[extra] == 1) ++extra;
+  return &broadcast_to(call, *given, own.from(extra), shape);
 }
 
 // With the attribute `shapes`, which holds the depth and columns of each B, those come packed.

@@ -36,7 +36,7 @@ class _Blocks:
     def of(cls, node: Node) -> _Blocks:
         given = node.attributes
         return cls(
-            given.get("K", 0), given.get("N", 0), given.get("bits", 4), given.get("block_size", 0)
+            given.get("K", -1), given.get("N", -1), given.get("bits", 4), given.get("block_size", 0)
         )
 
     @property
@@ -58,19 +58,26 @@ class _Blocks:
         return values.astype(np.float32).reshape(self.columns, self.count)
 
 
+def _is_empty(b: Value) -> bool:
+    """As in onnxruntime, a B with no elements is a matrix of zeros, whatever K and N are."""
+    return 0 in (b.shape or ())
+
+
 def _guard(node: Node) -> str | None:
     blocks = _Blocks.of(node)
     if blocks.bits not in (2, 4, 8):
         return f"bits is {blocks.bits} where 2, 4 or 8 was expected"
     if blocks.size < 16 or blocks.size & (blocks.size - 1):
         return f"block_size is {blocks.size} where a power of two from 16 was expected"
-    if blocks.depth < 1 or blocks.columns < 1:
-        return f"K is {blocks.depth} and N is {blocks.columns}, but both must be positive"
+    if blocks.depth < 0 or blocks.columns < 0:
+        return f"K is {blocks.depth} and N is {blocks.columns}, but both must be 0 or more"
     if node.attributes.get("weight_prepacked"):
         return "its weights were packed for another device"
     b, scales, zeros = map(node.input, (1, 2, 3))
     if b is None or b.element_type is not ElementType.UINT8 or scales is None:
         return "it needs uint8 weights and their scales"
+    if _is_empty(b):
+        return None
     for value in filter(None, (b, scales, zeros)):
         each = blocks.row_nbytes if value is b else blocks.count
         if value is not b and value.element_type is ElementType.UINT8:
@@ -98,10 +105,12 @@ def _in_panels(
     width = _native.call_helper("panel_width", [], {})
 
     def arrange(array: Array) -> Array:
+        if array.size == 0:
+            return np.empty(0, element_type.dtype)
         rows = np.pad(read(array), [(0, -blocks.columns % width), (0, 0)])
         return rows.reshape(-1, width, length).swapaxes(1, 2)
 
-    if value.constant is None:
+    if value.constant is None or value.constant.size == 0:
         result = emit.temporary(element_type)
         emit.numpy(arrange, [value], [result])
         return result
@@ -121,6 +130,10 @@ def multiply_blocks(node: Node, emit: Emitter) -> None:
     blocks = _Blocks.of(node)
     a, b, scales, zeros, order, bias = map(node.input, range(6))
     assert b is not None
+    attributes = {**node.attributes, "bits": blocks.bits}
+    if _is_empty(b):
+        emit.step("BlockMatMul", [a, b, b, None, bias], node.outputs, attributes)
+        return
     if order is not None:
         _multiply_reordered(node, blocks, emit)
         return
@@ -129,7 +142,6 @@ def multiply_blocks(node: Node, emit: Emitter) -> None:
         value and _in_panels(value, blocks.reals, blocks, blocks.count, ElementType.FLOAT, emit)
         for value in (scales, zeros)
     ]
-    attributes = {**node.attributes, "bits": blocks.bits}
     emit.step("BlockMatMul", [a, words, *reals, bias], node.outputs, attributes)
 
 

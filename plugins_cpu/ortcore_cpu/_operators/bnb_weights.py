@@ -40,8 +40,8 @@ def lower(node: Node, emit: Emitter) -> None:
     sizes = -(-count // 2), -(-count // block)
 
     def widen(codes: Array, scales: Array) -> Array:
-        if (codes.size, scales.size) != sizes:
-            raise ValueError(f"B and absmax must have {sizes[0]} and {sizes[1]} elements")
+        if codes.size < sizes[0] or scales.size < sizes[1]:
+            raise ValueError(f"B and absmax must have at least {sizes[0]} and {sizes[1]} elements")
         pairs = _LEVELS[kind][np.stack(np.divmod(np.arange(256), 16), -1)]  # The high half first.
         with np.errstate(all="ignore"):
             flat = pairs[codes].ravel()[:count] * scales.repeat(min(block, count))[:count]
@@ -49,7 +49,7 @@ def lower(node: Node, emit: Emitter) -> None:
         return np.ascontiguousarray(matrix.T if transposed else matrix, np.float32)
 
     constants = [value.constant for value in stored if value.constant is not None]
-    if tuple(constant.size for constant in constants) == sizes:
+    if len(constants) == 2 and constants[0].size >= sizes[0] and constants[1].size >= sizes[1]:
         shape = (columns, rows) if transposed else (rows, columns)
         constant = Constant(
             ElementType.FLOAT,

@@ -189,6 +189,7 @@ def _transposed(parts: Parts, x: Value, perm: tuple[int, ...]) -> Value:
     return parts.derived(x, shape, lambda array: array.transpose(perm))
 
 
+_SCALED = {"ScaledTanh": "Tanh", "ParametricSoftplus": "Softplus"}  # alpha * f(beta * x)
 _ACTIVATIONS: dict[str, dict[str, float]] = {  # Their parameters in order, with ONNX's defaults.
     **{name: {} for name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish")},
     "Clip": {"min": -float("inf"), "max": float("inf")},
@@ -197,6 +198,7 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {  # Their parameters in order, with
     "LeakyRelu": {"alpha": 0.01},
     "Selu": {"alpha": 1.6732632, "gamma": 1.050701},
     "ThresholdedRelu": {"alpha": 1.0},
+    **{name: {"alpha": 1.0, "beta": 1.0} for name in _SCALED},
 }
 
 
@@ -211,6 +213,9 @@ def _activate(node: Node, parts: Parts, x: Value | None) -> None:
     settings.update(zip(list(settings), given.get("activation_params", ()), strict=False))
     if name == "Clip":
         parts.add(name, x, *map(parts.constant, settings.values()), into=node.outputs)
+    elif name in _SCALED:
+        y = parts.add(_SCALED[name], parts.add("Mul", x, parts.constant(settings["beta"])))
+        parts.add("Mul", y, parts.constant(settings["alpha"]), into=node.outputs)
     else:
         parts.add(name, x, into=node.outputs, **settings)
 

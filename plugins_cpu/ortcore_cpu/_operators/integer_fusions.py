@@ -10,6 +10,7 @@ from ortcore_cpu._operators.integer_products import (
     PRODUCT,
     QUANTIZED,
     SIGNATURES,
+    as_product,
     constant_matrix,
     dynamic_product,
     integer_product,
@@ -40,7 +41,7 @@ def make_product(node: Node, context: RewriteContext) -> Node | list[Node] | Non
     if y.element_type is not _FLOAT:
         return None
     if node.op_type in SIGNATURES:
-        return integer_product(node.outputs, {}, **named_inputs(node, SIGNATURES[node.op_type]))
+        return as_product(node)
     return dynamic_product(
         node, tuple(Value(context.new_value(y).name, TensorType(t)) for t in QUANTIZED)
     )

@@ -93,16 +93,40 @@ SIGNATURES = {
 }
 
 
+def _varies_along(scale: Value | None, axis: int) -> bool:
+    shape = (scale and scale.shape) or ()
+    return len(shape) >= -axis and isinstance(shape[axis], int) and shape[axis] != 1
+
+
+def as_product(node: Node) -> Node:
+    """Convert one of the operators in `SIGNATURES`."""
+    operands = named_inputs(node, SIGNATURES[node.op_type])
+    if node.op_type == "MatMulIntegerToFloat":
+        # Its scales broadcast against the result, so onnxruntime's optimiser gives them in either
+        # order. The product needs the one for rows first.
+        first, second = operands["a_scale"], operands["b_scale"]
+        if _varies_along(first, -1) or _varies_along(second, -2):
+            operands |= {"a_scale": second, "b_scale": first}
+    return integer_product(node.outputs, {}, **operands)
+
+
+def _one_scale_by_column(node: Node) -> str | None:
+    if all(_varies_along(node.input(index), -1) for index in (2, 3)):
+        return "both of its scales have one value for each column, and at most one may"
+    return None
+
+
 @operator("MatMulInteger", types=BYTES)
 @operator("QLinearMatMul", types=BYTES, guard=_all_bytes)
 @operator(
     "com.microsoft.MatMulIntegerToFloat",
     types=BYTES,
     widen=True,
+    guard=_one_scale_by_column,
     type_rule=lambda inputs, _: _product_type(inputs, 1, element_type_of(inputs[2])),
 )
 def lower_named(node: Node, emit: Emitter) -> None:
-    emit.lower(integer_product(node.outputs, {}, **named_inputs(node, SIGNATURES[node.op_type])))
+    emit.lower(as_product(node))
 
 
 @numpy_kernel("QLinearMatMul")
