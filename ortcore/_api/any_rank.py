@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import weakref
 
 from ortcore._api.building import Built, build
 from ortcore._api.recipe import Recipe
 from ortcore._discovery.registry import Registry
 from ortcore._execution.executor import Executor
 from ortcore._forking import Lock
+from ortcore._lifetimes import on_collection
 from ortcore.errors import Fail, NoSuchFile
 
 
@@ -55,7 +55,7 @@ class AnyRankPlan:
         options.enable_profiling, options.optimized_model_filepath = False, ""
         recipe = dataclasses.replace(self._recipe, options=options, any_rank=True)
         built = build(recipe, self._registry, kept_files=self._first.kept_files)
-        weakref.finalize(self, built.executor.close).atexit = False
+        on_collection(self, built.executor.close)
         if (trace := self._first.executor.trace) is not None:
             trace.learn_providers(built.executor.preparation.plan)
             built.executor.trace = trace

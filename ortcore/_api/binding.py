@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from ortcore._api.arguments import instance_of, integer
 from ortcore._api.external import OrtExternalAllocation, borrowed_tensor
@@ -18,38 +16,37 @@ from ortcore._api.writing import assign, check_apart, check_writable
 from ortcore._execution.context import Destination
 from ortcore._execution.direct import Prepared
 from ortcore._execution.results import describe_data
-from ortcore._forking import watch_forks
+from ortcore._forking import Lock
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import owner_of
 from ortcore._memory.memory import Memory
 from ortcore._memory.spoilage import share_fate
 from ortcore._memory.work import Work
-from ortcore.errors import Fail, InvalidArgument, InvalidType
+from ortcore.errors import Fail, InvalidArgument, InvalidType, OrtError
 from ortcore_providers import Array, Data, Tensor
 
 if TYPE_CHECKING:
     from ortcore._api.options import RunOptions
     from ortcore._api.session import InferenceSession
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 _BUSY = "The IOBinding is in use by another thread. Give each thread its own, from io_binding()."
 
 
-def _alone(
-    method: Callable[Concatenate[IOBinding, Arguments], Result],
-) -> Callable[Concatenate[IOBinding, Arguments], Result]:
-    @functools.wraps(method)
-    def guarded(self: IOBinding, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not (in_use := self._in_use).acquire(blocking=False):
-            raise Fail(_BUSY)
-        try:
-            return method(self, *args, **kwargs)
-        finally:
-            in_use.release()
+class _Input(NamedTuple):
+    data: Data
+    reread: OrtValue | None
+    """The bound value, if it is not a plain buffer and so must be read before each run."""
+    owner: OrtExternalAllocation | None
+    """Keeps external memory alive. The collector cannot see through a tensor, and an owner may
+    well hold its binding, so the tensor itself has no owner."""
 
-    return guarded
+
+class _Output(NamedTuple):
+    place: Destination
+    value: OrtValue | None = None
+    is_rewritten: bool = False
+    """Whether `value` is not a plain buffer, and so must be written after each run."""
+    owner: OrtExternalAllocation | None = None
 
 
 class IOBinding:
@@ -64,25 +61,15 @@ class IOBinding:
             raise InvalidType(f"session is {session!r:.80}, but must be an InferenceSession.")
         self._session = session
         self._host = session._ortcore.registry.host
-        self._inputs: dict[str, Data] = {}
-        self._outputs: dict[str, Destination] = {}
-        self._output_values: dict[str, OrtValue] = {}
-        # Values that are not plain buffers are read before each run, and written after it.
-        self._reread: dict[str, OrtValue] = {}
-        self._rewritten: dict[str, OrtValue] = {}
-        # The collector cannot see through a tensor, and an owner may well hold its binding. So the
-        # tensors here have no owner, and these keep the memory alive.
-        self._external_inputs: dict[str, OrtExternalAllocation] = {}
-        self._external_outputs: dict[str, OrtExternalAllocation] = {}
+        # Each bind stores one record, so that Ctrl-C finds it either done or not begun.
+        self._inputs: dict[str, _Input] = {}
+        self._outputs: dict[str, _Output] = {}
         self._results: dict[str, Data] = {}
         self._unfinished: Work | None = None
+        # Derived from the records by the next run, and dropped before any of them changes.
         self._prepared: Prepared | None = None
         self._changed = True
-        self._in_use = threading.Lock()
-        watch_forks(self)
-
-    def after_fork(self) -> None:
-        self._in_use = threading.Lock()
+        self._in_use = Lock(_BUSY)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidType(
@@ -108,19 +95,10 @@ class IOBinding:
         self.bind_ortvalue_input(name, self._borrow(memory, element_type, shape, buffer_ptr))
 
     def bind_external_input(self, name: str, allocation: OrtExternalAllocation) -> None:
-        self.bind_ortvalue_input(name, self._external(allocation))
-        self._external_inputs[name] = allocation
+        self._bind_input(name, self._external(allocation), allocation)
 
-    @_alone
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        data = instance_of(OrtValue, ortvalue, "ortvalue")._data
-        self._session._ortcore.signature.check_input(instance_of(str, name, "name"), data)
-        self._inputs[name] = data
-        self._reread.pop(name, None)
-        self._external_inputs.pop(name, None)
-        if not ortvalue._is_plain:
-            self._reread[name] = ortvalue
-        self._note_change()
+        self._bind_input(name, ortvalue, None)
 
     def bind_output(
         self,
@@ -146,145 +124,172 @@ class IOBinding:
             self.bind_ortvalue_output(name, self._borrow(memory, element_type, shape, buffer_ptr))
 
     def bind_external_output(self, name: str, allocation: OrtExternalAllocation) -> None:
-        self.bind_ortvalue_output(name, self._external(allocation))
-        self._external_outputs[name] = allocation
+        self._bind_to_value(name, self._external(allocation), allocation)
 
-    @_alone
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Have each run write into a value. It may be an input too."""
-        data = instance_of(OrtValue, ortvalue, "ortvalue")._data
-        self._session._ortcore.signature.check_output(instance_of(str, name, "name"), data)
-        if ortvalue.is_tensor():
-            check_writable(ortvalue, f"Output {name!r}")
-        elif data is None:
-            raise InvalidArgument(f"Output {name!r} cannot be bound to {ortvalue!r}.")
-        if isinstance(data, Tensor) and ortvalue._is_plain:
-            self._set_output(name, data)
-        else:
-            memories = [tensor.buffer.memory for tensor in tensors_in(data)]
-            self._set_output(name, next(iter(memories), None))
-            self._rewritten[name] = ortvalue
-        self._output_values[name] = ortvalue
+        self._bind_to_value(name, ortvalue, None)
 
-    @_alone
     def synchronize_inputs(self) -> None:
         """Wait for all work, other frameworks' included, on the devices that hold the inputs."""
-        tensors = tensors_in(list(self._inputs.values()))
-        for device in {owner_of(tensor.buffer) for tensor in tensors}:
-            if device is not None:
-                synchronize(device)
+        with self._in_use:
+            tensors = tensors_in([bound.data for bound in self._inputs.values()])
+            for device in {owner_of(tensor.buffer) for tensor in tensors}:
+                if device is not None:
+                    synchronize(device)
 
-    @_alone
     def synchronize_outputs(self) -> None:
         """Wait for a run that was told not to wait, and raise any error that it met."""
-        self._finish()
+        with self._in_use:
+            self._finish()
 
-    @_alone
     def get_outputs(self) -> list[OrtValue]:
         """Return the outputs in the order of their first binding, without copying them.
 
         Later runs change only those that were bound to a value or a pointer.
         """
-        if self._unfinished is not None and self._unfinished.failure is not None:
-            self._finish()
-        return [self._output_value(name) for name in self._outputs]
+        with self._in_use:
+            if self._unfinished is not None and self._unfinished.failure is not None:
+                self._finish()
+            return [self._output_value(name, bound) for name, bound in self._outputs.items()]
 
     def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
         return OrtValueVector(self.get_outputs())
 
-    @_alone
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Return the last run's outputs, as copies that share nothing."""
-        self._finish()
-        if missing := [name for name in self._outputs if name not in self._results]:
-            raise Fail(f"Output {missing[0]!r} has no value yet. Call run_with_iobinding first.")
-        return [to_python(self._results[name], self._host, copy=True) for name in self._outputs]
-
-    @_alone
-    def clear_binding_inputs(self) -> None:
-        self._inputs, self._reread, self._external_inputs = {}, {}, {}
-        self._note_change()
-
-    @_alone
-    def clear_binding_outputs(self) -> None:
-        self._outputs, self._output_values, self._rewritten, self._results = {}, {}, {}, {}
-        self._external_outputs = {}
-        self._note_change()
-
-    @_alone
-    def _run(self, run_options: RunOptions | None) -> None:
-        if self._unfinished is not None:
+        with self._in_use:
             self._finish()
-        self._results = {}  # First, so that the run can reuse what the caller does not hold.
-        session = self._session
-        if self._changed and run_options is None:
-            if self._outputs and not (self._reread or self._rewritten):
-                self._prepared = session._ortcore.executor.prepare(self._inputs, self._outputs)
-            self._changed = False
-        if run_options is None and self._prepared is not None:
-            results = session._ortcore.executor.run_prepared(self._prepared)
-            if results is not None:
-                self._results = results
-                return
+            if missing := [name for name in self._outputs if name not in self._results]:
+                raise Fail(
+                    f"Output {missing[0]!r} has no value yet. Call run_with_iobinding first."
+                )
+            return [to_python(self._results[name], self._host, copy=True) for name in self._outputs]
+
+    def clear_binding_inputs(self) -> None:
+        with self._in_use:
+            self._note_change()
+            self._inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        with self._in_use:
+            self._note_change()
+            self._results, self._outputs = {}, {}
+
+    def _run(self, run_options: RunOptions | None) -> None:
+        with self._in_use:
+            if self._unfinished is not None:
+                self._finish()
+            self._results = {}  # First, so that the run can reuse what the caller does not hold.
+            if run_options is None:
+                if self._changed:
+                    self._prepared, self._changed = self._prepare(), False
+                if self._prepared is not None:
+                    results = self._session._ortcore.executor.run_prepared(self._prepared)
+                    if results is not None:
+                        self._results = results
+                        return
+            self._run_plan(run_options)
+
+    def _prepare(self) -> Prepared | None:
+        inputs = {name: bound.data for name, bound in self._inputs.items() if not bound.reread}
+        places = {name: each.place for name, each in self._outputs.items() if not each.is_rewritten}
+        if not places or len(inputs) < len(self._inputs) or len(places) < len(self._outputs):
+            return None
+        return self._session._ortcore.executor.prepare(inputs, places)
+
+    def _run_plan(self, run_options: RunOptions | None) -> None:
         if not self._outputs:
             raise InvalidArgument("No output is bound. Call bind_output before running.")
-        if self._rewritten:
-            check_apart(self._output_values)
-        for name, value in self._reread.items():
-            self._inputs[name] = value._data
-            session._ortcore.signature.check_input(name, self._inputs[name])
-        outputs, self._unfinished = session._ortcore.execute(
-            self._inputs, self._outputs, run_options, may_defer=True
+        state, outputs = self._session._ortcore, self._outputs
+        rewritten = {
+            name: each.value for name, each in outputs.items() if each.value and each.is_rewritten
+        }
+        if rewritten:
+            check_apart({name: each.value for name, each in outputs.items() if each.value})
+        inputs = {name: bound.data for name, bound in self._inputs.items()}
+        for name, bound in self._inputs.items():
+            if bound.reread is not None:
+                inputs[name] = bound.reread._data
+                state.signature.check_input(name, inputs[name])
+        places = {name: bound.place for name, bound in outputs.items()}
+        owners = [bound.owner for bound in self._inputs.values()]
+        owners += [bound.owner for bound in outputs.values()]
+        delivered, self._unfinished = state.execute(
+            inputs, places, run_options, may_defer=True, owners=owners
         )
-        if owners := [*self._external_inputs.values(), *self._external_outputs.values()]:
-            self._unfinished.keep(owners)
-        self._results = self._write_back(dict(zip(self._outputs, outputs, strict=True)))
+        results = dict(zip(outputs, delivered, strict=True))
+        for name, value in rewritten.items():
+            self._write_back(name, results[name], value)
+        self._results = results
 
-    def _output_value(self, name: str) -> OrtValue:
-        if (value := self._output_values.get(name)) is None:
+    def _output_value(self, name: str, bound: _Output) -> OrtValue:
+        if bound.value is None:
             declared = self._session._ortcore.signature.output_type(name)
             return OrtValue._wrap(self._results.get(name), self._host, declared)
-        if (owner := self._external_outputs.get(name)) is None:
-            return value
-        bound = value._tensor("An output")
+        if (owner := bound.owner) is None:
+            return bound.value
+        tensor = bound.value._tensor("An output")
         layout = owner.element_type, owner.shape, owner.pointer
-        share_fate(owning := borrowed_tensor(bound.buffer.memory, *layout, owner), bound)
+        share_fate(owning := borrowed_tensor(tensor.buffer.memory, *layout, owner), tensor)
         return OrtValue._wrap(owning, self._host)
 
-    def _write_back(self, results: dict[str, Data]) -> dict[str, Data]:
-        for name, value in self._rewritten.items():
-            data = results[name]
-            if not value.is_tensor():
-                value._content = data
-            elif isinstance(data, Tensor) and list(data.shape) == value.shape():
-                with Work(self._host) as work:
-                    assign(data, value, work)
-            else:
-                raise InvalidArgument(
-                    f"Output {name!r} is {describe_data(data)}, but is bound to an array of shape "
-                    f"{value.shape()}."
-                )
-        return results
+    def _write_back(self, name: str, data: Data, value: OrtValue) -> None:
+        if not value.is_tensor():
+            value._content = data
+        elif isinstance(data, Tensor) and list(data.shape) == value.shape():
+            with Work(self._host) as work:
+                assign(data, value, work)
+        else:
+            raise InvalidArgument(
+                f"Output {name!r} is {describe_data(data)}, but is bound to an array of shape "
+                f"{value.shape()}."
+            )
 
     def _finish(self) -> None:
-        if (work := self._unfinished) is not None:
-            self._unfinished = None
+        if self._unfinished is not None:
             try:
-                work.finish()
-            except BaseException:
-                self._results = {}
+                self._unfinished.finish()
+            except OrtError:
+                self._results, self._unfinished = {}, None
                 raise
+            self._unfinished = None
 
-    @_alone
+    def _bind_input(self, name: str, value: OrtValue, owner: OrtExternalAllocation | None) -> None:
+        with self._in_use:
+            data = instance_of(OrtValue, value, "ortvalue")._data
+            self._session._ortcore.signature.check_input(instance_of(str, name, "name"), data)
+            self._note_change()
+            self._inputs[name] = _Input(data, None if value._is_plain else value, owner)
+
+    def _bind_to_value(
+        self, name: str, value: OrtValue, owner: OrtExternalAllocation | None
+    ) -> None:
+        with self._in_use:
+            data = instance_of(OrtValue, value, "ortvalue")._data
+            self._session._ortcore.signature.check_output(instance_of(str, name, "name"), data)
+            if value.is_tensor():
+                check_writable(value, f"Output {name!r}")
+            elif data is None:
+                raise InvalidArgument(f"Output {name!r} cannot be bound to {value!r}.")
+            if isinstance(data, Tensor) and value._is_plain:
+                self._set_output(name, _Output(data, value, False, owner))
+            else:
+                memory = next(iter([tensor.buffer.memory for tensor in tensors_in(data)]), None)
+                self._set_output(name, _Output(self._place(memory), value, True, owner))
+
     def _bind_to_memory(self, name: str, memory: Memory) -> None:
-        self._session._ortcore.signature.check_output(instance_of(str, name, "name"), None)
-        self._set_output(name, memory)
+        with self._in_use:
+            self._session._ortcore.signature.check_output(instance_of(str, name, "name"), None)
+            self._set_output(name, _Output(self._place(memory)))
 
-    def _set_output(self, name: str, place: Destination) -> None:
-        self._outputs[name] = None if place is self._host.default else place
-        for table in (self._output_values, self._rewritten, self._external_outputs, self._results):
-            table.pop(name, None)
+    def _place(self, memory: Memory | None) -> Destination:
+        return None if memory is self._host.default else memory
+
+    def _set_output(self, name: str, bound: _Output) -> None:
         self._note_change()
+        self._results.pop(name, None)
+        self._outputs[name] = bound
 
     def _note_change(self) -> None:
         self._prepared, self._changed = None, True

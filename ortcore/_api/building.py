@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import os
 import time
 from collections.abc import Callable
@@ -22,7 +23,6 @@ from ortcore._api.seeding import with_seeds
 from ortcore._api.selection import resolve, select
 from ortcore._api.signature import Signature
 from ortcore._api.warning import warn
-from ortcore._collector import collecting_seldom
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore._execution.executor import Executor
 from ortcore._execution.trace import Trace
@@ -33,7 +33,7 @@ from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
 from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
-from ortcore_providers import DiskCache
+from ortcore_providers import DiskCache, import_atomically
 
 if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
@@ -55,14 +55,23 @@ class Built(NamedTuple):
     """The model's files, still open, if an `AnyRankPlan` may have to load them again."""
 
 
-@collecting_seldom
 def build(
     recipe: Recipe,
     registry: Registry,
     is_cancelled: Callable[[], bool] = bool,
     *,
-    rebuild_cache: bool = False,
     kept_files: ModelFiles | None = None,
+) -> Built:
+    # Ctrl-C may skip the end of an `np.errstate` block, so the load gets its own variables.
+    return contextvars.copy_context().run(_build, recipe, registry, is_cancelled, kept_files)
+
+
+def _build(
+    recipe: Recipe,
+    registry: Registry,
+    is_cancelled: Callable[[], bool],
+    kept_files: ModelFiles | None,
+    rebuild_cache: bool = False,
 ) -> Built:
     def check_cancelled() -> None:
         if is_cancelled():
@@ -101,6 +110,7 @@ def build(
             check_cancelled()
             fingerprints = files.fingerprints()
             if options.optimized_model_filepath:
+                import_atomically("ortcore._api.saving")
                 from ortcore._api.saving import save_model
 
                 sources = [each.path for each in fingerprints.values()]
@@ -120,7 +130,7 @@ def build(
     except OrtError:
         if cache is None or not cache.is_stale:
             raise
-        return build(recipe, registry, is_cancelled, rebuild_cache=True, kept_files=kept_files)
+        return _build(recipe, registry, is_cancelled, kept_files, rebuild_cache=True)
     except MemoryError as error:
         raise OutOfMemory(f"There is not enough memory to prepare {description}.") from error
     finally:
@@ -141,6 +151,7 @@ def _open_cache(
     folder = DiskCache.from_config(options._config, warn=lambda text: warn(text, UserWarning))
     if folder is None:
         return None
+    import_atomically("ortcore._cache")
     from ortcore._cache import CachedLoad
 
     distributions = {name: each.distribution for name, each in registry.registrations.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
+import functools
 from dataclasses import dataclass, field
 
 from ortcore._api.enums import (
@@ -14,6 +14,7 @@ from ortcore._api.enums import (
 )
 from ortcore._api.memory_info import OrtMemoryInfo
 from ortcore._forking import Lock
+from ortcore._lifetimes import on_collection
 from ortcore._memory.device import DeviceState
 from ortcore._memory.memory import AllocatorStats, Memory
 from ortcore.errors import DeviceLost, Fail, InvalidArgument
@@ -38,7 +39,7 @@ class OrtSyncStream:
         self._device = device
         self._stream = stream
         self._turn = Lock()
-        weakref.finalize(self, _close, device, stream).atexit = False
+        on_collection(self, functools.partial(_close, device, [stream]))
 
     def get_handle(self) -> int:
         """Return the driver's own name for the stream, valid for as long as this object lives."""
@@ -129,10 +130,13 @@ def memory_of_kind(device: DeviceState, kind: MemoryKind) -> Memory:
     )
 
 
-def _close(device: DeviceState, stream: Stream) -> None:
-    if not device.orphaned:
+def _close(device: DeviceState, still_open: list[Stream]) -> None:
+    """The stream leaves the list before it is closed, so that a restart cannot close it twice."""
+    if still_open and not device.orphaned:
         with contextlib.suppress(DeviceLost):
             try:
-                stream.synchronize()
-            finally:
-                stream.close()
+                still_open[0].synchronize()
+            except Exception:
+                still_open.pop().close()
+                raise
+            still_open.pop().close()

@@ -16,7 +16,13 @@ from ortcore._memory.memory import Memory
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument, InvalidType, OrtError, Unavailable
 from ortcore_providers import Buffer, Data, ElementType, MemoryKind, Tensor
-from ortcore_providers._native import byte_count, consume_dlpack, describe_dlpack, export_dlpack
+from ortcore_providers._native import (
+    byte_count,
+    consume_dlpack,
+    describe_dlpack,
+    export_dlpack,
+    finalizer,
+)
 
 # DLPack's numbers for kinds of memory.
 CPU, CUDA, CUDA_HOST, ROCM_HOST, UNNAMED, CUDA_MANAGED = 1, 2, 3, 11, 12, 13
@@ -215,7 +221,10 @@ class _Loan:
     def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer
 
+    @finalizer
     def __del__(self) -> None:
+        if not hasattr(self, "_buffer"):
+            return  # Ctrl-C stopped `__init__`.
         device: DeviceState = self._buffer.memory.device
         if device.fault is None:
             device.unfinished.append(_Fence(device))
@@ -227,11 +236,11 @@ class _Fence(Work):
     def finish(self) -> None:
         device = self.host
         covered = [work for work in device.unfinished if isinstance(work, _Fence)]
-        try:
-            if self in covered:
-                with device.calling("synchronising"):
-                    device.device.synchronize()
-        finally:
-            for fence in covered if self in covered else ():
-                with contextlib.suppress(ValueError):
-                    device.unfinished.remove(fence)
+        if self not in covered:
+            return
+        # The fences stay until a wait has succeeded, since the memory is not safe to reuse before.
+        with device.calling("synchronising"):
+            device.device.synchronize()
+        for fence in covered:
+            with contextlib.suppress(ValueError):
+                device.unfinished.remove(fence)

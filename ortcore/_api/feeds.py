@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Mapping
 from typing import Any
 
@@ -102,8 +103,9 @@ def _from_literal(given: Any, element_type: ElementType) -> Array:
     elif literal.dtype.kind in "OSUT" or (literal.dtype.kind == "c" != element_type.dtype.kind):
         raise InvalidArgument(f"It holds {given!r:.60}, but the model declares {element_type}.")
     try:
-        with np.errstate(invalid="ignore", over="ignore"):
-            array = literal.astype(element_type.dtype)
+        # In a context of its own, since Ctrl-C could otherwise leave NumPy's errors ignored.
+        cast = np.errstate(invalid="ignore", over="ignore")(literal.astype)
+        array: Array = contextvars.copy_context().run(cast, element_type.dtype)
     except (OverflowError, TypeError, ValueError) as error:
         raise InvalidArgument(f"It holds a value that {element_type} cannot: {error}.") from None
     if "float" in str(element_type) or "complex" in str(element_type):

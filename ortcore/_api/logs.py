@@ -44,17 +44,20 @@ class Log:
         self._logid: str = options.logid or (parent._logid if parent else "")
 
     def wants(self, level: int) -> bool:
-        return LOGGER.isEnabledFor(level) if self._level is None else level >= self._level
+        if self._level is not None:
+            return level >= self._level
+        # `isEnabledFor` takes a lock that Ctrl-C can leave held, so it is asked last.
+        return level >= LOGGER.getEffectiveLevel() and LOGGER.isEnabledFor(level)
 
     def write(self, level: int, message: str, with_traceback: bool = False) -> None:
         if not self.wants(level):
             return
-        caller = sys._getframe(1)
+        file, line, _, _ = LOGGER.findCaller(stacklevel=2)
         record = LOGGER.makeRecord(
             LOGGER.name,
             level,
-            caller.f_code.co_filename,
-            caller.f_lineno,
+            file,
+            line,
             f"[{self._logid}] {message}" if self._logid else message,
             (),
             sys.exc_info() if with_traceback else None,

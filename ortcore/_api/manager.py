@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
-
 from ortcore._api.arguments import flag, instance_of
 from ortcore._api.devices import OrtEpDevice
 from ortcore._discovery.registry import Registry, SetAside
 from ortcore._forking import Lock
+from ortcore._lifetimes import on_collection
 from ortcore_providers import Provider
 
 
@@ -24,7 +23,7 @@ class SessionManager:
     def __init__(self, *, discover: bool = True) -> None:
         """With `discover`, load every plugin that has an entry point in the group `ortcore`."""
         self._registry = Registry()
-        weakref.finalize(self, self._registry.retire).atexit = False
+        on_collection(self, self._registry.retire)
         if flag(discover, "discover"):
             self._registry.discover()
 

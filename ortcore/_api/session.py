@@ -35,6 +35,7 @@ from ortcore._loading.fingerprints import Fingerprints, check_unchanged
 from ortcore._memory.device import DeviceState
 from ortcore._planning.endpoints import input_devices, output_devices
 from ortcore.errors import InvalidArgument, InvalidType
+from ortcore_providers import import_atomically
 
 if TYPE_CHECKING:
     import onnx
@@ -81,7 +82,7 @@ class InferenceSession(Underscored):
         may_fall_back = flag(enable_fallback, "enable_fallback")
         recipe = Recipe.of(path_or_bytes, options, requests, may_fall_back, manager._registry)
         built = build(recipe, manager._registry, lambda: options._load_cancelled)
-        self._ortcore = SessionState(self, manager, recipe, built)
+        self._ortcore = SessionState(manager, recipe, built)
 
     def __restart(
         self, manager: SessionManager, recipe: Recipe, check_files: Callable[[Fingerprints], None]
@@ -93,7 +94,7 @@ class InferenceSession(Underscored):
         except BaseException:
             built.executor.close()
             raise
-        self._ortcore = SessionState(self, manager, recipe, built)
+        self._ortcore = SessionState(manager, recipe, built)
 
     def run(
         self,
@@ -281,7 +282,6 @@ class InferenceSession(Underscored):
         self.__restart(state.manager, recipe, functools.partial(check_unchanged, state.files))
         state.executor.successor = self._ortcore.executor
         state.executor.close()
-        state.finalizer.detach()
 
     def explain(self, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Explanation:
         """Say who took each node and why, where each weight lies, and what a plain `run` copies.
@@ -289,6 +289,7 @@ class InferenceSession(Underscored):
         Print the result, or read its `nodes`, `partitions`, `weights` and `copies`. Where the
         model's shapes are dynamic, `input_shapes` lets it give the bytes of each copy.
         """
+        import_atomically("ortcore._explain.survey")
         from ortcore._explain.survey import explain
 
         return explain(self._ortcore.executor.preparation, self._ortcore.signature, input_shapes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
 
 from ortcore._api.any_rank import AnyRankPlan
@@ -14,6 +13,7 @@ from ortcore._api.recipe import Recipe
 from ortcore._api.signature import NodeArg, node_arg
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.executor import Executor
+from ortcore._lifetimes import on_collection
 from ortcore._memory.device import DeviceState
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidType
@@ -26,11 +26,9 @@ _NO_SETTINGS = RunSettings()
 
 
 class SessionState:
-    """One load of a model. It is closed when `session` is dropped."""
+    """One load of a model. It is closed when it is dropped."""
 
-    def __init__(
-        self, session: object, manager: SessionManager, recipe: Recipe, built: Built
-    ) -> None:
+    def __init__(self, manager: SessionManager, recipe: Recipe, built: Built) -> None:
         self.manager = manager
         self.registry = manager._registry
         self.recipe = recipe
@@ -41,8 +39,7 @@ class SessionState:
         self.files = built.files
         self.log = built.log
         self._any_rank = AnyRankPlan(recipe, self.registry, built)
-        self.finalizer = weakref.finalize(session, built.executor.close)
-        self.finalizer.atexit = False
+        on_collection(self, built.executor.close)
 
     def devices(self) -> list[DeviceState]:
         return [backend.device for backend in self.executor.preparation.backends]
@@ -66,6 +63,7 @@ class SessionState:
         run_options: RunOptions | None,
         *,
         may_defer: bool = False,
+        owners: object = None,
     ) -> tuple[list[Data], Work]:
         """Run on inputs whose types have been checked."""
         self.signature.check_complete(inputs)
@@ -79,7 +77,7 @@ class SessionState:
         defer = may_defer and read_flag(config, NO_WAIT)
         try:
             with logged_run(run_options, self.log, inputs):
-                return executor.run(inputs, outputs, run_options._settings, defer)
+                return executor.run(inputs, outputs, run_options._settings, defer, owners)
         finally:
             for arena in to_shrink:
                 arena.shrink()

@@ -24,7 +24,7 @@ from ortcore._api.transfers import (
     plain_array,
     settle_to_read,
 )
-from ortcore._api.writing import assign, assigning, check_assignable
+from ortcore._api.writing import assign_all, check_assignable
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.memory import Memory
@@ -280,8 +280,7 @@ class OrtValue:
             return
         source = self._of(data, "data", self._host)
         check_assignable(source, self, "update_inplace")
-        with assigning([source], [self], Work(self._host)) as work:
-            assign(source._tensor("update_inplace"), self, work)
+        assign_all([source], [self], Work(self._host), "update_inplace")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         copy = None if copy is None else flag(copy, "copy")

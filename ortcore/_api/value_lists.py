@@ -10,7 +10,7 @@ from ortcore._api.arguments import any_integer, flag, instance_of, integer
 from ortcore._api.devices import OrtSyncStream
 from ortcore._api.dlpack import is_dlpack_object
 from ortcore._api.value import OrtValue
-from ortcore._api.writing import assign, assigning, check_assignable
+from ortcore._api.writing import assign_all, check_assignable
 from ortcore._memory.work import Work
 from ortcore.errors import InvalidArgument, InvalidType
 
@@ -74,9 +74,7 @@ def copy_tensors(
         lanes = {device: (device.default.arena, stream._stream)}
     if not dst:
         return
-    work = Work(dst[0]._host, lanes)
-    with stream._turn if stream else contextlib.nullcontext(), assigning(src, dst, work):
+    with stream._turn if stream else contextlib.nullcontext(), Work(dst[0]._host, lanes) as work:
         if stream is not None:
             work.queue(stream._device).mark_busy()  # Others may have queued work on it.
-        for source, target in zip(src, dst, strict=True):
-            assign(source._tensor("copy_tensors"), target, work)
+        assign_all(src, dst, work, "copy_tensors")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import difflib
-import sys
+import inspect
 import warnings
 from collections.abc import Iterable
-from types import FrameType
 
 from ortcore.errors import FallbackWarning
 
@@ -16,7 +15,8 @@ _IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")
 
 def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
     """Warn every time: Python would otherwise hide a repeat for a second session."""
-    frame: FrameType = sys._getframe(1)
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ortcore._"):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,15 +61,15 @@ def check_apart(outputs: Mapping[str, OrtValue]) -> None:
                 )
 
 
-@contextlib.contextmanager
-def assigning(
-    sources: Sequence[OrtValue], targets: Sequence[OrtValue], work: Work
-) -> Iterator[Work]:
-    """Surround calls of `assign`, so that no spoiled value is read, and none written stays so."""
-    for tensor in tensors_in([source._content for source in sources]):
-        check_readable(tensor)
+def assign_all(
+    sources: Sequence[OrtValue], targets: Sequence[OrtValue], work: Work, user: str
+) -> None:
+    """Write each source to its target, and wait. No spoiled value is read, or stays spoiled."""
     with work:
-        yield work
+        for tensor in tensors_in([source._content for source in sources]):
+            check_readable(tensor)
+        for source, target in zip(sources, targets, strict=True):
+            assign(source._tensor(user), target, work)
     note_written(tensors_in([target._content for target in targets]))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import pluggy
 
 from ortcore_providers import Provider
+from ortcore_providers._imports import call_importing, delaying_fork, import_atomically
 
 GROUP = "ortcore"
 
@@ -33,8 +33,7 @@ def load_plugins() -> Iterator[Plugin]:
     """Yield ortcore's own plugins first, so that none can take their names, then the others."""
     manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(_Hooks)
-    found = sorted(_entry_points(), key=lambda pair: (pair[0] != "ortcore", pair[0], pair[1].name))
-    for distribution, entry in found:
+    for distribution, entry in call_importing(_entry_points):
         try:
             yield Plugin(entry.name, distribution, _load(manager, entry, distribution))
         except _Fault as fault:
@@ -45,19 +44,13 @@ class _Fault(Exception):
     pass
 
 
-def _entry_points() -> Iterator[tuple[str, metadata.EntryPoint]]:
-    """`metadata.entry_points` parses every distribution's list, and takes three times as long."""
-    seen = set()
-    for distribution in metadata.distributions():
-        if f"[{GROUP}]" not in (distribution.read_text("entry_points.txt") or ""):
-            continue
-        name = distribution.name
-        # Of two installations of one distribution, the first on the path is the one imported.
-        canonical = re.sub(r"[-_.]+", "-", name).lower() if name else distribution
-        if canonical not in seen:
-            seen.add(canonical)
-            for entry in distribution.entry_points.select(group=GROUP):
-                yield name or "an unnamed distribution", entry
+def _entry_points() -> list[tuple[str, metadata.EntryPoint]]:
+    """Return each with the name of its distribution."""
+    found = [
+        ((entry.dist and entry.dist.name) or "an unnamed distribution", entry)
+        for entry in metadata.entry_points(group=GROUP)
+    ]
+    return sorted(found, key=lambda pair: (pair[0] != "ortcore", pair[0], pair[1].name))
 
 
 def _load(
@@ -65,7 +58,11 @@ def _load(
 ) -> Sequence[Provider]:
     doing = f"importing {entry.value}"
     try:
-        plugin = entry.load()
+        # Another's plugin is imported on this thread: it may install a signal handler, or need a
+        # module that this thread is in the middle of importing.
+        if distribution == "ortcore":
+            import_atomically(entry.module)
+        plugin = delaying_fork(entry.load)
         doing = "registering its hook"
         others = manager.get_plugins()
         manager.register(plugin, f"{distribution}:{entry.name}")
@@ -73,6 +70,9 @@ def _load(
         doing = "its ortcore_providers hook"
         results = hook() if hook.get_hookimpls() else None
     except (Exception, SystemExit) as error:
+        # Python and pybind11 wrap an interrupt that strikes certain parts of an import.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise error.__cause__ from None
         raise _Fault(f"{doing} raised {type(error).__name__}: {error}") from error
     if results is None:
         raise _Fault(f"{entry.value} has no function ortcore_providers marked with @hookimpl")

@@ -13,7 +13,7 @@ from ortcore._discovery.validation import devices_fault, provider_fault
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
 from ortcore.errors import Fail, InvalidArgument, Unavailable
-from ortcore_providers import Backend, Device, Provider, TypeRule
+from ortcore_providers import Backend, Device, Provider, TypeRule, import_atomically
 
 # The two providers that sessions fall back on. The core knows nothing of them but their names.
 CPU = "CPUExecutionProvider"
@@ -82,6 +82,7 @@ class Registry:
 
     def discover(self) -> None:
         # importlib.metadata would be a quarter of `import ortcore`, even with no model to open.
+        import_atomically("ortcore._discovery.entry_points")
         from ortcore._discovery.entry_points import load_plugins
 
         for plugin in load_plugins():

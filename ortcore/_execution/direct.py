@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +81,7 @@ class DirectRun:
         if inputs is None or self._device.fault is not None:
             return None
         try:
-            results = self._run(inputs, self._context)
+            results = copy_context().run(self._run, inputs, self._context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
         if not (arrays := self._release(results)):
@@ -131,7 +132,7 @@ class DirectRun:
         if spoiled and _touches_spoiled(prepared):
             return None
         try:
-            results = self._run([*prepared.inputs], prepared.context)
+            results = copy_context().run(self._run, [*prepared.inputs], prepared.context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
         places = prepared.context.bound_outputs

@@ -5,11 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
-import sys
 import time
-import weakref
 from collections.abc import Mapping, Sequence
-from threading import get_ident
+from threading import active_count, get_ident
 from typing import Any
 
 from ortcore._execution.context import Destination, RunSettings
@@ -18,6 +16,7 @@ from ortcore._execution.direct import DirectRun, Prepared
 from ortcore._execution.steps import NOT_FED, execute
 from ortcore._execution.trace import Trace
 from ortcore._forking import Lock, watch_forks
+from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.spoilage import check_readable, is_spoiled, note_written, spoiled
 from ortcore._memory.work import Work
@@ -27,7 +26,7 @@ from ortcore_providers import Data
 
 _CLOSE_POLL_S = 0.001
 
-_executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+_executors: WeakValues[int, Executor] = WeakValues()
 
 
 class Executor:
@@ -58,7 +57,7 @@ class Executor:
         # The threads. Appending and removing are atomic, and Ctrl-C strikes only after a call.
         self._running: list[int] = []
         watch_forks(self)
-        _executors.add(self)
+        _executors[id(self)] = self
 
     @property
     def preparation(self) -> Preparation:
@@ -104,14 +103,18 @@ class Executor:
         outputs: Mapping[str, Destination],
         settings: RunSettings,
         defer: bool = False,
+        owners: object = None,
     ) -> tuple[list[Data], Work]:
-        """Return the outputs, in order. With `defer`, they are complete once the work finishes."""
+        """Return the outputs, in order. With `defer`, they are complete once the work finishes.
+
+        Deferred work holds `owners`, which keep borrowed inputs and outputs alive.
+        """
         thread = get_ident()
         try:
             self._running.append(thread)
             preparation = self._preparation
             if preparation is None and self.successor is not None:
-                return self.successor.run(inputs, outputs, settings, defer)
+                return self.successor.run(inputs, outputs, settings, defer, owners)
             preparation = preparation or self.preparation
             plan = preparation.plan
             settings.check_cancelled()
@@ -137,12 +140,15 @@ class Executor:
                 if spoiled:
                     _note_rewritten(delivered, work)
                 if defer and self._may_defer:
-                    work.defer((given, results, delivered), tensors_in(delivered))
+                    work.defer((given, results, delivered, owners), tensors_in(delivered))
             if trace is not None:
                 trace.span("Session", "model_run", start_ns, time.monotonic_ns())
             return delivered, work
         finally:
             self._running.remove(thread)
+
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     def end_trace(self) -> str:
         """Write the profile, if one is being taken, and return its path."""
@@ -184,10 +190,10 @@ def _note_rewritten(outputs: list[Data], work: Work) -> None:
 @atexit.register
 def _close_at_exit() -> None:
     """Daemon threads run on until the very end, so with any about, sessions are left to them."""
-    is_alone = len(sys._current_frames()) == 1
+    is_alone = active_count() == 1
     with contextlib.ExitStack() as later:
-        for executor in list(_executors):
-            if is_alone:
+        for _, executor in _executors.items():
+            if is_alone and not executor.is_running():
                 later.callback(executor.close)
             elif executor.trace is not None:
                 later.callback(executor.trace.end)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from typing import Any, Final
 
 from ortcore._execution.context import Context, Destination, RunSettings
@@ -74,7 +75,9 @@ def _run_program(
         tensors = tensors_in(inputs)
         queue.keep([tensor for tensor in tensors if tensor.buffer.memory is not device.default])
     try:
-        results = step.program.run(inputs, Context(work, queue, settings, places))
+        # Ctrl-C may skip the end of a provider's `np.errstate`, so it gets its own variables.
+        context = Context(work, queue, settings, places)
+        results = copy_context().run(step.program.run, inputs, context)
     except Exception as error:
         device.reraise(error, f"running {step}")
     if work.trace is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import itertools
 import json
@@ -34,6 +35,7 @@ class Trace:
         self.is_open = True
         self._events: list[tuple[str, str, int, int, int, Mapping[str, Any]]] = []
         self._dropped = 0
+        self._path: str | None = None
         self._providers: dict[str, str] = {}
         self._lock = Lock()
         watch_forks(self)
@@ -61,17 +63,22 @@ class Trace:
             if not self.is_open or not self._events:
                 self.is_open = False
                 return ""
+            if self._path is not None:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._path)  # Ctrl-C left it half written.
             moment = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-            path = f"{self._prefix}_{moment}_{os.getpid()}-{next(_serials)}.json"
+            path = self._path = f"{self._prefix}_{moment}_{os.getpid()}-{next(_serials)}.json"
             try:
                 self._write(path)
             except OSError as error:
+                self._path = None
                 raise Fail(f"Cannot write the profile {path!r}: {error.strerror}.") from None
             self.is_open, self._events = False, []
             return path
 
     def after_fork(self) -> None:
-        self._events, self._dropped = [], 0  # Those so far are the parent's to write.
+        # The events so far are the parent's to write.
+        self._events, self._dropped, self._path = [], 0, None
 
     def _add(
         self, category: str, name: str, start_ns: int, end_ns: int, details: Mapping[str, Any]
@@ -86,7 +93,7 @@ class Trace:
         # Scripts expect a bare list, so the version travels in a metadata event.
         about = {"name": "ortcore", "version": FORMAT_VERSION, "dropped_events": self._dropped}
         header = self._event("Session", "process_name", 0, self.origin_ns, self.origin_ns, about)
-        with open(path, "x", encoding="ascii") as file:
+        with open(path, "x", encoding="utf-8") as file:
             file.write("[\n" + json.dumps({**header, "ph": "M"}))
             for event in list(self._events):
                 file.write(",\n" + json.dumps(self._event(*event)))

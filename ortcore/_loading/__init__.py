@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ortcore._loading.files import ModelFiles
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata, ModelSource
 from ortcore.errors import OutOfMemory
-from ortcore_providers import Graph, Node, TypeRule
+from ortcore_providers import Graph, Node, TypeRule, import_atomically
 
 __all__ = [
     "LoadOptions",
@@ -39,12 +39,14 @@ def load_model(source: ModelSource, options: LoadOptions | None = None) -> Model
 
 def load_files(files: ModelFiles) -> Model:
     """Like `load_model`, for files that the caller has opened, and closes on an error."""
+    import_atomically("ortcore._loading.scan")
     from ortcore._loading.scan import Skeleton
 
     try:
         skeleton = Skeleton(files.source)
         if files.options.read_ahead:
             files.source.read_ahead((start, end - start) for start, end in skeleton.cuts)
+        import_atomically("ortcore._loading.load")
         from ortcore._loading.load import load
 
         return load(files, skeleton)
@@ -60,6 +62,7 @@ def expand_function(node: Node, opsets: Mapping[str, int] | None = None) -> Sequ
     They read the node's own inputs and write its own outputs, and may be functions themselves.
     Their subgraphs record `opsets`, those of the node's model.
     """
+    import_atomically("ortcore._loading.expansion")
     from ortcore._loading.expansion import expand
 
     return expand(node, opsets or {})
@@ -74,6 +77,7 @@ def specialise(
 
     Names, order and constants stay the same. An operator with no rule keeps the types it had.
     """
+    import_atomically("ortcore._loading.specialisation")
     from ortcore._loading.specialisation import with_shapes
 
     return with_shapes(graph, shapes, type_rules)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
+import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from ortcore.errors import OrtError
-from ortcore_providers._native import Pages
+from ortcore_providers._native import Pages, call_off_main_thread
 
 # What has been read waits in memory. More would not be done by the time that it is wanted.
 BUDGET_NBYTES = 128 << 20
 # Under a cap on address space, a thread that starts with too little hangs or aborts the process.
 _ROOM_NBYTES = 4 * BUDGET_NBYTES
+_POLL_S = 0.0002
 
 _Result = TypeVar("_Result")
 
@@ -21,38 +24,55 @@ _Result = TypeVar("_Result")
 class ReadAhead(Generic[_Result]):
     """Only ever saves time: whatever it has not read, or failed to, the caller reads itself."""
 
-    def __init__(
-        self, read: Callable[[int, int], _Result], ranges: Iterable[tuple[int, int]]
-    ) -> None:
-        """Start on `read(offset, nbytes)` for the largest of `ranges`."""
+    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Choose the largest of `ranges`, each an offset and a size, that fit the budget."""
         self._process = os.getpid()
-        self._thread = ThreadPoolExecutor(1, "ortcore-read")
-        self._reads: dict[tuple[int, int], Future[_Result]] = {}
+        self._thread: threading.Thread | None = None
+        self._results: dict[tuple[int, int], SimpleQueue[_Result | None]] = {}
         budget = BUDGET_NBYTES
-        try:
+        for offset, nbytes in sorted(ranges, key=lambda each: -each[1]):
+            if nbytes <= budget:
+                self._results[offset, nbytes] = SimpleQueue()
+                budget -= nbytes
+        # Whichever thread pops a range from here reads it.
+        self._unread = self._results.copy()
+
+    def start(self, read: Callable[[int, int], _Result]) -> None:
+        """Call `read(offset, nbytes)` for each range on a second thread, until `close`."""
+        with contextlib.suppress(RuntimeError, MemoryError):  # No thread can start.
             Pages(_ROOM_NBYTES).release()
-            for offset, nbytes in sorted(ranges, key=lambda each: -each[1]):
-                if nbytes <= budget:
-                    self._reads[offset, nbytes] = self._thread.submit(read, offset, nbytes)
-                    budget -= nbytes
-        except (RuntimeError, MemoryError):
-            pass  # No thread can start, or Python is exiting.
-        except BaseException:
-            self.close()  # Python would wait at exit for a thread whose start Ctrl-C interrupted.
-            raise
+            # Starting and joining a thread take locks that Ctrl-C could leave held.
+            call_off_main_thread(lambda: self._start(read))
 
     def take(self, offset: int, nbytes: int) -> _Result | None:
         """Hand over a range, once. If it is being read now, wait for it."""
-        read = self._reads.pop((offset, nbytes), None)
-        if read is None or os.getpid() != self._process or read.cancel():
+        result = self._results.pop((offset, nbytes), None)
+        if result is None or os.getpid() != self._process:
             return None
-        try:
-            return read.result()
-        except (OrtError, MemoryError):
-            return None
+        return result.get() if self._unread.pop((offset, nbytes), None) is None else None
 
     def close(self) -> None:
         """End the thread, and drop what nobody took."""
-        self._reads.clear()
+        self._results.clear()
+        self._unread.clear()
         if os.getpid() == self._process:  # A forked child has no such thread.
-            self._thread.shutdown(cancel_futures=True)
+            call_off_main_thread(self._join)
+
+    def _start(self, read: Callable[[int, int], _Result]) -> None:
+        thread = threading.Thread(None, self._read_all, "ortcore-read", [read], daemon=False)
+        thread.start()
+        self._thread = thread
+
+    def _join(self) -> None:
+        # `Thread.join` would enter this native thread in `threading`'s table for good.
+        while self._thread is not None and self._thread.is_alive():
+            time.sleep(_POLL_S)
+        self._thread = None
+
+    def _read_all(self, read: Callable[[int, int], _Result]) -> None:
+        for span in list(self._unread):
+            if (result := self._unread.pop(span, None)) is not None:
+                try:
+                    result.put(read(*span))
+                except Exception:
+                    result.put(None)

@@ -11,6 +11,7 @@ from ortcore._loading.fingerprints import Fingerprint, Fingerprints
 from ortcore._loading.model import LoadOptions, ModelSource
 from ortcore._loading.sources import File, Memory, Source
 from ortcore.errors import InvalidArgument, InvalidType, NoSuchFile
+from ortcore_providers._native import uninterruptible
 
 _COPIED_NBYTES = 1 << 20  # A model this small is kept in memory, which spares a descriptor.
 
@@ -46,6 +47,7 @@ class ModelFiles:
         )
         return twin
 
+    @uninterruptible
     def close(self) -> None:
         self.source.close()
         self.external.close()

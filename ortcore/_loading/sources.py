@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import stat
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from blake3 import blake3
@@ -15,7 +14,7 @@ from blake3 import blake3
 from ortcore._loading.ahead import ReadAhead
 from ortcore.errors import Fail, NoSuchFile, OutOfMemory
 from ortcore_providers import Array, Buffer, Tensor
-from ortcore_providers._native import Pages
+from ortcore_providers._native import Pages, finalizer
 
 _ALIGNMENT = 64  # A cache line, and the widest vector.
 _HASH_CHUNK = 1 << 20  # Small enough to stay in cache between being read and being hashed.
@@ -94,6 +93,21 @@ class Memory(Source):
         return aligned
 
 
+class _Descriptor:
+    """A file descriptor, which is closed when its last holder drops it."""
+
+    number = -1
+
+    def __init__(self, open_file: Callable[[], int]) -> None:
+        self.number = open_file()
+
+    @finalizer
+    def __del__(self) -> None:
+        number, self.number = self.number, -1
+        if number >= 0:
+            os.close(number)
+
+
 class File(Source):
     """Read with `pread`, since a mapping would crash the process if the file were cut short.
 
@@ -106,16 +120,13 @@ class File(Source):
         self.path = path
         self._closed = False
         self._ahead: ReadAhead[Buffer] | None = None
-        descriptor = self._open()
-        self._release = weakref.finalize(self, os.close, descriptor)
+        descriptor = _Descriptor(self._open)
         self._descriptor = descriptor if hold else None
-        status = os.fstat(descriptor)
+        status = os.fstat(descriptor.number)
         self._version = _version(status)
         self.stamp = (*self._version, status.st_ctime_ns)
         """Changes with the content, even if the writer then sets the old times."""
         self.size = status.st_size
-        if not hold:
-            self._release()
 
     def read(self, offset: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
@@ -137,28 +148,21 @@ class File(Source):
     def read_ahead(self, ranges: Iterable[tuple[int, int]]) -> None:
         large = [(offset, nbytes) for offset, nbytes in ranges if nbytes >= SMALLEST_BLOCK_NBYTES]
         if large and self._ahead is None:
-            self._ahead = ReadAhead(self._hashed_block, large)
+            self._ahead = ReadAhead(large)
+            self._ahead.start(self._hashed_block)
 
     def duplicate(self) -> File:
         self._check_open()
         twin = copy.copy(self)
         twin._ahead = None
-        if self._descriptor is not None:
-            try:
-                twin._descriptor = os.dup(self._descriptor)
-            except OSError as error:
-                raise Fail(f"{self.label} cannot be kept open: {error.strerror}.") from None
-            twin._release = weakref.finalize(twin, os.close, twin._descriptor)
         return twin
 
     def close(self) -> None:
         self._closed = True
-        try:
-            if self._ahead is not None:
-                self._ahead.close()
-        finally:
+        if self._ahead is not None:
+            self._ahead.close()
             self._ahead = None
-            self._release()
+        self._descriptor = None
 
     def _block(self, offset: int, nbytes: int) -> Buffer:
         try:
@@ -190,17 +194,15 @@ class File(Source):
 
     def _fill(self, target: memoryview, offset: int) -> None:
         self._check_open()
-        descriptor = self._open() if self._descriptor is None else self._descriptor
+        descriptor = self._descriptor or _Descriptor(self._open)
         try:
-            while target and (count := os.preadv(descriptor, [target], offset)):
+            while target and (count := os.preadv(descriptor.number, [target], offset)):
                 target, offset = target[count:], offset + count
-            changed = bool(target) or _version(os.fstat(descriptor)) != self._version
+            changed = bool(target) or _version(os.fstat(descriptor.number)) != self._version
         except OSError as error:
             raise Fail(f"{self.label} cannot be read: {error.strerror}.") from None
         finally:
-            if self._descriptor is None:
-                os.close(descriptor)
-        self._check_open()  # Another thread may have closed it, and its number been reused.
+            del descriptor  # A traceback would keep the file open.
         if changed:
             raise Fail(
                 f"{self.label} changed while the model was being loaded. "

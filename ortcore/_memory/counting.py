@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ortcore._forking import Lock
+from ortcore_providers._native import uninterruptible
 
 
 @dataclass(eq=False, slots=True)
@@ -15,29 +15,32 @@ class TransferCount:
     bytes: int = 0
 
 
-_counts: list[TransferCount] = []
+_counts: dict[object, TransferCount] = {}
 _lock = Lock()
 
 
-@contextlib.contextmanager
-def count_transfers() -> Iterator[TransferCount]:
+def count_transfers() -> contextlib.AbstractContextManager[TransferCount]:
     """Count every copy of tensor data that the core makes, on any thread, inside the block.
 
     A copy that is staged through other memory counts once.
     """
-    count = TransferCount()
-    with _lock:
-        _counts.append(count)
-    try:
-        yield count
-    finally:
+    return _Counting()
+
+
+class _Counting(contextlib.AbstractContextManager[TransferCount]):
+    def __enter__(self) -> TransferCount:
+        count = _counts[self] = TransferCount()
+        return count
+
+    @uninterruptible
+    def __exit__(self, *exception: object) -> None:
         with _lock:
-            _counts.remove(count)
+            _counts.pop(self, None)
 
 
 def note_copy(nbytes: int) -> None:
     if _counts:
         with _lock:
-            for count in _counts:
+            for count in _counts.copy().values():
                 count.copies += 1
                 count.bytes += nbytes

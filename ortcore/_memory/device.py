@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from ortcore._forking import watch_forks
+from ortcore._lifetimes import WeakValues
 from ortcore._memory.memory import Memory
 from ortcore.errors import DeviceLost, EPFail, Fail, OrtError, OutOfMemory
 from ortcore_providers import (
@@ -19,10 +20,28 @@ from ortcore_providers import (
     Provider,
     Stream,
 )
+from ortcore_providers._native import finalizer
 
 if TYPE_CHECKING:
     from ortcore._memory.weights import Weight, WeightKey
     from ortcore._memory.work import Work
+
+
+class OwnedStream:
+    """Closes a stream when it is dropped, so that no path through a run can leak one."""
+
+    stream: Stream | None = None
+
+    def __init__(self, device: Device) -> None:
+        self._process = os.getpid()
+        self.stream = device.create_stream()
+
+    @finalizer
+    def __del__(self) -> None:
+        if self.stream is not None and os.getpid() == self._process:
+            with contextlib.suppress(DeviceLost):
+                stream, self.stream = self.stream, None
+                stream.close()
 
 
 class DeviceState:
@@ -40,7 +59,7 @@ class DeviceState:
         """Whether it computes in ordinary host memory."""
         self.staging = self.memories.get(MemoryKind.HOST_ACCESSIBLE)
         """The memory that copies pass through. Cleared if it proves to have no lasting mapping."""
-        self.weights: weakref.WeakValueDictionary[WeightKey, Weight] = weakref.WeakValueDictionary()
+        self.weights: WeakValues[WeightKey, Weight] = WeakValues()
         self.sessions: dict[object, str] = {}
         """A description of each open session, by a token of its own."""
         self.unfinished: list[Work] = []
@@ -49,7 +68,7 @@ class DeviceState:
         """Why the device can no longer be used."""
         self.orphaned = False
         """Whether this is a forked child, in which the driver must not be called at all."""
-        self._idle_streams: list[Stream] = []
+        self._idle_streams: list[OwnedStream] = []
         watch_forks(self)
 
     def __str__(self) -> str:
@@ -96,18 +115,20 @@ class DeviceState:
         except Exception as error:
             self.reraise(error, doing)
 
-    def borrow_stream(self) -> Stream | None:
+    def borrow_stream(self) -> OwnedStream | None:
         try:
             return self._idle_streams.pop()
         except IndexError:
-            with self.calling("creating a stream"):
-                return self.device.create_stream()
+            pass
+        with self.calling("creating a stream"):
+            owned = OwnedStream(self.device)
+        return None if owned.stream is None else owned
 
-    def return_stream(self, stream: Stream) -> None:
+    def return_stream(self, stream: OwnedStream) -> None:
         """Take back an idle stream."""
         self._idle_streams.append(stream)
         if not self.sessions:
-            self._close_idle_streams()
+            self._idle_streams.clear()
 
     def settle(self) -> None:
         """Wait for runs that nobody has waited for. Call before touching a caller's value."""
@@ -127,7 +148,7 @@ class DeviceState:
             memory.keep_idle_blocks(bool(self.sessions))
             memory.shrink()
         if not self.sessions:
-            self._close_idle_streams()
+            self._idle_streams.clear()
 
     def retire(self) -> None:
         """Let go of the shared arenas, once no manager offers the device."""
@@ -144,12 +165,6 @@ class DeviceState:
                 "method, or first use the device in the child."
             )
             self.fault = Fail, message
-
-    def _close_idle_streams(self) -> None:
-        idle, self._idle_streams = self._idle_streams, []
-        for stream in idle:
-            with contextlib.suppress(DeviceLost):
-                stream.close()
 
 
 def owner_of(buffer: Buffer) -> DeviceState | None:

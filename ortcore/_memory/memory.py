@@ -45,8 +45,9 @@ class Memory:
     def arena(self) -> Arena:
         """The pool that sessions and values share. It keeps idle blocks only for sessions."""
         if (arena := self._arena) is None:
-            arena = self._arena = self.create_arena(self._config)
+            arena = self.create_arena(self._config)
             arena.keep_idle_blocks(bool(self.device.sessions))
+            self._arena = arena
         return arena
 
     @property
@@ -75,10 +76,11 @@ class Memory:
     def keep_idle_blocks(self, keep: bool) -> None:
         if self._arena is not None:
             self._arena.keep_idle_blocks(keep)
-        while self._replaced and not keep:
-            arena = self._replaced.pop()
-            arena.keep_idle_blocks(False)
-            arena.shrink()
+        if not keep:
+            for arena in self._replaced:
+                arena.keep_idle_blocks(False)
+                arena.shrink()
+            self._replaced = []
 
     def shrink(self) -> None:
         for arena in (self._arena, *self._replaced):

@@ -12,24 +12,24 @@ from typing import TypeAlias
 
 from ortcore._memory.device import owner_of
 from ortcore_providers import OrtError, Tensor
-from ortcore_providers._native import overlap
+from ortcore_providers._native import finalizer, overlap
 
 Failure: TypeAlias = tuple[type[OrtError], str]
 
 spoiled: dict[weakref.ref[Tensor], Failure] = {}
 """Nearly always empty, which a hot path may test before it calls anything here."""
 
-_originals: weakref.WeakKeyDictionary[Tensor, Tensor] = weakref.WeakKeyDictionary()
+_originals: dict[weakref.ref[Tensor], Tensor] = {}
 
 
 def spoil(tensors: Iterable[Tensor], failure: Failure) -> None:
     for tensor in tensors:
-        spoiled[weakref.ref(_originals.get(tensor, tensor), _forget)] = failure
+        spoiled[weakref.ref(_originals.get(weakref.ref(tensor), tensor), _forget)] = failure
 
 
 def share_fate(twin: Tensor, original: Tensor) -> None:
     """Note that two tensors describe the same bytes of someone else's memory."""
-    _originals[twin] = original
+    _originals[weakref.ref(twin, _originals.pop)] = original
 
 
 def is_spoiled(tensor: Tensor) -> bool:
@@ -59,7 +59,7 @@ def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
     """Borrowed memory is not matched by address, since its owner may rewrite or reuse it unseen."""
     if not spoiled:
         return []
-    tensor = _originals.get(tensor, tensor)
+    tensor = _originals.get(weakref.ref(tensor), tensor)
     return [
         (marked, failure)
         for mark, failure in spoiled.copy().items()
@@ -69,5 +69,6 @@ def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
     ]
 
 
+@finalizer
 def _forget(mark: weakref.ref[Tensor]) -> None:
     spoiled.pop(mark, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeAlias
@@ -11,6 +10,7 @@ import numpy as np
 from blake3 import blake3
 
 from ortcore._forking import Lock
+from ortcore._lifetimes import WeakValues
 from ortcore._loading.sources import Block
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.device import DeviceState, host_can_use
@@ -37,7 +37,7 @@ _SLAB = ArenaConfig(first_block_nbytes=64 << 10, max_growth_nbytes=32 << 20)
 SMALLEST_SHARED_NBYTES = 16 << 10
 
 # Loads take turns: the second of two that hold the same weights then finds the first's.
-_loading = Lock()
+PLACING_WEIGHTS = Lock()
 
 
 @dataclass(eq=False)
@@ -75,15 +75,15 @@ class Sharing:
 class Slabs:
     """One load's new weights, a slab on each device.
 
-    Leaving the `with` block seals them, and only then offers them to other loads.
+    Enter it with `PLACING_WEIGHTS` held. Leaving the `with` block seals the weights, and only then
+    offers them to other loads.
     """
 
     def __init__(self, host: DeviceState, sharing: Sharing | None = None) -> None:
         self._host = host
         self._sharing = sharing or Sharing()
         self._arenas: dict[DeviceState, Arena] = {}
-        self._new: weakref.WeakValueDictionary[tuple[DeviceState, WeightKey], Weight]
-        self._new = weakref.WeakValueDictionary()
+        self._new: WeakValues[tuple[DeviceState, WeightKey], Weight] = WeakValues()
 
     def plain(self, device: DeviceState, constant: Constant) -> Weight:
         return self._place(device, [constant], None, constant.nbytes, None)
@@ -182,12 +182,11 @@ class Slabs:
         for (device, key), weight in self._new.items():
             weight.sealed = weight.sealed or enforced.get(device, False)
             device.weights[key] = weight
-        for device in {device for device, _ in self._new}:
+        for device in {device for (device, _), _ in self._new.items()}:
             if device.staging is not None:
                 device.staging.shrink()
 
     def __enter__(self) -> Self:
-        _loading.acquire()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -196,7 +195,6 @@ class Slabs:
                 self._seal()
         finally:
             self._arenas.clear()
-            _loading.release()
 
 
 def _adopt(device: DeviceState, pages: Pages, nbytes: int) -> Weight | None:

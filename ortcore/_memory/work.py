@@ -11,6 +11,7 @@ from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
 from ortcore._memory.spoilage import Failure, spoil
 from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor
+from ortcore_providers._native import uninterruptible
 
 if TYPE_CHECKING:
     from ortcore._execution.trace import Trace
@@ -26,17 +27,19 @@ class Queue:
     Anything else that queued work touches must be given to `keep`.
     """
 
-    __slots__ = ("_borrowed", "_busy", "_kept", "_tag", "arena", "device", "stream")
+    __slots__ = ("_borrowed", "_busy", "_kept", "_tag", "arena", "device", "error", "stream")
 
     def __init__(self, device: DeviceState, arena: Arena, stream: Stream | None) -> None:
         device.check()
         self.device = device
         self.arena = arena
-        self._borrowed = stream is None
-        self.stream = device.borrow_stream() if stream is None else stream
+        self._borrowed = device.borrow_stream() if stream is None else None
+        self.stream = stream if self._borrowed is None else self._borrowed.stream
         self._tag = 0 if self.stream is None else arena.open_stream()
         self._kept: list[object] = []
         self._busy = False
+        self.error: Exception | None = None
+        """The first that `drain` met, as the provider raised it."""
 
     def empty(
         self, element_type: ElementType, shape: Sequence[int], lasting: bool = False
@@ -62,21 +65,32 @@ class Queue:
         """Call when every queue of the work is idle."""
         self._kept.clear()
 
-    def close(self) -> None:
-        """Wait, and release everything, also if the work failed."""
-        if self.stream is None:
-            return
+    def drain(self) -> None:
+        """Wait at the end of the work, and keep an error instead of raising it."""
         try:
-            self.wait()
-        except KeyboardInterrupt:
-            self.wait()  # The device is still using the memory, so leaving now is not safe.
-            raise
-        finally:
-            self.release_kept()
+            if self._busy and self.stream is not None:
+                self.device.check()
+                self.stream.synchronize()
+                self._busy = False
+        except Exception as error:
+            # A stream reports an error only once, so it is stored before Ctrl-C can strike.
+            if self.error is None:
+                self.error = error
+
+    def close(self) -> None:
+        """Release everything, also if the work failed. It is safe to repeat."""
+        self.drain()  # A wait that raised may not have reached the end of the queue.
+        self.stream = None
+        self.release_kept()
+        if self._tag:
             self.arena.close_stream(self._tag)
-            if self._borrowed:
-                self.device.return_stream(self.stream)
-            self.stream = None
+        borrowed, self._borrowed = self._borrowed, None
+        if borrowed is not None:
+            self.device.return_stream(borrowed)
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            self.device.reraise(self.error, "waiting for its stream")
 
 
 class Work:
@@ -129,19 +143,14 @@ class Work:
             for queue in self._queues.values():
                 step(queue)
 
-    def keep(self, thing: object) -> None:
-        """Hold `thing` until the work has finished, if it has not."""
-        with self._lock or contextlib.nullcontext():
-            for queue in self._queues.values():
-                queue.keep(thing)
-
     def defer(self, held: object, written: Sequence[Tensor]) -> None:
         """Leave the waiting to `finish`, or to whoever next touches one of the devices.
 
         If the work then fails, the tensors in `written` are spoiled.
         """
         self._lock = Lock()
-        self.keep(held)
+        for queue in self._queues.values():
+            queue.keep(held)
         queued = [device for device, queue in self._queues.items() if queue.stream is not None]
         self._written = written if queued else ()
         with self._lock:
@@ -149,54 +158,55 @@ class Work:
                 device.unfinished.append(self)
 
     def finish(self) -> None:
-        """Wait for every queue, and raise the first error that any met. Safe to repeat."""
-        if self._lock is None:
+        """Wait for deferred work, and raise the first error that it met.
+
+        It is safe to repeat. If Ctrl-C interrupts it, the next use of a device goes on waiting.
+        """
+        with self._lock or contextlib.nullcontext():
             self._close_queues()
-            return
-        with self._lock:
-            devices = self._sources.union(self._queues)
             try:
-                with contextlib.suppress(OrtError):
-                    self._close_queues()
-            finally:
-                self._written = ()
-                for device in devices:
-                    if self in device.unfinished:
-                        device.unfinished.remove(self)
+                self._raise_first_error()
+            except OrtError as error:
+                message = f"An earlier run, told not to wait, failed: {error}"
+                self.failure = self.failure or (type(error), message)
+                spoil(self._written, self.failure)
+            self._written = ()
+            for device in self._sources.union(self._queues):
+                if self in device.unfinished:
+                    device.unfinished.remove(self)
+            self._forget_queues()
         if self.failure is not None:
             raise self.failure[0](self.failure[1])
 
     def _close_queues(self) -> None:
-        failure: BaseException | None = None
         # One queue may keep a buffer that another is reading, so wait for all before any closes.
-        for step in (Queue.wait, Queue.close):
-            for queue in self._queues.values():
-                try:
-                    step(queue)
-                except BaseException as error:
-                    failure = failure or error
-                    self._remember(error)
-        self._queues.clear()
-        if failure is not None:
-            try:
-                raise failure
-            finally:
-                del failure  # The traceback would otherwise hold this frame in a cycle.
+        for queue in self._queues.values():
+            queue.drain()
+        for queue in self._queues.values():
+            queue.close()
 
-    def _remember(self, error: BaseException) -> None:
-        """Keep deferred work's first error, even if Ctrl-C is what its finder gets."""
-        if self._lock is not None and self.failure is None and isinstance(error, OrtError):
-            self.failure = type(error), f"An earlier run, told not to wait, failed: {error}"
-            spoil(self._written, self.failure)
+    def _raise_first_error(self) -> None:
+        for queue in self._queues.values():
+            queue.raise_error()
+
+    def _forget_queues(self) -> None:
+        for queue in self._queues.values():
+            queue.error = None  # Its traceback holds the queue, and callers' frames, in a cycle.
+        self._queues = {}
 
     def __enter__(self) -> Self:
         return self
 
+    # A device may still be using the caller's memory, so even Ctrl-C must wait for the queues.
+    @uninterruptible
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None and self._lock is not None:
-            return
-        try:
-            self.finish()
-        except Exception:
-            if error is None:
-                raise
+        if self._lock is None:
+            self._close_queues()
+            try:
+                if error is None:
+                    self._raise_first_error()
+            finally:
+                self._forget_queues()
+        elif error is not None:
+            with contextlib.suppress(OrtError):
+                self.finish()

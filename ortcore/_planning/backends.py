@@ -10,27 +10,50 @@ from ortcore._discovery.options import options_as_text
 from ortcore._discovery.validation import role_fault
 from ortcore._memory.device import DeviceState
 from ortcore.errors import EPFail
-from ortcore_providers import ArenaConfig, Backend
+from ortcore_providers import ArenaConfig, Backend, Program
 
 
 class OpenBackend:
-    def __init__(self, device: DeviceState, options: Any, pooled: bool) -> None:
+    """Call `open`, and then `close` whether or not that succeeds.
+
+    Closing is safe to repeat, so that it can be restarted after Ctrl-C. A provider's own `close`
+    is called at most once.
+    """
+
+    backend: Backend
+
+    def __init__(self, device: DeviceState, options: Any) -> None:
         self.device = device
         self.name = device.provider.name
         self.options: Mapping[str, str] = options_as_text(options)
-        with device.calling("opening its device"):
-            self.backend = device.device.open(options)
+        self.arena = device.default.arena
+        self.programs: dict[Program, None] = {}
+        """Those that have been compiled and not yet closed, in order."""
+        self._is_open = self._owns_arena = False
+
+    def open(self, options: Any, pooled: bool) -> None:
+        with self.device.calling("opening its device"):
+            self.backend = self.device.device.open(options)
+            self._is_open = True
         if fault := role_fault(self.backend, Backend):
+            self._is_open = False
             raise EPFail(f"{self.name} broke the contract in open(): {fault}.")
         config = self.backend.arena
         if not pooled:
             config = dataclasses.replace(config or ArenaConfig(), pooled=False)
-        self._owns_arena = config is not None
-        self.arena = device.default.arena if config is None else device.default.create_arena(config)
+        if config is not None:
+            self.arena, self._owns_arena = self.device.default.create_arena(config), True
+
+    def close_program(self, program: Program) -> None:
+        if program in self.programs:
+            del self.programs[program]
+            if not self.device.orphaned:
+                program.close()
 
     def close(self) -> None:
         try:
-            if not self.device.orphaned:
+            if self._is_open and not self.device.orphaned:
+                self._is_open = False
                 self.backend.close()
         finally:
             self.arena.shrink()

@@ -44,6 +44,8 @@ def compile_partition(
     try:
         with backend.device.calling(f"compiling {describe(partition)}"):
             program = backend.backend.compile(partition, context)
+            if isinstance(program, Program):
+                backend.programs[program] = None
     finally:
         weights = context.end()
     if isinstance(program, Declined):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from ortcore._forking import Lock
 from ortcore._loading import specialise
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Slabs
+from ortcore._memory.weights import PLACING_WEIGHTS, Slabs
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.compiling import Compiled, CompileSettings, compile_partition
 from ortcore._planning.plan import describe
 from ortcore.errors import EPFail
 from ortcore_providers import Constant, Data, Declined, Graph, Program, RunContext, Tensor
+from ortcore_providers._native import finalizer, uninterruptible
 
 MAX_SHAPES = 16
 
@@ -31,10 +31,15 @@ def has_fixed_inputs(partition: Graph) -> bool:
 class _Entry:
     """Closes its program when neither the cache nor a run holds it."""
 
+    compiled: Compiled
+
     def __init__(self, compiled: Compiled) -> None:
         self.compiled = compiled
-        self.close = weakref.finalize(self, compiled.program.close)
-        self.close.atexit = False
+
+    @finalizer
+    def __del__(self) -> None:
+        if hasattr(self, "compiled"):  # Ctrl-C may have stopped `__init__`.
+            self.compiled.backend.close_program(self.compiled.program)
 
 
 class PerShapeProgram(Program):
@@ -65,25 +70,23 @@ class PerShapeProgram(Program):
         try:
             return program.run(inputs, context)
         finally:
-            if context.stream is not None:
-                context.stream.synchronize()  # The entry may be evicted as soon as we let go.
+            _wait(context)  # The entry may be evicted as soon as we let go.
 
     def close(self) -> None:
-        while self._entries:
-            self._entries.popitem()[1].close()
+        self._entries.clear()
 
     def _entry(self, shapes: Shapes) -> _Entry:
         with self._lock:
             if shapes not in self._entries:
                 self._entries[shapes] = _Entry(self._compile(shapes))
-                if len(self._entries) > MAX_SHAPES:
-                    self._entries.popitem(last=False)
             self._entries.move_to_end(shapes)
+            if len(self._entries) > MAX_SHAPES:
+                self._entries.popitem(last=False)
             return self._entries[shapes]
 
     def _compile(self, shapes: Shapes) -> Compiled:
         partition = specialise(self._partition, shapes, self._backend.device.provider.type_rules)
-        with Slabs(self._host) as slabs:
+        with PLACING_WEIGHTS, Slabs(self._host) as slabs:
             compiled = compile_partition(self._backend, partition, self._settings, slabs)
         if isinstance(compiled, Declined):
             raise EPFail(
@@ -92,6 +95,12 @@ class PerShapeProgram(Program):
             )
         self.private_weight_bytes = compiled.program.private_weight_bytes
         return compiled
+
+
+@uninterruptible
+def _wait(context: RunContext) -> None:
+    if context.stream is not None:
+        context.stream.synchronize()
 
 
 def _constants_of(partition: Graph) -> set[Constant]:

@@ -12,11 +12,11 @@ from ortcore._planning.compiling import Compiled, CompileSettings, compile_parti
 from ortcore._planning.partitions import Partition, partition
 from ortcore._planning.per_shape import PerShapeProgram, has_fixed_inputs
 from ortcore._planning.plan import ControlStep, CopyStep, PlacedWeight, Plan, ProgramStep, Step
-from ortcore_providers import Constant, Data, Declined, Graph, Node, Program, Value
+from ortcore_providers import Constant, Data, Declined, Graph, Node, Value
 
 
 class Planner:
-    """Plans one model. The caller closes `programs`, whether or not planning succeeds."""
+    """Plans one model. Its programs are closed with their backends, even if planning fails."""
 
     def __init__(
         self, assigner: Assigner, settings: CompileSettings, host: DeviceState, slabs: Slabs
@@ -25,7 +25,6 @@ class Planner:
         self._settings = settings
         self._host = host
         self._slabs = slabs
-        self.programs: dict[Program, OpenBackend] = {}
 
     def plan(self, graph: Graph, defaults: Mapping[Value, Constant]) -> Plan:
         live = without_dead_nodes(graph)
@@ -61,21 +60,19 @@ class Planner:
                     self._assigner.give_back(part.backend, part.graph.nodes, result.reason)
                     settled = False
                 else:
-                    self.programs[result.program] = part.backend
                     done[key] = result
         return [(part, done.get(key)) for key, part in zip(keys, parts, strict=True)]
 
     def _compile(self, backend: OpenBackend, graph: Graph) -> Compiled | Declined:
         if backend.backend.fixed_shapes and not has_fixed_inputs(graph):
-            return Compiled(
-                backend, PerShapeProgram(backend, graph, self._settings, self._host), []
-            )
+            program = PerShapeProgram(backend, graph, self._settings, self._host)
+            backend.programs[program] = None
+            return Compiled(backend, program, [])
         return compile_partition(backend, graph, self._settings, self._slabs)
 
     def _discard(self, compiled: Compiled) -> None:
-        del self.programs[compiled.program]
         with compiled.backend.device.calling("closing a program"):
-            compiled.program.close()
+            compiled.backend.close_program(compiled.program)
 
 
 class _Layout:

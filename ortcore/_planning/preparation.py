@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ortcore._discovery.registry import REFERENCE, Registry
 from ortcore._loading import Model
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Sharing, Slabs
+from ortcore._memory.weights import PLACING_WEIGHTS, Sharing, Slabs
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.plan import Plan
 from ortcore._planning.planner import Planner
 from ortcore.errors import DeviceLost, InvalidArgument, Unavailable
-from ortcore_providers import Arena, Node, Program, Value
+from ortcore_providers import Arena, Node, Value
+from ortcore_providers._native import finalizer, uninterruptible
 
 
 class Choice(NamedTuple):
@@ -25,41 +26,46 @@ class Choice(NamedTuple):
 
 
 class Preparation:
-    """Open the backends, then `plan_model`. Call `close` whether or not those succeed."""
+    """Open the backends, then `plan_model`. It is closed when it is dropped, if not before."""
 
     plan: Plan
     overridable: frozenset[Value]
     reasons: Mapping[Node, Mapping[str, str]]
     functions: Mapping[Node, Node]
     """These two are the `Assigner`'s records."""
+    _devices: Sequence[DeviceState] = ()
+    """Those that it is attached to. There are none before `__init__` and after `close`."""
 
     def __init__(self, registry: Registry, description: str, pool_host: bool) -> None:
         self.host = registry.host
         self.backends: list[OpenBackend] = []
         self.fallback: OpenBackend | None = None
         """The reference provider, once a node has needed it."""
+        self._opened: list[OpenBackend] = []
+        """The backends to close, which include any that failed to open."""
         self._registry = registry
         self._description = description
         self._pool_host = pool_host
         self._token = object()
-        self._devices: list[DeviceState] = []
-        self._programs: dict[Program, OpenBackend] = {}
+        self._failure: Exception | None = None
         self._attach(self.host)
 
     def open(self, choice: Choice) -> OpenBackend:
         self._attach(choice.device)
         pooled = self._pool_host or not choice.device.is_host
-        self.backends.append(OpenBackend(choice.device, choice.options, pooled))
-        return self.backends[-1]
+        backend = OpenBackend(choice.device, choice.options)
+        self._opened.append(backend)
+        backend.open(choice.options, pooled)
+        self.backends.append(backend)
+        return backend
 
     def plan_model(
         self, model: Model, settings: CompileSettings, no_reference: str | None, sharing: Sharing
     ) -> None:
         """`no_reference` says why the reference provider may not take what is left over."""
         assigner = Assigner(list(self.backends), lambda: no_reference or self._open_fallback())
-        with Slabs(self.host, sharing) as slabs:
+        with PLACING_WEIGHTS, Slabs(self.host, sharing) as slabs:
             planner = Planner(assigner, settings, self.host, slabs)
-            self._programs = planner.programs
             self.plan = planner.plan(model.graph, model.defaults)
         self.overridable = frozenset(model.defaults)
         self.reasons, self.functions = assigner.reasons, assigner.functions
@@ -78,27 +84,45 @@ class Preparation:
             )
         return [arena for name in wanted for arena in arenas[name]]
 
+    @uninterruptible
     def close(self) -> None:
         """Close programs, then backends, then give memory back. One failure stops no other step."""
-        with contextlib.ExitStack() as later:  # It calls these last to first.
-            for device in self._devices:
-                later.callback(device.detach, self._token)
-            later.callback(vars(self).clear)
-            for backend in self.backends:
-                later.callback(_quietly, backend.device, backend.close, "closing its backend")
-            later.callback(self._close_programs)
-            for device in self._devices:
-                later.callback(_quietly, device, device.settle, "finishing a run")
+        if not self._devices:
+            return
+        for device in self._devices:
+            self._attempt(device, device.settle, "finishing a run")
+        self._close_backends()
+        self.backends, self._opened, self.fallback = [], [], None
+        for name in ("plan", "overridable", "reasons", "functions"):
+            vars(self).pop(name, None)
+        for device in self._devices:
+            self._attempt(device, functools.partial(device.detach, self._token), "freeing memory")
+        self._devices = ()
+        try:
+            if self._failure is not None:
+                raise self._failure
+        finally:
+            self._failure = None  # Its traceback holds this object.
 
-    def _close_programs(self) -> None:
-        with contextlib.ExitStack() as later:
-            for program, backend in self._programs.items():
-                if not backend.device.orphaned:
-                    later.callback(_quietly, backend.device, program.close, "closing a program")
+    __del__ = finalizer(close)
+
+    def _close_backends(self) -> None:
+        for backend in reversed(self._opened):
+            for program in reversed(list(backend.programs)):
+                close = functools.partial(backend.close_program, program)
+                self._attempt(backend.device, close, "closing a program")
+        for backend in reversed(self._opened):
+            self._attempt(backend.device, backend.close, "closing its backend")
+
+    def _attempt(self, device: DeviceState, action: Callable[[], None], doing: str) -> None:
+        try:
+            _quietly(device, action, doing)
+        except Exception as error:
+            self._failure = self._failure or error
 
     def _attach(self, device: DeviceState) -> None:
         if device not in self._devices:
-            self._devices.append(device)
+            self._devices = [*self._devices, device]
             device.attach(self._token, self._description)
 
     def _open_fallback(self) -> OpenBackend | str:

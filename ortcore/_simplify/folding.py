@@ -24,6 +24,7 @@ from ortcore_providers import (
     TensorType,
     Value,
     _host_ops,
+    import_atomically,
     to_onnx,
 )
 
@@ -235,6 +236,7 @@ def _inferred_size(node: Node) -> int | None:
 
 
 def _run_reference(node: Node) -> Sequence[Array] | None:
+    import_atomically("ortcore_providers._reference.interpreter")
     from ortcore_providers._reference.interpreter import decline, prepare
 
     if decline(node) is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -46,11 +46,11 @@ class Ledger:
             handle = raw_allocate(nbytes)
             key = id(allocator), handle_key(handle)
             self._freed.pop(key, None)
-            self._live[key] = Entry(allocator, handle, nbytes, _foreign(sys._getframe(1)))
+            self._live[key] = Entry(allocator, handle, nbytes, _foreign(_caller()))
             return handle
 
         def free(handle: Any) -> None:
-            key, caller = (id(allocator), handle_key(handle)), _foreign(sys._getframe(1))
+            key, caller = (id(allocator), handle_key(handle)), _foreign(_caller())
             entry = self._live.get(key)
             if caller and entry is not None and not entry.origin:
                 self.faults.append(
@@ -92,12 +92,19 @@ def handle_key(handle: Any) -> int:
 
 def provider_line() -> str:
     """Name the provider's line that led to this call, if there is one."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = _caller()
     while frame is not None and frame.f_code.co_name not in ("run_case", "_bootstrap_inner"):
         if line := _foreign(frame):
             return line
         frame = frame.f_back
     return ""
+
+
+def _caller() -> FrameType:
+    """Return the frame that called the function that asks."""
+    frame: Any = inspect.currentframe()
+    caller: FrameType = frame.f_back.f_back
+    return caller
 
 
 def _foreign(frame: FrameType) -> str:

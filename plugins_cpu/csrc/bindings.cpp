@@ -100,11 +100,8 @@ PythonCaller& caller_of(Frame& frame) { return static_cast<PythonCaller&>(frame.
 
 // Null if `data` is something else.
 const Tensor* as_tensor(py::handle data) {
-  static const auto* const type = py::detail::get_type_info(typeid(Tensor));
-  if (Py_TYPE(data.ptr()) != type->type) return nullptr;
-  return reinterpret_cast<py::detail::instance*>(data.ptr())
-      ->get_value_and_holder(type)
-      .value_ptr<Tensor>();
+  static const py::handle type = py::type::handle_of<Tensor>();
+  return py::type::handle_of(data).is(type) ? &data.cast<const Tensor&>() : nullptr;
 }
 
 // A string tensor's buffer is owned by an array of its strings.
@@ -133,7 +130,7 @@ py::object wrap(const Slot& slot, std::shared_ptr<Buffer> buffer) {
 py::object view_of(Frame& frame, const Slot& slot) {
   if (slot.layout == Layout::Opaque) return held(slot.storage->object);
   if (slot.type == ElementType::String) {
-    py::array strings(py::dtype(py::detail::npy_api::NPY_OBJECT_), slot.size);
+    py::array strings(py::dtype("O"), slot.size);
     auto* items = static_cast<PyObject**>(strings.mutable_data());
     const py::str empty;
     for (const Text text : std::span(slot.data<Text>(), slot.size)) {

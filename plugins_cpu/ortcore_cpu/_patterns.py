@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ortcore_providers import import_atomically
+
 # What matches one character, is written in ASCII, and so treats all other characters alike.
 _ESCAPE = r"\\[wdsWDSnrt\W]"
 _CLASS = rf"{_ESCAPE}|\[\^?+(?:{_ESCAPE}|[^\\\[\]])++\]|[^\\\[\](){{}}|*+?^$]"
@@ -16,6 +18,7 @@ _SAMPLES = [*map(chr, range(128)), "é"]
 
 @functools.lru_cache(maxsize=64)
 def compiled(pattern: str) -> Any:
+    import_atomically("re2")
     import re2
 
     options = re2.Options()

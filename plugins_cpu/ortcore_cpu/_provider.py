@@ -15,6 +15,7 @@ from ortcore_providers import (
     MemoryKind,
     Provider,
     TypeRule,
+    import_atomically,
 )
 
 
@@ -41,6 +42,7 @@ class CpuProvider(Provider):
         return [CpuDevice()]
 
     def type_rules(self) -> Mapping[str, TypeRule]:
+        import_atomically("ortcore_cpu._table")
         from ortcore_cpu._table import load_table
 
         return load_table().type_rules
@@ -53,6 +55,7 @@ class CpuDevice(Device):
         self.allocators = {kind: HostAllocator() for kind in MemoryKind}
 
     def open(self, options: CpuOptions) -> Backend:
+        import_atomically("ortcore_cpu._backend")
         from ortcore_cpu._backend import CpuBackend
 
         exact = options.arena_extend_strategy == "kSameAsRequested"
@@ -61,7 +64,7 @@ class CpuDevice(Device):
 
 def _processor_name() -> str:
     try:
-        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
             for line in lines:
                 if line.startswith("model name"):
                     return line.partition(":")[2].strip()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_providers import Array, ElementType, InvalidArgument, Node, Value
+from ortcore_providers import Array, ElementType, InvalidArgument, Node, Value, import_atomically
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 """In the order of TreeEnsemble's numbers for them."""
@@ -53,6 +53,7 @@ def finish_scores(
 
 
 def _probit(p: float) -> float:
+    import_atomically("statistics")
     import statistics  # Slow to import, and seldom wanted.
 
     if 0 < p < 1:

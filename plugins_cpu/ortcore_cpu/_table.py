@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cpu._types import HALVES, Types
-from ortcore_providers import ElementType, Node, Rewrite, TypeRule
+from ortcore_providers import ElementType, Node, Rewrite, TypeRule, import_atomically
 
 if TYPE_CHECKING:
     from ortcore_cpu._lowering import Emitter
@@ -92,11 +91,11 @@ _TABLE = Table()
 @functools.cache
 def load_table(*, whole: bool = True) -> Table:
     """Unless `whole`, the modules for other domains wait until the table is asked about one."""
-    package = importlib.import_module("ortcore_cpu._operators")
+    package = import_atomically("ortcore_cpu._operators")
     names = sorted({module.name for module in pkgutil.iter_modules(package.__path__)})
     later = [name for name in names if name.startswith(_FOR_OTHER_DOMAINS)]
     for name in [name for name in names if name not in later] + later * whole:
-        importlib.import_module(f"{package.__name__}.{name}")
+        import_atomically(f"{package.__name__}.{name}")
     return _TABLE
 
 

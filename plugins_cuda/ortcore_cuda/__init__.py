@@ -7,7 +7,14 @@ import importlib.util
 from collections.abc import Sequence
 
 from ortcore_cuda._options import CudaOptions
-from ortcore_providers import Device, Provider, Unavailable, hookimpl
+from ortcore_providers import (
+    Device,
+    Provider,
+    Unavailable,
+    call_importing,
+    hookimpl,
+    import_atomically,
+)
 
 __all__ = ["CudaProvider"]
 
@@ -22,7 +29,8 @@ class CudaProvider(Provider):
 
     def devices(self) -> Sequence[Device]:
         missing = []
-        if not all(map(importlib.util.find_spec, ("cuda", "cuda.bindings", "pynvml"))):
+        modules = "cuda", "cuda.bindings", "pynvml"
+        if not call_importing(lambda: all(map(importlib.util.find_spec, modules))):
             missing.append("the cuda extra is not installed: run pip install 'ortcore[cuda]'")
         try:
             ctypes.CDLL("libcuda.so.1")
@@ -34,6 +42,7 @@ class CudaProvider(Provider):
         if missing:
             raise Unavailable("; and ".join(missing))
 
+        import_atomically("ortcore_cuda._device")
         from ortcore_cuda._device import find_devices
 
         return find_devices()

@@ -20,6 +20,7 @@ from ortcore_providers import (
     MemoryKind,
     Stream,
     Unavailable,
+    import_atomically,
 )
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class CudaDevice(Device):
         return not Gpu.driver_is_started
 
     def open(self, options: CudaOptions) -> Backend:
+        import_atomically("ortcore_cuda._backend")
         from ortcore_cuda._backend import CudaBackend, Toolkit
 
         self.name = self.gpu.name  # This starts the driver, which has the last word.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from ortcore_providers import DeviceLost, Fail, OrtError, OutOfMemory, Unavailable
+from ortcore_providers import DeviceLost, Fail, OrtError, OutOfMemory, Unavailable, uninterruptible
 
 __all__ = ["Gpu", "check_started", "cu", "failure", "invoke"]
 
@@ -80,8 +81,9 @@ class Gpu:
         and a finaliser may free memory at any time: two locks would be taken in both orders.
         """
         self._context: Any = None
+        self._postponed: list[Callable[[], object]] | None = None
 
-    @cached_property
+    @functools.cached_property
     def handle(self) -> Any:
         Gpu.driver_is_started = True
         (status,) = cu.cuInit(0)
@@ -93,12 +95,12 @@ class Gpu:
             )
         return invoke(cu.cuDeviceGet, self.ordinal)
 
-    @cached_property
+    @functools.cached_property
     def name(self) -> str:
         name: bytes = invoke(cu.cuDeviceGetName, 256, self.handle)
         return name.split(b"\0")[0].decode(errors="replace")
 
-    @cached_property
+    @functools.cached_property
     def architecture(self) -> int:
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{end}") for end in ("MAJOR", "MINOR"))
         return 10 * major + minor
@@ -115,12 +117,56 @@ class Gpu:
 
     def synchronize(self) -> None:
         with self.lock, self:
+            if self._postponed is not None:
+                raise Fail("A finaliser cannot wait for the GPU while its thread captures a graph.")
             invoke(cu.cuCtxSynchronize)
 
-    def __enter__(self) -> None:
-        invoke(cu.cuCtxPushCurrent, self.context)
+    def release(self, free: Callable[..., object], *arguments: Any) -> None:
+        """Call a function that frees memory, and so may wait for the whole device.
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        status, _ = cu.cuCtxPopCurrent()
-        if status and error is None:
-            raise failure("cuCtxPopCurrent", status)
+        The cycle collector may free memory in the middle of a capture, on the capturing thread.
+        That would spoil the capture, so the call is then made when the capture has ended.
+        """
+        with self.lock, self:
+            if self._postponed is None:
+                free(*arguments)
+            else:
+                self._postponed.append(functools.partial(free, *arguments))
+
+    def capture(self, record: Callable[[], Any]) -> Any:
+        """Call a function that captures a graph, with nothing waiting for the device meanwhile."""
+        postponed: list[Callable[[], object]] = []
+        with self.lock:
+            try:
+                self._postponed = postponed
+                return record()
+            finally:
+                self._postponed = None
+                for free in postponed:
+                    free()
+
+    def __enter__(self) -> None:
+        context = self.context
+        try:
+            (status,) = cu.cuCtxPushCurrent(context)
+        except (KeyboardInterrupt, SystemExit):
+            cu.cuCtxPopCurrent()  # A signal is handled only once the call has returned.
+            raise
+        if status:
+            raise failure("cuCtxPushCurrent", status)
+
+    @property
+    def __exit__(self) -> Callable[[object, BaseException | None, object], None]:
+        """Each `with` statement gets its own, so that a restart after Ctrl-C cannot pop twice."""
+        is_pushed = True
+
+        @uninterruptible
+        def pop(kind: object, error: BaseException | None, traceback: object) -> None:
+            nonlocal is_pushed
+            if is_pushed:
+                is_pushed = False
+                status, _ = cu.cuCtxPopCurrent()
+                if status and error is None:
+                    raise failure("cuCtxPopCurrent", status)
+
+        return pop

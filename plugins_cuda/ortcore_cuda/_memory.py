@@ -35,8 +35,7 @@ class DeviceAllocator(Allocator):
                 raise _exhausted(self._gpu) from None
 
     def free(self, handle: int) -> None:
-        with self._gpu.lock, self._gpu:  # Freeing may wait for the whole device.
-            invoke(cu.cuMemFree, handle)
+        self._gpu.release(invoke, cu.cuMemFree, handle)
 
     def address(self, handle: int) -> int:
         return handle
@@ -62,12 +61,10 @@ class CallersAllocator(ExternalAllocator):
             return handle
 
     def free(self, handle: int) -> None:
-        with self._gpu.lock, self._gpu:
-            super().free(handle)
+        self._gpu.release(super().free, handle)
 
     def empty_cache(self) -> None:
-        with self._gpu.lock, self._gpu:
-            super().empty_cache()
+        self._gpu.release(super().empty_cache)
 
 
 class Pinned(NamedTuple):
@@ -94,8 +91,7 @@ class PinnedAllocator(Allocator):
         return Pinned(host_address, address)
 
     def free(self, handle: Pinned) -> None:
-        with self._gpu.lock, self._gpu:
-            invoke(cu.cuMemFreeHost, handle.host_address)
+        self._gpu.release(invoke, cu.cuMemFreeHost, handle.host_address)
 
     def address(self, handle: Pinned) -> int:
         return handle.address
@@ -150,9 +146,8 @@ class SealableAllocator(Allocator):
         if not self._can_map:
             self._ordinary.free(handle.address)
             return
-        with self._gpu.lock, self._gpu:
-            invoke(cu.cuMemUnmap, *handle)
-            invoke(cu.cuMemAddressFree, *handle)
+        self._gpu.release(invoke, cu.cuMemUnmap, *handle)
+        self._gpu.release(invoke, cu.cuMemAddressFree, *handle)
 
     def address(self, handle: Slab) -> int:
         return handle.address

@@ -90,11 +90,10 @@ class Replayer:
             self._drop([key for key in self._signatures if graph_id in (None, key[0])])
 
     def _drop(self, keys: Sequence[Any]) -> None:
-        dropped = [self._signatures.pop(key) for key in keys]
-        if dropped:
+        if keys:
             self._stream.wait()  # Their workspace is about to go back to the arena.
-        for signature in dropped:
-            for capture in signature.captures.values():
+        for key in keys:
+            for capture in self._signatures.pop(key).captures.values():
                 capture.graph.close()
 
     def _replay(

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
-from ortcore_cuda._driver import Gpu, cu, invoke
+from ortcore_cuda._driver import Gpu, cu, failure, invoke
 from ortcore_cuda._memory import ALIGNMENT, PinnedAllocator
 from ortcore_providers import InvalidArgument, Stream
 
@@ -60,8 +59,7 @@ class CudaGraph:
         # The stream is a new one, since a caller's may be the legacy one, which cannot be captured.
         stream = create_stream()
         try:
-            with gpu.lock, _no_collection():
-                graph = _capture(stream, commands)
+            graph = gpu.capture(lambda: _capture(stream, commands))
         finally:
             cu.cuStreamDestroy(stream)
         try:
@@ -84,8 +82,9 @@ class CudaGraph:
 
 def _capture(stream: int, commands: Sequence[Command]) -> Any:
     # The relaxed mode leaves other threads, and other frameworks, free to allocate meanwhile.
-    invoke(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     try:
+        invoke(cu.cuStreamBeginCapture, stream, mode)
         for command in commands:
             command(stream)
     except BaseException:
@@ -93,19 +92,10 @@ def _capture(stream: int, commands: Sequence[Command]) -> Any:
         if not status:
             cu.cuGraphDestroy(graph)
         raise
-    return invoke(cu.cuStreamEndCapture, stream)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A finaliser may free memory or wait for the device, which would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    status, graph = cu.cuStreamEndCapture(stream)
+    if status:
+        raise failure("cuStreamEndCapture", status)
+    return graph
 
 
 class CudaStream(Stream):

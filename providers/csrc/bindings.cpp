@@ -6,6 +6,8 @@
 #include "pages.h"
 #include "python/dlpack.h"
 #include "python/gate.h"
+#include "python/interrupts.h"
+#include "python/lock.h"
 #include "python/plugin_allocator.h"
 
 namespace ortcore::python {
@@ -225,6 +227,19 @@ void bind_runs(py::module_& module) {
       .def("release", &Gate::release, "results"_a);
 }
 
+void bind_interrupts(py::module_& module) {
+  Lock::watch_forks();
+  py::class_<Lock>(module, "Lock", py::is_final())
+      .def(py::init<std::optional<std::string>>(), "refusal"_a = py::none())
+      .def("acquire", &Lock::acquire)
+      .def("release", &Lock::release)
+      .def("__enter__", &Lock::acquire)
+      .def("__exit__", [](Lock& self, py::handle, py::handle, py::handle) { self.release(); });
+  module.def("uninterruptible", &decorate<call_uninterruptible>, "function"_a);
+  module.def("finalizer", &decorate<call_finalizer>, "function"_a);
+  module.def("call_off_main_thread", &call_off_main_thread, "function"_a);
+}
+
 void bind_dlpack(py::module_& module) {
   module.def("export_dlpack", &dlpack::export_tensor, "tensor"_a, "address"_a, "device"_a,
              py::kw_only(), "versioned"_a, "copied"_a);
@@ -241,5 +256,6 @@ PYBIND11_MODULE(_native, module) {
   ortcore::python::bind_tensor(module);
   ortcore::python::bind_arena(module);
   ortcore::python::bind_runs(module);
+  ortcore::python::bind_interrupts(module);
   ortcore::python::bind_dlpack(module);
 }

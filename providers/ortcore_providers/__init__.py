@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from ortcore_providers import _strings  # noqa: F401 (Native code would import it in mid-run.)
 from ortcore_providers._allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
 from ortcore_providers._constant import Constant
 from ortcore_providers._contexts import CompileContext, Profiler, RunContext
@@ -36,7 +37,8 @@ from ortcore_providers._external_allocator import ExternalAllocator
 from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._half_precision import widen_halves
 from ortcore_providers._headers import get_include
-from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
+from ortcore_providers._imports import call_importing, import_atomically
+from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor, uninterruptible
 from ortcore_providers._rewrites import (
     STANDARD_REWRITES,
     Rewrite,
@@ -66,9 +68,7 @@ else:
         """Import kernel tables on first use, as a session on the CPU needs none."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ortcore_providers import _kernels
-
-        return getattr(_kernels, name)
+        return getattr(import_atomically("ortcore_providers._kernels"), name)
 
 
 __all__ = [
@@ -127,10 +127,13 @@ __all__ = [
     "ValueType",
     "Window",
     "apply_rewrites",
+    "call_importing",
     "get_include",
     "hookimpl",
+    "import_atomically",
     "rewrite",
     "shape_rule",
     "to_onnx",
+    "uninterruptible",
     "widen_halves",
 ]

@@ -6,10 +6,9 @@ default are filled in. There are no `Constant` nodes: a constant is a `Value` th
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 from ortcore_providers._constant import Constant
 from ortcore_providers._element_types import Array, ElementType
@@ -18,18 +17,21 @@ from ortcore_providers._value_types import Dimension, SparseType, TensorType, Va
 OPSET = 29
 ML_OPSET = 5
 
-if TYPE_CHECKING:
-    from functools import cached_property as cached_property
-else:
+_Result = TypeVar("_Result")
 
-    class cached_property(functools.cached_property):
-        """Without Python 3.11's lock, which is slow, and which a forked child may find held."""
 
-        def __get__(self, instance, owner=None):
-            if instance is None:
-                return self
-            value = instance.__dict__[self.attrname] = self.func(instance)
-            return value
+class cached_property(Generic[_Result]):
+    """Python 3.11's takes a lock, which is slow, and which a forked child may find held."""
+
+    def __init__(self, compute: Callable[[Any], _Result]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Result:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 @dataclass(frozen=True, eq=False, slots=True)

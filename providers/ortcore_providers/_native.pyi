@@ -1,10 +1,13 @@
-from collections.abc import Sequence
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, final
 
 import numpy as np
 
 from ortcore_providers._allocator import Allocator, ArenaConfig
 from ortcore_providers._element_types import Array, ElementType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 @final
 class Buffer:
@@ -156,6 +159,40 @@ class Gate:
         """Return tensors for a dict of matching arrays."""
     def release(self, results: object) -> list[Any] | None:
         """Return arrays for a list of matching host tensors that nothing else holds."""
+
+@final
+class Lock:
+    """A re-entrant lock. Ctrl-C cannot leave it held by a `with` statement.
+
+    A forked child finds it open, unless the thread that forked holds it.
+    """
+
+    def __init__(self, refusal: str | None = None) -> None:
+        """With `refusal`, entering a held lock raises `Fail(refusal)`, on any thread."""
+    def acquire(self) -> None: ...
+    def release(self) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+
+def uninterruptible(function: _Function) -> _Function:
+    """Decorate a cleanup, such as `__exit__`, so that it finishes although Ctrl-C arrives.
+
+    It is called again each time that it is interrupted, so it must be safe to restart from any
+    point. The interrupt is raised when it has finished. It takes positional arguments only.
+    """
+
+def finalizer(function: _Function) -> _Function:
+    """`uninterruptible` for `__del__` and weak references' callbacks, whose errors Python drops.
+
+    Inside a call into ortcore, the interrupt is raised in the code that runs next. Nothing is
+    called during Python's shutdown.
+    """
+
+def call_off_main_thread(function: Callable[[], _Result]) -> _Result:
+    """Call a short function where no signal handler can interrupt it, and wait for its result.
+
+    This is for code that cannot be restarted. It must not need a lock that the caller holds.
+    """
 
 def byte_count(element_type: int, shape: Sequence[int]) -> int:
     """Return a tensor's size in bytes. Refuses a negative or overflowing shape."""

@@ -116,12 +116,13 @@ def test_a_constant_that_a_provider_retains_outlives_the_weight(path):
 
 @both_ways
 def test_no_memory_for_a_weight_is_an_error_that_leaves_nothing(path, monkeypatch, threads):
-    manager, before, real = manager_with(), threading.active_count(), sources.Pages
+    manager, real = manager_with(), sources.Pages
     with monkeypatch.context() as patch:
         patch.setattr(sources, "Pages", lambda nbytes, whole: real(2**62))
         with pytest.raises(errors.OutOfMemory, match=f"m.onnx.* {W.nbytes} bytes"):
             start(path, threads, manager=manager)
-    assert (bytes_in_use(manager, CPU)["read_only"], threading.active_count()) == (0, before)
+    assert bytes_in_use(manager, CPU)["read_only"] == 0
+    assert "ortcore-read" not in [thread.name for thread in threading.enumerate()]
     check(start(path, threads, manager=manager))
 
 
@@ -131,23 +132,6 @@ def test_a_load_goes_on_if_no_thread_can_start(path, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     check(start(path))
-
-
-def test_ctrl_c_while_the_thread_starts_leaves_none_to_wait_for_at_exit(path, monkeypatch):
-    started, real = [], threading.Thread.start
-
-    def interrupted(thread):
-        thread.daemon = True  # So that a failure does not hang the tests.
-        real(thread)
-        started.append(thread)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(threading.Thread, "start", interrupted)
-    with pytest.raises(KeyboardInterrupt) as caught:
-        start(path)
-    started[0].join(20)
-    assert caught.traceback  # As at exit, the frames still live.
-    assert not started[0].is_alive()
 
 
 def test_no_thread_starts_where_address_space_is_short(path, readers, monkeypatch):
@@ -167,7 +151,8 @@ def test_the_largest_ranges_that_fit_the_budget_are_read(monkeypatch):
             done.set()
         return offset
 
-    reader = ReadAhead(read, [(1, 3), (2, 11), (3, 5), (4, 6), (5, 2)])
+    reader = ReadAhead([(1, 3), (2, 11), (3, 5), (4, 6), (5, 2)])
+    reader.start(read)
     assert done.wait(60)
     assert [reader.take(4, 6), reader.take(4, 6), reader.take(3, 5)] == [4, None, None]
     reader.close()
@@ -177,7 +162,8 @@ def test_the_largest_ranges_that_fit_the_budget_are_read(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_does_not_wait_for_a_read_that_stayed_in_the_parent():
     entered, released = threading.Event(), threading.Event()
-    reader = ReadAhead(lambda *_: entered.set() or released.wait(60), [(0, 1)])
+    reader = ReadAhead([(0, 1)])
+    reader.start(lambda *_: entered.set() or released.wait(60))
     assert entered.wait(60)
     if (child := os.fork()) == 0:
         signal.alarm(60)

@@ -12,7 +12,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ortcore import InferenceSession, SessionOptions, errors
+from ortcore_providers import _imports, import_atomically
 from tests.support.models import ramp, save, unary, weighted
+from tests.support.processes import printed, python
 from tests.support.providers import SIMULATED, TOY, Toy, ToyProgram, manager_with
 from tests.support.workloads import dense, dense_case, gated
 
@@ -138,3 +140,41 @@ def test_a_child_profiles_only_its_own_runs(in_fork, tmp_path):
     in_fork(lambda: (session.run(None, feed), session.close()))
     (profile,) = tmp_path.iterdir()
     assert profile.read_text().count("model_run") == 1
+
+
+def test_fork_waits_for_every_import_of_a_first_load(tmp_path):
+    """A module that is imported on first use needs `import_atomically`."""
+    save(dense(), tmp_path / "m.onnx")
+    script = """
+        import sys, numpy as np, ortcore
+        from ortcore_providers import _imports
+
+        class Spy:
+            def find_spec(self, name, path, target=None):
+                if not _imports._imports:
+                    print(name)
+
+        sys.meta_path.insert(0, Spy())
+        options = ortcore.SessionOptions()
+        options.add_session_config_entry("session.cache_dir", "cache")
+        for name in ortcore.get_available_providers(include_emulated=True):
+            session = ortcore.InferenceSession("m.onnx", options, [name])
+            session.run(None, {"x": np.ones((1, 64), np.float32)})
+    """
+    assert printed(python(script, folder=tmp_path)) == ""
+
+
+def test_fork_does_not_wait_for_an_import_that_waits_for_it(in_fork, tmp_path, monkeypatch):
+    entered, released = threading.Event(), threading.Event()
+    (tmp_path / "stuck.py").write_text("import sys; sys.while_importing()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "while_importing", lambda: entered.set() or released.wait(), False)
+    monkeypatch.setattr(_imports, "_STALLED_S", 0.05)
+    with ThreadPoolExecutor(1) as pool:
+        importing = pool.submit(import_atomically, "stuck")
+        assert entered.wait(60)
+        try:
+            in_fork(lambda: InferenceSession(dense()).close())
+        finally:
+            released.set()
+    assert importing.result() is sys.modules.pop("stuck")

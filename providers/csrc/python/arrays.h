@@ -64,19 +64,20 @@ inline Tensor string_tensor(py::object strings, std::vector<int64_t> shape) {
   return {std::move(buffer), ElementType::String, std::move(shape)};
 }
 
+inline bool is_dense_and_aligned(const py::array& array) {
+  const auto address = reinterpret_cast<uintptr_t>(array.data());
+  return (array.flags() & py::array::c_style) && address % array.dtype().alignment() == 0;
+}
+
 // Shares a dense, aligned array in the host's byte order, and copies any other.
 inline Tensor from_numpy(py::array array) {
-  using Api = py::detail::npy_api;
   const ElementType type = element_type(array.dtype());
   std::vector<int64_t> shape(array.shape(), array.shape() + array.ndim());
   if (type == ElementType::String) return string_tensor(types().as_strings(array), shape);
 
-  constexpr int kDense = Api::NPY_ARRAY_C_CONTIGUOUS_ | Api::NPY_ARRAY_ALIGNED_;
-  if ((array.flags() & kDense) != kDense || !array.dtype().is(dtype_of(type))) {
-    PyObject* dense =
-        Api::get().PyArray_FromAny_(array.ptr(), dtype_of(type).inc_ref().ptr(), 0, 0, kDense, {});
-    if (!dense) throw py::error_already_set();
-    array = py::reinterpret_steal<py::array>(dense);
+  const py::dtype given = array.dtype(), &wanted = dtype_of(type);
+  if (!is_dense_and_aligned(array) || !(given.is(wanted) || given.equal(wanted))) {
+    array = array.attr("astype")(wanted, "C", "unsafe", /*subok=*/false);
   }
   auto buffer = std::make_shared<Buffer>();
   buffer->nbytes = byte_count(type, shape);
@@ -95,7 +96,7 @@ inline Tensor from_numpy(py::array array) {
 }
 
 inline py::array frozen(py::array array) {
-  py::detail::array_proxy(array.ptr())->flags &= ~py::detail::npy_api::NPY_ARRAY_WRITEABLE_;
+  array.attr("setflags")(/*write=*/false);
   return array;
 }
 

@@ -60,7 +60,6 @@ class Gate {
     for (size_t index = 0; index < declarations_.size(); ++index) {
       const Declaration& declared = declarations_[index];
       const py::handle result = PyList_GET_ITEM(results.ptr(), index);
-      py::detail::make_caster<Tensor> caster;
       // One reference is the list's. Another means a repeat, or a tensor that the program keeps.
       if (Py_REFCNT(result.ptr()) > 1) return py::none();
       if (declared.element_type == ElementType{}) {
@@ -68,8 +67,8 @@ class Gate {
         arrays[index] = result;
         continue;
       }
-      if (!caster.load(result, false)) return py::none();
-      const Tensor& tensor = caster;
+      if (!py::type::handle_of(result).is(tensor_)) return py::none();
+      const auto& tensor = result.cast<const Tensor&>();
       const bool is_text = tensor.element_type == ElementType::String;
       if (tensor.element_type != declared.element_type || !(is_text || is_fresh_on_host(tensor)) ||
           !declared.allows(tensor.shape.data(), tensor.shape.size())) {
@@ -85,9 +84,7 @@ class Gate {
   static bool holds_only_text(const py::array& array) {
     const auto* items = static_cast<PyObject* const*>(array.data());
     const auto is_text = [](PyObject* item) { return item && PyUnicode_Check(item); };
-    using Api = py::detail::npy_api;
-    constexpr int kDense = Api::NPY_ARRAY_C_CONTIGUOUS_ | Api::NPY_ARRAY_ALIGNED_;
-    return (array.flags() & kDense) == kDense && std::all_of(items, items + array.size(), is_text);
+    return is_dense_and_aligned(array) && std::all_of(items, items + array.size(), is_text);
   }
 
   static bool is_list_of_fresh_maps(py::handle result) {
@@ -106,6 +103,7 @@ class Gate {
 
   std::vector<Declaration> declarations_;
   py::object ndarray_;
+  py::object tensor_ = py::type::of<Tensor>();
 };
 
 }  // namespace ortcore::python

@@ -4,6 +4,7 @@
 #include "arena.h"
 #include "ortcore/error.h"
 #include "ortcore/python.h"
+#include "python/interrupts.h"
 
 namespace ortcore::python {
 
@@ -54,11 +55,15 @@ class PluginAllocator final : public RawAllocator {
     if (!interpreter_is_running()) return;
     const WithGil gil;
     py::error_scope pending;  // A buffer may be dropped while an exception is on its way up.
+    HeldInterrupt interrupt;
     try {
       invoke("free", held(block.handle));
     } catch (py::error_already_set& error) {
-      error.discard_as_unraisable(held(allocator_));
+      // An interrupted call is not repeated, since that might free the block twice.
+      error.restore();
+      if (!interrupt.take()) PyErr_WriteUnraisable(held(allocator_).ptr());
     }
+    interrupt.raise_later();
   }
 
   bool seal(const RawBlock& block) override {
@@ -106,13 +111,15 @@ class PluginAllocator final : public RawAllocator {
   uintptr_t address_of(const py::object& handle, const char* method) const {
     const py::object given = call(method, handle);
     if (given.is_none()) return 0;
-    py::detail::make_caster<uintptr_t> caster;
-    if (!caster.load(given, false) || uintptr_t(caster) % alignment != 0) {
+    const auto integer = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));
+    const uintptr_t address = integer ? PyLong_AsSize_t(integer.ptr()) : 0;
+    if (PyErr_Occurred() || address % alignment != 0) {
+      PyErr_Clear();
       throw broken("gave a misaligned or invalid address: " + std::string(method) + "() returned " +
                    std::string(py::repr(given)) + ", not None or a multiple of its alignment, " +
                    std::to_string(alignment));
     }
-    return caster;
+    return address;
   }
 
   Opaque allocator_;

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ortcore_providers._graph import Graph
+from ortcore_providers._imports import import_atomically
 
 if TYPE_CHECKING:
     import onnx
@@ -23,7 +24,10 @@ def to_onnx(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
     Dimensions lose their names, to which other runtimes give a meaning that they lack here.
     """
     # These import onnx, which is slow to load and which most sessions never need.
+    import_atomically("ortcore_providers._export.lowering")
     from ortcore_providers._export.lowering import lower
+
+    import_atomically("ortcore_providers._export.writer")
     from ortcore_providers._export.writer import write_model
 
     return write_model(lower(graph, opset))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 from ortcore_providers._contexts import CompileContext
 from ortcore_providers._contract import Declined
 from ortcore_providers._element_types import ElementType
-from ortcore_providers._graph import Node
+from ortcore_providers._graph import Node, cached_property
 from ortcore_providers._kernels.rules import OPERATORS, Operator, Rule, shape_rule
 
 _Function = TypeVar("_Function", bound=Callable[..., None])

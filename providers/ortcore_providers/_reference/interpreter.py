@@ -20,6 +20,7 @@ from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemo
 from ortcore_providers._export import to_onnx
 from ortcore_providers._graph import OPSET, Graph, Node, Value
 from ortcore_providers._half_precision import MOVEMENT, widen_halves
+from ortcore_providers._imports import import_atomically
 from ortcore_providers._native import Tensor
 from ortcore_providers._reference import randomness
 from ortcore_providers._reference.operands import in_standard_form
@@ -185,6 +186,7 @@ class _OnnxKernel:
         self._idle = [self._new_evaluator()]
 
     def _new_evaluator(self) -> Any:
+        import_atomically("onnx.reference.ops.aionnxml")  # With its parents, which run the rest.
         from onnx.reference import ReferenceEvaluator
 
         return ReferenceEvaluator(self._model)

@@ -13,6 +13,7 @@ from ortcore_providers._contract import Backend, Declined, Device, Program, Prov
 from ortcore_providers._data import Data
 from ortcore_providers._element_types import ElementType
 from ortcore_providers._graph import Graph, Node
+from ortcore_providers._imports import import_atomically
 from ortcore_providers._native import Tensor
 
 
@@ -40,6 +41,7 @@ class ReferenceDevice(Device):
 
 class ReferenceBackend(Backend):
     def decline(self, node: Node) -> str | None:
+        import_atomically("ortcore_providers._reference.interpreter")
         from ortcore_providers._reference.interpreter import decline
 
         return decline(node)
@@ -50,6 +52,7 @@ class ReferenceBackend(Backend):
 
 class ReferenceProgram(Program):
     def __init__(self, partition: Graph, context: CompileContext) -> None:
+        import_atomically("ortcore_providers._reference.interpreter")
         from ortcore_providers._reference.interpreter import prepare
 
         self._interpreter = prepare(partition, context.weight)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortcore_providers import Device, Provider, hookimpl
+from ortcore_providers import Device, Provider, hookimpl, import_atomically
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class SimulatedOptions:
         if not 0 <= self.latency_ms < math.inf:
             raise ValueError(f"latency_ms must be finite and not negative, not {self.latency_ms}")
         if self.operator_names:
+            import_atomically("ortcore_providers._simulated.backend")
             from ortcore_providers._simulated.backend import known_operators
 
             if unknown := sorted(self.operator_names.difference(known_operators())):
@@ -52,6 +53,7 @@ class SimulatedProvider(Provider):
         self._peer_access = peer_access
 
     def devices(self) -> Sequence[Device]:
+        import_atomically("ortcore_providers._simulated.device")
         from ortcore_providers._simulated.device import SimulatedDevice
 
         return [SimulatedDevice(device_id, self._peer_access) for device_id in (0, 1)]

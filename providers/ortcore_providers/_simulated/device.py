@@ -16,6 +16,7 @@ from ortcore_providers import (
     InvalidArgument,
     MemoryKind,
     Stream,
+    import_atomically,
 )
 from ortcore_providers._simulated.memory import AddressSpace, SimulatedAllocator
 from ortcore_providers._simulated.stream import SimulatedStream, submit
@@ -43,6 +44,7 @@ class SimulatedDevice(Device):
         self._streams: list[weakref.ref[SimulatedStream]] = []
 
     def open(self, options: SimulatedOptions) -> Backend:
+        import_atomically("ortcore_providers._simulated.backend")
         from ortcore_providers._simulated.backend import SimulatedBackend
 
         return SimulatedBackend(self._space, options)

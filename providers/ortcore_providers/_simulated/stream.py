@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
+import functools
 import os
-import sys
-import threading
+import queue
 import time
 from collections.abc import Callable
 
 from ortcore_providers import DeviceLost, Fail, OrtError, Stream
+from ortcore_providers._threads import WorkerPool
 
 # Work that nobody waits for is held back this long, so that whoever reads its result without
 # waiting gets a wrong one every time, and not only when they win a race.
@@ -26,35 +27,32 @@ class SimulatedStream(Stream):
     def __init__(self) -> None:
         self.handle = id(self)
         self._process = os.getpid()
-        self._changed = threading.Condition()
-        self._queue: collections.deque[tuple[float, Callable[[], None]]] = collections.deque()
-        self._queued = self._awaited = self._done = 0
-        self._targets: set[int] = set()
-        self._worker: threading.Thread | None = None
+        self._worker = WorkerPool("ortcore-simulated", max_threads=1)
+        # A waiter sends the time, and the worker then stops holding back what was queued before.
+        self._hurry: queue.SimpleQueue[float] = queue.SimpleQueue()
+        self._awaited = 0.0
         self._error: OrtError | None = None
 
     def submit(self, work: Callable[[], None]) -> None:
         """Queue `work`, which like a real device's holds addresses and keeps no buffer alive."""
         if os.getpid() != self._process:
             raise DeviceLost("A simulated stream does not survive a fork. Use the spawn method.")
-        with self._changed:
-            self._queue.append((time.monotonic() + _DEFERRAL_S, work))
-            self._queued += 1
-            if self._worker is None and not self._start():
-                self._awaited = self._queued
-                self._work()
+        if not self._worker.submit(functools.partial(self._run_late, work, time.monotonic())):
+            self.wait()
+            self._run(work)
 
     def wait(self) -> None:
         """Wait for the work queued so far, leaving any error for `synchronize`."""
         # The garbage collector may run a finalizer that waits on the worker's own thread.
-        if os.getpid() != self._process or threading.current_thread() is self._worker:
+        if os.getpid() != self._process or self._worker.is_worker() or self._worker.is_idle():
             return
-        with self._changed:
-            self._awaited = target = self._queued
-            if self._done < target:
-                self._targets.add(target)
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._done >= target)
+        reached: queue.SimpleQueue[None] = queue.SimpleQueue()
+        is_queued = self._worker.submit(functools.partial(reached.put, None))
+        self._hurry.put(time.monotonic())
+        if is_queued:
+            reached.get()
+        while not is_queued and not self._worker.is_idle():  # Python is exiting.
+            time.sleep(0.001)
 
     def synchronize(self) -> None:
         self.wait()
@@ -65,32 +63,16 @@ class SimulatedStream(Stream):
             finally:
                 del error  # Its traceback holds this frame, and through it the callers' buffers.
 
-    def _start(self) -> bool:
-        """Start the worker, unless the interpreter is shutting down or out of threads."""
-        if sys.is_finalizing() or not threading.main_thread().is_alive():
-            return False
-        self._worker = threading.Thread(target=self._work, name="ortcore-simulated", daemon=False)
-        try:
-            self._worker.start()
-        except RuntimeError:
-            self._worker = None
-        return self._worker is not None
+    def _run_late(self, work: Callable[[], None], queued_at: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            while self._awaited < queued_at:
+                delay = max(queued_at + _DEFERRAL_S - time.monotonic(), 0)
+                self._awaited = self._hurry.get(timeout=delay)
+        self._run(work)
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                due, work = self._queue.popleft()
-                self._changed.wait_for(lambda: self._awaited > self._done, due - time.monotonic())
-            if self._error is None:
-                self._error = _attempt(work)
-            with self._changed:
-                self._done += 1
-                if self._done in self._targets:
-                    self._targets.remove(self._done)
-                    self._changed.notify_all()
-                if not self._queue:
-                    self._worker = None
-                    return
+    def _run(self, work: Callable[[], None]) -> None:
+        if self._error is None:
+            self._error = _attempt(work)
 
 
 def _attempt(work: Callable[[], None]) -> OrtError | None:

@@ -173,6 +173,8 @@ def test_the_failure_is_kept_if_ctrl_c_interrupts_the_wait(gathering, monkeypatc
     monkeypatch.setattr(SimulatedStream, "synchronize", interrupted)
     with pytest.raises(KeyboardInterrupt):
         gathering.binding.synchronize_outputs()
+    with pytest.raises(InvalidArgument, match=r"^An earlier run.*index 9"):
+        value.numpy()
     with pytest.raises(InvalidArgument, match=SPOILED):
         value.numpy()
 

@@ -1,9 +1,13 @@
 """What a capture must not meet, and what it must not leave behind."""
 
+import gc
+
 from ortcore_cuda._driver import Gpu, cu
 from ortcore_cuda._libraries.cudnn import Cudnn, Plan
-from ortcore_cuda._memory import SealableAllocator
+from ortcore_cuda._memory import DeviceAllocator, SealableAllocator
+from ortcore_cuda._stream import CudaGraph
 from tests.cuda.support import graph, normal, session
+from tests.support.interrupts import interrupt_everywhere
 from tests.support.models import node
 
 
@@ -44,3 +48,34 @@ def test_access_is_not_set_while_another_thread_may_capture(monkeypatch):
     allocator.seal(slab)
     allocator.free(slab)
     assert held == [True, True]
+
+
+def test_memory_that_is_dropped_during_a_capture_is_freed_after_it(monkeypatch):
+    gpu, events, free = Gpu(0), [], cu.cuMemFree
+    allocator = DeviceAllocator(gpu)
+    block = allocator.allocate(256)
+
+    def command(stream):
+        allocator.free(block)  # As a finaliser would.
+        events.append(f"captured, collector on: {gc.isenabled()}")
+
+    monkeypatch.setattr(cu, "cuMemFree", lambda handle: events.append("freed") or free(handle))
+    with gpu:
+        CudaGraph(gpu, [command]).close()
+    assert events == ["captured, collector on: True", "freed"]
+
+
+def test_ctrl_c_leaves_no_context_pushed(monkeypatch):
+    gpu, pushed = Gpu(0), []
+    gpu.synchronize()
+    monkeypatch.setattr(cu, "cuCtxPushCurrent", lambda context: pushed.append(context) or (0,))
+    monkeypatch.setattr(cu, "cuCtxPopCurrent", lambda: (0, pushed.pop()))
+
+    def use():
+        with gpu, gpu:
+            assert len(pushed) == 2
+
+    def check():
+        assert not pushed
+
+    assert interrupt_everywhere(use, check) > 3
