@@ -83,7 +83,7 @@ WORKLOADS = [
     Workload("MiniLM 1x128", minilm, lambda: tokens(1, [128]), target=1.35),
     Workload("MiniLM 8x256", minilm, lambda: tokens(8, [256]), target=1.5),
     Workload("MiniLM 1x5..44", minilm, lambda: tokens(1, _SHUFFLED_LENGTHS), target=1.3),
-    Workload("ResNet-50 1x224x224", resnet50, lambda: images(1, 3, 224, 224), target=1.1),
+    Workload("ResNet-50 1x224x224", resnet50, lambda: images(1, 3, 224, 224), target=1.2),
     Workload(
         "OCR detector 736x736",
         lambda: rapidocr("det"),
