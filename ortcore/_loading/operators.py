@@ -13,7 +13,7 @@ from ortcore._loading.protos import plain_attribute
 from ortcore._loading.records import Attribute, RawNode
 from ortcore.errors import InvalidGraph
 from ortcore_providers import OPSET, TensorType, ValueType
-from ortcore_providers._graph import ML_OPSET
+from ortcore_providers._graph import ML_OPSET, cached_property
 
 NEWEST = {"": OPSET, "ai.onnx.ml": ML_OPSET, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The opset that each of ONNX's domains is normalised to."""
@@ -33,7 +33,7 @@ class Parameter:
         self.variable = formal.type_str if formal.is_homogeneous else None
         self._formal = formal
 
-    @functools.cached_property
+    @cached_property
     def types(self) -> set[str]:
         return self._formal.types
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from ortcore_providers import Allocator, Device
 
@@ -102,8 +102,8 @@ def provider_line() -> str:
 
 def _caller() -> FrameType:
     """Return the frame that called the function that asks."""
-    frame: Any = inspect.currentframe()
-    caller: FrameType = frame.f_back.f_back
+    # In a variable, this frame would hold itself in a cycle, and with it its callers' blocks.
+    caller: FrameType = cast(Any, inspect.currentframe()).f_back.f_back
     return caller
 
 
