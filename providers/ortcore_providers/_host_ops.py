@@ -49,7 +49,7 @@ def result_size(node: Node, inputs: Sequence[Array | None]) -> int:
     return int(_call(_result_size, node, inputs))
 
 
-def concatenate(parts: Sequence[Array], axis: int) -> Array:
+def _concatenate(parts: Sequence[Array], axis: int) -> Array:
     """Join arrays. One with no length along `axis` is a placeholder, which may have any sizes."""
     axis = _axis(axis, parts[0].ndim)
     if any(part.ndim != parts[0].ndim for part in parts):
@@ -109,7 +109,7 @@ def _axis(axis: int, rank: int) -> int:
 
 _MOVES["Identity"] = lambda node, x: x
 _MOVES["Size"] = lambda node, x: np.int64(x.size)
-_MOVES["Concat"] = lambda node, *xs: concatenate(xs, node.attributes["axis"])
+_MOVES["Concat"] = lambda node, *xs: _concatenate(xs, node.attributes["axis"])
 _MOVES["Unsqueeze"] = lambda node, x, axes: np.expand_dims(x, tuple(_integers(axes)))
 _MOVES["Transpose"] = lambda node, x: x.transpose(node.attributes.get("perm"))
 _MOVES["Where"] = lambda node, condition, x, y: np.where(condition, x, y)

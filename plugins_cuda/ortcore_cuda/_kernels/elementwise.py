@@ -71,6 +71,7 @@ def _refusal(node: Node) -> str | None:
 
 
 @planned(*OPERATORS, dtypes=C_TYPES, decline=_refusal)
+@planned("PRelu", dtypes=C_TYPES, decline=_refusal, rule=shape_rule("Mul"))  # Broadcasts both.
 def single(call: Call, *inputs: Tensor | None) -> Step:
     formula = formula_of(call.node)
     assert isinstance(formula, Formula)

@@ -15,6 +15,7 @@ from ortcore_providers._host_ops import evaluate
 from ortcore_providers._kernels.placement import is_measure
 from ortcore_providers._kernels.rules import OPERATORS, Shape
 from ortcore_providers._kernels.schedule import NOWHERE, Schedule, Stage, Task
+from ortcore_providers._kernels.standard_forms import placeholder_shapes, standard_node
 from ortcore_providers._kernels.steps import Launch, Result, Step, Upload, View
 from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import byte_count
@@ -103,7 +104,13 @@ class Plan:
         has_work = any(0 not in self.shapes[value] for value in node.writes)
         results = [None if value is None else self._result(value) for value in node.outputs]
         function = kernel.function if has_work else None
-        return Launch(task, function, arguments, host_arguments, results, geometry)
+        given, reshaped = standard_node(node, geometry), placeholder_shapes(node, self.shapes)
+        if has_work and given is not node and kernel.prepare is not None:
+            raise InvalidArgument(
+                f"{node} cannot take an input of shape {[*self.shapes[node.reads[0]]]}: "
+                "its kernel was prepared for a window that does not fit in it."
+            )
+        return Launch(task, given, function, arguments, host_arguments, reshaped, results, geometry)
 
     def _result(self, value: Value) -> Result:
         slot, shape = self._schedule.slots[value], self.shapes[value]

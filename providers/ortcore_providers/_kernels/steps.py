@@ -76,9 +76,12 @@ class Result:
 @dataclass(slots=True)
 class Launch:
     task: Task
+    node: Node
+    """The task's node, in the form that the kernel is given."""
     function: Any
     arguments: Sequence[int]
     host_arguments: Sequence[tuple[int, Array]]
+    reshaped_arguments: Sequence[tuple[int, Shape]]
     results: Sequence[Result | None]
     geometry: Any
     cache: dict[Any, Any] = field(default_factory=dict)
@@ -103,7 +106,9 @@ class Launch:
             arguments = [slots[slot] for slot in self.arguments]
             for position, array in self.host_arguments:
                 arguments[position] = array
-            node, profiler = task.node, context.profiler
+            for position, shape in self.reshaped_arguments:
+                arguments[position] = arguments[position].reshape(shape)
+            node, profiler = self.node, context.profiler
             call = Call(node, outputs, self.geometry, task.prepared, self.cache, backend, context)
             start = 0 if profiler is None else _settled_time(context)
             try:

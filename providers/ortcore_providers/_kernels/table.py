@@ -12,6 +12,7 @@ from ortcore_providers._contract import Declined
 from ortcore_providers._element_types import ElementType
 from ortcore_providers._graph import Node, cached_property
 from ortcore_providers._kernels.rules import OPERATORS, Operator, Rule, shape_rule
+from ortcore_providers._kernels.standard_forms import nonstandard_form
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
@@ -57,6 +58,8 @@ class Kernel:
             self._signature.bind(None, *range(count))
         except TypeError:
             return f"the {node.operator} kernel does not take {count} inputs"
+        if reason := nonstandard_form(node, has_own_rule=self.rule is not None):
+            return reason
         return self.decline(node) if self.decline else None
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers import Array, ElementType, Node
+from ortcore_providers import Array, ElementType, Node, shape_rule
 from ortcore_providers._simulated.launch import EVERYTHING, FLOATS, NUMBERS, Op, operation
 
 
@@ -47,7 +47,7 @@ operation("Mean")(lambda op, *xs: functools.reduce(np.add, xs) / len(xs))
 operation("Erf")(lambda op, x: _each(math.erf, x))
 operation("Relu", dtypes=NUMBERS)(lambda op, x: np.maximum(x, 0))
 operation("LeakyRelu")(lambda op, x: np.where(x < 0, op.attributes["alpha"] * x, x))
-operation("PRelu")(lambda op, x, slope: np.where(x < 0, slope * x, x))
+operation("PRelu", rule=shape_rule("Mul"))(lambda op, x, slope: np.where(x < 0, slope * x, x))
 operation("Elu")(lambda op, x: np.where(x < 0, op.attributes["alpha"] * np.expm1(x), x))
 operation("Sigmoid")(lambda op, x: _sigmoid(x))
 operation("Swish")(lambda op, x: x * _sigmoid(op.attributes["alpha"] * x))

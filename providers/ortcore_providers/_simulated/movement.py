@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from ortcore_providers import Array, Node
-from ortcore_providers._host_ops import concatenate
 from ortcore_providers._simulated.launch import EVERYTHING, NUMBERS, Op, operation
 
 operation("Transpose", dtypes=EVERYTHING)(lambda op, x: x.transpose(op.geometry))
-operation("Concat", dtypes=EVERYTHING)(lambda op, *parts: concatenate(parts, op.geometry))
+operation("Concat", dtypes=EVERYTHING)(lambda op, *parts: np.concatenate(parts, op.geometry))
 operation("Expand", dtypes=EVERYTHING)(lambda op, x: x)
 operation("Tile", dtypes=EVERYTHING)(lambda op, x: np.tile(x, op.geometry))
 operation("ConstantOfShape", dtypes=EVERYTHING)(lambda op: op.geometry)

@@ -81,6 +81,11 @@ def test_an_operator_matches_the_reference(op_type):
     assert_matches_reference([node(op_type, list(feed), ["y"], **attributes)], feed)
 
 
+def test_a_slope_may_stretch_prelus_input():
+    feed = {"x": np.float32([[-1, 2, -3]]), "slope": np.float32([[2], [3]])}
+    assert_matches_reference([node("PRelu", list(feed), ["y"])], feed)
+
+
 def test_every_float_formula_compiles_and_matches_in_a_chain():
     binary = {"Add", "Div", "Mul", "Pow", "PRelu", "Sub"}
     names = sorted(set(_ON_FLOATS) - {"GeluTanh", "IsNaN", "Swish"})

@@ -33,10 +33,15 @@ def unary(node: Node, x: Shape, *others: Shape) -> Resolved:
 @rule("Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum")
 @rule("Xor")
 @rule("Equal Greater GreaterOrEqual Less LessOrEqual", fixed_outputs=[0])
-@rule("PRelu")
 @rule("Where", fixed_inputs=[0])
 def elementwise(node: Node, *operands: Shape) -> Resolved:
     return [broadcast(*operands)], None
+
+
+@rule("PRelu")
+def prelu(node: Node, x: Shape, slope: Shape) -> Resolved:
+    require_broadcast(slope, x, "the slope")
+    return [x], None
 
 
 @rule("Clip")
