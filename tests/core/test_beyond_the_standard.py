@@ -177,6 +177,52 @@ def test_tensorflows_resize_coordinates(run, mode, sizes):
     assert_as_onnxruntime(run, body, 11, feed, e=np.float32([]), s=np.int64(sizes))
 
 
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "align_corners"])
+@pytest.mark.parametrize(
+    ("call", "operand"),
+    [
+        (">(x, , k)", np.float32([1, 1, 0.7, 1.7])),
+        (">(x, , , k)", np.int64([2, 3, 4, 8])),
+        (", axes=[3, 2]>(x, , , k)", np.int64([3, 11])),
+    ],
+    ids=["scales", "sizes", "axes"],
+)
+def test_an_empty_nearest_mode_rounds_as_opset_10_did(run, coordinates, call, operand):
+    body = f'y = Resize<nearest_mode="", coordinate_transformation_mode="{coordinates}"{call}'
+    assert_as_onnxruntime(run, body, 18, {"x": normal(2, 3, 6, 5)}, k=operand)
+
+
+@pytest.mark.parametrize("call", ["ArgMax", "ArgMin<axis=-1, keepdims=0>"])
+def test_the_extreme_of_a_scalar_is_at_index_0(call):
+    feed = {"x": np.array(3, np.float32)}
+    proto = build(f"y = {call}(x)", 18, feed, [None])
+    (got,) = ortcore.InferenceSession(proto).run(None, feed)
+    assert_array_equal(got, on_onnxruntime(proto, feed), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "weights"),
+    [
+        (
+            "MaxpoolWithMask<kernel_shape=[4, 2], strides=[2, 1]>(x, m)",
+            normal(1, 1, 3, 3),
+            {"m": np.ones((1, 1, 3, 3), np.int32)},
+        ),
+        (
+            "DynamicQuantizeMatMul(x, w, s, , b)",
+            normal(3, 4),
+            {"w": np.int8(9 * normal(4, 3)), "s": np.float32([0.1]), "b": normal(3, 1)},
+        ),
+    ],
+    ids=["a wide window", "a bias of [N, 1]"],
+)
+def test_microsofts_operators_in_other_forms(call, x, weights):
+    proto = build(f"y = com.microsoft.{call}", 18, {"x": x}, **weights)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    (got,) = ortcore.InferenceSession(proto).run(None, {"x": x})
+    assert_allclose(got, on_onnxruntime(proto, {"x": x}), atol=1e-5, strict=True)
+
+
 def test_a_model_that_imports_only_the_ml_domain(run):
     body = "t = ai.onnx.ml.Binarizer(x) y = Identity(t)"
     assert_as_onnxruntime(run, body, None, {"x": normal(2, 3)})

@@ -44,7 +44,7 @@ def resize_by_scales(node: Draft) -> Outputs:
 
 
 @adapter("Resize")
-def resize_operands(node: Draft) -> None:
+def resize_operands(node: Draft) -> Outputs | None:
     """Empty tensors stood for omitted inputs. A withdrawn mode is replaced where it can be."""
     for index, value in enumerate(node.inputs[1:], 1):
         if value is not None and short_length(value) == 0:
@@ -58,9 +58,31 @@ def resize_operands(node: Draft) -> None:
         node.inputs[1] = None  # No other mode reads the region, whatever it holds.
     if attributes["mode"] != "nearest" and not attributes["nearest_mode"]:
         del attributes["nearest_mode"]
+    if attributes.get("nearest_mode") == "":
+        return _round_by_direction(node)
     rounding = _SHIFTED_ROUNDING.get(attributes.get("nearest_mode", ""))
     if coordinates == "tf_half_pixel_for_nn" and attributes["mode"] == "nearest" and rounding:
         attributes.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
+    return None
+
+
+def _round_by_direction(node: Draft) -> Outputs:
+    """In onnxruntime, an empty `nearest_mode` rounds as opset 10 did. Shrink first, then grow."""
+    attributes = node.attributes
+    crops = attributes["coordinate_transformation_mode"] == "tf_crop_and_resize"
+    x, (scales, sizes) = node.required(0), [*node.inputs, None, None, None][2:4]
+    if crops or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise node.invalid("has an empty nearest_mode, but needs one to crop or keep its aspect")
+    down, up = ({**attributes, "nearest_mode": rounding} for rounding in ("floor", "ceil"))
+    if sizes is None:
+        scales, one = node.required(2), node.constant(1, ElementType.FLOAT)
+        x = node.add("Resize", x, None, node.add("Min", scales, one), **up)
+        return node.become("Resize", x, None, node.add("Max", scales, one), **down)
+    old = node.add("Shape", x)
+    if axes := attributes.get("axes"):
+        old = node.add("Gather", old, node.constant(axes))
+    x = node.add("Resize", x, None, None, node.add("Min", sizes, old), **up)
+    return node.become("Resize", x, None, None, sizes, **down)
 
 
 @adapter("GridSample", before=20)

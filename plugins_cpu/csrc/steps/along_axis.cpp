@@ -37,6 +37,10 @@ class ArgExtreme final : public Step {
 
   void run(Call& call) const override {
     const Slot& x = call.input(0);
+    if (x.rank() == 0 && (axis_ == 0 || axis_ == -1)) {  // As for the other reductions.
+      *call.output(0, ElementType::Int64, x.shape).data<int64_t>() = 0;
+      return;
+    }
     const size_t axis = checked_axis(axis_, x.rank());
     Shape shape(x.shape.first(axis));
     if (keep_) shape.push_back(1);

@@ -132,7 +132,10 @@ class IntegerMatMul : public Step {
     product.b_scale = per_line<float>(parameter(call, first + kBScale, right, false));
     product.b_zero =
         zero_points(call, parameter(call, first + kBZero, right, false), kSignedByte, type);
-    const Slot* bias = parameter(call, first + kBias, right, false);
+    const Slot* bias = call.optional_input(first + kBias);
+    // As in onnxruntime, a bias of [N, 1] has one value for each of the N columns.
+    const bool is_upright = bias && right.batch.empty() && bias->shape == Shape{right.columns, 1};
+    if (!is_upright) bias = parameter(call, first + kBias, right, false);
     if (bias && bias->type == ElementType::Int32) {
       product.integer_bias = per_line<int32_t>(bias);
     } else {

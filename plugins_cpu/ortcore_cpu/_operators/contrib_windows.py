@@ -104,7 +104,10 @@ def max_pool_with_mask(
             before = (total + (auto_pad == "SAME_LOWER")) // 2
             margins.append((before, total - before))
         else:
-            margins.append((0, 0) if auto_pad == "VALID" else (pads[axis], pads[axis + rank]))
+            before, after = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[axis + rank])
+            # As in MaxPool, a window is kept if it overhangs the whole input by under a stride.
+            overhang = kernel - (before + x.shape[axis + 2] + after)
+            margins.append((before, after + (overhang if 0 < overhang < stride else 0)))
 
     def windows(array: Array, padding: Any) -> Any:
         padded = np.pad(array, margins, constant_values=padding)
