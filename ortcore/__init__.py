@@ -3,15 +3,12 @@
 import typing as _typing
 
 from ortcore import errors
-from ortcore._api.allocators import (
+from ortcore._api.devices.allocators import (
     OrtArenaCfg,
     create_and_register_allocator,
     create_and_register_allocator_v2,
 )
-from ortcore._api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
-from ortcore._api.binding import IOBinding
-from ortcore._api.devices import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
-from ortcore._api.enums import (
+from ortcore._api.devices.enums import (
     OrtAllocatorType,
     OrtDeviceMemoryType,
     OrtDeviceVendorId,
@@ -20,16 +17,19 @@ from ortcore._api.enums import (
     OrtMemType,
     OrtSparseFormat,
 )
-from ortcore._api.environment import get_device
-from ortcore._api.external import OrtExternalAllocation
-from ortcore._api.logs import (
+from ortcore._api.devices.environment import get_device
+from ortcore._api.devices.ep_device import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
+from ortcore._api.devices.manager import SessionManager, get_available_providers, get_ep_devices
+from ortcore._api.devices.memory_info import OrtDevice, OrtMemoryInfo
+from ortcore._api.session.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
+from ortcore._api.session.binding import IOBinding
+from ortcore._api.session.inference_session import InferenceSession
+from ortcore._api.session.logs import (
     set_default_logger_callback,
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from ortcore._api.manager import SessionManager, get_available_providers, get_ep_devices
-from ortcore._api.memory_info import OrtDevice, OrtMemoryInfo
-from ortcore._api.options import (
+from ortcore._api.session.options import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
@@ -37,11 +37,11 @@ from ortcore._api.options import (
     RunOptions,
     SessionOptions,
 )
-from ortcore._api.session import InferenceSession
-from ortcore._api.signature import NodeArg
-from ortcore._api.sparse import SparseTensor
-from ortcore._api.value import OrtValue
-from ortcore._api.value_lists import OrtValueVector, copy_tensors
+from ortcore._api.session.signature import NodeArg
+from ortcore._api.values.external import OrtExternalAllocation
+from ortcore._api.values.sparse import SparseTensor
+from ortcore._api.values.value import OrtValue
+from ortcore._api.values.value_lists import OrtValueVector, copy_tensors
 from ortcore._compat.standing_in import install_as_onnxruntime
 from ortcore._loading import ModelMetadata
 from ortcore._memory.counting import count_transfers

@@ -1,6 +1,6 @@
 """`python -m ortcore` is the `ortcore` command."""
 
-from ortcore._cli import main
+from ortcore._tools.cli import main
 
 if __name__ == "__main__":
     main()

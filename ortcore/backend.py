@@ -11,9 +11,9 @@ import onnx
 from onnx.backend import base
 
 from ortcore._api.arguments import instance_of, list_of, optional
-from ortcore._api.manager import get_available_providers
-from ortcore._api.options import RunOptions, SessionOptions
-from ortcore._api.session import InferenceSession
+from ortcore._api.devices.manager import get_available_providers
+from ortcore._api.session.inference_session import InferenceSession
+from ortcore._api.session.options import RunOptions, SessionOptions
 from ortcore.errors import InvalidArgument, InvalidGraph, NotImplemented
 from ortcore_providers import Array, ElementType
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ortcore._api.arguments import dict_of, instance_of, optional
-from ortcore._api.enums import OrtHardwareDeviceType
-from ortcore._api.manager import get_ep_devices
-from ortcore._api.options import SessionOptions, as_thread_count
-from ortcore._api.session import InferenceSession, Providers
+from ortcore._api.devices.enums import OrtHardwareDeviceType
+from ortcore._api.devices.manager import get_ep_devices
+from ortcore._api.session.inference_session import InferenceSession, Providers
+from ortcore._api.session.options import SessionOptions, as_thread_count
 from ortcore._api.warning import warn
 from ortcore.errors import InvalidArgument
 from ortcore_providers import DiskCache
-from ortcore_providers._disk_cache import CACHE_DIR
+from ortcore_providers._contract.disk_cache import CACHE_DIR
 
 try:
     import ray

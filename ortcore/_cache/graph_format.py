@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ortcore._loading import Model, ModelMetadata
-from ortcore._loading.compact_lists import CompactList
+from ortcore._loading.parsing.compact_lists import CompactList
 from ortcore._memory.weights import SMALLEST_SHARED_NBYTES
 from ortcore_providers import (
     Constant,

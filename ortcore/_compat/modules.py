@@ -11,11 +11,13 @@ from types import ModuleType
 
 import ortcore
 from ortcore import errors
-from ortcore._api import enums, sparse
-from ortcore._compat import real_package, vestiges
+from ortcore._api.devices import enums
+from ortcore._api.values import sparse
+from ortcore._compat import no_ops as vestiges
+from ortcore._compat import real_package
+from ortcore._compat.no_ops import VERSION
 from ortcore._compat.type_helper import TypeHelper
 from ortcore._compat.unsupported import NATIVE, placeholders
-from ortcore._compat.vestiges import VERSION
 
 BINDING_HELPERS = "onnxruntime.transformers.io_binding_helper"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ortcore._api.session import InferenceSession
+from ortcore._api.session.inference_session import InferenceSession
 from ortcore.errors import InvalidArgument
 from ortcore_providers import ElementType, TensorType
 

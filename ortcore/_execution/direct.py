@@ -13,7 +13,7 @@ from ortcore._execution.delivery import Delivery, writable_array
 from ortcore._execution.results import check_results, conforms
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
-from ortcore._memory.spoilage import is_spoiled, spoiled
+from ortcore._memory.failed_outputs import is_spoiled, spoiled
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
 from ortcore_providers import Data, ElementType, MapType, SequenceType, Tensor, TensorType, Value

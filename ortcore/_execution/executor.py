@@ -18,7 +18,7 @@ from ortcore._execution.trace import Trace
 from ortcore._forking import Lock, watch_forks
 from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
-from ortcore._memory.spoilage import check_readable, is_spoiled, note_written, spoiled
+from ortcore._memory.failed_outputs import check_readable, is_spoiled, note_written, spoiled
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
 from ortcore.errors import Fail

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ortcore._loading.files import ModelFiles
+from ortcore._loading.files.model_files import ModelFiles
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata, ModelSource
 from ortcore.errors import OutOfMemory
 from ortcore_providers import Graph, Node, TypeRule, import_atomically
@@ -39,8 +39,8 @@ def load_model(source: ModelSource, options: LoadOptions | None = None) -> Model
 
 def load_files(files: ModelFiles) -> Model:
     """Like `load_model`, for files that the caller has opened, and closes on an error."""
-    import_atomically("ortcore._loading.scan")
-    from ortcore._loading.scan import Skeleton
+    import_atomically("ortcore._loading.parsing.scan")
+    from ortcore._loading.parsing.scan import Skeleton
 
     try:
         skeleton = Skeleton(files.source)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ortcore._loading import control_flow, hints, limits
 from ortcore._loading.inference import Inference, Inferred, merge
-from ortcore._loading.operators import canonical
+from ortcore._loading.opsets.schemas import canonical
 from ortcore._loading.propagation import propagate
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph, Node, TensorType, Value, ValueType

@@ -11,12 +11,12 @@ from onnx import helper
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
-from ortcore._loading.operators import NEWEST, Operator, canonical
-from ortcore._loading.parsing import Parser
-from ortcore._loading.protos import add_attributes, type_to_proto
+from ortcore._loading.opsets.schemas import NEWEST, Operator, canonical
+from ortcore._loading.parsing.graphs import Parser
+from ortcore._loading.parsing.protos import add_attributes, type_to_proto
+from ortcore._loading.parsing.records import Attribute, RawNode
+from ortcore._loading.parsing.tensors import Tensors
 from ortcore._loading.reader import Reader, Scope
-from ortcore._loading.records import Attribute, RawNode
-from ortcore._loading.tensors import Tensors
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph, Node, Value
 

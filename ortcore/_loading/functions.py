@@ -8,9 +8,9 @@ import onnx
 from onnx import AttributeProto
 
 from ortcore._loading import limits
-from ortcore._loading.operators import canonical
-from ortcore._loading.parsing import Parser, canonical_domain
-from ortcore._loading.records import Function, RawGraph, RawNode, Reference
+from ortcore._loading.opsets.schemas import canonical
+from ortcore._loading.parsing.graphs import Parser, canonical_domain
+from ortcore._loading.parsing.records import Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
 
 

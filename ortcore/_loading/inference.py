@@ -16,8 +16,8 @@ import onnx
 from ortcore._loading import hints, limits
 from ortcore._loading.corrections import CORRECTIONS, OVERRULED, TOLERATED
 from ortcore._loading.facts import Facts, Sizes, Symbol
-from ortcore._loading.operators import NEWEST, Operator
-from ortcore._loading.protos import add_attributes, type_from, type_to_proto
+from ortcore._loading.opsets.schemas import NEWEST, Operator
+from ortcore._loading.parsing.protos import add_attributes, type_from, type_to_proto
 from ortcore._loading.shape_rules import SHAPE_RULES
 from ortcore.errors import InvalidGraph
 from ortcore_providers import ElementType, Node, TensorType, TypeRule, Value, ValueType

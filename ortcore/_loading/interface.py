@@ -9,8 +9,8 @@ import onnx
 
 from ortcore._loading import hints
 from ortcore._loading.model import LoadOptions
-from ortcore._loading.protos import element_type_from, text, type_from
-from ortcore._loading.records import RawGraph
+from ortcore._loading.parsing.protos import element_type_from, text, type_from
+from ortcore._loading.parsing.records import RawGraph
 from ortcore.errors import InvalidArgument, InvalidGraph
 from ortcore_providers import Constant, SparseType, TensorType, Value, ValueType
 

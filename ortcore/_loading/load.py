@@ -6,16 +6,16 @@ import onnx
 
 from ortcore._loading import hints, interface
 from ortcore._loading.builder import Builder, Names
-from ortcore._loading.files import ModelFiles
+from ortcore._loading.files.model_files import ModelFiles
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata
-from ortcore._loading.parsing import Parser, parse_opsets
-from ortcore._loading.protos import text
+from ortcore._loading.parsing.graphs import Parser, parse_opsets
+from ortcore._loading.parsing.protos import text
+from ortcore._loading.parsing.records import RawGraph
+from ortcore._loading.parsing.scan import Skeleton
+from ortcore._loading.parsing.tensors import Tensors
 from ortcore._loading.reader import Reader, Scope, check_opset
-from ortcore._loading.records import RawGraph
-from ortcore._loading.scan import Skeleton
-from ortcore._loading.tensors import Tensors
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Constant, Graph, Value
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ortcore._loading import limits, operators, withdrawn
-from ortcore._loading.adapters import Draft, normalise
+from ortcore._loading import limits
 from ortcore._loading.builder import Body, Builder, Names, trimmed
-from ortcore._loading.compact_lists import CompactList
 from ortcore._loading.functions import Functions, too_deep
-from ortcore._loading.records import Attribute, Function, RawGraph, RawNode, Reference
+from ortcore._loading.opsets import schemas as operators
+from ortcore._loading.opsets import withdrawn
+from ortcore._loading.opsets.adapters import Draft, normalise
+from ortcore._loading.parsing.compact_lists import CompactList
+from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Constant, TensorType, Value
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ortcore._loading.facts import Facts, Size, Sizes, Symbol
 from ortcore_providers import Node
-from ortcore_providers._shape_analysis import concatenated
+from ortcore_providers._operators.symbolic import concatenated
 
 
 def _as_size(element: Size | None) -> Size:

@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from ortcore._forking import Lock
 from ortcore._lifetimes import WeakValues
-from ortcore._loading.sources import Block
+from ortcore._loading.files.sources import Block
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.device import DeviceState, host_can_use
 from ortcore._memory.work import Work

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
-from ortcore._memory.spoilage import Failure, spoil
+from ortcore._memory.failed_outputs import Failure, spoil
 from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor
 from ortcore_providers._native import uninterruptible
 

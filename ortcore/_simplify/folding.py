@@ -23,10 +23,10 @@ from ortcore_providers import (
     Tensor,
     TensorType,
     Value,
-    _host_ops,
     import_atomically,
     to_onnx,
 )
+from ortcore_providers._operators import host as _host_ops
 
 MAX_RESULT_BYTES = 1 << 20
 """The largest result that is computed at once and kept, if it outgrows each of its inputs."""

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortcore_providers import Array, Node, OrtError, Value, _host_ops
-from ortcore_providers._shape_analysis import ShapeAnalysis
+from ortcore_providers import Array, Node, OrtError, Value
+from ortcore_providers._operators import host as _host_ops
+from ortcore_providers._operators.symbolic import ShapeAnalysis
 
 _MAX_RANK = 64
 

@@ -7,8 +7,8 @@ import gc
 from collections.abc import Iterator
 
 from ortcore._api.arguments import flag, instance_of, optional
-from ortcore._api.manager import SessionManager
-from ortcore._api.session import InferenceSession
+from ortcore._api.devices.manager import SessionManager
+from ortcore._api.session.inference_session import InferenceSession
 from ortcore._memory.counting import count_transfers
 from ortcore._memory.memory import Memory
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ortcore._api.feeds import to_python
-from ortcore._api.manager import SessionManager
-from ortcore._api.options import GraphOptimizationLevel, SessionOptions
-from ortcore._api.session import InferenceSession
+from ortcore._api.devices.manager import SessionManager
+from ortcore._api.session.feeds import to_python
+from ortcore._api.session.inference_session import InferenceSession
+from ortcore._api.session.options import GraphOptimizationLevel, SessionOptions
 from ortcore._discovery.registry import CPU, REFERENCE, Registration
 from ortcore._execution.context import Destination
 from ortcore._memory.copies import clone, to_host

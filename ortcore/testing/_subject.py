@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from ortcore._api.options import Request
-from ortcore._api.selection import resolve
+from ortcore._api.session.options import Request
+from ortcore._api.session.selection import resolve
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore.errors import InvalidArgument
 from ortcore.testing._ledger import Ledger

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore._api.session import InferenceSession
+from ortcore._api.session.inference_session import InferenceSession
 from ortcore._discovery.validation import tolerance_fault
 from ortcore.testing._cases import Failure, Unclaimed, blaming
 from ortcore.testing._compare import Tolerance, difference, is_float, precision

@@ -1,4 +1,4 @@
-"""The activations that a step can apply to its result. See csrc/steps/activation.h."""
+"""The activations that a step can apply to its result. See csrc/steps/elementwise/activation.h."""
 
 import math
 

@@ -2,11 +2,12 @@
 
 import typing as _typing
 
-from ortcore_providers import _strings  # noqa: F401 (Native code would import it in mid-run.)
-from ortcore_providers._allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
-from ortcore_providers._constant import Constant
-from ortcore_providers._contexts import CompileContext, Profiler, RunContext
-from ortcore_providers._contract import (
+from ortcore_providers._contract.allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
+from ortcore_providers._contract.contexts import CompileContext, Profiler, RunContext
+from ortcore_providers._contract.disk_cache import DiskCache
+from ortcore_providers._contract.external_allocator import ExternalAllocator
+from ortcore_providers._contract.headers import get_include
+from ortcore_providers._contract.roles import (
     CONTRACT_VERSION,
     Backend,
     Claims,
@@ -20,9 +21,6 @@ from ortcore_providers._contract import (
     TypeRule,
     hookimpl,
 )
-from ortcore_providers._data import Data, Sparse
-from ortcore_providers._disk_cache import DiskCache
-from ortcore_providers._element_types import Array, ElementType
 from ortcore_providers._errors import (
     Cancelled,
     DeviceLost,
@@ -32,21 +30,13 @@ from ortcore_providers._errors import (
     OutOfMemory,
     Unavailable,
 )
-from ortcore_providers._export import to_onnx
-from ortcore_providers._external_allocator import ExternalAllocator
-from ortcore_providers._graph import OPSET, Graph, Node, Value
-from ortcore_providers._half_precision import widen_halves
-from ortcore_providers._headers import get_include
-from ortcore_providers._imports import call_importing, import_atomically
-from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor, uninterruptible
-from ortcore_providers._rewrites import (
-    STANDARD_REWRITES,
-    Rewrite,
-    RewriteContext,
-    apply_rewrites,
-    rewrite,
-)
-from ortcore_providers._value_types import (
+from ortcore_providers._graph import strings as _strings  # noqa: F401 (Native code needs it.)
+from ortcore_providers._graph.constant import Constant
+from ortcore_providers._graph.data import Data, Sparse
+from ortcore_providers._graph.element_types import Array, ElementType
+from ortcore_providers._graph.export import to_onnx
+from ortcore_providers._graph.graph import OPSET, Graph, Node, Value
+from ortcore_providers._graph.value_types import (
     MapType,
     OptionalType,
     SequenceType,
@@ -54,14 +44,24 @@ from ortcore_providers._value_types import (
     TensorType,
     ValueType,
 )
+from ortcore_providers._imports import call_importing, import_atomically
+from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor, uninterruptible
+from ortcore_providers._passes import (
+    STANDARD_REWRITES,
+    Rewrite,
+    RewriteContext,
+    apply_rewrites,
+    rewrite,
+)
+from ortcore_providers._passes.half_precision import widen_halves
 
 if _typing.TYPE_CHECKING:
     from ortcore_providers._kernels.backend import KernelBackend
     from ortcore_providers._kernels.program import KernelProgram
-    from ortcore_providers._kernels.rules import shape_rule
-    from ortcore_providers._kernels.rules.windows import Window
     from ortcore_providers._kernels.steps import Call
     from ortcore_providers._kernels.table import KernelTable
+    from ortcore_providers._operators.rules import shape_rule
+    from ortcore_providers._operators.rules.windows import Window
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,8 +3,8 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-from ortcore_providers._allocator import Allocator, ArenaConfig
-from ortcore_providers._element_types import Array, ElementType
+from ortcore_providers._contract.allocator import Allocator, ArenaConfig
+from ortcore_providers._graph.element_types import Array, ElementType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ortcore._cli import tiny_transformer
+from ortcore._tools.cli import tiny_transformer
 from tests.support.cli import ortcore
 from tests.support.models import from_hub, minilm_path
 from tests.support.providers import CPU, REFERENCE, SIMULATED

@@ -177,7 +177,7 @@ def test_the_minimal_model_never_replaces_the_original(install, tmp_path):
 
 def test_a_model_past_protobufs_limit_is_refused(install, tmp_path, monkeypatch):
     install()
-    monkeypatch.setattr("ortcore._diff.trials._MAX_WEIGHT_BYTES", 255)
+    monkeypatch.setattr("ortcore._tools.diff.trials._MAX_WEIGHT_BYTES", 255)
     assert "256 bytes of weights" in refusal("diff", layers(tmp_path), "-p", "bent")
 
 

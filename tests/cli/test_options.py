@@ -2,8 +2,8 @@ from importlib import metadata
 
 import pytest
 
-from ortcore._cli import app
-from ortcore._cli.options import parse_provider
+from ortcore._tools.cli import app
+from ortcore._tools.cli.options import parse_provider
 from ortcore.errors import InvalidArgument, Unavailable
 from tests.support.cli import ortcore
 from tests.support.providers import SIMULATED

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ortcore
-from ortcore._api import environment
+from ortcore._api.devices import environment
 from tests.support.text_models import parse
 
 MODEL = """g (float[1, 64] x) => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f,

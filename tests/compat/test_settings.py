@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import ortcore
 from ortcore import InferenceSession, RunOptions, SessionOptions, errors
-from ortcore._api import environment
+from ortcore._api.devices import environment
 from tests.support.models import model, node, ramp, tensor, unary, weighted
 from tests.support.providers import CPU, TOY, Toy, ToyProgram, bytes_in_use, manager_with
 

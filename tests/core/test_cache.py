@@ -161,7 +161,7 @@ def test_an_entry_that_the_model_no_longer_loads_as_is_rebuilt(
     """As when another NumPy folds a constant to other bits."""
     other = load_model(weighted("MatMul", W + 1))
     with monkeypatch.context() as patch:
-        patch.setattr("ortcore._api.building._load", lambda *_: other)
+        patch.setattr("ortcore._api.session.building._load", lambda *_: other)
         check(start(path, cache), W + 1)
     if not removable:
         monkeypatch.setattr("ortcore_providers.DiskCache.remove", lambda *_: None)
@@ -280,7 +280,7 @@ def test_a_full_disk_costs_one_warning_and_leaves_no_partial_file(path, cache, m
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("ortcore_providers._disk_cache._trailer", full)
+    monkeypatch.setattr("ortcore_providers._contract.disk_cache._trailer", full)
     with pytest.warns(UserWarning, match="No space left") as caught:
         check(start(path, cache))
     assert (len(caught), entries(cache)) == (1, [])

@@ -118,7 +118,7 @@ def test_python_running_out_of_memory_as_it_plans_is_an_error_of_ours(monkeypatc
         raise MemoryError
 
     manager = manager_with(Toy())
-    monkeypatch.setattr("ortcore._api.building.Signature", refuse)
+    monkeypatch.setattr("ortcore._api.session.building.Signature", refuse)
     with pytest.raises(OutOfMemory, match="not enough memory to prepare"):
         InferenceSession(weighted("Add", ramp(3)), providers=[TOY], manager=manager)
     manager.unregister(TOY)

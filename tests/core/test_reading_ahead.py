@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ortcore import InferenceSession, SessionOptions, errors
-from ortcore._loading import ahead, sources
-from ortcore._loading.ahead import ReadAhead
+from ortcore._loading.files import prefetch as ahead
+from ortcore._loading.files import sources
+from ortcore._loading.files.prefetch import ReadAhead
 from ortcore.testing._guards import Monitor
 from ortcore_providers import HostAllocator, MemoryKind
 from tests.support.models import ramp, save, weighted

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from ortcore_providers import ElementType, InvalidArgument, Node, TensorType, Value
-from ortcore_providers._host_ops import can_evaluate, evaluate, result_size
+from ortcore_providers._operators.host import can_evaluate, evaluate, result_size
 from tests.support.models import model, node, ramp, tensor
 
 X = ramp(2, 3, 4)

@@ -139,7 +139,12 @@ def test_loading_with_a_second_thread(manager, elsewhere, tmp_path, monkeypatch)
     def check():
         assert "ortcore-read" not in [thread.name for thread in threading.enumerate()]
 
-    watched = ("ortcore._loading.ahead", "ortcore._loading.sources", "threading", "weakref")
+    watched = (
+        "ortcore._loading.files.prefetch",
+        "ortcore._loading.files.sources",
+        "threading",
+        "weakref",
+    )
     assert interrupt_everywhere(load, check, watched=watched) > 30
     assert_array_equal(elsewhere(load).run(None, {"x": weight})[0], 2 * weight)
 
@@ -155,7 +160,11 @@ def test_discovery(elsewhere, monkeypatch):
         assert elsewhere(lambda: ortcore.get_available_providers(include_emulated=True)) == names
         assert SessionManager.default().set_aside == ()
 
-    watched = ("ortcore._discovery.entry", "ortcore._discovery.registry", "ortcore._api.manager")
+    watched = (
+        "ortcore._discovery.entry",
+        "ortcore._discovery.registry",
+        "ortcore._api.devices.manager",
+    )
     assert interrupt_everywhere(ortcore.get_available_providers, check, forget, watched) > 20
 
 

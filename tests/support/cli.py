@@ -7,7 +7,7 @@ import sys
 
 from typer.testing import CliRunner
 
-from ortcore._cli import app
+from ortcore._tools.cli import app
 
 
 def ortcore(*arguments):

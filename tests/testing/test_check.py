@@ -21,7 +21,12 @@ SHORT = [*GROUPS[:-3], "models/branches", "generated/Relu", "generated/Add/float
 
 
 def ortcore(*arguments):
-    command = [sys.executable, "-c", "from ortcore._cli import main; main()", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-c",
+        "from ortcore._tools.cli import main; main()",
+        *map(str, arguments),
+    ]
     return subprocess.run(command, capture_output=True, text=True)
 
 

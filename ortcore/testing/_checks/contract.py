@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto, helper
 
-from ortcore._api.manager import SessionManager
+from ortcore._api.devices.manager import SessionManager
 from ortcore._discovery.options import options_as_text, parse_options
 from ortcore.testing._cases import Batch, Failure, Skipped, Unclaimed, blaming, require, single
 from ortcore.testing._checks import specimen

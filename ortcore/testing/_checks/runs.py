@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ortcore._api.session import InferenceSession
+from ortcore._api.session.inference_session import InferenceSession
 from ortcore.errors import OrtError
 from ortcore.testing._cases import Batch, Failure, Skipped, blaming, single
 from ortcore.testing._checks import specimen

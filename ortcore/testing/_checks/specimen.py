@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from ortcore._api.session import InferenceSession
+from ortcore._api.session.inference_session import InferenceSession
 from ortcore.testing._cases import Skipped, Unclaimed
 from ortcore.testing._checks.nets import Net, Numbers
 from ortcore.testing._checks.scenarios import MAKERS

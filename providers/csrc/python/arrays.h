@@ -25,10 +25,10 @@ inline const TypeTable& types() {
   PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<TypeTable> table;
   const auto build = [] {
     const auto enumeration =
-        py::module_::import("ortcore_providers._element_types").attr("ElementType");
+        py::module_::import("ortcore_providers._graph.element_types").attr("ElementType");
     TypeTable built;
     built.lookup = enumeration.attr("of");
-    built.as_strings = py::module_::import("ortcore_providers._strings").attr("as_strings");
+    built.as_strings = py::module_::import("ortcore_providers._graph.strings").attr("as_strings");
     for (int number = 1; number < kElementTypeCount; ++number) {
       built.members[number] = enumeration(number);
       built.dtypes[number] = built.members[number].attr("dtype");

@@ -7,9 +7,9 @@ At load, `claims` chooses nodes, `placement` sets shape arithmetic aside for the
 
 from ortcore_providers._kernels.backend import KernelBackend
 from ortcore_providers._kernels.program import KernelProgram
-from ortcore_providers._kernels.rules import shape_rule
-from ortcore_providers._kernels.rules.windows import Window
 from ortcore_providers._kernels.steps import Call
 from ortcore_providers._kernels.table import KernelTable
+from ortcore_providers._operators.rules import shape_rule
+from ortcore_providers._operators.rules.windows import Window
 
 __all__ = ["Call", "KernelBackend", "KernelProgram", "KernelTable", "Window", "shape_rule"]

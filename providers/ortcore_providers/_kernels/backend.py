@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortcore_providers._contexts import CompileContext, RunContext
-from ortcore_providers._contract import Backend, Claims, Declined, Program
-from ortcore_providers._data import Data
-from ortcore_providers._graph import Graph, Node
+from ortcore_providers._contract.contexts import CompileContext, RunContext
+from ortcore_providers._contract.roles import Backend, Claims, Declined, Program
+from ortcore_providers._graph.data import Data
+from ortcore_providers._graph.graph import Graph, Node
 from ortcore_providers._kernels.claims import choose, group
 from ortcore_providers._kernels.placement import Kernels, host_nodes, is_measure, is_view
 from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.schedule import Schedule
 from ortcore_providers._kernels.table import Kernel, KernelTable
-from ortcore_providers._rewrites.driver import Rewrite, apply_rewrites
+from ortcore_providers._passes.driver import Rewrite, apply_rewrites
 
 _INCIDENTAL = "views and shape arithmetic stay with the nodes around them, which run elsewhere"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from ortcore_providers._graph import Graph, Node
+from ortcore_providers._graph.graph import Graph, Node
 from ortcore_providers._kernels.placement import Kernels, derived_nodes, is_measure
 
 

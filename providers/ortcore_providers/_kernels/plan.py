@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._element_types import Array
 from ortcore_providers._errors import InvalidArgument
-from ortcore_providers._graph import Node, Value
-from ortcore_providers._host_ops import evaluate
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._kernels.placement import is_measure
-from ortcore_providers._kernels.rules import OPERATORS, Shape
 from ortcore_providers._kernels.schedule import NOWHERE, Schedule, Stage, Task
 from ortcore_providers._kernels.standard_forms import placeholder_shapes, standard_node
 from ortcore_providers._kernels.steps import Launch, Result, Step, Upload, View
 from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import byte_count
+from ortcore_providers._operators.host import evaluate
+from ortcore_providers._operators.rules import OPERATORS, Shape
 
 
 class Plan:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortcore_providers._contexts import RunContext
-from ortcore_providers._contract import Program
-from ortcore_providers._data import Data
-from ortcore_providers._element_types import Array
+from ortcore_providers._contract.contexts import RunContext
+from ortcore_providers._contract.roles import Program
+from ortcore_providers._graph.data import Data
+from ortcore_providers._graph.element_types import Array
 from ortcore_providers._kernels.plan import Plan
 from ortcore_providers._kernels.schedule import Schedule, Stage
 from ortcore_providers._native import Tensor

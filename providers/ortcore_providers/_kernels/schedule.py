@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortcore_providers._constant import Constant
-from ortcore_providers._contexts import CompileContext
-from ortcore_providers._element_types import Array
-from ortcore_providers._graph import Graph, Node, Value
+from ortcore_providers._contract.contexts import CompileContext
+from ortcore_providers._graph.constant import Constant
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Graph, Node, Value
 from ortcore_providers._kernels.placement import (
     Kernels,
     device_operands,
     host_operands,
     is_measure,
 )
-from ortcore_providers._kernels.rules import Shape
 from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import Tensor
+from ortcore_providers._operators.rules import Shape
 
 NOWHERE = 0
 """The slot that always holds None."""

@@ -9,9 +9,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ortcore_providers._graph import Node, Value
-from ortcore_providers._kernels.rules.base import Shape, replaced
-from ortcore_providers._kernels.rules.windows import Window
+from ortcore_providers._graph.graph import Node, Value
+from ortcore_providers._operators.rules.base import Shape, replaced
+from ortcore_providers._operators.rules.windows import Window
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ortcore_providers._contexts import RunContext
-from ortcore_providers._element_types import Array, ElementType
+from ortcore_providers._contract.contexts import RunContext
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
-from ortcore_providers._graph import Node
-from ortcore_providers._kernels.rules import Shape
+from ortcore_providers._graph.element_types import Array, ElementType
+from ortcore_providers._graph.graph import Node
 from ortcore_providers._kernels.schedule import Task
 from ortcore_providers._native import Tensor
+from ortcore_providers._operators.rules import Shape
 
 
 @dataclass(slots=True)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ortcore_providers._contexts import CompileContext
-from ortcore_providers._contract import Declined
-from ortcore_providers._element_types import ElementType
-from ortcore_providers._graph import Node, cached_property
-from ortcore_providers._kernels.rules import OPERATORS, Operator, Rule, shape_rule
+from ortcore_providers._contract.contexts import CompileContext
+from ortcore_providers._contract.roles import Declined
+from ortcore_providers._graph.element_types import ElementType
+from ortcore_providers._graph.graph import Node, cached_property
 from ortcore_providers._kernels.standard_forms import nonstandard_form
+from ortcore_providers._operators.rules import OPERATORS, Operator, Rule, shape_rule
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 

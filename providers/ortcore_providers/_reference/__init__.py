@@ -1,6 +1,6 @@
 """The provider of last resort: slow, in NumPy, and able to run nearly every operator."""
 
-from ortcore_providers._contract import Provider, hookimpl
+from ortcore_providers._contract.roles import Provider, hookimpl
 from ortcore_providers._reference.provider import ReferenceProvider
 
 

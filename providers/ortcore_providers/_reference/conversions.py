@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from ortcore_providers._element_types import Array, ElementType
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.element_types import Array, ElementType
+from ortcore_providers._graph.graph import Node
 
 
 def to_text(node: Node, x: Array, like: Array | None = None) -> Array:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._element_types import Array
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Node
 
 _A = -0.75  # The cubic convolution kernel's parameter, as in PyTorch and onnxruntime.
 

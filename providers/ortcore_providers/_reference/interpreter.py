@@ -13,25 +13,25 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ortcore_providers import _host_ops
-from ortcore_providers._constant import Constant
-from ortcore_providers._element_types import ElementType
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
-from ortcore_providers._export import to_onnx
-from ortcore_providers._graph import OPSET, Graph, Node, Value
-from ortcore_providers._half_precision import MOVEMENT, widen_halves
-from ortcore_providers._imports import import_atomically
-from ortcore_providers._native import Tensor
-from ortcore_providers._reference import randomness
-from ortcore_providers._reference.operands import in_standard_form
-from ortcore_providers._reference.overrides import find_override, unsupported
-from ortcore_providers._value_types import (
+from ortcore_providers._graph.constant import Constant
+from ortcore_providers._graph.element_types import ElementType
+from ortcore_providers._graph.export import to_onnx
+from ortcore_providers._graph.graph import OPSET, Graph, Node, Value
+from ortcore_providers._graph.value_types import (
     OptionalType,
     SequenceType,
     SparseType,
     TensorType,
     ValueType,
 )
+from ortcore_providers._imports import import_atomically
+from ortcore_providers._native import Tensor
+from ortcore_providers._operators import host as _host_ops
+from ortcore_providers._passes.half_precision import MOVEMENT, widen_halves
+from ortcore_providers._reference import randomness
+from ortcore_providers._reference.operands import in_standard_form
+from ortcore_providers._reference.overrides import find_override, unsupported
 
 # These do no arithmetic, or their results depend on the type that their operands are stored in.
 _NOT_WIDENED = MOVEMENT | {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.graph import Node
 
 _RANKS = {
     "Compress": {1: 1},

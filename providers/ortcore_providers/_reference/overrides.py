@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._element_types import Array, ElementType
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.element_types import Array, ElementType
+from ortcore_providers._graph.graph import Node
 from ortcore_providers._reference import (
     conversions,
     cubic_sampling,

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ortcore_providers._element_types import Array
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Node
 
 
 class _Axis(NamedTuple):

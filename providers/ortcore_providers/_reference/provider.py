@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._contexts import CompileContext, RunContext
-from ortcore_providers._contract import Backend, Declined, Device, Program, Provider
-from ortcore_providers._data import Data
-from ortcore_providers._element_types import ElementType
-from ortcore_providers._graph import Graph, Node
+from ortcore_providers._contract.contexts import CompileContext, RunContext
+from ortcore_providers._contract.roles import Backend, Declined, Device, Program, Provider
+from ortcore_providers._graph.data import Data
+from ortcore_providers._graph.element_types import ElementType
+from ortcore_providers._graph.graph import Graph, Node
 from ortcore_providers._imports import import_atomically
 from ortcore_providers._native import Tensor
 

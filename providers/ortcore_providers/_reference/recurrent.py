@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._element_types import Array
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Node
 
 _Activation = Callable[[Array], Array]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._element_types import Array
-from ortcore_providers._graph import Node
-from ortcore_providers._kernels.rules.resize import resize
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Node
+from ortcore_providers._operators.rules.resize import resize
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers._element_types import Array
-from ortcore_providers._graph import Node
+from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Node
 
 
 def run(node: Node, x: Array, w: Array, bias: Array | None = None) -> Array:

@@ -13,8 +13,8 @@ from onnx import defs, helper
 from onnx.reference import ReferenceEvaluator
 
 from ortcore._loading import load_model
-from ortcore._loading.adapters.draft import ADAPTERS
-from ortcore._loading.operators import NEWEST, canonical
+from ortcore._loading.opsets.adapters.draft import ADAPTERS
+from ortcore._loading.opsets.schemas import NEWEST, canonical
 from ortcore.errors import InvalidGraph
 from ortcore_providers import to_onnx
 from tests.support.models import model, node, tensor

@@ -14,7 +14,7 @@ from ortcore import (
     SessionOptions,
     copy_tensors,
 )
-from ortcore._memory.spoilage import spoiled
+from ortcore._memory.failed_outputs import spoiled
 from ortcore.errors import InvalidArgument
 from ortcore_providers._simulated.stream import SimulatedStream
 from tests.support.memories import DEFAULT, HOST_ACCESSIBLE, same, simulated_info, value_in

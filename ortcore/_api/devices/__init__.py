@@ -1,0 +1,1 @@
+"""Devices, their memories and their allocators, as scripts see them."""

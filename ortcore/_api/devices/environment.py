@@ -1,0 +1,36 @@
+"""What the whole process has set or has, as opposed to one session."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ortcore._api.devices.manager import SessionManager
+from ortcore.errors import InvalidArgument
+from ortcore_providers import DeviceType
+
+NO_REFERENCE_VARIABLE = "ORTCORE_DISABLE_REFERENCE_FALLBACK"
+
+
+@dataclass(slots=True)
+class ProcessSettings:
+    threads: int = 0
+    """For sessions that have `use_per_session_threads` off."""
+    seed: int | None = None
+    """For the random nodes of later sessions."""
+
+
+process = ProcessSettings()
+
+
+def get_device() -> str:
+    """Return "GPU" if a provider has a real one, and otherwise "CPU"."""
+    devices = SessionManager.default()._registry.devices()
+    real = [state.identity.type for state in devices if not state.device.emulated]
+    return "GPU" if DeviceType.GPU in real else "CPU"
+
+
+def variable_is_set(name: str) -> bool:
+    if (text := os.environ.get(name) or "0") not in ("0", "1"):
+        raise InvalidArgument(f"The environment variable {name} is {text!r}, but must be 0 or 1.")
+    return text == "1"

@@ -1,0 +1,73 @@
+"""The session manager, and the default one behind the module-level functions."""
+
+from __future__ import annotations
+
+from ortcore._api.arguments import flag, instance_of
+from ortcore._api.devices.ep_device import OrtEpDevice
+from ortcore._discovery.registry import Registry, SetAside
+from ortcore._forking import Lock
+from ortcore._lifetimes import on_collection
+from ortcore_providers import Provider
+
+
+class SessionManager:
+    """A set of providers, with their devices, shared allocators and shared weights.
+
+    Most programs never make one, and use `SessionManager.default()` without knowing. Pass your own
+    as `InferenceSession(..., manager=manager)` to keep providers and statistics apart.
+    """
+
+    _default: SessionManager | None = None
+    _default_lock = Lock()
+
+    def __init__(self, *, discover: bool = True) -> None:
+        """With `discover`, load every plugin that has an entry point in the group `ortcore`."""
+        self._registry = Registry()
+        on_collection(self, self._registry.retire)
+        if flag(discover, "discover"):
+            self._registry.discover()
+
+    @staticmethod
+    def default() -> SessionManager:
+        """Return the process's own manager, discovering plugins at the first call."""
+        with SessionManager._default_lock:
+            if SessionManager._default is None:
+                SessionManager._default = SessionManager()
+            return SessionManager._default
+
+    @property
+    def set_aside(self) -> tuple[SetAside, ...]:
+        """The plugins that are not used, each with its `name`, `distribution` and `reason`."""
+        return tuple(self._registry.set_aside)
+
+    def register(self, provider: Provider) -> None:
+        """Add a provider, or raise `InvalidArgument` if it breaks the contract."""
+        self._registry.register(provider)
+
+    def unregister(self, name: str) -> None:
+        """Remove a provider, or raise `Fail` if a live session or value uses it."""
+        self._registry.unregister(instance_of(str, name, "name"))
+
+    def get_available_providers(self, *, include_emulated: bool = False) -> list[str]:
+        """Return the names of the providers in `get_ep_devices`, best first."""
+        devices = self.get_ep_devices(include_emulated=include_emulated)
+        return list(dict.fromkeys(device.ep_name for device in devices))
+
+    def get_ep_devices(self, *, include_emulated: bool = False) -> list[OrtEpDevice]:
+        """Return every provider's devices, best first.
+
+        Emulated ones are slower than the CPU, so they are left out unless asked for.
+        """
+        everything = flag(include_emulated, "include_emulated")
+        states = self._registry.devices() if everything else self._registry.real_devices()
+        return [OrtEpDevice(state) for state in states]
+
+
+def get_available_providers(*, include_emulated: bool = False) -> list[str]:
+    """Return the names of the providers in `get_ep_devices`, best first."""
+    return SessionManager.default().get_available_providers(include_emulated=include_emulated)
+
+
+def get_ep_devices(*, include_emulated: bool = False) -> list[OrtEpDevice]:
+    """Return every provider's devices, best first, without emulated ones unless asked for."""
+    return SessionManager.default().get_ep_devices(include_emulated=include_emulated)

@@ -1,0 +1,187 @@
+"""Descriptions of memories and devices. They are plain values, and need no device to exist."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ortcore._api.arguments import any_integer, instance_of, integer
+from ortcore._api.devices.enums import (
+    OrtAllocatorType,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+    member_of,
+)
+from ortcore._memory.device import DeviceState
+from ortcore._memory.memory import Memory
+from ortcore.errors import InvalidArgument
+from ortcore_providers import MemoryKind
+
+_Type, _Vendor = OrtMemoryInfoDeviceType, OrtDeviceVendorId
+
+# The names that onnxruntime gives a meaning to.
+_MEMORY_NAMES = {
+    "Cpu": (_Type.CPU, _Vendor.NONE, OrtDeviceMemoryType.DEFAULT),
+    "Cuda": (_Type.GPU, _Vendor.NVIDIA, OrtDeviceMemoryType.DEFAULT),
+    "CudaPinned": (_Type.GPU, _Vendor.NVIDIA, OrtDeviceMemoryType.HOST_ACCESSIBLE),
+}
+_DEVICE_NAMES = {
+    "cpu": (_Type.CPU, _Vendor.NONE),
+    "cuda": (_Type.GPU, _Vendor.NVIDIA),
+    "dml": (_Type.GPU, _Vendor.MICROSOFT),
+    "cann": (_Type.NPU, _Vendor.HUAWEI),
+    "webgpu": (_Type.GPU, _Vendor.NONE),
+    "gpu": (_Type.GPU, _Vendor.NONE),
+    "npu": (_Type.NPU, _Vendor.NONE),
+}
+
+
+def hardware_of(device: DeviceState) -> tuple[OrtMemoryInfoDeviceType, int, int]:
+    identity = device.identity
+    return _Type[identity.type.name], identity.vendor_id, identity.device_id
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class OrtMemoryInfo:
+    """Names one memory. Two are equal if device type, vendor, device id and kind all are."""
+
+    name: str
+    device_type: OrtMemoryInfoDeviceType
+    device_vendor_id: int
+    device_id: int
+    device_mem_type: OrtDeviceMemoryType
+    alignment: int
+    allocator_type: OrtAllocatorType
+    mem_type: OrtMemType
+    _device: DeviceState | None = None
+    """The very device, if this came from one."""
+
+    def __init__(
+        self, name: str, allocator_type: OrtAllocatorType, device_id: int, mem_type: OrtMemType
+    ) -> None:
+        """`name` is Cpu, Cuda or CudaPinned. For other memories, use `create_v2`."""
+        if instance_of(str, name, "name") not in _MEMORY_NAMES:
+            raise InvalidArgument(
+                f"{name!r} is not a known memory name: those are {', '.join(_MEMORY_NAMES)}. For "
+                "another device, use OrtEpDevice.memory_info or OrtMemoryInfo.create_v2."
+            )
+        device_type, vendor_id, memory_type = _MEMORY_NAMES[name]
+        device_id = any_integer(device_id, "device_id")
+        device_id = 0 if device_type is _Type.CPU else device_id
+        made = self.create_v2(
+            name, device_type, vendor_id, device_id, memory_type, 0, allocator_type
+        )
+        vars(self).update(vars(made), mem_type=member_of(OrtMemType, mem_type, "mem_type"))
+
+    @staticmethod
+    def create_v2(
+        name: str,
+        device_type: OrtMemoryInfoDeviceType,
+        vendor_id: int,
+        device_id: int,
+        device_mem_type: OrtDeviceMemoryType,
+        alignment: int,
+        allocator_type: OrtAllocatorType,
+    ) -> OrtMemoryInfo:
+        """Describe any memory. `name` only chooses between providers for the same hardware."""
+        memory_type = member_of(OrtDeviceMemoryType, device_mem_type, "device_mem_type")
+        shared = memory_type is OrtDeviceMemoryType.HOST_ACCESSIBLE
+        info = object.__new__(OrtMemoryInfo)
+        vars(info).update(
+            name=instance_of(str, name, "name"),
+            device_type=member_of(_Type, device_type, "device_type"),
+            device_vendor_id=integer(vendor_id, "vendor_id"),
+            device_id=integer(device_id, "device_id"),
+            device_mem_type=memory_type,
+            alignment=integer(alignment, "alignment"),
+            allocator_type=member_of(OrtAllocatorType, allocator_type, "allocator_type"),
+            mem_type=OrtMemType.CPU_OUTPUT if shared else OrtMemType.DEFAULT,
+        )
+        return info
+
+    @staticmethod
+    def _of(memory: Memory, kind: MemoryKind | None = None) -> OrtMemoryInfo:
+        """Describe a memory, as of `kind` if it stands in for one that its device lacks."""
+        kind = kind or memory.kind
+        shared, sealed = kind is MemoryKind.HOST_ACCESSIBLE, kind is MemoryKind.READ_ONLY
+        label = memory.device.label
+        name = label.capitalize() + "Pinned" * shared
+        info = OrtMemoryInfo.create_v2(
+            name if name in _MEMORY_NAMES else "Cpu" if label == "cpu" else label,
+            *hardware_of(memory.device),
+            OrtDeviceMemoryType.HOST_ACCESSIBLE if shared else OrtDeviceMemoryType.DEFAULT,
+            memory.allocator.alignment,
+            OrtAllocatorType["ORT_READ_ONLY_ALLOCATOR" if sealed else "ORT_ARENA_ALLOCATOR"],
+        )
+        vars(info)["_device"] = memory.device
+        return info
+
+    @property
+    def _hardware(self) -> tuple[OrtMemoryInfoDeviceType, int, int]:
+        return self.device_type, self.device_vendor_id, self.device_id
+
+    @property
+    def _kind(self) -> MemoryKind:
+        if self.allocator_type is OrtAllocatorType.ORT_READ_ONLY_ALLOCATOR:
+            return MemoryKind.READ_ONLY
+        return MemoryKind[self.device_mem_type.name]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, OrtMemoryInfo):
+            return NotImplemented
+        return (self._hardware, self._kind) == (other._hardware, other._kind)
+
+    def __hash__(self) -> int:
+        return hash((self._hardware, self._kind))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_device": None}
+
+    def __repr__(self) -> str:
+        return (
+            f"<OrtMemoryInfo {self.name!r}: {self._kind.value.replace('_', '-')} memory of "
+            f"{self.device_type.name} {self.device_id}, vendor {self.device_vendor_id:#x}>"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class OrtDevice:
+    """A device by name and number, standing for its default memory. Make one with `make`."""
+
+    _name: str = field(compare=False)
+    _type: OrtMemoryInfoDeviceType
+    _vendor_id: int
+    _id: int
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        """The name is one of onnxruntime's, such as "cuda", or an installed device's label."""
+        name = instance_of(str, ort_device_name, "ort_device_name").lower()
+        if name == "cpu":  # PyTorch numbers the host -1.
+            device_id = max(any_integer(device_id, "device_id"), 0)
+        device_id, vendor_id = integer(device_id, "device_id"), integer(vendor_id, "vendor_id", -1)
+        if name not in _DEVICE_NAMES:
+            from ortcore._api.devices.locating import default_registry, named_device
+
+            device = named_device(default_registry(), name, device_id, vendor_id)
+            return OrtDevice(name, *hardware_of(device))
+        device_type, usual_vendor = _DEVICE_NAMES[name]
+        return OrtDevice(name, device_type, usual_vendor if vendor_id < 0 else vendor_id, device_id)
+
+    def device_id(self) -> int:
+        return self._id
+
+    def device_type(self) -> int:
+        """A number from `OrtMemoryInfoDeviceType`."""
+        return int(self._type)
+
+    def device_vendor_id(self) -> int:
+        return int(self._vendor_id)
+
+    def device_mem_type(self) -> int:
+        return int(OrtDeviceMemoryType.DEFAULT)
+
+    def __repr__(self) -> str:
+        return f"<OrtDevice {self._name}:{self._id}, vendor {self._vendor_id:#x}>"

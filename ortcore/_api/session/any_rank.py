@@ -1,0 +1,62 @@
+"""A session's second plan, for runs that feed a tensor to an input declared with no dimensions.
+
+Such an input is nearly always a scalar, so the first plan folds and fuses on that basis. But some
+files mean "any rank" by it, and some callers feed a vector of one, and onnxruntime takes both.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+
+from ortcore._api.session.building import Built, build
+from ortcore._api.session.recipe import Recipe
+from ortcore._discovery.registry import Registry
+from ortcore._execution.executor import Executor
+from ortcore._forking import Lock
+from ortcore._lifetimes import on_collection
+from ortcore.errors import Fail, NoSuchFile
+
+
+class AnyRankPlan:
+    """Loads the model again when it is first needed. The two plans share their weights."""
+
+    def __init__(self, recipe: Recipe, registry: Registry, first: Built) -> None:
+        self._recipe = recipe
+        self._registry = registry
+        self._first = first
+        self._executor: Executor | None = None
+        self._lock = Lock()
+
+    def executor(self, reason: str) -> Executor:
+        """`reason` names the input that needs this plan."""
+        with self._lock:
+            self._first.executor.preparation  # noqa: B018 (A closed session raises.)
+            if self._executor is None:
+                try:
+                    self._executor = self._load()
+                except (Fail, NoSuchFile) as error:
+                    raise type(error)(
+                        f"Input {reason!r} is declared with no dimensions but is not fed a "
+                        f"scalar, so the model must be loaded again. {error}"
+                    ) from error
+            return self._executor
+
+    def close(self) -> None:
+        with self._lock:
+            executor = self._executor
+            if self._first.kept_files is not None:
+                self._first.kept_files.close()
+        if executor is not None:
+            executor.close()
+
+    def _load(self) -> Executor:
+        options = copy.copy(self._recipe.options)
+        options.enable_profiling, options.optimized_model_filepath = False, ""
+        recipe = dataclasses.replace(self._recipe, options=options, any_rank=True)
+        built = build(recipe, self._registry, kept_files=self._first.kept_files)
+        on_collection(self, built.executor.close)
+        if (trace := self._first.executor.trace) is not None:
+            trace.learn_providers(built.executor.preparation.plan)
+            built.executor.trace = trace
+        return built.executor

@@ -1,0 +1,65 @@
+"""Which provider runs which nodes, as onnxruntime reports it and as the log does."""
+
+from __future__ import annotations
+
+import collections
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ortcore._api.session.logs import Log
+from ortcore._planning.plan import ControlStep, Plan, ProgramStep
+from ortcore._planning.preparation import Preparation
+from ortcore_providers import Node
+
+CORE = "core"
+
+
+@dataclass(frozen=True, slots=True)
+class OrtEpAssignedNode:
+    name: str
+    domain: str
+    op_type: str
+
+
+@dataclass(frozen=True, slots=True)
+class OrtEpAssignedSubgraph:
+    """One partition. An If, Loop or Scan that no provider took has the `ep_name` "core"."""
+
+    ep_name: str
+    _nodes: tuple[OrtEpAssignedNode, ...]
+
+    def get_nodes(self) -> list[OrtEpAssignedNode]:
+        return list(self._nodes)
+
+
+def assigned_subgraphs(root: Plan) -> list[OrtEpAssignedSubgraph]:
+    subgraphs = []
+    for plan in root.walk():
+        for step in plan.steps:
+            if isinstance(step, ProgramStep):
+                subgraphs.append(_subgraph(step.backend.name, step.partition.walk()))
+            elif isinstance(step, ControlStep):
+                subgraphs.append(_subgraph(CORE, [step.node]))
+    return subgraphs
+
+
+def log_assignment(log: Log, preparation: Preparation, subject: str, elapsed_ns: int) -> None:
+    if not log.wants(logging.INFO):
+        return
+    counts: collections.Counter[str] = collections.Counter()
+    for subgraph in assigned_subgraphs(preparation.plan):
+        counts[subgraph.ep_name] += len(subgraph.get_nodes())
+    shares = ", ".join(f"{name} {count}" for name, count in counts.items()) or "none"
+    log.write(logging.INFO, f"Created {subject} in {elapsed_ns / 1e6:.1f} ms. Nodes: {shares}.")
+    for step in preparation.plan.program_steps():
+        log.write(logging.DEBUG, f"{step.backend} runs {step}.")
+        for node in step.partition.nodes if log.verbosity > 0 else ():
+            reasons = preparation.reasons.get(node, {})
+            declines = "".join(f"; {name} declined: {why}" for name, why in reasons.items())
+            log.write(logging.DEBUG, f"{node} is on {step.backend}{declines}.")
+
+
+def _subgraph(ep_name: str, nodes: Iterable[Node]) -> OrtEpAssignedSubgraph:
+    described = tuple(OrtEpAssignedNode(node.name, node.domain, node.op_type) for node in nodes)
+    return OrtEpAssignedSubgraph(ep_name, described)

@@ -1,0 +1,234 @@
+"""A session's way from its arguments to an executor: load, simplify, open devices, plan."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ortcore._api.devices.environment import NO_REFERENCE_VARIABLE, process, variable_is_set
+from ortcore._api.session.assignment import log_assignment
+from ortcore._api.session.logs import Log
+from ortcore._api.session.options import (
+    GraphOptimizationLevel,
+    Request,
+    SessionOptions,
+    as_thread_count,
+)
+from ortcore._api.session.recipe import Recipe
+from ortcore._api.session.seeding import with_seeds
+from ortcore._api.session.selection import resolve, select
+from ortcore._api.session.signature import Signature
+from ortcore._api.warning import warn
+from ortcore._discovery.registry import CPU, REFERENCE, Registry
+from ortcore._execution.executor import Executor
+from ortcore._execution.trace import Trace
+from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
+from ortcore._loading.files.fingerprints import Fingerprints
+from ortcore._memory.weights import Sharing
+from ortcore._planning.compiling import CompileSettings
+from ortcore._planning.preparation import Preparation
+from ortcore._simplify import simplify
+from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
+from ortcore_providers import DiskCache, import_atomically
+
+if TYPE_CHECKING:
+    from ortcore._cache import CachedLoad
+
+NO_CPU = "session.disable_cpu_ep_fallback"
+NO_REFERENCE = "session.disable_reference_fallback"
+EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class Built(NamedTuple):
+    executor: Executor
+    signature: Signature
+    metadata: ModelMetadata
+    providers: dict[str, dict[str, str]]
+    """The options of each provider, in order."""
+    files: Fingerprints
+    log: Log
+    kept_files: ModelFiles | None = None
+    """The model's files, still open, if an `AnyRankPlan` may have to load them again."""
+
+
+def build(
+    recipe: Recipe,
+    registry: Registry,
+    is_cancelled: Callable[[], bool] = bool,
+    *,
+    kept_files: ModelFiles | None = None,
+) -> Built:
+    # Ctrl-C may skip the end of an `np.errstate` block, so the load gets its own variables.
+    return contextvars.copy_context().run(_build, recipe, registry, is_cancelled, kept_files)
+
+
+def _build(
+    recipe: Recipe,
+    registry: Registry,
+    is_cancelled: Callable[[], bool],
+    kept_files: ModelFiles | None,
+    rebuild_cache: bool = False,
+) -> Built:
+    def check_cancelled() -> None:
+        if is_cancelled():
+            raise ModelLoadCanceled("Loading was stopped by set_load_cancellation_flag(True).")
+
+    check_cancelled()
+    options = recipe.options
+    log = Log(options)
+    trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+    started_ns = time.monotonic_ns()
+    threads = 0 if options.use_per_session_threads else process.threads
+    level = options.graph_optimization_level
+    settings = CompileSettings(
+        threads=as_thread_count(threads or options.intra_op_num_threads),
+        optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
+        config=dict(options._config),
+        check_cancelled=check_cancelled,
+    )
+    loading = _load_options(recipe, registry, settings.threads)
+    files = kept_files.duplicate(loading) if kept_files else ModelFiles(recipe.source, loading)
+    cache, description = None, "the model"
+    try:
+        cache = _open_cache(options, files, registry, bool(level), rebuild_cache)
+        model = cache.model if cache else _load(files, bool(level))
+        check_cancelled()
+        description = _describe(recipe.source, model)
+        preparation = Preparation(registry, description, pool_host=options.enable_cpu_mem_arena)
+        try:
+            requests = select(registry, recipe.requests, options, model.metadata)
+            _open_backends(preparation, registry, requests, recipe)
+            sharing = cache.sharing if cache else Sharing()
+            seeded = model._replace(graph=with_seeds(model.graph, process.seed))
+            preparation.plan_model(seeded, settings, _why_no_reference(options, requests), sharing)
+            if cache:
+                cache.save()
+            check_cancelled()
+            fingerprints = files.fingerprints()
+            if options.optimized_model_filepath:
+                import_atomically("ortcore._api.session.saving")
+                from ortcore._api.session.saving import save_model
+
+                sources = [each.path for each in fingerprints.values()]
+                save_model(model, options.optimized_model_filepath, options._config, sources)
+            _report_reference(preparation)
+            log_assignment(log, preparation, description, time.monotonic_ns() - started_ns)
+            if trace is not None:
+                trace.learn_providers(preparation.plan)
+                trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
+            signature = Signature(model)
+            must_keep = signature.scalars and isinstance(recipe.source, str)
+            kept = files.duplicate(loading) if must_keep else None
+            executor = Executor(preparation, signature.output_names, trace)
+        except BaseException:
+            preparation.close()
+            raise
+    except OrtError:
+        if cache is None or not cache.is_stale:
+            raise
+        return _build(recipe, registry, is_cancelled, kept_files, rebuild_cache=True)
+    except MemoryError as error:
+        raise OutOfMemory(f"There is not enough memory to prepare {description}.") from error
+    finally:
+        files.close()
+    providers: dict[str, dict[str, str]] = {}
+    for backend in preparation.backends:
+        providers.setdefault(backend.name, dict(backend.options))
+    return Built(executor, signature, model.metadata, providers, fingerprints, log, kept)
+
+
+def _load(files: ModelFiles, simplified: bool) -> Model:
+    return simplify(load_files(files)) if simplified else load_files(files)
+
+
+def _open_cache(
+    options: SessionOptions, files: ModelFiles, registry: Registry, simplified: bool, rebuild: bool
+) -> CachedLoad | None:
+    folder = DiskCache.from_config(options._config, warn=lambda text: warn(text, UserWarning))
+    if folder is None:
+        return None
+    import_atomically("ortcore._cache")
+    from ortcore._cache import CachedLoad
+
+    distributions = {name: each.distribution for name, each in registry.registrations.items()}
+    return CachedLoad(
+        folder, files, distributions, simplified, lambda: _load(files, simplified), rebuild=rebuild
+    )
+
+
+def _load_options(recipe: Recipe, registry: Registry, threads: int) -> LoadOptions:
+    options = recipe.options
+    return LoadOptions(
+        external_data_folder=options._config.get(EXTERNAL_FOLDER),
+        external_files=options._files,
+        initializers=recipe.initializers,
+        dimensions_by_name=options._dimensions_by_name,
+        dimensions_by_denotation=options._dimensions_by_denotation,
+        type_rules=registry.type_rules,
+        any_rank=recipe.any_rank,
+        read_ahead=threads != 1 and len(os.sched_getaffinity(0)) > 1,
+    )
+
+
+def _describe(source: object, model: Model) -> str:
+    if isinstance(source, str | os.PathLike):
+        return f"the session of {os.fspath(source)!r}"
+    return f"the session of the model {model.metadata.graph_name!r}"
+
+
+def _open_backends(
+    preparation: Preparation, registry: Registry, requests: list[Request], recipe: Recipe
+) -> None:
+    """Open what was asked for, then the CPU. The reference waits its turn unless it is first."""
+    problems: list[str] = []
+    for request in requests:
+        try:
+            choice = resolve(registry, request)
+            if any(backend.device is choice.device for backend in preparation.backends):
+                warn(f"{choice.device} is listed twice; the first counts.", UserWarning)
+            elif request.name != REFERENCE or request is not requests[-1] or len(requests) == 1:
+                preparation.open(choice)
+        except Unavailable as error:
+            problems.append(str(error))
+
+    cpu_allowed = not recipe.options._flag(NO_CPU)
+    nothing_works = requests and len(problems) == len(requests)
+    if nothing_works and not (len(requests) > 1 and recipe.may_fall_back and cpu_allowed):
+        raise Unavailable(" ".join(problems))
+    wants_cpu = not requests or (cpu_allowed and CPU in registry.registrations)
+    if wants_cpu and all(backend.name != CPU for backend in preparation.backends):
+        preparation.open(resolve(registry, Request(CPU)))
+    if problems:
+        instead = ", ".join(map(str, preparation.backends)) or REFERENCE
+        warn(f"{' '.join(problems)} The session runs on {instead} instead.")
+
+
+def _why_no_reference(options: SessionOptions, requests: list[Request]) -> str | None:
+    # The reference computes on the CPU, so whoever rules that out has ruled it out too.
+    asked = any(request.name == REFERENCE for request in requests)
+    for key in (NO_REFERENCE,) if asked else (NO_REFERENCE, NO_CPU):
+        if options._flag(key):
+            return f"The fallback is off: {key} is set."
+    if not asked and NO_REFERENCE not in options._config and variable_is_set(NO_REFERENCE_VARIABLE):
+        return f"The fallback is off: the environment variable {NO_REFERENCE_VARIABLE} is set."
+    return None
+
+
+def _report_reference(preparation: Preparation) -> None:
+    """Say what the reference provider runs, unless it was the caller's first choice."""
+    counts = collections.Counter(
+        node.operator
+        for step in preparation.plan.program_steps()
+        if step.backend.name == REFERENCE and step.backend is not preparation.backends[0]
+        for node in step.partition.nodes
+    )
+    if counts:
+        operators = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+        warn(
+            f"{REFERENCE}, which is slow, runs what the other providers declined: {operators}. "
+            f"session.explain() gives their reasons; set {NO_REFERENCE} to make this an error."
+        )

@@ -1,0 +1,359 @@
+"""The settings of a session and of a run."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from ortcore._api.arguments import any_integer, dict_of, flag, instance_of, list_of, path_text
+from ortcore._api.devices.enums import Enumeration
+from ortcore._api.devices.ep_device import OrtEpDevice
+from ortcore._api.values.value import OrtValue
+from ortcore._compat.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
+from ortcore._execution.context import RunSettings
+from ortcore.errors import InvalidArgument, InvalidType
+from ortcore_providers import Cancellation
+
+PICKLE_VERSION = 1
+
+SelectionDelegate: TypeAlias = Callable[
+    [list[OrtEpDevice], dict[str, str], dict[str, str], int], Sequence[OrtEpDevice]
+]
+
+
+class GraphOptimizationLevel(Enumeration):
+    """BASIC simplifies the graph. Every level above it also lets providers fuse."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(Enumeration):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(Enumeration):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class OrtExecutionProviderDevicePolicy(Enumeration):
+    DEFAULT = 0
+    PREFER_CPU = 1
+    PREFER_NPU = 2
+    PREFER_GPU = 3
+    MAX_PERFORMANCE = 4
+    MAX_EFFICIENCY = 5
+    MIN_OVERALL_POWER = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A provider that the caller asked for, with the settings as they were written."""
+
+    name: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    device: OrtEpDevice | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """In another process, a device is known by its provider and its number."""
+        selecting = {} if self.device is None else {"device_id": self.device.device.device_id}
+        return Request, (self.name, {**selecting, **self.settings})
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class SessionOptions:
+    """Read when a session is created. Later changes do not reach that session."""
+
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    intra_op_num_threads: int = 0
+    """How many threads one run may use; 0 is as many as the process is allowed."""
+    enable_cpu_mem_arena: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    # These tune parts of onnxruntime that have no counterpart here, and change no result.
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_per_session_threads: bool = True
+    use_deterministic_compute: bool = False
+
+    _config: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _requests: list[Request] = field(default_factory=list, init=False, repr=False)
+    _policy: OrtExecutionProviderDevicePolicy | SelectionDelegate | None = field(
+        default=None, init=False, repr=False
+    )
+    _initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _dimensions_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _dimensions_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _load_cancelled: bool = field(default=False, init=False, repr=False)
+
+    def __setattr__(self, name: str, given: object) -> None:
+        _set_checked(self, name, given)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        _set_entry(self._config, key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _get_entry(self._config, key, "SessionOptions")
+
+    def add_provider(self, name: str, options: Mapping[str, Any] | None = None) -> None:
+        """Ask for a provider, after those already asked for."""
+        self._requests.append(Request(instance_of(str, name, "name"), dict_of(options, "options")))
+
+    def add_provider_for_devices(
+        self, devices: Sequence[OrtEpDevice], options: Mapping[str, Any] | None = None
+    ) -> None:
+        """Ask for devices of one provider, in order."""
+        if not isinstance(devices, Sequence) or not all(
+            isinstance(device, OrtEpDevice) for device in devices
+        ):
+            raise InvalidType(f"devices is {devices!r}, but must be a list from get_ep_devices().")
+        if len(names := {device.ep_name for device in devices}) != 1:
+            raise InvalidArgument(
+                f"add_provider_for_devices takes devices of one provider, but got those of "
+                f"{' and '.join(sorted(names)) or 'none'}."
+            )
+        settings = dict_of(options, "options")
+        self._requests += [Request(each.ep_name, settings, each) for each in devices]
+
+    def has_providers(self) -> bool:
+        return bool(self._requests) or self._policy is not None
+
+    def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
+        """Choose devices by their type, where no provider is asked for by name."""
+        self._policy = as_member(OrtExecutionProviderDevicePolicy, policy, "policy")
+
+    def set_provider_selection_policy_delegate(self, delegate: SelectionDelegate) -> None:
+        """Choose with `delegate(ep_devices, model_metadata, runtime_metadata, max_selections)`."""
+        if not callable(delegate):
+            raise InvalidType(f"The delegate is {delegate!r}, but must be a function.")
+        self._policy = delegate
+
+    def add_initializer(self, name: str, ortvalue: Any) -> None:
+        """Replace one of the model's initializers. The value is copied when a session loads."""
+        if instance_of(str, name, "name") in self._initializers:
+            raise InvalidArgument(f"An initializer {name!r} has already been added.")
+        self._initializers[name] = instance_of(OrtValue, ortvalue, "ortvalue")
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        """Replace initializers, whose external files are then not needed."""
+        names, values = list_of(str, names, "names"), list_of(OrtValue, values, "values")
+        _check_lengths(names=names, values=values)
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Supply the content of external data files, by the names that the model gives them."""
+        names, buffers = list_of(str, names, "names"), list_of(object, buffers, "buffers")
+        lengths = [any_integer(n, "One of lengths") for n in list_of(object, lengths, "lengths")]
+        _check_lengths(names=names, buffers=buffers, lengths=lengths)
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            try:
+                content = memoryview(buffer).tobytes()
+            except (TypeError, ValueError):
+                raise InvalidType(f"One of buffers is {buffer!r:.60}, not bytes.") from None
+            if not 0 <= length <= len(content):
+                raise InvalidArgument(
+                    f"The length of {name!r} is given as {length}, but it has {len(content)} bytes."
+                )
+            self._files[name] = content[:length]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        instance_of(str, name, "name")
+        self._dimensions_by_name[name] = as_count(size, f"The size of dimension {name!r}")
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        subject = f"The size of dimension {instance_of(str, denotation, 'denotation')!r}"
+        self._dimensions_by_denotation[denotation] = as_count(size, subject)
+
+    def set_load_cancellation_flag(self, value: bool) -> None:
+        """From any thread, stop the sessions that are being created with these options."""
+        self._load_cancelled = flag(value, "value")
+
+    def clear_ep_context_data_read_func(self) -> None:
+        """There is never one to clear."""
+
+    set_ep_context_data_read_func = unsupported_method("set_ep_context_data_read_func", COMPILED)
+    register_custom_ops_library = unsupported_method("register_custom_ops_library", PLUGINS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = {
+            name: value.numpy() if isinstance(value, OrtValue) else value
+            for name, value in self._initializers.items()
+        }
+        fields = {name: getattr(self, name) for name in SessionOptions.__slots__}
+        return {"version": PICKLE_VERSION, "fields": {**fields, "_initializers": arrays}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_version(state, "SessionOptions")
+        SessionOptions.__init__(self)
+        for name, value in state["fields"].items():
+            setattr(self, name, value)
+        self._initializers = {
+            name: OrtValue.ortvalue_from_numpy(array) for name, array in self._initializers.items()
+        }
+
+    def _with(self, **changes: Any) -> SessionOptions:
+        twin = copy.copy(self)
+        for name, value in changes.items():
+            setattr(twin, name, value)
+        return twin
+
+    def __copy__(self) -> SessionOptions:
+        twin = SessionOptions()
+        for name in SessionOptions.__slots__:
+            value = getattr(self, name)
+            setattr(twin, name, value.copy() if isinstance(value, dict | list) else value)
+        return twin
+
+    def _flag(self, key: str) -> bool:
+        return read_flag(self._config, key)
+
+
+class RunOptions:
+    """Settings for one or more runs. Any thread may set `terminate` to stop them."""
+
+    __slots__ = (
+        "_cancellation",
+        "_config",
+        "_settings",
+        "log_severity_level",
+        "log_verbosity_level",
+        "logid",
+        "only_execute_path_to_fetches",
+    )
+
+    def __init__(self) -> None:
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.only_execute_path_to_fetches = False
+        self._cancellation = Cancellation()
+        self._config: dict[str, str] = {}
+        self._settings = RunSettings(self._cancellation, self._config)
+
+    def __setattr__(self, name: str, given: object) -> None:
+        _set_checked(self, name, given)
+
+    @property
+    def terminate(self) -> bool:
+        return self._cancellation.requested
+
+    @terminate.setter
+    def terminate(self, requested: bool) -> None:
+        self._cancellation.requested = flag(requested, "terminate")
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        _set_entry(self._config, key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _get_entry(self._config, key, "RunOptions")
+
+    add_active_adapter = unsupported_method("add_active_adapter", ADAPTERS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        public = [name for name in (*RunOptions.__slots__, "terminate") if name[0] != "_"]
+        fields = {name: getattr(self, name) for name in public}
+        return {"version": PICKLE_VERSION, "fields": fields, "config": dict(self._config)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_version(state, "RunOptions")
+        RunOptions.__init__(self)
+        self._config.update(state["config"])
+        for name, value in state["fields"].items():
+            setattr(self, name, value)
+
+
+def check_pickle_version(state: Mapping[str, Any], subject: str) -> None:
+    if (version := state.get("version")) != PICKLE_VERSION:
+        raise InvalidArgument(
+            f"The pickled {subject} has the format version {version!r}, but this ortcore reads "
+            f"{PICKLE_VERSION}. Use one release of ortcore on both sides."
+        )
+
+
+def read_flag(config: Mapping[str, str], key: str) -> bool:
+    if (text := config.get(key, "0")) not in ("0", "1"):
+        raise InvalidArgument(f"The config entry {key} is {text!r}, but must be '0' or '1'.")
+    return text == "1"
+
+
+def as_count(given: Any, subject: str) -> int:
+    if not 0 <= any_integer(given, subject) < 1 << 62:
+        raise InvalidArgument(f"{subject} is {given!r}, but must be an integer of 0 or more.")
+    return int(given)
+
+
+def as_thread_count(given: Any) -> int:
+    """0 is all that the process may use, for which scripts also write -1."""
+    subject = "intra_op_num_threads"
+    return 0 if any_integer(given, subject) == -1 else as_count(given, subject)
+
+
+def as_member(kind: type[Any], given: object, subject: str) -> Any:
+    try:
+        return kind(given)
+    except ValueError:
+        members = ", ".join(f"{kind.__name__}.{name}" for name in kind.__members__)
+        raise InvalidArgument(f"{subject} is {given!r}, but must be one of {members}.") from None
+
+
+_CHECKS: dict[str, Callable[[Any, str], object]] = {
+    "enable_cpu_mem_arena": flag,
+    "enable_mem_pattern": flag,
+    "enable_mem_reuse": flag,
+    "enable_profiling": flag,
+    "execution_mode": functools.partial(as_member, ExecutionMode),
+    "execution_order": functools.partial(as_member, ExecutionOrder),
+    "graph_optimization_level": functools.partial(as_member, GraphOptimizationLevel),
+    "inter_op_num_threads": any_integer,
+    "intra_op_num_threads": any_integer,
+    "log_severity_level": any_integer,
+    "log_verbosity_level": any_integer,
+    "logid": functools.partial(instance_of, str),
+    "only_execute_path_to_fetches": flag,
+    "optimized_model_filepath": path_text,
+    "profile_file_prefix": path_text,
+    "use_deterministic_compute": flag,
+    "use_per_session_threads": flag,
+}
+
+
+def _set_checked(options: SessionOptions | RunOptions, name: str, given: object) -> None:
+    check = _CHECKS.get(name)
+    object.__setattr__(options, name, given if check is None else check(given, name))
+
+
+def _set_entry(config: dict[str, str], key: str, value: str) -> None:
+    instance_of(str, key, "The key of a config entry")
+    config[key] = instance_of(str, value, f"The value of the config entry {key!r}")
+
+
+def _get_entry(config: Mapping[str, str], key: str, holder: str) -> str:
+    if instance_of(str, key, "key") not in config:
+        raise InvalidArgument(f"The {holder} has no config entry {key!r}.")
+    return config[key]
+
+
+def _check_lengths(**lists: Sequence[object]) -> None:
+    if len({len(items) for items in lists.values()}) > 1:
+        counts = " and ".join(f"{len(items)} {name}" for name, items in lists.items())
+        raise InvalidArgument(f"Got {counts}, but there must be as many of each.")

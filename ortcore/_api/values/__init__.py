@@ -1,0 +1,1 @@
+"""Tensors and the other values that scripts hold."""

@@ -1,0 +1,102 @@
+"""Reading and writing a caller's values, outside any run."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortcore._memory.copies import clone, copy_buffer
+from ortcore._memory.counting import note_copy
+from ortcore._memory.device import DeviceState, host_can_use, owner_of
+from ortcore._memory.failed_outputs import check_readable, note_written, spoiled
+from ortcore._memory.memory import Memory
+from ortcore._memory.work import Work
+from ortcore.errors import InvalidType
+from ortcore_providers import Array, Buffer, Data, ElementType, Tensor
+
+_WHOLE_BYTES = frozenset(each.dtype for each in ElementType if each.bits >= 8)
+
+
+def settle(buffer: Buffer) -> None:
+    """Wait for any run that may still be using `buffer`."""
+    if (device := owner_of(buffer)) is not None:
+        device.check()
+        device.settle()
+
+
+def settle_to_read(tensor: Tensor) -> None:
+    """`settle`, and raise if a run has failed to write `tensor`."""
+    settle(tensor.buffer)
+    check_readable(tensor)
+
+
+def synchronize(device: DeviceState) -> None:
+    """Wait for all work on a device, other frameworks' included."""
+    device.settle()
+    with device.calling("synchronising"):
+        device.device.synchronize()
+
+
+def can_share(array: Array) -> bool:
+    """Whether a tensor can lie over the array's own memory."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype in _WHOLE_BYTES
+
+
+def overwrite(target: Data, array: Array) -> bool:
+    """Copy an array into a tensor if that is one plain copy on the host. Return whether it was."""
+    if not isinstance(target, Tensor) or array.dtype is not target.dtype or not can_share(array):
+        return False
+    buffer = target.buffer
+    if not 0 < buffer.nbytes == array.nbytes or buffer.read_only or not host_can_use(buffer):
+        return False
+    settle(buffer)
+    buffer.copy_from(Tensor.from_numpy(array).buffer)
+    note_copy(array.nbytes)
+    if spoiled:
+        note_written([target])
+    return True
+
+
+def host_copy(tensor: Tensor, host: DeviceState) -> Tensor:
+    """Return a copy in NumPy's own memory, so that holding it holds nothing of any arena."""
+    if tensor.element_type is ElementType.STRING:
+        return Tensor.from_numpy(tensor.numpy())
+    check_readable(tensor)
+    words = np.empty(-(-tensor.nbytes // 16), np.complex128)  # Aligned for every element type.
+    copy = Tensor(Tensor.from_numpy(words).buffer, tensor.element_type, tensor.shape)
+    with Work(host) as work:
+        copy_buffer(tensor.buffer, copy.buffer, work)
+    return copy
+
+
+def device_copy(tensor: Tensor, memory: Memory, host: DeviceState) -> Tensor:
+    check_readable(tensor)
+    with Work(host) as work:
+        return clone(tensor, memory, work)
+
+
+def as_array(tensor: Tensor, host: DeviceState) -> Array:
+    """Return a view if the host can use the tensor in place, else a copy."""
+    if not is_viewable(tensor):
+        return copied_array(tensor, host)
+    settle_to_read(tensor)
+    return tensor.numpy()
+
+
+def copied_array(tensor: Tensor, host: DeviceState) -> Array:
+    """Return a writable array that shares nothing with `tensor`."""
+    array = host_copy(tensor, host).numpy()
+    return array if array.flags.writeable else array.copy()
+
+
+def is_viewable(tensor: Tensor) -> bool:
+    return host_can_use(tensor.buffer) and tensor.dtype in _WHOLE_BYTES
+
+
+def plain_array(given: object, what: str) -> Array:
+    if not isinstance(given, np.ndarray | np.generic) or hasattr(given, "mask"):
+        raise InvalidType(
+            f"{what} is of type {type(given).__name__}, where a plain NumPy array is expected. "
+            "For another framework's tensor, use OrtValue.from_dlpack."
+        )
+    return np.asarray(given)

@@ -1,0 +1,115 @@
+"""Writing into a caller's values: whether one can take the elements, and putting them there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ortcore._api.values.transfers import as_array
+from ortcore._memory.copies import copy_buffer, tensors_in
+from ortcore._memory.counting import note_copy
+from ortcore._memory.device import host_can_use, owner_of
+from ortcore._memory.failed_outputs import check_readable, note_written
+from ortcore._memory.work import Work
+from ortcore.errors import InvalidArgument
+from ortcore_providers import Array, ElementType, Tensor
+from ortcore_providers._native import byte_count
+
+if TYPE_CHECKING:
+    from ortcore._api.values.value import OrtValue
+
+
+def check_writable(target: OrtValue, user: str) -> None:
+    array = target._array
+    if target._tensor(user).buffer.read_only if array is None else not array.flags.writeable:
+        raise InvalidArgument(f"{user} cannot write to {target!r}: its memory is read-only.")
+    if array is not None and _may_overlap_itself(array):
+        raise InvalidArgument(
+            f"{user} cannot write to {target!r}: with the strides {array.strides}, its elements "
+            "may share memory. Copy the array first."
+        )
+
+
+def check_assignable(source: OrtValue, target: OrtValue, user: str) -> None:
+    check_writable(target, user)
+    if not source.is_tensor():
+        raise InvalidArgument(f"{user} needs a tensor, not {source!r}.")
+    given, own = ElementType(source.element_type()), ElementType(target.element_type())
+    if given is not own:
+        raise InvalidArgument(
+            f"{user} cannot write {given} into a tensor of {own}. Convert it first."
+        )
+    shapes = source.shape(), target.shape()
+    if byte_count(ElementType.UINT8, shapes[0]) != byte_count(ElementType.UINT8, shapes[1]):
+        raise InvalidArgument(
+            f"{user} cannot write shape {shapes[0]} ({byte_count(own, shapes[0])} bytes) into "
+            f"shape {shapes[1]} ({byte_count(own, shapes[1])} bytes): their sizes differ."
+        )
+
+
+def check_apart(outputs: Mapping[str, OrtValue]) -> None:
+    """Refuse an output that follows an array and overlaps another. The executor sees neither."""
+    for name, value in outputs.items():
+        if value._array is None:
+            continue
+        for other_name, other in outputs.items():
+            if other_name != name and np.shares_memory(value._array, _host_memory(other)):
+                raise InvalidArgument(
+                    f"Outputs {name!r} and {other_name!r} are bound to memory that overlaps."
+                )
+
+
+def assign_all(
+    sources: Sequence[OrtValue], targets: Sequence[OrtValue], work: Work, user: str
+) -> None:
+    """Write each source to its target, and wait. No spoiled value is read, or stays spoiled."""
+    with work:
+        for tensor in tensors_in([source._content for source in sources]):
+            check_readable(tensor)
+        for source, target in zip(sources, targets, strict=True):
+            assign(source._tensor(user), target, work)
+    note_written(tensors_in([target._content for target in targets]))
+
+
+def assign(source: Tensor, target: OrtValue, work: Work) -> None:
+    """Write a tensor of the same type and size. It is complete when `work` is."""
+    if target._array is None and source.element_type is not ElementType.STRING:
+        copy_buffer(source.buffer, target._tensor("A copy").buffer, work)
+        return
+    place = target._tensor("A copy").numpy() if target._array is None else target._array
+    work.wait_for(owner_of(source.buffer))
+    on_host = host_can_use(source.buffer)
+    array = (source.numpy() if on_host else as_array(source, target._host)).reshape(place.shape)
+    place[...] = _fitted_strings(array, place.dtype) if place.dtype.kind in "SU" else array
+    if on_host and source.nbytes:
+        note_copy(source.nbytes)
+
+
+def _may_overlap_itself(array: Array) -> bool:
+    """Whether a step along some axis fails to clear all that the finer axes span."""
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return array.size > 0
+        span += stride * (size - 1)
+    return False
+
+
+def _host_memory(value: OrtValue) -> Array:
+    if value._array is not None:
+        return value._array
+    if isinstance(content := value._content, Tensor) and content.buffer.host_address:
+        return content.buffer.numpy()
+    return np.empty(0)
+
+
+def _fitted_strings(strings: Array, dtype: np.dtype[Any]) -> Array:
+    text = strings.astype(str)
+    fitted = np.strings.encode(text) if dtype.kind == "S" else text
+    if fitted.itemsize > dtype.itemsize:
+        raise InvalidArgument(
+            f"The strings are too long for an array of {dtype}. Use dtype=object."
+        )
+    return fitted

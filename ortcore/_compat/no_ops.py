@@ -1,0 +1,88 @@
+"""onnxruntime's functions and exceptions that scripts use, but that mean little here."""
+
+from __future__ import annotations
+
+import platform
+
+import ortcore
+from ortcore._api.devices import environment
+from ortcore._api.session.options import as_thread_count
+from ortcore._compat.unsupported import TOP_LEVEL, placeholders
+from ortcore.errors import DeviceLost, InvalidType, OrtError
+
+VERSION = "1.32.0"
+"""The release whose API is matched. Clients compare against it, so it is not ortcore's own."""
+
+
+def disable_telemetry_events() -> None:
+    """ortcore has no telemetry."""
+
+
+def enable_telemetry_events() -> None:
+    """ortcore has no telemetry."""
+
+
+def preload_dlls(
+    cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: object = None
+) -> None:
+    """Each provider finds its own libraries."""
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def get_all_providers() -> list[str]:
+    """Return the installed providers, with or without a device."""
+    return list(ortcore.SessionManager.default()._registry.registrations)
+
+
+def get_version_string() -> str:
+    return VERSION
+
+
+def get_build_info() -> str:
+    return f"ortcore {ortcore.__version__}"
+
+
+def print_debug_info() -> None:
+    print(f"{get_build_info()}, Python {platform.python_version()}, {platform.platform()}")
+    print(f"Providers with a device: {', '.join(ortcore.get_available_providers())}")
+
+
+def set_seed(seed: int) -> None:
+    """Seed the random nodes of later sessions. A node's own `seed` attribute comes first."""
+    if not hasattr(seed, "__index__"):
+        raise InvalidType(f"The seed is {seed!r}, but must be an integer.")
+    environment.process.seed = int(seed)
+
+
+def set_global_thread_pool_sizes(
+    intra_op_num_threads: int = 0, inter_op_num_threads: int = 0
+) -> None:
+    """Set the threads of later sessions that have `use_per_session_threads` off."""
+    environment.process.threads = as_thread_count(intra_op_num_threads)
+
+
+NAMES: dict[str, object] = {
+    **placeholders(TOP_LEVEL),
+    **{
+        function.__name__: function
+        for function in (
+            *(disable_telemetry_events, enable_telemetry_events, preload_dlls, has_collective_ops),
+            *(get_all_providers, get_version_string, get_build_info, print_debug_info),
+            *(set_seed, set_global_thread_pool_sizes),
+        )
+    },
+}
+
+ERRORS: dict[str, type[OrtError]] = {
+    "DeviceReset": DeviceLost,
+    **{
+        name: type(name, (OrtError,), {"__doc__": "Never raised. It is here to be caught."})
+        for name in (
+            *("EngineError", "ModelLoaded", "ModelRequiresCompilation"),
+            *("NoModel", "NotFound", "RuntimeException"),
+        )
+    },
+}

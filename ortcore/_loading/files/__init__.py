@@ -1,0 +1,1 @@
+"""Finding, reading and hashing a model's files."""

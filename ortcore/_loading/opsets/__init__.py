@@ -1,0 +1,1 @@
+"""Checking nodes against their opset, and converting them to the newest one."""

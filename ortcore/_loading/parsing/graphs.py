@@ -1,0 +1,143 @@
+"""Reads graphs and functions out of protobuf into plain records, with their nodes in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from ortcore._loading import limits
+from ortcore._loading.parsing.ordering import in_order
+from ortcore._loading.parsing.protos import plain_attribute, text, type_from
+from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
+from ortcore._loading.parsing.tensors import Tensors
+from ortcore.errors import InvalidGraph
+from ortcore_providers import Constant
+
+_PLAIN_FIELDS: dict[str, int] = {
+    "i": AttributeProto.INT,
+    "ints": AttributeProto.INTS,
+    "f": AttributeProto.FLOAT,
+    "floats": AttributeProto.FLOATS,
+    "s": AttributeProto.STRING,
+    "strings": AttributeProto.STRINGS,
+}
+_PLAIN_KINDS = frozenset(_PLAIN_FIELDS.values())
+_FIELDS = {**_PLAIN_FIELDS, "t": AttributeProto.TENSOR, "g": AttributeProto.GRAPH}
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain in ("", "ai.onnx") else text(domain)
+
+
+def parse_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """Return the version of each domain. Of a domain that is listed twice, the last counts."""
+    return {canonical_domain(entry.domain): entry.version for entry in imports}
+
+
+class Parser:
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._nodes = 0
+
+    def graph(
+        self, proto: onnx.GraphProto, replacements: Mapping[str, Constant] | None = None
+    ) -> RawGraph:
+        """`replacements` stand in for initializers, whose own data is then never looked for."""
+        initializers = dict(replacements or {})
+        for dense in proto.initializer:
+            if not replacements or dense.name not in replacements:
+                initializers[text(dense.name)] = self._tensors.dense(dense, dense.name)
+        for sparse in proto.sparse_initializer:
+            if not replacements or sparse.values.name not in replacements:
+                name = text(sparse.values.name)
+                initializers[name] = self._tensors.sparse(sparse, name)
+        inputs = [text(info.name) for info in proto.input]
+        outputs = [text(info.name) for info in proto.output]
+        nodes, free = in_order(self._parse_nodes(proto.node), inputs, initializers, outputs)
+        types = [type_from(info.type, f"Input {info.name!r}") for info in proto.input]
+        shapes = [_declared_shape(info.type.tensor_type) for info in proto.output]
+        return RawGraph(text(proto.name), inputs, types, initializers, nodes, outputs, free, shapes)
+
+    def function(self, proto: onnx.FunctionProto) -> Function:
+        name, inputs, outputs = text(proto.name), _names(proto.input), _names(proto.output)
+        nodes, free = in_order(self._parse_nodes(proto.node), inputs, (), outputs)
+        if free:
+            raise InvalidGraph(f"Function {name!r} reads {free[0]!r}, which it does not define.")
+        body = RawGraph(name, inputs, [None] * len(inputs), {}, nodes, outputs, free)
+        defaults = {text(entry.name): self._attribute(entry) for entry in proto.attribute_proto}
+        return Function(body, defaults, parse_opsets(proto.opset_import))
+
+    def _parse_nodes(self, protos: Sequence[onnx.NodeProto]) -> list[RawNode]:
+        self._nodes += len(protos)
+        if self._nodes > limits.MAX_NODES:
+            raise InvalidGraph(f"The model has more nodes than the limit of {limits.MAX_NODES:,}.")
+        return [self._node(proto) for proto in protos]
+
+    def _node(self, proto: onnx.NodeProto) -> RawNode:
+        node = RawNode(
+            text(proto.op_type),
+            canonical_domain(proto.domain),
+            proto.overload,
+            text(proto.name),
+            _names(proto.input),
+            _names(proto.output),
+            {},
+            [],
+        )
+        for given in proto.attribute:
+            entry = given if given.name else self._tensors.cut_list(given) or given
+            name = text(entry.name)
+            if name in node.attributes:
+                raise InvalidGraph(f"{node} has the attribute {name!r} twice.")
+            node.attributes[name] = attribute = self._attribute(entry, node, entry is not given)
+            if isinstance(attribute.value, RawGraph):
+                node.graphs.append(attribute.value)
+        return node
+
+    def _attribute(
+        self, proto: AttributeProto, node: RawNode | None = None, compact: bool = False
+    ) -> Attribute:
+        kind: int = proto.type
+        if proto.ref_attr_name:
+            return Attribute(kind, Reference(text(proto.ref_attr_name)))
+        if not kind:  # The earliest files leave it to be seen from the field that is set.
+            kind = max((_FIELDS.get(field.name, 0) for field, _ in proto.ListFields()), default=0)
+        if kind in _PLAIN_KINDS:
+            return Attribute(kind, plain_attribute(proto, kind, compact))
+        name = node.outputs[0] if node and node.outputs else proto.name
+        value: Any = None
+        match kind:
+            case AttributeProto.TENSOR:
+                value = self._tensors.dense(proto.t, name)
+            case AttributeProto.TENSORS:
+                value = tuple(self._tensors.dense(entry, name) for entry in proto.tensors)
+            case AttributeProto.SPARSE_TENSOR:
+                value = self._tensors.sparse(proto.sparse_tensor, name)
+            case AttributeProto.SPARSE_TENSORS:
+                value = tuple(self._tensors.sparse(entry, name) for entry in proto.sparse_tensors)
+            case AttributeProto.GRAPH:
+                value = self.graph(proto.g)
+            case AttributeProto.TYPE_PROTO:
+                value = type_from(proto.tp, f"Attribute {proto.name!r}")
+            case AttributeProto.TYPE_PROTOS:
+                types = [type_from(entry, f"Attribute {name!r}") for entry in proto.type_protos]
+                value = tuple(types) if all(types) else None
+        if value is None:
+            raise InvalidGraph(
+                f"The attribute {proto.name!r} of {node or 'a function'} has no value, an "
+                "incomplete type, or a list of graphs, which is not supported."
+            )
+        return Attribute(kind, value)
+
+
+def _names(field: Sequence[str]) -> list[str]:
+    return [name if type(name) is str else text(name) for name in field[:]]
+
+
+def _declared_shape(tensor: onnx.TypeProto.Tensor) -> tuple[int, ...] | None:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(max(dimension.dim_value, 0) for dimension in tensor.shape.dim)

@@ -1,0 +1,156 @@
+"""Converts types and attributes to and from their protobuf forms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from ortcore._loading import limits
+from ortcore._loading.parsing.compact_lists import CompactList
+from ortcore.errors import InvalidGraph
+from ortcore_providers import (
+    Constant,
+    ElementType,
+    MapType,
+    OptionalType,
+    SequenceType,
+    SparseType,
+    TensorType,
+    ValueType,
+)
+
+_ELEMENT_TYPES = {int(element_type): element_type for element_type in ElementType}
+
+
+def text(field: str | bytes) -> str:
+    """Return a string field, which protobuf gives as bytes if it is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
+
+
+def element_type_from(number: int, what: str) -> ElementType:
+    if number not in _ELEMENT_TYPES:
+        raise InvalidGraph(
+            f"{what} has element type {number}, but the known ones are "
+            f"{min(_ELEMENT_TYPES)} to {max(_ELEMENT_TYPES)}."
+        )
+    return _ELEMENT_TYPES[number]
+
+
+def type_from(proto: onnx.TypeProto, what: str) -> ValueType | None:
+    """Return the type, or None if it or an element type within it is left out."""
+    kind = proto.WhichOneof("value")
+    if kind is None:
+        return None
+    inner = getattr(proto, kind)
+    if kind in ("tensor_type", "sparse_tensor_type"):
+        if not inner.elem_type:
+            return None
+        shape = None
+        if inner.HasField("shape") and len(inner.shape.dim) <= limits.MAX_RANK:
+            shape = tuple([_dimension_from(dimension) for dimension in inner.shape.dim])
+        make = TensorType if kind == "tensor_type" else SparseType
+        return make(element_type_from(inner.elem_type, what), shape)
+    if kind == "opaque_type":
+        raise InvalidGraph(f"{what} has an opaque type, which is not supported.")
+    content = type_from(inner.value_type if kind == "map_type" else inner.elem_type, what)
+    if content is None:
+        return None
+    if kind == "map_type":
+        return MapType(element_type_from(inner.key_type, what), content)
+    return SequenceType(content) if kind == "sequence_type" else OptionalType(content)
+
+
+def _dimension_from(proto: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if proto.HasField("dim_value"):
+        return proto.dim_value if proto.dim_value >= 0 else None
+    return text(proto.dim_param) or None
+
+
+def type_to_proto(value_type: ValueType) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    match value_type:
+        case TensorType(element_type, shape) | SparseType(element_type, shape):
+            dense = isinstance(value_type, TensorType)
+            tensor = proto.tensor_type if dense else proto.sparse_tensor_type
+            tensor.elem_type = element_type
+            if shape is not None:
+                tensor.shape.SetInParent()
+                for size in shape:
+                    dimension = tensor.shape.dim.add()
+                    if isinstance(size, int):
+                        dimension.dim_value = size
+                    elif size is not None:
+                        dimension.dim_param = size
+        case SequenceType(element):
+            proto.sequence_type.elem_type.CopyFrom(type_to_proto(element))
+        case OptionalType(element):
+            proto.optional_type.elem_type.CopyFrom(type_to_proto(element))
+        case MapType(key, value):
+            proto.map_type.key_type = key
+            proto.map_type.value_type.CopyFrom(type_to_proto(value))
+    return proto
+
+
+def plain_attribute(proto: AttributeProto, kind: int, compact: bool = False) -> Any:
+    """Return the value of an attribute that holds numbers or strings."""
+    match kind:
+        case AttributeProto.INTS if compact:
+            return CompactList.of_integers(proto.ints)
+        case AttributeProto.FLOATS if compact:
+            return CompactList.of_floats(proto.floats)
+        case AttributeProto.STRINGS if compact:
+            return CompactList.of_strings(proto.strings)
+        case AttributeProto.INT:
+            return proto.i
+        case AttributeProto.INTS:
+            return tuple(proto.ints)
+        case AttributeProto.FLOAT:
+            return proto.f
+        case AttributeProto.FLOATS:
+            return tuple(proto.floats)
+        case AttributeProto.STRING:  # Custom operators keep binary data in these.
+            return proto.s.decode(errors="surrogateescape")
+        case _:
+            return tuple([entry.decode(errors="surrogateescape") for entry in proto.strings])
+
+
+def _shortened(name: str, value: Any) -> Any:
+    """Cut a tree ensemble's tables to one row. Its types do not depend on the others."""
+    if not name.startswith(("nodes_", "leaf_", "class_", "target_", "tree_")):
+        return value
+    if isinstance(value, Constant):
+        return Constant(value.element_type, [min(size, 1) for size in value.shape], value.read)
+    return value[:1]
+
+
+def add_attributes(
+    node: onnx.NodeProto, attributes: Mapping[str, Any], kinds: Mapping[str, int]
+) -> None:
+    """Describe attributes to ONNX. Tensors go without their data, and graphs must be protos."""
+    if any(isinstance(value, CompactList) for value in attributes.values()):
+        attributes = {name: _shortened(name, value) for name, value in attributes.items()}
+    for name, value in attributes.items():
+        proto = node.attribute.add(name=name, type=kinds[name])
+        match kinds[name]:
+            case AttributeProto.INT:
+                proto.i = value
+            case AttributeProto.INTS:
+                proto.ints.extend(value)
+            case AttributeProto.FLOAT:
+                proto.f = value
+            case AttributeProto.FLOATS:
+                proto.floats.extend(value)
+            case AttributeProto.STRING:
+                proto.s = value.encode(errors="surrogateescape")
+            case AttributeProto.STRINGS:
+                proto.strings.extend(entry.encode(errors="surrogateescape") for entry in value)
+            case AttributeProto.TENSOR:
+                proto.t.data_type = value.element_type
+                proto.t.dims.extend(value.shape)
+            case AttributeProto.TYPE_PROTO:
+                proto.tp.CopyFrom(type_to_proto(value))
+            case AttributeProto.GRAPH:
+                proto.g.CopyFrom(value)

@@ -1,0 +1,187 @@
+"""`ortcore bench`: how fast a model runs, on one provider or on several side by side."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ortcore import InferenceSession, SessionManager, count_transfers
+from ortcore._tools.cli import memory, timing
+from ortcore._tools.cli.inputs import InputOption, Inputs, RandomOption, SeedOption, gather_inputs
+from ortcore._tools.cli.options import (
+    PROVIDER_SYNTAX,
+    JsonOption,
+    ModelArgument,
+    NoReferenceOption,
+    ThreadsOption,
+    open_session,
+    parse_provider,
+)
+from ortcore._tools.cli.shapes import DimOption, ShapeOption, Sizes
+from ortcore._tools.cli.terminal import (
+    console,
+    plugins_to_stderr,
+    print_json,
+    print_table,
+    say,
+    styled,
+)
+from ortcore._tools.reports.text import format_bytes, format_seconds, printable, short_name
+from ortcore.errors import InvalidArgument
+
+_MAX_PROFILED_RUNS = 20
+_SLOWEST_SHOWN = 8
+
+Result = dict[str, Any]
+
+
+def bench(
+    model: ModelArgument,
+    providers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--provider",
+            "-p",
+            metavar=PROVIDER_SYNTAX,
+            help="A provider to time, such as cpu. Repeat it to compare several.",
+        ),
+    ] = None,
+    files: InputOption = None,
+    shapes: ShapeOption = None,
+    dims: DimOption = None,
+    random: RandomOption = False,
+    seed: SeedOption = 0,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each.")] = 2.0,
+    runs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Time this many runs instead.")
+    ] = None,
+    warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Runs before timing.")] = 3,
+    threads: ThreadsOption = 0,
+    no_reference: NoReferenceOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure latency, throughput, memory and the slowest operators."""
+    if not 0 <= seconds < math.inf:
+        raise InvalidArgument(f"--seconds is {seconds}, but must be finite and not negative.")
+    providers = providers or ["cpu"]
+    for provider in providers:
+        parse_provider(provider)  # So that a slip in the last is not found after timing the first.
+    importlib.import_module("ortcore._loading.load")  # Not to count against the first provider.
+
+    inputs: Inputs | None = None
+    baseline: list[Any] | None = None
+    results = []
+    for provider in providers:
+        with plugins_to_stderr():
+            manager = SessionManager()  # A new one, so that no other provider adds to its peaks.
+        start = time.perf_counter()
+        with (
+            plugins_to_stderr(),
+            open_session(model, [provider], threads, no_reference, manager) as session,
+        ):
+            result: Result = {"provider": provider, "load_seconds": time.perf_counter() - start}
+            sizes = Sizes(session._ortcore.signature, shapes, dims)
+            inputs = inputs or gather_inputs(session, files, sizes, random, seed)
+            start = time.perf_counter()
+            outputs = session.run(None, inputs.feed)
+            result["first_run_seconds"] = time.perf_counter() - start
+            result["relative_error"] = None if baseline is None else _error(outputs, baseline)
+            baseline = baseline or [_detached(each) for each in outputs]
+            del outputs
+            with console(stderr=True).status(styled(f"Timing {provider}"), refresh_per_second=1):
+                timing.time_runs(session, inputs.feed, warmup, 0)
+                times = timing.time_runs(session, inputs.feed, runs, seconds)
+            results.append(result | _measured(session, inputs.feed, times))
+
+    described = inputs.described if inputs else []
+    if as_json:
+        print_json({"inputs": described, "threads": threads, "results": results})
+    else:
+        feeds = ", ".join(f"{each['name']} {each['type']}" for each in described)
+        say(printable(f"{model.name}: {feeds or 'no inputs'}") + "\n")
+        _print_results(results)
+
+
+def _measured(session: InferenceSession, feed: dict[str, Any], times: Sequence[float]) -> Result:
+    with count_transfers() as transfers:
+        session.run(None, feed)
+    profiled = min(_MAX_PROFILED_RUNS, math.ceil(len(times) / 5))
+    return {
+        "nodes": Counter(node.provider or "core" for node in session.explain().nodes),
+        "runs": len(times),
+        "latency_seconds": timing.latency(times),
+        "runs_per_second": len(times) / sum(times),
+        "copies": transfers.copies,
+        "copied_bytes": transfers.bytes,
+        "memory": memory.allocator_use(session),
+        "operators": timing.time_operators(session, feed, profiled),
+    }
+
+
+def _detached(output: Any) -> Any:
+    """A copy that holds none of the provider's memory, or None if it will not be compared."""
+    is_numeric = isinstance(output, np.ndarray) and output.dtype != object
+    return output.copy() if is_numeric else None
+
+
+def _error(outputs: Sequence[Any], baseline: Sequence[Any]) -> float | str | None:
+    """The largest relative error of any numeric output; text if it is not finite."""
+    errors = []
+    for got, want in zip(outputs, baseline, strict=True):
+        if want is None:
+            continue
+        if got.shape != want.shape:
+            return "Infinity"
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        got, want = got.astype(wide), want.astype(wide)
+        differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
+        with np.errstate(all="ignore"):
+            distance = np.linalg.norm(got[differs] - want[differs])
+            errors.append(distance and distance / np.linalg.norm(want[np.isfinite(want)]))
+    if not errors:
+        return None
+    return float(max(errors)) if np.isfinite(errors).all() else "Infinity"
+
+
+def _print_results(results: Sequence[Result]) -> None:
+    def row(title: str, show: Callable[[Result], object]) -> list[object]:
+        return [title, *map(show, results)]
+
+    def error(result: Result) -> str:
+        found = result["relative_error"]
+        return f"{found:.1e}" if isinstance(found, float) else found or "-"
+
+    rows: list[Sequence[object]] = [
+        row("Nodes", lambda r: ", ".join(f"{n} {short_name(p)}" for p, n in r["nodes"].items())),
+        row("Load", lambda r: format_seconds(r["load_seconds"])),
+        row("First run", lambda r: format_seconds(r["first_run_seconds"])),
+        *(
+            [f"Latency, {key}", *(format_seconds(r["latency_seconds"][key]) for r in results)]
+            for key in results[0]["latency_seconds"]
+        ),
+        row("Runs timed", lambda r: f"{r['runs']:,}"),
+        row("Runs per second", lambda r: f"{r['runs_per_second']:,.1f}"),
+        row("Copies per run", lambda r: f"{r['copies']} ({format_bytes(r['copied_bytes'])})"),
+    ]
+    if len(results) > 1:
+        first = results[0]["latency_seconds"]["p50"]
+        rows.append(row("Speed (p50)", lambda r: f"{first / r['latency_seconds']['p50']:.2f}x"))
+        rows.append(row("Relative error", error))
+    names = [result["provider"] for result in results]
+    print_table("Time", ["", *names], rows, names)
+    for name, result in zip(names, results, strict=True):
+        uses = memory.rows(result["memory"])
+        print_table(f"Memory: {name}", memory.HEADINGS, uses, memory.NUMERIC)
+        headings = ["Operator", "Calls", "Per run", "Share"]
+        slowest = [
+            [op["name"], f"{op['calls']:g}", format_seconds(op["seconds"]), f"{op['share']:.1%}"]
+            for op in result["operators"][:_SLOWEST_SHOWN]
+        ]
+        print_table(f"Slowest operators: {name}", headings, slowest, headings[1:])

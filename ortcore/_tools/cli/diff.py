@@ -1,0 +1,159 @@
+"""`ortcore diff`: the first node at which a provider departs from a trusted one."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import shlex
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from ortcore._discovery.registry import CPU, REFERENCE
+from ortcore._loading import LoadOptions, load_model
+from ortcore._simplify import simplify
+from ortcore._tools.cli.inputs import InputOption, RandomOption, SeedOption, gather_inputs
+from ortcore._tools.cli.options import (
+    PROVIDER_SYNTAX,
+    JsonOption,
+    ModelArgument,
+    default_manager,
+    open_session,
+    parse_provider,
+)
+from ortcore._tools.cli.outputs import write_outputs
+from ortcore._tools.cli.shapes import DimOption, ShapeOption, Sizes
+from ortcore._tools.cli.terminal import console, plugins_to_stderr, print_json, say
+from ortcore.errors import FallbackWarning, InvalidArgument
+from ortcore_providers import Value, to_onnx
+
+if TYPE_CHECKING:
+    from ortcore._tools.diff import Finding, Trials
+
+_MODEL_NAME = "model.onnx"
+_SHOWN_NODES = 20
+_HEADLINES = {
+    "wrong kernel": "Wrong kernel: given the trusted inputs, {provider} gets {last} wrong.",
+    "wrong group": (
+        "Wrong group: {provider} gets each of {count} nodes right alone, but not together. Suspect "
+        "a fusion, or memory that they share. The first wrong result is that of {last}."
+    ),
+    "rounding": (
+        "No fault: {provider} first departs at {last}, but by no more than rounding, accumulated "
+        "over {count} nodes, explains."
+    ),
+}
+
+
+def diff(
+    model: ModelArgument,
+    provider: Annotated[
+        str, typer.Option("--provider", "-p", metavar=PROVIDER_SYNTAX, help="The one to test.")
+    ],
+    against: Annotated[
+        str | None,
+        typer.Option(metavar=PROVIDER_SYNTAX, help="The trusted one: cpu, or for cpu, reference."),
+    ] = None,
+    files: InputOption = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="For the minimal model; MODEL-diff."),
+    ] = None,
+    shapes: ShapeOption = None,
+    dims: DimOption = None,
+    random: RandomOption = False,
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the first node that a provider gets wrong, and write a minimal model that shows it.
+
+    The exit status is 1 for a fault, and 0 if the results agree or differ only by rounding.
+    """
+    from rich.progress import Progress
+
+    from ortcore._tools.diff import Search, Trials, Verdict
+
+    folder = folder or Path(f"{model.stem}-diff")
+    if (target := folder / _MODEL_NAME).exists() and target.samefile(model):
+        raise InvalidArgument(
+            f"The minimal model would overwrite {str(model)!r}. Give --output another folder."
+        )
+    suspect = parse_provider(provider)
+    against = against or (REFERENCE if suspect[0] == CPU else CPU)
+    trusted = parse_provider(against)
+    with plugins_to_stderr(), warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        with open_session(model, [against]) as session:
+            sizes = Sizes(session._ortcore.signature, shapes, dims)
+            feed = gather_inputs(session, files, sizes, random, seed, lowest=-1).feed
+            any_rank = any(
+                np.ndim(feed.get(name, 0)) for name in session._ortcore.signature.scalars
+            )
+        options = LoadOptions(type_rules=default_manager()._registry.type_rules, any_rank=any_rank)
+        with contextlib.closing(load_model(model, options)) as original:
+            loaded = simplify(original)
+            known: dict[Value, Any] = {
+                value: default.numpy() for value, default in loaded.defaults.items()
+            }
+            known |= {v: feed.get(v.name, known.get(v)) for v in loaded.graph.inputs}
+            trials = Trials(loaded.graph, known, suspect, trusted, default_manager())
+            search, screen = Search(trials), console(stderr=True)
+            with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
+                task = bar.add_task("Comparing nodes", total=len(search.nodes))
+                finding = search.run(lambda: bar.advance(task))
+            report = {"provider": suspect[0], "trusted": trusted[0], "compared": len(search.nodes)}
+            report |= _describe(finding, trials, folder)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report, finding, ["-p", provider, "--against", against])
+    raise typer.Exit(finding is not None and finding.verdict is not Verdict.ROUNDING)
+
+
+def _describe(finding: Finding | None, trials: Trials, folder: Path) -> dict[str, Any]:
+    """Write the minimal model, with its inputs and the trusted outputs."""
+    if finding is None:
+        return {"verdict": "same"}
+    part, distance = finding.part, finding.outcome.distance
+    folder.mkdir(parents=True, exist_ok=True)
+    # It holds some of the model's weights, which may be private.
+    (folder / _MODEL_NAME).unlink(missing_ok=True)
+    (folder / _MODEL_NAME).touch(0o600)
+    (folder / _MODEL_NAME).write_bytes(to_onnx(part).SerializeToString())
+    files: dict[str, Any] = {"model": str(folder / _MODEL_NAME)}
+    for role, values in (("inputs", part.inputs), ("expected", part.outputs)):
+        named = {value.name: trials.known[value] for value in values}
+        written = write_outputs(named, folder / role)
+        files[role] = {name: str(path) for name, path in written.items()}
+    last = part.producer(finding.outcome.value) or part.nodes[-1]
+    return {
+        "verdict": finding.verdict.value,
+        "node": {"name": last.name, "operator": last.operator},
+        "nodes": [{"name": node.name, "operator": node.operator} for node in part.nodes],
+        "output": finding.outcome.value.name,
+        "error": distance.error if math.isfinite(distance.error) else None,
+        "detail": distance.detail,
+        "files": files,
+    }
+
+
+def _print(report: dict[str, Any], finding: Finding | None, choices: list[str]) -> None:
+    provider = report["provider"]
+    if finding is None:
+        count = report["compared"]
+        say(f"{provider} agrees with {report['trusted']} on all {count} nodes, alone and together.")
+        return
+    part, files = finding.part, report["files"]
+    last = part.producer(finding.outcome.value)
+    say(
+        _HEADLINES[finding.verdict].format(provider=provider, last=last, count=len(part.nodes)),
+        "bold",
+    )
+    say(f"Output {report['output']!r}: {report['detail']}")
+    if len(part.nodes) > 1:
+        say("".join(f"\n  {node}" for node in part.nodes[-_SHOWN_NODES:]))
+    inputs = [word for name, path in files["inputs"].items() for word in ("-i", f"{name}={path}")]
+    say("\nTo see it in a minimal model:")
+    say("  " + shlex.join(["ortcore", "diff", files["model"], *choices, *inputs]))

@@ -1,0 +1,102 @@
+"""`ortcore exec`: a script or any command, with ortcore in onnxruntime's place."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+import sys
+import sysconfig
+from typing import Annotated, NoReturn
+
+import typer
+
+from ortcore._api.devices.environment import NO_REFERENCE_VARIABLE
+from ortcore._compat.standing_in import FOLDER, silence_telemetry
+from ortcore._tools.cli.terminal import complain
+from ortcore.errors import InvalidArgument
+
+# Everything after the script or module is its own, and "-m" may be joined to a name with an "h".
+PARSING = {
+    "allow_interspersed_args": False,
+    "ignore_unknown_options": True,
+    "help_option_names": ["--help"],
+}
+
+
+def exec(
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="COMMAND", help="PROGRAM, SCRIPT, -m MODULE or -c CODE, and its arguments."
+        ),
+    ],
+    no_reference: Annotated[
+        bool,
+        typer.Option(
+            "--no-reference", help="Refuse a model that needs the slow reference provider."
+        ),
+    ] = False,
+) -> None:
+    """Run a script or a command, in which `import onnxruntime` gives ortcore."""
+    if command[0].startswith("-") and command[0][:2] not in ("-", "-m", "-c"):
+        raise InvalidArgument(
+            f"{command[0]} is not an option of `ortcore exec`. Give PROGRAM, SCRIPT, -m MODULE or "
+            "-c CODE. Python's options go after its name, as in `ortcore exec python -u script.py`."
+        )
+    environment = dict(os.environ)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [FOLDER, os.getenv("PYTHONPATH")]))
+    silence_telemetry(environment)
+    if no_reference:
+        environment[NO_REFERENCE_VARIABLE] = "1"
+    if not _is_for_python(command[0]):
+        _launch(command, environment)
+    os.execve(sys.executable, [sys.executable, *command], environment)
+
+
+def _is_for_python(word: str) -> bool:
+    """Whether it is an argument for our own interpreter, as opposed to a program."""
+    if word.startswith("-") or word.endswith((".py", ".pyc", ".pyz")):
+        return True
+    if os.path.isfile(word):
+        return os.sep not in word or not os.access(word, os.X_OK)
+    return bool(word) and os.path.isfile(os.path.join(word, "__main__.py"))
+
+
+def _launch(command: list[str], environment: dict[str, str]) -> NoReturn:
+    if re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0])):
+        _refuse_isolation(command[1:])
+    if sys.prefix != sys.base_prefix:  # As if our virtual environment had been activated.
+        folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+        environment["PATH"] = os.pathsep.join(folders)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which exec would keep.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except (FileNotFoundError, ValueError):
+        complain("error", f"{command[0]!r} is neither a script nor a program on the PATH.")
+        raise typer.Exit(127) from None
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and os.sep in command[0]:  # A script with no #! line.
+            os.execve(sys.executable, [sys.executable, *command], environment)
+        complain("error", f"Cannot run {command[0]!r}: {error.strerror}.")
+        raise typer.Exit(126) from None
+
+
+def _refuse_isolation(arguments: list[str]) -> None:
+    """Python's -I and -E ignore PYTHONPATH, which would let the real package through unnoticed."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not (option := re.fullmatch("-([^-cmWX]*)([cmWX]?)(.*)", argument, re.DOTALL)):
+            return
+        flags, with_value, value = option.groups()
+        if "I" in flags or "E" in flags:
+            raise InvalidArgument(
+                f"With {argument}, Python ignores PYTHONPATH, so ortcore could not stand in. Leave "
+                "it out, or call ortcore.install_as_onnxruntime() in the program."
+            )
+        if with_value in ("c", "m") or argument in ("-", "--"):
+            return
+        if with_value and not value:
+            next(remaining, None)

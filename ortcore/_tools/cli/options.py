@@ -1,0 +1,90 @@
+"""The arguments that several commands take, and what they mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import typer
+
+from ortcore import InferenceSession, SessionManager, SessionOptions
+from ortcore._api.session.building import NO_REFERENCE
+from ortcore._tools.cli.terminal import plugins_to_stderr
+from ortcore._tools.reports.text import short_name
+from ortcore.errors import InvalidArgument
+
+ProviderChoice: TypeAlias = tuple[str, dict[str, str]]
+
+PROVIDER_SYNTAX = "NAME[:KEY=VALUE,...]"
+
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+ProvidersOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--provider",
+        "-p",
+        metavar=PROVIDER_SYNTAX,
+        help="A provider, such as cpu or simulated:device_id=1. Repeat it to ask several in turn.",
+    ),
+]
+ThreadsOption = Annotated[
+    int, typer.Option("--threads", min=0, metavar="N", help="Threads for one run; 0 is all.")
+]
+NoReferenceOption = Annotated[
+    bool,
+    typer.Option("--no-reference", help="Fail rather than use the slow reference provider."),
+]
+
+
+def default_manager() -> SessionManager:
+    with plugins_to_stderr():
+        return SessionManager.default()
+
+
+def parse_provider(text: str) -> ProviderChoice:
+    """Read `NAME[:key=value,...]`, or raise `Unavailable` if that provider has no device.
+
+    A part without "=" continues the value before it, as in `operators=Add,MatMul`.
+    """
+    name, _, rest = text.partition(":")
+    options: dict[str, str] = {}
+    key = ""
+    for part in rest.split(",") if rest else ():
+        before, equals, after = part.partition("=")
+        if equals and before.strip() in options:
+            raise InvalidArgument(f"The provider {text!r} sets {before.strip()} twice.")
+        if equals:
+            key = before.strip()
+            options[key] = after
+        elif key:
+            options[key] += f",{part}"
+        else:
+            raise InvalidArgument(f"The provider is {text!r}, but must be {PROVIDER_SYNTAX}.")
+    return _full_name(name.strip()), options
+
+
+def open_session(
+    model: Path | bytes,
+    providers: Sequence[str] | None,
+    threads: int = 0,
+    no_reference: bool = False,
+    manager: SessionManager | None = None,
+) -> InferenceSession:
+    options = SessionOptions(intra_op_num_threads=threads)
+    options.add_session_config_entry(NO_REFERENCE, str(int(no_reference)))
+    choices = [parse_provider(text) for text in providers or ()]
+    return InferenceSession(model, options, choices, manager=manager or default_manager())
+
+
+def _full_name(name: str) -> str:
+    registry = default_manager()._registry
+    known = [*registry.registrations, *(aside.name for aside in registry.set_aside)]
+    if name not in registry.registrations:
+        matches = [
+            each for each in known if name.lower() in (each.lower(), short_name(each).lower())
+        ]
+        name = matches[0] if matches else name
+    with plugins_to_stderr():
+        return registry.usable(name).provider.name

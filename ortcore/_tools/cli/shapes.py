@@ -1,0 +1,115 @@
+"""`--shape` and `--dim`: sizes for the dimensions that a model leaves open."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from ortcore._api.session.signature import Signature
+from ortcore._execution.results import describe_shape, describe_type, fits
+from ortcore.errors import InvalidArgument
+from ortcore_providers import TensorType
+
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="INPUT=2x3", help="The shape of one input. Repeatable."),
+]
+DimOption = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="The size of a named dimension. Repeatable."),
+]
+
+_SIZE = re.compile(r"[0-9]{1,18}")
+
+
+class Sizes:
+    """What the user has said about the inputs' shapes, checked against the model."""
+
+    def __init__(
+        self, signature: Signature, shapes: Sequence[str] | None, dims: Sequence[str] | None
+    ) -> None:
+        self._signature = signature
+        self._tensors = {
+            name: declared
+            for name, declared in signature.inputs.items()
+            if isinstance(declared, TensorType)
+        }
+        self.dimensions = {name: self._dimension(name, text) for name, text in _pairs("dim", dims)}
+        self.shapes = {name: self._shape(name, text) for name, text in _pairs("shape", shapes)}
+        self.learn(self.shapes)
+
+    def learn(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Take the sizes of named dimensions from inputs whose shapes are known."""
+        for name, shape in shapes.items():
+            declared = self._tensors[name].shape if name in self._tensors else None
+            for dimension, size in zip(declared or (), shape, strict=False):
+                if isinstance(dimension, str):
+                    self.dimensions.setdefault(dimension, size)
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse inputs whose real shapes contradict what was asked for."""
+        for name, shape in shapes.items():
+            declared = self._tensors[name].shape if name in self._tensors else None
+            asked = self.shapes.get(name) or [
+                self.dimensions.get(each) if isinstance(each, str) else each
+                for each in declared or shape
+            ]
+            if not fits(shape, asked):
+                raise InvalidArgument(
+                    f"The file gives {name!r} the shape {list(shape)}, but --shape and --dim ask "
+                    f"for {describe_shape(asked)}."
+                )
+
+    def of(self, name: str, default: int | None = None) -> tuple[int, ...] | None:
+        """Return an input's shape with `default` for open sizes, or None if it is not known."""
+        if name in self.shapes:
+            return self.shapes[name]
+        declared = self._tensors[name].shape if name in self._tensors else None
+        if declared is None:
+            return None
+        sizes = [
+            each if isinstance(each, int) else self.dimensions.get(each or "", default)
+            for each in declared
+        ]
+        return None if None in sizes else tuple(size or 0 for size in sizes)
+
+    def _dimension(self, name: str, text: str) -> int:
+        shapes = [declared.shape or () for declared in self._tensors.values()]
+        known = dict.fromkeys(each for shape in shapes for each in shape if isinstance(each, str))
+        if name not in known:
+            raise InvalidArgument(
+                f"The inputs have no dimension named {name!r}. "
+                f"They have: {', '.join(map(repr, known)) or 'none'}."
+            )
+        if not _SIZE.fullmatch(text):
+            raise InvalidArgument(f"--dim {name} is {text!r}, but must be a size, such as 16.")
+        return int(text)
+
+    def _shape(self, name: str, text: str) -> tuple[int, ...]:
+        declared = self._signature.input_type(name)
+        inner = text.strip("[]() ")
+        parts = [part.strip() for part in re.split("[x,]", inner)] if inner else []
+        if not all(map(_SIZE.fullmatch, parts)):
+            raise InvalidArgument(f"--shape {name} is {text!r}, but must be sizes, such as 1x16.")
+        shape = tuple(map(int, parts))
+        if not isinstance(declared, TensorType) or not fits(shape, declared.shape or None):
+            raise InvalidArgument(
+                f"--shape {name} is {list(shape)}, but the model declares "
+                f"{describe_type(declared)}."
+            )
+        return shape
+
+
+def _pairs(option: str, texts: Sequence[str] | None) -> Iterable[tuple[str, str]]:
+    pairs = {}
+    for text in texts or ():
+        name, equals, value = text.rpartition("=")
+        if not equals:
+            raise InvalidArgument(f"--{option} is {text!r}, but must be a name, '=' and a value.")
+        if name in pairs:
+            raise InvalidArgument(f"--{option} is given twice for {name!r}.")
+        pairs[name] = value
+    return pairs.items()

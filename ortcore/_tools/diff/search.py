@@ -1,0 +1,116 @@
+"""Finding the first part of a model that a provider gets wrong, and making that part small."""
+
+from __future__ import annotations
+
+import bisect
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ortcore._planning.claims import without_dead_nodes
+from ortcore._tools.diff.trials import Outcome, Trials
+from ortcore_providers import Graph, Node
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# Two runs' rounding errors differ by chance, so one explains another that is this much larger.
+_ROUNDING_SPREAD = 10
+# A real fused group is smaller than this. A longer part is not worth trying without each node.
+_MAX_SINGLE_DROPS = 64
+
+
+class Verdict(enum.StrEnum):
+    WRONG_KERNEL = "wrong kernel"
+    WRONG_GROUP = "wrong group"
+    """Each node is right alone, but together they are not: a fusion, or memory that they share."""
+    ROUNDING = "rounding"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    verdict: Verdict
+    part: Graph
+    """The smallest part found that shows it, when given the trusted inputs."""
+    outcome: Outcome
+
+
+class Search:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self.nodes = [
+            node
+            for node in without_dead_nodes(trials.graph).nodes
+            if not any(inner.op_type.startswith(_RANDOM) for inner in Graph((node,), (), ()).walk())
+        ]
+        """Those that are compared. A random one never is; its readers get the trusted result."""
+
+    def run(self, advance: Callable[[], None]) -> Finding | None:
+        """Return the first fault; failing that, the first departure that rounding explains.
+
+        `advance` is called as each node is tried alone.
+        """
+        kernel = self._first_wrong_kernel(advance)
+        end = len(self.nodes) if kernel is None else self.nodes.index(kernel.part.nodes[0])
+        rounding, start = None, 0
+        while (stop := self._first_departure(start, end)) is not None:
+            part, outcome = self._shrink(self.nodes[start:stop])
+            if not self._is_rounding(part, outcome):
+                return Finding(Verdict.WRONG_GROUP, part, outcome)
+            rounding, start = rounding or Finding(Verdict.ROUNDING, part, outcome), stop
+        return kernel or rounding
+
+    def _first_wrong_kernel(self, advance: Callable[[], None]) -> Finding | None:
+        for node in self.nodes:
+            part = self._trials.part([node])
+            outcome = self._trials.try_suspect(part)
+            advance()
+            if outcome.departs and not self._is_rounding(part, outcome):
+                return Finding(Verdict.WRONG_KERNEL, part, outcome)
+        return None
+
+    def _is_rounding(self, part: Graph, outcome: Outcome) -> bool:
+        excess = outcome.distance.excess
+        if len(part.nodes) == 1 and math.isinf(excess):
+            return False
+        return self._trials.rounding(part) * _ROUNDING_SPREAD >= excess
+
+    def _departs(self, nodes: Sequence[Node]) -> bool:
+        return bool(nodes) and self._trials.try_suspect(self._trials.part(nodes)).departs
+
+    def _first_departure(self, start: int, end: int) -> int | None:
+        """Return the end of the shortest run of nodes from `start` that departs, if any does.
+
+        A run gives only what later nodes read, so whatever the provider fuses inside it stays so.
+        """
+        if not self._departs(self.nodes[start:end]):
+            return None
+        stops = range(start + 1, end)
+        shorter = bisect.bisect(
+            stops, False, key=lambda stop: self._departs(self.nodes[start:stop])
+        )
+        return start + 1 + shorter
+
+    def _shrink(self, nodes: list[Node]) -> tuple[Graph, Outcome]:
+        trials = self._trials
+        best = trials.part(nodes)
+        outcome = trials.try_suspect(best)
+        value = outcome.value
+
+        def keeps_departing(kept: Sequence[Node]) -> bool:
+            nonlocal best, outcome
+            part = trials.part(without_dead_nodes(trials.part(kept, [value])).nodes, [value])
+            if not part.nodes or not (tried := trials.try_suspect(part)).departs:
+                return False
+            best, outcome = part, tried
+            return True
+
+        # Drop nodes from the front, in ever smaller strides.
+        keeps_departing(nodes)
+        stride = len(best.nodes) // 2
+        while stride:
+            if not keeps_departing(best.nodes[stride:]):
+                stride //= 2
+        for node in best.nodes[:_MAX_SINGLE_DROPS]:
+            if node in best.nodes:
+                keeps_departing([each for each in best.nodes if each is not node])
+        return best, outcome

@@ -1,0 +1,163 @@
+"""Running parts of a model on the provider under test, from the trusted provider's values."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, SessionOptions
+from ortcore._discovery.validation import tolerance_fault
+from ortcore._tools.diff.distance import Distance, distance, epsilon
+from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
+from ortcore_providers import OPSET, Graph, Node, Value, to_onnx
+
+if TYPE_CHECKING:
+    import onnx
+
+Side: TypeAlias = tuple[str, Mapping[str, str]]
+"""A provider's name and options."""
+Known: TypeAlias = dict[Value, Any]
+
+_NUDGE_IN_EPSILONS = 2
+_MAX_WEIGHT_BYTES = 2_000_000_000  # Parts are given to sessions as protobuf, which ends at 2 GiB.
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The output of a part that is furthest from the trusted one."""
+
+    value: Value
+    distance: Distance
+
+    @property
+    def departs(self) -> bool:
+        return self.distance.excess > 1
+
+
+class Trials:
+    def __init__(
+        self, graph: Graph, feed: Known, suspect: Side, trusted: Side, manager: SessionManager
+    ) -> None:
+        self.graph = graph
+        self._suspect = suspect
+        self._trusted = trusted
+        self._manager = manager
+        weights = {value for node in graph.walk() for value in node.reads}
+        if (nbytes := sum(v.constant.nbytes for v in weights if v.constant)) > _MAX_WEIGHT_BYTES:
+            raise InvalidArgument(
+                f"The model has {nbytes:,} bytes of weights, but at most {_MAX_WEIGHT_BYTES:,} can "
+                "be compared. Export it with fewer layers."
+            )
+        with self._open(graph, suspect) as session:
+            preparation = session._ortcore.executor.preparation
+            backend = preparation.backends[0]
+            if fault := tolerance_fault(backend.backend):
+                raise EPFail(f"{suspect[0]} cannot be compared: {fault}.")
+            self._extra_tolerance = backend.backend.tolerance
+            taken = [step for step in preparation.plan.program_steps() if step.backend is backend]
+        if not taken:
+            raise InvalidArgument(
+                f"{suspect[0]} takes no node of this model, so there is nothing to compare. "
+                "`ortcore explain` gives its reasons."
+            )
+        everything = tuple(value for node in graph.nodes for value in node.writes)
+        self.known = dict(feed)
+        """The trusted result for every value."""
+        self.known |= self._run(Graph(graph.nodes, graph.inputs, everything), trusted, self.known)
+
+    def part(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> Graph:
+        """Cut `nodes` out. Its outputs are by default whatever the rest of the model reads."""
+        inside = set(nodes)
+        written = [value for node in nodes for value in node.writes]
+        reads = dict.fromkeys(value for node in nodes for value in node.reads)
+        inputs = [v for v in reads if v.constant is None and self.graph.producer(v) not in inside]
+        if outputs is None:
+            outputs = [
+                value
+                for value in written
+                if self.graph.is_output(value) or not inside.issuperset(self.graph.consumers(value))
+            ]
+        results = tuple(outputs or written)
+        return Graph(tuple(nodes), tuple(inputs), results, self.graph.name, self.graph.opsets)
+
+    def try_suspect(self, part: Graph) -> Outcome:
+        expected = self._expected(part)
+        try:
+            return self._compare(self._run(part, self._suspect, self.known), expected)
+        except DeviceLost:
+            raise
+        except OrtError as error:
+            return Outcome(part.outputs[-1], Distance(math.inf, 1, f"it fails: {error}"))
+
+    def rounding(self, part: Graph) -> float:
+        """Return the excess that rounding alone gives `part`, by the larger of two measures.
+
+        One runs the suspect's kernels apart, each on the last one's result, so that nothing can be
+        fused or share a buffer. The other nudges every trusted operand in its last bits.
+        """
+        generator = np.random.default_rng(0)
+        apart, nudged = dict(self.known), dict(self.known)
+        try:
+            for node in part.nodes:
+                single = self.part([node], node.writes)
+                operands = {value: _nudge(nudged[value], generator) for value in single.inputs}
+                nudged |= self._run(single, self._trusted, operands)
+                if len(part.nodes) > 1:
+                    apart |= self._run(single, self._suspect, apart)
+        except OrtError:
+            return 0.0
+        runs = [{value: known[value] for value in part.outputs} for known in (apart, nudged)]
+        expected = self._expected(part)
+        return max(self._compare(run, expected).distance.excess for run in runs)
+
+    def _expected(self, part: Graph) -> Known:
+        """Return the trusted results for the very inputs that `part` is given.
+
+        Within the whole model, a 16-bit value may have been kept in float32 for its readers.
+        """
+        if any(self.graph.producer(v) and "float16" in str(v.type) for v in part.inputs):
+            with contextlib.suppress(InvalidArgument):  # An overflow may have spoiled an index.
+                return self._run(part, self._trusted, self.known)
+        return self.known
+
+    def _compare(self, results: Known, expected: Known) -> Outcome:
+        outcomes = [
+            Outcome(value, distance(got, expected[value], self._extra_tolerance))
+            for value, got in results.items()
+        ]
+        return max(outcomes, key=lambda outcome: outcome.distance.excess)
+
+    def _run(self, part: Graph, side: Side, known: Known) -> Known:
+        with self._open(part, side) as session:
+            names = [argument.name for argument in session.get_inputs()]
+            feed = {name: known[value] for name, value in zip(names, part.inputs, strict=True)}
+            return dict(zip(part.outputs, session.run(None, feed), strict=True))
+
+    def _open(self, part: Graph, side: Side) -> InferenceSession:
+        options = SessionOptions()
+        options.add_session_config_entry("session.cache_dir", "")
+        if side is self._trusted:
+            options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+        # What the suspect declines runs on the trusted provider, and so never departs.
+        sides = [side] if side[0] == self._trusted[0] else [side, self._trusted]
+        model: onnx.ModelProto = to_onnx(part, OPSET)
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            return InferenceSession(
+                model.SerializeToString(), options, sides, manager=self._manager
+            )
+
+
+def _nudge(data: Any, generator: np.random.Generator) -> Any:
+    if not isinstance(data, np.ndarray) or (precision := epsilon(data.dtype)) is None:
+        return data
+    factors = 1 + _NUDGE_IN_EPSILONS * precision * generator.choice([-1, 1], data.shape)
+    with np.errstate(all="ignore"):
+        moved = np.asarray(data * factors).astype(data.dtype)
+    # Whole numbers are usually exact: sizes, masks and labels.
+    return np.where(np.isfinite(moved) & (data != np.round(data)), moved, data)

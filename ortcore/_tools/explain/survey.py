@@ -1,0 +1,182 @@
+"""From a session's plan to its `Explanation`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ortcore._api.session.options import as_count
+from ortcore._api.session.signature import Signature
+from ortcore._execution.results import describe_type, fits
+from ortcore._loading import specialise
+from ortcore._memory.weights import Weight
+from ortcore._planning.per_shape import PerShapeProgram
+from ortcore._planning.plan import ControlStep, PlacedWeight, Plan, ProgramStep, Step
+from ortcore._planning.preparation import Preparation
+from ortcore._tools.explain.copies import predict_copies
+from ortcore._tools.explain.records import (
+    ExplainedNode,
+    ExplainedPartition,
+    ExplainedWeight,
+    Explanation,
+)
+from ortcore.errors import InvalidArgument, InvalidType
+from ortcore_providers import Graph, MemoryKind, Node, TensorType, ValueType
+
+
+@dataclass(frozen=True, slots=True)
+class _Site:
+    step: ProgramStep | ControlStep
+    parent: ControlStep | None
+    body: str | None
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return [self.step.node] if isinstance(self.step, ControlStep) else self.step.partition.nodes
+
+
+def explain(
+    preparation: Preparation, signature: Signature, input_shapes: Mapping[str, Sequence[int]] | None
+) -> Explanation:
+    plan = preparation.plan
+    types = _types(plan.graph, _checked(input_shapes, signature))
+    sites = list(_sites(plan, None, None))
+    indices: dict[Step, int] = {site.step: index for index, site in enumerate(sites)}
+    partitions = [_partition(site, indices) for site in sites]
+    nodes = [
+        _node(node, partition, preparation)
+        for site, partition in zip(sites, partitions, strict=True)
+        for node in site.nodes
+    ]
+    return Explanation(
+        providers=tuple(dict.fromkeys(backend.name for backend in preparation.backends)),
+        inputs=tuple(each.name for each in plan.graph.inputs),
+        outputs=tuple(each.name for each in plan.graph.outputs),
+        nodes=tuple(nodes),
+        partitions=tuple(partitions),
+        weights=(*_weights(plan, indices), *_private_weights(plan, indices)),
+        copies=tuple(predict_copies(preparation, indices, types)),
+    )
+
+
+def _checked(
+    shapes: Mapping[str, Sequence[int]] | None, signature: Signature
+) -> dict[str, tuple[int, ...]]:
+    if not isinstance(shapes, Mapping | None):
+        raise InvalidType(f"input_shapes is {shapes!r}, but must be a dict from names to shapes.")
+    checked = {}
+    for name, given in (shapes or {}).items():
+        declared = signature.input_type(name)
+        if not isinstance(given, list | tuple):
+            raise InvalidType(f"The shape of {name!r} is {given!r:.80}, not a list of sizes.")
+        checked[name] = tuple(as_count(size, f"A size of {name!r}") for size in given)
+        if not isinstance(declared, TensorType) or not fits(checked[name], declared.shape):
+            raise InvalidArgument(
+                f"Input {name!r} is given the shape {list(checked[name])}, but the model declares "
+                f"{describe_type(declared)}."
+            )
+    return checked
+
+
+def _types(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ValueType]:
+    """Return, by name, what the input shapes tell of each value."""
+    if not shapes:
+        return {}
+    graph = specialise(graph, [shapes.get(value.name) for value in graph.inputs])
+    values = list(graph.inputs)
+    for node in graph.walk():
+        values += [*node.writes, *(value for body in node.subgraphs for value in body.inputs)]
+    return {value.name: value.type for value in values}
+
+
+def _sites(plan: Plan, parent: ControlStep | None, body: str | None) -> Iterator[_Site]:
+    for step in plan.steps:
+        if isinstance(step, ProgramStep | ControlStep):
+            yield _Site(step, parent, body)
+        if isinstance(step, ControlStep):
+            for name, inner in step.bodies.items():
+                yield from _sites(inner, step, name)
+
+
+def _partition(site: _Site, indices: Mapping[Step, int]) -> ExplainedPartition:
+    step = site.step
+    if isinstance(step, ControlStep):
+        provider, device_id, per_shape = None, 0, False
+        inputs, outputs = step.node.reads, step.node.writes
+    else:
+        provider, device_id = step.backend.name, step.backend.device.identity.device_id
+        per_shape = isinstance(step.program, PerShapeProgram)
+        inputs, outputs = step.partition.inputs, step.partition.outputs
+    return ExplainedPartition(
+        index=indices[step],
+        provider=provider,
+        device_id=device_id,
+        operators=dict(Counter(node.operator for node in site.nodes).most_common()),
+        inputs=tuple(value.name for value in inputs if value.constant is None),
+        outputs=tuple(value.name for value in outputs),
+        parent=None if site.parent is None else indices[site.parent],
+        body=site.body,
+        compiled_per_shape=per_shape,
+    )
+
+
+def _node(node: Node, partition: ExplainedPartition, preparation: Preparation) -> ExplainedNode:
+    # Planning may offer a node more than once, so those asked later can have a reason on record.
+    earlier = []
+    for backend in preparation.backends:
+        number = backend.device.identity.device_id
+        if (backend.name, number) == (partition.provider, partition.device_id):
+            break
+        earlier.append(str(backend))
+    reasons = preparation.reasons.get(node, {})
+    function = preparation.functions.get(node)
+    return ExplainedNode(
+        name=node.name,
+        op_type=node.op_type,
+        domain=node.domain,
+        provider=partition.provider,
+        partition=partition.index,
+        declined={name: reasons[name] for name in earlier if name in reasons},
+        function=None if function is None else str(function),
+        function_declined={} if function is None else dict(preparation.reasons.get(function, {})),
+    )
+
+
+def _weights(plan: Plan, indices: Mapping[Step, int]) -> list[ExplainedWeight]:
+    holds: list[tuple[PlacedWeight, tuple[int, ...]]] = [
+        (placed, (indices[step],)) for step in plan.program_steps() for placed in step.weights
+    ]
+    holds += [(placed, ()) for each in plan.walk() for placed in each.weights]
+    found: dict[Weight, ExplainedWeight] = {}
+    for placed, partitions in holds:
+        known = found.get(placed.weight) or _weight(placed)
+        found[placed.weight] = dataclasses.replace(
+            known,
+            names=tuple(dict.fromkeys(known.names + placed.names)),
+            partitions=tuple(sorted({*known.partitions, *partitions})),
+        )
+    return list(found.values())
+
+
+def _weight(placed: PlacedWeight) -> ExplainedWeight:
+    device = placed.device
+    kind = MemoryKind.READ_ONLY if MemoryKind.READ_ONLY in device.memories else MemoryKind.DEFAULT
+    return ExplainedWeight(
+        names=(),
+        provider=device.provider.name,
+        device_id=device.identity.device_id,
+        allocator=kind.value,
+        layout=placed.layout,
+        nbytes=placed.weight.buffer.nbytes,
+        sealed=placed.weight.sealed,
+        partitions=(),
+    )
+
+
+def _private_weights(plan: Plan, indices: Mapping[Step, int]) -> Iterator[ExplainedWeight]:
+    for step in plan.program_steps():
+        if nbytes := int(step.program.private_weight_bytes):
+            name, number = step.backend.name, step.backend.device.identity.device_id
+            yield ExplainedWeight((), name, number, None, None, nbytes, False, (indices[step],))

@@ -1,0 +1,139 @@
+// Float32 products with packed weights: y = activation(alpha * (x @ w) + bias + residual).
+#include "engine/elementwise.h"
+#include "engine/helper.h"
+#include "engine/step.h"
+#include "engine/walk.h"
+#include "math/gemm.h"
+#include "parallel/parallel_for.h"
+#include "steps/elementwise/activation.h"
+
+namespace ortcore::cpu {
+namespace {
+
+size_t packed_nbytes(int64_t depth, int64_t columns, bool narrow) {
+  byte_count(ElementType::Float32, Shape{depth, columns});  // Refuses sizes that could overflow.
+  return byte_count(ElementType::Float32, Shape{depth, packed_size(1, columns)}) / (narrow ? 2 : 1);
+}
+
+// Inputs: x, an optional residual, and then for each output its weights and an optional bias.
+// Only a step with one output takes a residual.
+class Linear : public Step {
+ public:
+  explicit Linear(const Attributes& attributes)
+      : depth_(attributes.integer("depth")),
+        columns_(attributes.integers("columns")),
+        narrow_(attributes.flag("narrow")),
+        alpha_(static_cast<float>(attributes.real("alpha"))),
+        activation_(fused_activation(attributes)) {
+    if (columns_.empty()) refuse("it has no weights");
+    for (int64_t columns : columns_) nbytes_.push_back(packed_nbytes(depth_, columns, narrow_));
+  }
+
+  void run(Call& call) const override {
+    const Slot& x = call.input(0);
+    if (x.rank() == 0 || x.shape.back() != depth_) {
+      refuse("A has the shape ", x.shape, ", but B has ", depth_, " rows");
+    }
+    Shape shape = x.shape;
+    shape.back() = columns_[0];
+    const Slot* residual = call.optional_input(1);
+    if (residual) return run_with_residual(call, x, *residual, shape);
+
+    SmallVector<Product> products;
+    for (size_t index = 0; index < columns_.size(); ++index) {
+      shape.back() = columns_[index];
+      products.push_back(plan(call, x, index, call.output(index, x.type, shape)));
+    }
+    multiply_packed(products, call.threads());
+  }
+
+ private:
+  Product plan(Call& call, const Slot& x, size_t index, Slot& y) const {
+    const int64_t columns = columns_[index];
+    const Slot &weights = call.input(2 + 2 * index), *bias = call.optional_input(3 + 2 * index);
+    if (weights.nbytes() != nbytes_[index] || (bias && bias->size != columns)) {
+      refuse("the weights or the bias do not fit ", depth_, " rows and ", columns, " columns");
+    }
+    return {product(x.shape.first(x.rank() - 1)),
+            columns,
+            depth_,
+            {x.data<float>(), depth_},
+            {reinterpret_cast<const float*>(weights.bytes)},
+            y.data<float>(),
+            columns,
+            {alpha_, bias ? bias->data<float>() : nullptr, nullptr, 0, activation_},
+            narrow_};
+  }
+
+  void run_with_residual(Call& call, const Slot& x, const Slot& residual,
+                         const Shape& shape) const {
+    const Shape result = broadcast_shapes(shape, residual.shape);
+    if (element_count(result) != residual.size || element_count(shape) != residual.size) {
+      Slot& partial = call.temporary(x.type, shape);
+      Product product = plan(call, x, 0, partial);
+      product.epilogue.activation = {};
+      multiply_packed(product, call.threads());
+      return add_and_activate(partial, residual, call.output(0, x.type, result), call.threads());
+    }
+    Slot& y = residual.bytes == x.bytes ? call.output(0, x.type, result)
+                                        : call.output_over({&residual}, 0, x.type, result);
+    Product product = plan(call, x, 0, y);
+    product.epilogue.addend = residual.data<float>();
+    product.epilogue.addend_stride = product.columns;
+    multiply_packed(product, call.threads());
+  }
+
+  // For a residual that broadcasts, which often shows only at run time.
+  void add_and_activate(const Slot& a, const Slot& b, Slot& y, int threads) const {
+    const float *left = a.data<float>(), *right = b.data<float>();
+    float* sums = y.data<float>();
+    const Walk<2> walk(
+        y.shape, {broadcast_strides(a.shape, y.rank()), broadcast_strides(b.shape, y.rank())});
+    const ElementwiseKernels& kernels = elementwise_kernels();
+    parallel_for(threads, y.size, kCheapGrain, [&](int64_t begin, int64_t end) {
+      walk.rows(begin, end, [&](int64_t at, int64_t length, const auto& offsets) {
+        const float *p = left + offsets[0], *q = right + offsets[1];
+        if (walk.steps()[0] == 0) {
+          kernels.scalar_vector(BinaryKind::Add, *p, q, sums + at, length);
+        } else if (walk.steps()[1] == 0) {
+          kernels.vector_scalar(BinaryKind::Add, p, *q, sums + at, length);
+        } else {
+          kernels.vector_vector(BinaryKind::Add, p, q, sums + at, length);
+        }
+        kernels.unary(activation_, sums + at, sums + at, length);
+      });
+    });
+  }
+
+  int64_t depth_;
+  std::vector<int64_t> columns_;
+  std::vector<size_t> nbytes_;
+  bool narrow_;
+  float alpha_;
+  Unary activation_;
+};
+
+// Packs the first array, a depth x columns matrix or its transpose, into the second.
+int64_t pack_weights(Helper::Arrays arrays, const Attributes& settings) {
+  const int64_t depth = settings.integer("depth"), columns = settings.integer("columns");
+  const bool narrow = settings.flag("narrow");
+  if (arrays.size() != 2 || arrays[1].size() != packed_nbytes(depth, columns, narrow) ||
+      arrays[0].size() != depth * columns * sizeof(float)) {
+    refuse("the arrays do not fit a matrix of ", depth, " x ", columns);
+  }
+  const auto* source = reinterpret_cast<const float*>(arrays[0].data());
+  const auto pack = narrow ? pack_narrow_matrix : pack_matrix;
+  pack(settings.flag("transposed") ? Matrix{source, 1, depth} : Matrix{source, columns, 1}, depth,
+       columns, reinterpret_cast<float*>(arrays[1].data()),
+       static_cast<int>(settings.integer("threads")));
+  return 0;
+}
+
+int64_t panel_width(Helper::Arrays, const Attributes&) { return gemm_kernels().panel_width; }
+
+const Registration kLinear("Linear", make<Linear>);
+const Helper kPackWeights("pack_weights", pack_weights);
+const Helper kPanelWidth("panel_width", panel_width);
+
+}  // namespace
+}  // namespace ortcore::cpu

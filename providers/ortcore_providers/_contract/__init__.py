@@ -1,0 +1,1 @@
+"""The roles that a provider implements, and what the core gives them."""

@@ -1,0 +1,1 @@
+"""Types, constants, nodes and graphs, and writing a graph back as ONNX."""

@@ -1,0 +1,1 @@
+"""What is known of each operator, whichever device runs it."""

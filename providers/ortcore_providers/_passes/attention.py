@@ -1,0 +1,177 @@
+"""Scaled dot-product attention, as the node `ortcore.Attention`.
+
+    Y = Softmax(scale * Q @ transpose(K) + mask) @ V
+
+| Operand | If `head_size` is 0 | Otherwise |
+| --- | --- | --- |
+| Q | [batch, heads, queries, d] | [batch, queries, heads * head_size] |
+| K | [batch, heads, keys, d] | [batch, keys, heads * head_size] |
+| V | [batch, heads, keys, e] | [batch, keys, heads * value_head_size] |
+| Y | [batch, heads, queries, e] | [batch, queries, heads * value_head_size] |
+
+The optional fourth input, `mask`, has Q's type and a rank of at most 4, and is broadcast to
+[batch, heads, queries, keys]. Any input's batch or number of heads may be 1, and is then broadcast
+to the others'. A single query, or a single key of K, is broadcast to the mask's. Sizes that do not
+fit are an `InvalidArgument`.
+
+A row of scores that has a NaN or +inf, or is all -inf, makes a row of NaN weights. If `zero_nan`
+is 1, those weights are 0 instead.
+
+ONNX's own `Attention` differs: it pads a mask that has one column instead of broadcasting it,
+broadcasts no batch, and gives zeros for a fully masked row whatever the model did.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ortcore_providers._contract.roles import Declined
+from ortcore_providers._graph.element_types import ElementType
+from ortcore_providers._graph.graph import Node, Value
+from ortcore_providers._operators.symbolic import Sizes, broadcast, static
+from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
+from ortcore_providers._passes.layout import permutation, reshape
+
+_TYPES = (ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16)
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+@rewrite("MatMul")
+def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
+    """MatMul(Softmax(MatMul(Q, Kt) * scale + mask), V) -> Attention(Q, K, V, mask).
+
+    The scale may also be a divisor, or be applied to Q and K first. The mask may be absent, or
+    be added in two parts, such as a bias for positions and one for padding, which are then summed
+    first. The weights may go through Where(IsNaN(w), 0, w).
+    """
+    weights, v = node.inputs
+    softmax, zero_nan = _softmax(weights, context)
+    scores = None if softmax is None else _scores(softmax.inputs[0], context)
+    if softmax is None or scores is None:
+        return None
+    product, scale, masks = scores
+    q, q_scale = _unscaled(product.inputs[0], context)
+    transposed, k_scale = _unscaled(product.inputs[1], context)
+    scale *= q_scale * k_scale
+    shapes = [context.shape(value) or () for value in (q, transposed, v)]
+    rank = len(shapes[0])
+    if transposed is None or rank not in (3, 4) or any(len(shape) != rank for shape in shapes):
+        return Declined("Q, K and V are not known to be all of rank 3 or all of rank 4")
+    if softmax.attributes["axis"] not in (-1, rank - 1):
+        return Declined("the Softmax is not over the keys")
+    if transposed.element_type not in _TYPES or not 1e-30 < scale < 1e30:
+        return Declined("the element type or the scale is unusual")
+    if not all(_mask_fits(context.shape(mask), shapes[0], shapes[1]) for mask in masks):
+        return Declined("the mask is not known to fit the scores")
+    head_sizes = static([shapes[0][-1], shapes[2][-1]]) if rank == 3 else (0, 0)
+    if head_sizes is None or (rank == 3 and 0 in head_sizes):
+        return Declined("the size of the single head is not known")
+
+    # If K is itself a Transpose, as it usually is, the two merge.
+    k = context.new_value(transposed)
+    perm = (*range(rank - 2), rank - 1, rank - 2)
+    nodes = [Node("Transpose", (transposed,), (k,), {"perm": perm})]
+    mask = masks[0] if masks else None
+    if len(masks) == 2:
+        mask = context.new_value(masks[0])
+        nodes.append(Node("Add", masks, (mask,)))
+    if mask is not None and rank == max(len(context.shape(part) or ()) for part in masks) == 3:
+        axes = context.new_constant(f"{mask.name}.axes", np.array([1], np.int64))
+        nodes.append(Node("Unsqueeze", (mask, axes), (context.new_value(mask),)))
+        mask = nodes[-1].outputs[0]
+    attributes = {
+        "scale": scale,
+        "zero_nan": int(zero_nan),
+        "head_size": head_sizes[0],
+        "value_head_size": head_sizes[1],
+    }
+    inputs = (q, k, v) if mask is None else (q, k, v, mask)
+    return [*nodes, Node("Attention", inputs, node.outputs, attributes, "ortcore")]
+
+
+@rewrite("Transpose")
+def absorb_head_transposes(merge: Node, context: RewriteContext) -> Replacement:
+    """Swap(Attention(Swap(q), Swap(k), Swap(v))) -> Attention on tensors with joined heads.
+
+    Swap exchanges the head and sequence axes. The Reshapes that this rule adds cancel those with
+    which the model splits and joins its heads, wherever that can be proved.
+    """
+    attention = context.private_producer(merge.inputs[0], "ortcore.Attention")
+    if attention is None or permutation(merge, context) != _SWAP_HEADS:
+        return None
+    nodes, head_sizes = [], []
+    for value in attention.inputs[:3]:
+        split = context.producer(value, "Transpose")
+        if split is None or permutation(split, context) != _SWAP_HEADS:
+            return Declined("Q, K or V does not come straight from splitting heads")
+        source = split.reads[0]
+        heads, size = (context.shape(source) or (None, None))[-2:]
+        if not isinstance(size, int) or size == 0:
+            return Declined("the size of a head is not known")
+        width = heads * size if isinstance(heads, int) and heads else -1
+        nodes.append(reshape(source, [0, 0, width], context.new_value(source), context))
+        head_sizes.append(size)
+    if head_sizes[0] != head_sizes[1]:
+        return Declined("the heads of Q and K differ in size")
+    inputs = (*(node.outputs[0] for node in nodes), *attention.inputs[3:])
+    joined = context.new_value(merge.writes[0])
+    sizes = {"head_size": head_sizes[0], "value_head_size": head_sizes[2]}
+    heads = (context.shape(merge.outputs[0]) or (None,) * 4)[2]
+    shape = [0, 0, heads if isinstance(heads, int) and heads else -1, head_sizes[2]]
+    return [
+        *nodes,
+        Node("Attention", inputs, (joined,), {**attention.attributes, **sizes}, "ortcore"),
+        reshape(joined, shape, merge.writes[0], context),
+    ]
+
+
+def _softmax(weights: Value | None, context: RewriteContext) -> tuple[Node | None, bool]:
+    """Return the Softmax that makes the weights, and whether its NaNs are replaced with 0."""
+    where = context.private_producer(weights, "Where")
+    if where is None:
+        return context.private_producer(weights, "Softmax"), False
+    condition, zero, raw = where.inputs
+    test = context.private_producer(condition, "IsNaN")
+    if test is None or test.inputs[0] is not raw or context.scalar(zero, raw) != 0:
+        return None, False
+    return context.producer(raw, "Softmax") if context.readers(raw) == 2 else None, True
+
+
+def _scores(
+    value: Value | None, context: RewriteContext, most_masks: int = 2
+) -> tuple[Node, float, tuple[Value, ...]] | None:
+    """Return the MatMul, the scale and the masks, from MatMul * scale + mask + mask."""
+    product, scale = _unscaled(value, context)
+    if matmul := context.private_producer(product, "MatMul"):
+        return matmul, scale, ()
+    add = context.private_producer(value, "Add")
+    if add is None or len(add.reads) != 2 or not most_masks:
+        return None
+    for most in range(most_masks):  # A mask may be a MatMul too, so the nearest one is taken.
+        for rest, mask in (add.reads, add.reads[::-1]):
+            if found := _scores(rest, context, most):
+                return found[0], found[1], (*found[2], mask)
+    return None
+
+
+def _unscaled(value: Value | None, context: RewriteContext) -> tuple[Value | None, float]:
+    """Return x and c, from x * c or x / (1 / c)."""
+    node = context.private_producer(value, "Mul", "Div")
+    if node is not None:
+        a, b = node.inputs
+        if (factor := context.scalar(b, a)) and math.isfinite(factor):
+            return a, factor if node.op_type == "Mul" else 1 / factor
+        if node.op_type == "Mul" and (factor := context.scalar(a, b)):
+            return b, factor
+    return value, 1.0
+
+
+def _mask_fits(mask: Sizes | None, q: Sizes, transposed: Sizes) -> bool:
+    """Whether the mask adds no axis to the scores, and is not known to stretch their last two."""
+    if mask is None or len(mask) > len(q):
+        return False
+    scores = [q[-2], transposed[-1]]
+    pairs = zip(scores, broadcast(scores, mask[-2:]), strict=True)
+    return not any(size == 1 and isinstance(wide, int) and wide != 1 for size, wide in pairs)
