@@ -34,7 +34,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo test test-native test-neon test-avx512 test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients test-lowest
-.PHONY: docs fuzz test-asan test-kit test-providers test-mutants
+.PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-ray soak
 .PHONY: test-cuda test-gpu
@@ -153,7 +153,9 @@ test-asan: dev build/corpus ## Run the memory tests and the kernel fuzzer under 
 	$(SANITIZED) -m pytest tests/core/test_memory_state_machine.py tests/providers/test_arena.py
 	$(SANITIZED) -m tests.fuzz build/corpus --seconds 120
 
-docs: dev ## Regenerate docs/operators.md and the snapshot of public names
+docs: docs-generated ## Build the documentation
+
+docs-generated: dev ## Regenerate docs/operators.md and the snapshot of public names
 	$(BIN)/python -m tests.generated.operators_page
 	$(BIN)/python -m tests.generated.public_api
 

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the providers' kernel tables: `make docs`."""
+"""Writes docs/operators.md from the providers' kernel tables: `make docs-generated`."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ GROUPS = {"floats": _types.FLOATS | _types.HALVES, "integers": _types.INTEGERS}
 INTRODUCTION = f"""\
 # Operators
 
-`make docs` generates this page from the kernel tables.
+`make docs-generated` generates this page from the kernel tables.
 
 Models of opset 7 to {OPSET} are converted to opset {OPSET} as they load, so each operator is
 listed once. A kernel may still decline a node for its attributes; `ortcore explain` says why.

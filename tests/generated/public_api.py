@@ -1,4 +1,4 @@
-"""Writes the snapshot of every public name and signature: `make docs`."""
+"""Writes the snapshot of every public name and signature: `make docs-generated`."""
 
 import enum
 import importlib
