@@ -17,7 +17,7 @@ from ortcore._memory.failed_outputs import is_spoiled, spoiled
 from ortcore._memory.work import Work
 from ortcore._planning.preparation import Preparation
 from ortcore_providers import Data, ElementType, MapType, SequenceType, Tensor, TensorType, Value
-from ortcore_providers._native import Gate
+from ortcore_providers._native import FastIoCheck
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Prepared:
 
 
 class DirectRun:
-    """Arrays in and arrays out, through the native gate."""
+    """Arrays in and arrays out, checked and converted natively."""
 
     def __init__(self, preparation: Preparation) -> None:
         (self._step,) = preparation.plan.program_steps()
@@ -46,8 +46,8 @@ class DirectRun:
         self._positions = {str(index): index for index in range(len(outputs))}
         self._device = backend.device
         self._host = preparation.host
-        self._admit = _gate(partition.inputs).admit
-        self._release = _gate(partition.outputs).release
+        self._admit = _fast_check(partition.inputs).to_tensors
+        self._release = _fast_check(partition.outputs).to_arrays
         self._run = self._step.program.run
         # With no stream there is nothing to wait for, so one context serves every run.
         work = Work(self._host, {backend.device: (backend.arena, None)})
@@ -183,8 +183,8 @@ def _are_in(results: Sequence[Data], places: Sequence[Tensor | None]) -> bool:
     return True
 
 
-def _gate(values: Sequence[Value]) -> Gate:
-    return Gate([(value.name, value.element_type or 0, _sizes(value)) for value in values])
+def _fast_check(values: Sequence[Value]) -> FastIoCheck:
+    return FastIoCheck([(value.name, value.element_type or 0, _sizes(value)) for value in values])
 
 
 def _sizes(value: Value) -> list[int] | None:

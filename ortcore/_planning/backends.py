@@ -29,6 +29,8 @@ class OpenBackend:
         self.arena = device.default.arena
         self.programs: dict[Program, None] = {}
         """Those that have been compiled and not yet closed, in order."""
+        self.on_host: dict[str, bool] = {}
+        """The `on_host` of all its claims, merged."""
         self._is_open = self._owns_arena = False
 
     def open(self, options: Any, pooled: bool) -> None:

@@ -136,6 +136,7 @@ class Assigner:
             claims = backend.backend.claim(graph, nodes)
         if not isinstance(claims, Claims):
             raise EPFail(f"{backend.name} returned {claims!r:.80} from claim(), not Claims.")
+        backend.on_host.update(claims.on_host)
         return claims
 
     def _refusal(self, free: Sequence[Node], missing_last_resort: str) -> str:

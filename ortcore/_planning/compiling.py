@@ -76,6 +76,7 @@ class _Context:
         self.optimize = settings.optimize
         self.config = settings.config
         self.arena = backend.arena
+        self.on_host = backend.on_host
         self._device = backend.device
         self._check_cancelled = settings.check_cancelled
         self._slabs: Slabs | None = slabs

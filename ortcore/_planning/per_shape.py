@@ -91,7 +91,7 @@ class PerShapeProgram(Program):
         if isinstance(compiled, Declined):
             raise EPFail(
                 f"{self._backend.name} cannot compile {describe(partition)} for inputs of shapes "
-                f"{', '.join(str(list(shape or ())) for shape in shapes)}: {compiled.reason}"
+                f"{', '.join(str(list(shape or ())) for shape in shapes)}: {compiled}"
             )
         self.private_weight_bytes = compiled.program.private_weight_bytes
         return compiled

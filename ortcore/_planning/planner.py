@@ -57,7 +57,7 @@ class Planner:
                     continue
                 result = self._compile(part.backend, part.graph)
                 if isinstance(result, Declined):
-                    self._assigner.give_back(part.backend, part.graph.nodes, result.reason)
+                    self._assigner.give_back(part.backend, part.graph.nodes, result)
                     settled = False
                 else:
                     done[key] = result

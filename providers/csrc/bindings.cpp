@@ -5,7 +5,7 @@
 
 #include "pages.h"
 #include "python/dlpack.h"
-#include "python/gate.h"
+#include "python/fast_io_check.h"
 #include "python/interrupts.h"
 #include "python/lock.h"
 #include "python/plugin_allocator.h"
@@ -214,17 +214,17 @@ void bind_runs(py::module_& module) {
           [](Cancellation& self, bool requested) { self.requested = requested; });
 
   using Declared = std::tuple<py::object, int, std::optional<Shape>>;
-  py::class_<Gate>(module, "Gate", py::is_final())
+  py::class_<FastIoCheck>(module, "FastIoCheck", py::is_final())
       .def(py::init([](const std::vector<Declared>& declared) {
              std::vector<Declaration> inputs;
              for (const auto& [name, type, shape] : declared) {
                inputs.push_back({name, type ? element_type(type) : ElementType{}, shape});
              }
-             return Gate(std::move(inputs));
+             return FastIoCheck(std::move(inputs));
            }),
            "declarations"_a)
-      .def("admit", &Gate::admit, "feed"_a)
-      .def("release", &Gate::release, "results"_a);
+      .def("to_tensors", &FastIoCheck::to_tensors, "feed"_a)
+      .def("to_arrays", &FastIoCheck::to_arrays, "results"_a);
 }
 
 void bind_interrupts(py::module_& module) {

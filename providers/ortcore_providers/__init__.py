@@ -45,7 +45,14 @@ from ortcore_providers._graph.value_types import (
     ValueType,
 )
 from ortcore_providers._imports import call_importing, import_atomically
-from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor, uninterruptible
+from ortcore_providers._native import (
+    Arena,
+    Buffer,
+    Cancellation,
+    Tensor,
+    finalizer,
+    uninterruptible,
+)
 from ortcore_providers._passes import (
     STANDARD_REWRITES,
     Rewrite,
@@ -128,6 +135,7 @@ __all__ = [
     "Window",
     "apply_rewrites",
     "call_importing",
+    "finalizer",
     "get_include",
     "hookimpl",
     "import_atomically",

@@ -150,14 +150,14 @@ class Cancellation:
     def __init__(self) -> None: ...
 
 @final
-class Gate:
-    """The usual way into and out of a run. Anything unusual, right or wrong, gives None."""
+class FastIoCheck:
+    """The fast path into and out of a run. Anything unusual, valid or not, gives None."""
 
     def __init__(self, declarations: Sequence[tuple[str, int, Sequence[int] | None]]) -> None:
         """Each is a name, an element type and a shape, in which -1 allows any size."""
-    def admit(self, feed: object) -> list[Any] | None:
+    def to_tensors(self, feed: object) -> list[Any] | None:
         """Return tensors for a dict of matching arrays."""
-    def release(self, results: object) -> list[Any] | None:
+    def to_arrays(self, results: object) -> list[Any] | None:
         """Return arrays for a list of matching host tensors that nothing else holds."""
 
 @final

@@ -51,6 +51,7 @@ class Context:
 
     def __init__(self, cancel_after=None):
         self.weights, self.uploads, self.downloads, self.outputs = [], [], [], {}
+        self.on_host = {}
         self.peak_live = 0
         self._live = []
         self._checks_left = cancel_after

@@ -78,7 +78,7 @@ class OpenVINOBackend(Backend):
             if len(arrays) < len(values):
                 pending.append((node, values, check))
             elif fault := check(*arrays):
-                return Declined(f"{node} {fault}")
+                return f"{node} {fault}"
         # What is to be checked must come out, unless it goes in.
         varying = [value for _, values, _ in pending for value in values if not value.constant]
         shown = [value for value in varying if value not in partition.inputs]
@@ -100,7 +100,7 @@ class OpenVINOBackend(Backend):
             model = self._read(graph, as_floats)
             compiled = self._core.compile_model(model, self._options.device_type, config)
         except (RuntimeError, ValueError) as error:  # Protobuf refuses 2 GiB with a ValueError.
-            return Declined(f"OpenVINO failed to compile it: {gist(error)}")
+            return f"OpenVINO failed to compile it: {gist(error)}"
         program = OpenVINOProgram(compiled, graph, len(partition.outputs), as_floats, pending)
         constants = [op for op in model.get_ops() if op.get_type_name() == "Constant"]
         program.private_weight_bytes = sum(op.get_byte_size() for op in constants)

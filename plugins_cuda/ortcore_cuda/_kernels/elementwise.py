@@ -67,7 +67,7 @@ def epilogue(call: Call, x: Shape, addends: Sequence[Shape], activation: str) ->
 
 def _refusal(node: Node) -> str | None:
     formula = formula_of(node)
-    return formula.reason if isinstance(formula, Declined) else None
+    return formula if isinstance(formula, Declined) else None
 
 
 @planned(*OPERATORS, dtypes=C_TYPES, decline=_refusal)

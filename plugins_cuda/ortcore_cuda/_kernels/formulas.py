@@ -101,9 +101,9 @@ def formula_of(node: Node) -> Formula | Declined:
     types = [value.element_type for value in node.inputs if value is not None]
     result, name = node.writes[0].element_type, activation_of(node)
     if result not in C_TYPES or not all(each in C_TYPES for each in types):
-        return Declined(f"the {node.op_type} kernel does not take these types")
+        return f"the {node.op_type} kernel does not take these types"
     if len(types) > MAX_OPERANDS:
-        return Declined(f"the {node.op_type} kernel takes at most {MAX_OPERANDS} inputs")
+        return f"the {node.op_type} kernel takes at most {MAX_OPERANDS} inputs"
     if name in _FOLDS and (types[0] in FLOATS or name in ("Max", "Min")):
         terms = [f"{{{index}}}" for index in range(len(types))]
         text = functools.reduce(lambda a, b: f"{_FOLDS[name]}({a}, {b})", terms)
@@ -114,7 +114,7 @@ def formula_of(node: Node) -> Formula | Declined:
     else:
         table = _ON_FLOATS if types[0] in FLOATS else _ON_INTEGERS if types[0] in INTEGERS else {}
         if not (text := table.get(name) or _ON_ANY.get(name, "")):
-            return Declined(f"the {node.op_type} kernel does not take {types[0]}")
+            return f"the {node.op_type} kernel does not take {types[0]}"
     numbers = tuple((key, float(node.attributes[key])) for key in _NUMBERS if f"{{{key}}}" in text)
     assert result is not None
     return Formula(text, tuple(range(len(types))), result, numbers)

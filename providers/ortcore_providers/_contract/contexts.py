@@ -34,6 +34,10 @@ class CompileContext(Protocol):
     def arena(self) -> Arena:
         """The default memory, for a program that keeps workspace between runs."""
 
+    @property
+    def on_host(self) -> Mapping[str, bool]:
+        """The `Claims.on_host` of all this backend's claims, merged."""
+
     def weight(self, value: Value) -> Tensor:
         """Return a constant value, as it is, on the device."""
 

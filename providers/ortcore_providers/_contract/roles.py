@@ -53,22 +53,27 @@ class NoOptions:
     """The options of a provider that has none."""
 
 
-@dataclass(frozen=True, slots=True)
-class Declined:
-    """Why something was not done, as a phrase that can follow "declined: "."""
+Declined: TypeAlias = str
+"""A refusal, which is always a string that gives the reason, such as "it only takes float32".
 
-    reason: str
+`Backend.decline`, `Backend.compile` and rewrites return one, and `Claims.reasons` holds them.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Claims:
-    """A backend's answer: each node offered is in one group or has a reason.
-
-    The nodes of a group stay in one partition; no path may leave a group and return to it.
-    """
+    """What `Backend.claim` returns. Each node offered is either in one group or has a reason."""
 
     groups: Sequence[Sequence[Node]]
-    reasons: Mapping[Node, str] = field(default_factory=dict)
+    """The nodes taken. A group stays in one partition, so no path may leave it and come back."""
+    reasons: Mapping[Node, Declined] = field(default_factory=dict)
+    """Why each of the other nodes was declined."""
+    on_host: Mapping[str, bool] = field(default_factory=dict)
+    """Whether each value that the claimed nodes write will be in host memory, by name.
+
+    It is optional. The core passes it on as `CompileContext.on_host`, so that a backend's
+    partitions can agree on where the values between them are.
+    """
 
 
 class Provider(ABC):

@@ -9,7 +9,7 @@ from ortcore_providers._contract.roles import Backend, Claims, Declined, Program
 from ortcore_providers._graph.data import Data
 from ortcore_providers._graph.graph import Graph, Node
 from ortcore_providers._kernels.claims import choose, group
-from ortcore_providers._kernels.placement import Kernels, host_nodes, is_measure, is_view
+from ortcore_providers._kernels.placement import Kernels, host_nodes, is_shape_query, is_view
 from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.schedule import Schedule
 from ortcore_providers._kernels.table import Kernel, KernelTable
@@ -30,8 +30,6 @@ class KernelBackend(Backend):
 
     def __init__(self, kernels: KernelTable) -> None:
         self._table = kernels
-        # For each value that a claimed node writes, by name: whether it is made on the host.
-        self._homes: dict[str, bool] = {}
 
     def run(
         self, program: KernelProgram, inputs: Sequence[Data], context: RunContext
@@ -40,17 +38,18 @@ class KernelBackend(Backend):
         return program.launch(inputs, context)
 
     def decline(self, node: Node) -> str | None:
+        """Return why no kernel takes `node`, or None if one does or if it is a view."""
         found = self._table._find(node)
-        return found.reason if isinstance(found, Declined) and not is_view(node) else None
+        return found if isinstance(found, Declined) and not is_view(node) else None
 
     def claim(self, graph: Graph, nodes: Sequence[Node]) -> Claims:
+        """Claim the nodes that have kernels, and the views and shape arithmetic around them."""
         kernels, reasons = self._match(nodes)
         host = host_nodes(nodes, kernels)
         chosen = choose(graph, nodes, kernels, host)
         claimed = [node for node in nodes if node in chosen]
-        self._homes.update({value.name: node in host for node in claimed for value in node.writes})
-        # A measure may as well stay with the tensor that it measures, and a view with its source.
-        tied = {node for node in claimed if node in host and not is_measure(node)}
+        # Keep Shape and Size in their input's partition, and a view in its source's.
+        tied = {node for node in claimed if node in host and not is_shape_query(node)}
         tied |= {
             node
             for node in claimed
@@ -63,19 +62,22 @@ class KernelBackend(Backend):
                 for node in nodes
                 if node not in chosen
             },
+            {value.name: node in host for node in claimed for value in node.writes},
         )
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
+        """Apply `rewrites`, prepare the kernels and place the weights."""
         if self.rewrites and context.optimize:
             partition = apply_rewrites(partition, self.rewrites, lambda new: not self.decline(new))
         kernels, reasons = self._match(partition.nodes)
-        given = [value for value in partition.inputs if self._homes.get(value.name)]
-        wanted = [v for node in partition.nodes for v in node.writes if self._homes.get(v.name)]
+        on_host = context.on_host
+        given = [value for value in partition.inputs if on_host.get(value.name)]
+        wanted = [v for node in partition.nodes for v in node.writes if on_host.get(v.name)]
         host = host_nodes(partition.nodes, kernels, given, wanted)
         for node, reason in reasons.items():
             if node not in host:
-                return Declined(f"{node}: {reason}")
-        return KernelProgram(self, Schedule(partition, kernels, host, self._homes, self, context))
+                return f"{node}: {reason}"
+        return KernelProgram(self, Schedule(partition, kernels, host, self, context))
 
     def _match(self, nodes: Sequence[Node]) -> tuple[Kernels, dict[Node, str]]:
         kernels: dict[Node, Kernel | None] = {}
@@ -89,5 +91,5 @@ class KernelBackend(Backend):
             elif is_view(node):
                 kernels[node] = None
             else:
-                reasons[node] = found.reason
+                reasons[node] = found
         return kernels, reasons

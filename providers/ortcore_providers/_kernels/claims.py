@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ortcore_providers._graph.graph import Graph, Node
-from ortcore_providers._kernels.placement import Kernels, derived_nodes, is_measure
+from ortcore_providers._kernels.placement import Kernels, derived_nodes, is_shape_query
 
 
 def choose(graph: Graph, nodes: Sequence[Node], kernels: Kernels, host: set[Node]) -> set[Node]:
@@ -22,22 +22,22 @@ def choose(graph: Graph, nodes: Sequence[Node], kernels: Kernels, host: set[Node
     def follows_producer(node: Node) -> bool:
         on_device = graph.producer(node.reads[0]) if node.reads else None
         is_view = node in kernels and kernels[node] is None
-        return (is_view or is_measure(node)) and on_device in claimed and on_device not in host
+        return (is_view or is_shape_query(node)) and on_device in claimed and on_device not in host
 
     def follows_consumers(node: Node) -> bool:
         readers = [reader for value in node.writes for reader in graph.consumers(value)]
         if not readers:
             return node in downstream
         readers = [reader for reader in readers if reader in order]
-        if is_measure(node):
+        if is_shape_query(node):
             # Better measured where it is made than copied here for nothing but its shape.
             (x,) = node.reads
             if graph.producer(x) in order and not any(
-                reader in claimed and not is_measure(reader) for reader in graph.consumers(x)
+                reader in claimed and not is_shape_query(reader) for reader in graph.consumers(x)
             ):
                 return False
         if node not in host and kernels[node] is None:
-            readers = [reader for reader in readers if not is_measure(reader)] or readers
+            readers = [reader for reader in readers if not is_shape_query(reader)] or readers
             return bool(readers) and claimed.issuperset(readers)
         return bool(readers) and min(readers, key=order.__getitem__) in claimed
 

@@ -31,7 +31,7 @@ def is_view(node: Node) -> bool:
     return node.operator in VIEWS and is_numeric(node)
 
 
-def is_measure(node: Node) -> bool:
+def is_shape_query(node: Node) -> bool:
     """Whether the node looks only at its input's shape."""
     return node.operator in ("Shape", "Size") and is_numeric(node)
 
@@ -66,7 +66,7 @@ def derived_nodes(nodes: Sequence[Node], given: Collection[Value] = ()) -> set[N
     known, derived = set(given), set()
     for node in nodes:
         follows = all(value in known or value.constant is not None for value in node.reads)
-        if is_measure(node) or (follows and is_evaluable(node)):
+        if is_shape_query(node) or (follows and is_evaluable(node)):
             derived.add(node)
             known.update(node.writes)
     return derived
@@ -82,7 +82,7 @@ def host_nodes(
     derived = derived_nodes(nodes, given)
     host, needed = set(), set(wanted)
     for node in reversed(nodes):
-        if is_measure(node):
+        if is_shape_query(node):
             host.add(node)
         elif (node in derived and node not in kernels) or (
             not needed.isdisjoint(node.writes)

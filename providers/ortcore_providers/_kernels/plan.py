@@ -11,7 +11,7 @@ import numpy as np
 from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Node, Value
-from ortcore_providers._kernels.placement import is_measure
+from ortcore_providers._kernels.placement import is_shape_query
 from ortcore_providers._kernels.schedule import NOWHERE, Schedule, Stage, Task
 from ortcore_providers._kernels.standard_forms import placeholder_shapes, standard_node
 from ortcore_providers._kernels.steps import Launch, Result, Step, Upload, View
@@ -84,7 +84,7 @@ class Plan:
         return geometry
 
     def _evaluate(self, node: Node) -> Sequence[Array]:
-        if not is_measure(node):
+        if not is_shape_query(node):
             return evaluate(node, [None if v is None else self.arrays[v] for v in node.inputs])
         shape = self.shapes[node.reads[0]]
         if node.op_type == "Size":

@@ -14,7 +14,7 @@ from ortcore_providers._kernels.placement import (
     Kernels,
     device_operands,
     host_operands,
-    is_measure,
+    is_shape_query,
 )
 from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import Tensor
@@ -56,11 +56,9 @@ class Schedule:
         graph: Graph,
         kernels: Kernels,
         host: set[Node],
-        homes: Mapping[str, bool],
         backend: Any,
         context: CompileContext,
     ) -> None:
-        """`homes` says, by name, whether another of our partitions leaves a value on the host."""
         self.graph = graph
         self.slots: dict[Value, int] = {}
         self.initial: list[Tensor | None] = [None]
@@ -81,7 +79,7 @@ class Schedule:
         from_host = [
             value
             for value in graph.inputs
-            if value in read or homes.get(value.name, value not in launched)
+            if value in read or context.on_host.get(value.name, value not in launched)
         ]
         self.host_inputs = tuple(i for i, v in enumerate(graph.inputs) if v in from_host)
         self.host_outputs = tuple(
@@ -154,5 +152,5 @@ class Schedule:
 
 def _host_reads(node: Node, kernels: Kernels, host: set[Node]) -> list[Value]:
     if node in host:
-        return [] if is_measure(node) else list(node.reads)
+        return [] if is_shape_query(node) else list(node.reads)
     return list(dict.fromkeys(host_operands(node, kernels[node])))

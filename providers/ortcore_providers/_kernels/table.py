@@ -149,4 +149,4 @@ class KernelTable:
             if (reason := kernel.refusal(node)) is None:
                 return kernel
             reasons.append(reason)
-        return Declined("; ".join(dict.fromkeys(reasons)) or f"no kernel for {node.operator}")
+        return "; ".join(dict.fromkeys(reasons)) or f"no kernel for {node.operator}"

@@ -223,7 +223,7 @@ class _Editor:
         if answer is None:
             return ()
         if isinstance(answer, Declined):
-            _LOG.debug("%s declined %s: %s", function.__name__, node, answer.reason)
+            _LOG.debug("%s declined %s: %s", function.__name__, node, answer)
             return ()
         nodes = [answer] if isinstance(answer, Node) else answer
         written = {value for new in nodes for value in new.writes}

@@ -9,7 +9,6 @@ import pytest
 from ortcore_providers import (
     Buffer,
     Cancelled,
-    Declined,
     Fail,
     InvalidArgument,
     KernelBackend,
@@ -191,7 +190,7 @@ def test_a_kernels_exception_names_the_node(b, backend):
 
 def test_a_partition_with_a_node_that_it_cannot_run_is_given_back(b, backend):
     result = backend.program(b.graph(b.Tanh(b.input())))
-    assert result == Declined("Tanh node 'tanh0': no kernel for Tanh")
+    assert result == "Tanh node 'tanh0': no kernel for Tanh"
 
 
 def test_cancellation_stops_between_kernels(b, backend):

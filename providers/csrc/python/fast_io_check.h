@@ -1,5 +1,5 @@
-// The usual way into and out of a run: plain arrays in, fresh arrays out. Anything else, right or
-// wrong, gives None, and Python then converts it or says what is wrong with it.
+// The fast path into and out of a run: plain arrays in, fresh arrays out. For anything else, valid
+// or not, it returns None, and Python then converts the value or says what is wrong with it.
 #pragma once
 
 #include <optional>
@@ -24,14 +24,14 @@ struct Declaration {
   }
 };
 
-class Gate {
+class FastIoCheck {
  public:
-  explicit Gate(std::vector<Declaration> declarations)
+  explicit FastIoCheck(std::vector<Declaration> declarations)
       : declarations_(std::move(declarations)),
         ndarray_(py::module_::import("numpy").attr("ndarray")) {}
 
   // The feed's tensors, in the order of the declarations.
-  py::object admit(py::handle feed) const {
+  py::object to_tensors(py::handle feed) const {
     if (!PyDict_CheckExact(feed.ptr()) || py::len(feed) != declarations_.size()) return py::none();
     py::list tensors(declarations_.size());
     for (size_t index = 0; index < declarations_.size(); ++index) {
@@ -52,7 +52,7 @@ class Gate {
   }
 
   // Views of a program's results, if each is as declared and shares its memory with nothing.
-  py::object release(py::handle results) const {
+  py::object to_arrays(py::handle results) const {
     if (!PyList_CheckExact(results.ptr()) || py::len(results) != declarations_.size()) {
       return py::none();
     }
