@@ -163,6 +163,22 @@ def test_exec_refuses_a_python_that_would_ignore_it(options):
     assert f"With {options[-1]}, Python ignores PYTHONPATH" in done.stderr
 
 
+@pytest.mark.parametrize("first_line", [f"#!{sys.executable} -E", "#!/usr/bin/env -S python3 -sI"])
+def test_exec_refuses_a_script_whose_python_would_ignore_it(first_line, tmp_path):
+    (tmp_path / "serve").write_text(f"{first_line}\n{SHOW}")
+    (tmp_path / "serve").chmod(0o755)
+    done = ortcore_process("exec", "serve", PATH=tmp_path)
+    assert done.returncode == 1
+    assert "Python ignores PYTHONPATH" in done.stderr
+    assert str(tmp_path / "serve") in done.stderr
+
+
+def test_exec_runs_a_shell_script_given_by_its_bare_name(tmp_path):
+    (tmp_path / "start.sh").write_text(f"#!/bin/sh\n{sys.executable} -c '{SHOW}' $1")
+    (tmp_path / "start.sh").chmod(0o755)
+    assert printed(ortcore_process("exec", "start.sh", "now", cwd=tmp_path)) == "ortcore. now"
+
+
 def test_exec_still_runs_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = True")
     code = "import sys, sitecustomize; print(sys.customized, sitecustomize.__file__)"

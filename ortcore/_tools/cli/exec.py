@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
+import shutil
 import signal
 import sys
 import sysconfig
@@ -50,6 +51,8 @@ def exec(
     silence_telemetry(environment)
     if no_reference:
         environment[NO_REFERENCE_VARIABLE] = "1"
+    if (interpreter := _interpreter(command[0])) and not any(map(_is_python, interpreter)):
+        command[0] = os.path.join(os.curdir, command[0])  # A shell script, even with no "./".
     if not _is_for_python(command[0]):
         _launch(command, environment)
     os.execve(sys.executable, [sys.executable, *command], environment)
@@ -64,12 +67,33 @@ def _is_for_python(word: str) -> bool:
     return bool(word) and os.path.isfile(os.path.join(word, "__main__.py"))
 
 
+def _is_python(program: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*t?", os.path.basename(program)))
+
+
+def _interpreter(path: str) -> list[str]:
+    """Return the words of an executable script's #! line, or none for any other path."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK | os.X_OK):
+        return []
+    with open(path, "rb") as file:
+        line = os.fsdecode(file.readline(4096))
+    return line[2:].split() if line.startswith("#!") else []
+
+
 def _launch(command: list[str], environment: dict[str, str]) -> NoReturn:
-    if re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0])):
-        _refuse_isolation(command[1:])
     if sys.prefix != sys.base_prefix:  # As if our virtual environment had been activated.
         folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
         environment["PATH"] = os.pathsep.join(folders)
+    if _is_python(command[0]):
+        _refuse_isolation(command[1:], "Leave it out")
+    elif program := shutil.which(command[0], path=environment.get("PATH")):
+        words = _interpreter(program)
+        for index, word in enumerate(words):
+            if _is_python(word):
+                _refuse_isolation(
+                    words[index + 1 :],
+                    f"It is in the script's #! line. Run `ortcore exec {word} {program}`",
+                )
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which exec would keep.
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -84,7 +108,7 @@ def _launch(command: list[str], environment: dict[str, str]) -> NoReturn:
         raise typer.Exit(126) from None
 
 
-def _refuse_isolation(arguments: list[str]) -> None:
+def _refuse_isolation(arguments: list[str], remedy: str) -> None:
     """Python's -I and -E ignore PYTHONPATH, which would let the real package through unnoticed."""
     remaining = iter(arguments)
     for argument in remaining:
@@ -93,8 +117,8 @@ def _refuse_isolation(arguments: list[str]) -> None:
         flags, with_value, value = option.groups()
         if "I" in flags or "E" in flags:
             raise InvalidArgument(
-                f"With {argument}, Python ignores PYTHONPATH, so ortcore could not stand in. Leave "
-                "it out, or call ortcore.install_as_onnxruntime() in the program."
+                f"With {argument}, Python ignores PYTHONPATH, so ortcore could not stand in. "
+                f"{remedy}, or call ortcore.install_as_onnxruntime() in the program."
             )
         if with_value in ("c", "m") or argument in ("-", "--"):
             return
