@@ -46,6 +46,23 @@ def test_a_public_cache_becomes_private_even_if_it_is_only_read(tmp_path):
     assert (mode(entry.parent), mode(entry)) == (0o700, 0o600)
 
 
+def test_a_read_only_cache_stays_read_only_as_it_becomes_private(tmp_path):
+    DiskCache(tmp_path).write("a", CONTENT)
+    (tmp_path / "v1").chmod(0o555)
+    assert DiskCache(tmp_path).read("a") is not None
+    assert mode(tmp_path / "v1") == 0o500
+
+
+def test_a_broken_symlink_in_an_entrys_place_is_replaced(tmp_path):
+    DiskCache(tmp_path).write("a", CONTENT)
+    (entry,) = (tmp_path / "v1").iterdir()
+    entry.unlink()
+    entry.symlink_to(tmp_path / "gone")
+    DiskCache(tmp_path).write("a", CONTENT)
+    assert DiskCache(tmp_path).read("a").numpy().tobytes() == CONTENT
+    assert not (tmp_path / "gone").exists()
+
+
 def test_the_users_own_v1_folder_keeps_its_mode_and_its_files(tmp_path):
     (theirs := tmp_path / "v1/model.onnx").parent.mkdir()
     theirs.write_bytes(bytes(5000))

@@ -180,7 +180,7 @@ class DiskCache:
             # A link, or a folder that holds other files, is the user's own.
             names = os.listdir(self._path)
             if not os.path.islink(self._path) and all(re.fullmatch(_OUR_NAMES, n) for n in names):
-                os.chmod(self._path, 0o700)
+                os.chmod(self._path, status.st_mode & 0o700)  # A read-only one stays so.
 
     def _reserve(self, nbytes: int) -> bool:
         """Make room for a file, and return whether there is any."""
@@ -258,10 +258,9 @@ def _publish(path: str, data: memoryview) -> None:
             file.write(_trailer(path, data))
         try:
             os.link(partial, path)
-        except FileExistsError:
-            pass
-        except OSError:  # Some file systems have no links.
-            os.replace(partial, path)
+        except OSError:  # Another writer won, or the file system has no hard links.
+            if not os.path.exists(path):  # A broken symlink is replaced too.
+                os.replace(partial, path)
     finally:
         _delete(partial)
 
