@@ -79,13 +79,10 @@ class Encoder:
 
     def _attribute(self, attribute: Any) -> Any:
         match attribute:
-            case int() | float() | str():
+            case int() | float() | str() | CompactList():  # See `encode_list`.
                 return attribute
             case tuple():
                 return [self._attribute(item) for item in attribute]
-            case CompactList(entries=entries, words=words):
-                content = base64.b64encode(entries.data).decode()
-                return {"entries": content, "dtype": entries.dtype.str, "words": words}
             case Constant():
                 return {"constant": self._constant(attribute)}
             case Graph():
@@ -154,6 +151,12 @@ class Decoder:
             case {"type": declared}:
                 return _decode_type(declared)
         return attribute
+
+
+def encode_list(items: CompactList) -> dict[str, Any]:
+    """Return a long list's JSON form. It is made only while writing, to keep peak memory low."""
+    content = base64.b64encode(items.entries.data).decode()
+    return {"entries": content, "dtype": items.entries.dtype.str, "words": items.words}
 
 
 def is_large(constant: Constant) -> bool:

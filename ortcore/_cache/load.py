@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
 
-from ortcore._cache.graph_format import REVISION, Decoder, Encoder, is_large
+from ortcore._cache.graph_format import REVISION, Decoder, Encoder, encode_list, is_large
 from ortcore._loading import Model, ModelFiles
 from ortcore._memory.weights import Sharing, WeightKey, digest_of, weight_key
 from ortcore.errors import Fail
@@ -88,7 +88,7 @@ class CachedLoad:
             ],
             "model": self._document,
         }
-        text = json.dumps(entry, separators=(",", ":")).encode()
+        text = json.dumps(entry, separators=(",", ":"), default=encode_list).encode()
         self._folder.write(self._key, text)
 
     def _keep(self, constant: Constant) -> None:

@@ -1,5 +1,6 @@
 """Forests whose lists are long enough to be held as arrays."""
 
+import os
 import subprocess
 import sys
 
@@ -100,5 +101,7 @@ def test_a_large_forest_gives_its_scores_when_cached_and_when_saved(kind, tmp_pa
 @pytest.mark.parametrize("kind", KINDS)
 def test_loading_a_forest_takes_at_most_six_times_its_file(kind, tmp_path):
     small, large = (save(forest(kind, n)[0], tmp_path / f"{n}.onnx") for n in (1, 800))
-    peak = int(subprocess.check_output([sys.executable, "-c", PEAK, small, large]))
-    assert peak <= 6 * large.stat().st_size
+    for cache in ("", tmp_path / "cache"):
+        command = [sys.executable, "-c", PEAK, small, large]
+        peak = subprocess.check_output(command, env={**os.environ, "ORTCORE_CACHE_DIR": cache})
+        assert int(peak) <= 6 * large.stat().st_size
