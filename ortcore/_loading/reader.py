@@ -13,7 +13,7 @@ from ortcore._loading.builder import Body, Builder, Names, trimmed
 from ortcore._loading.functions import Functions, too_deep
 from ortcore._loading.opsets import schemas as operators
 from ortcore._loading.opsets import withdrawn
-from ortcore._loading.opsets.adapters import Draft, normalise
+from ortcore._loading.opsets.adapters import Upgrader, normalise
 from ortcore._loading.parsing.compact_lists import CompactList
 from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
@@ -147,8 +147,10 @@ class Reader:
             return [constant_value(outputs[0], _literal(node, values))]
         values = self._with_bodies(values)
         names = self._value_names, self._node_names
-        draft = Draft(node.op_type, node.domain, name, inputs, outputs, values, builder, *names)
-        return normalise(draft, operator.version)
+        upgrader = Upgrader(
+            node.op_type, node.domain, name, inputs, outputs, values, builder, *names
+        )
+        return normalise(upgrader, operator.version)
 
     def _count(self, nodes: int) -> None:
         self._nodes += nodes

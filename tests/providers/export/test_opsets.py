@@ -13,7 +13,7 @@ from ortcore._loading import expand_function, specialise
 from ortcore._simplify import simplify
 from ortcore.errors import InvalidArgument
 from ortcore_providers import OPSET, Graph, to_onnx
-from ortcore_providers._graph.export.draft import CONVERSIONS
+from ortcore_providers._graph.export.downgrader import CONVERSIONS
 from ortcore_providers._graph.export.lowering import OLDEST
 from tests.core.loading.test_adapters import CASES, IMAGE, X, assert_same, build, floats, grouped
 from tests.support.exports import check_valid, opset_of

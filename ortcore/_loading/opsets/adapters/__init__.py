@@ -1,4 +1,4 @@
-"""Rewrites nodes of any opset as nodes of the canonical one, so that a kernel is written once.
+"""Upgrades nodes of any opset to the canonical one, so that each kernel is written once.
 
 A version that only adds types, or attributes whose defaults keep the old meaning, needs no adapter.
 """
@@ -12,10 +12,10 @@ from ortcore._loading.opsets.adapters import (
     operands,
     withdrawn,
 )
-from ortcore._loading.opsets.adapters.draft import ADAPTERS, Draft, Outputs
+from ortcore._loading.opsets.adapters.upgrader import ADAPTERS, Outputs, Upgrader
 
 __all__ = [
-    "Draft",
+    "Upgrader",
     "control",
     "images",
     "legacy",
@@ -27,11 +27,11 @@ __all__ = [
 ]
 
 
-def normalise(draft: Draft, version: int) -> Outputs:
-    """Add the nodes that do what `draft` does at its operator's `version`; return the outputs."""
+def normalise(upgrader: Upgrader, version: int) -> Outputs:
+    """Add the canonical form of a node of its operator's `version`, and return the outputs."""
     if version < 6:
-        draft.attributes.pop("consumed_inputs", None)  # A hint about memory, on dozens of them.
-    for before, adapt in ADAPTERS.get(draft.operator, ()):
-        if (before is None or version < before) and (outputs := adapt(draft)) is not None:
+        upgrader.attributes.pop("consumed_inputs", None)  # A memory hint that many operators had.
+    for before, adapt in ADAPTERS.get(upgrader.operator, ()):
+        if (before is None or version < before) and (outputs := adapt(upgrader)) is not None:
             return outputs
-    return draft.finish()
+    return upgrader.finish()

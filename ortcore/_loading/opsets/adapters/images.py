@@ -1,19 +1,19 @@
-"""Operators on images: sliding windows, and resampling, whose conventions changed."""
+"""Upgrades pooling, convolution and resampling operators, whose conventions changed."""
 
 from __future__ import annotations
 
 from ortcore._loading.facts import short_length
-from ortcore._loading.opsets.adapters.draft import Draft, Outputs, adapter
+from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
 from ortcore_providers import ElementType
 
 _MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
-# tf_half_pixel_for_nn is half_pixel plus one half, which another rounding can take up.
+# tf_half_pixel_for_nn is half_pixel plus one half, so a different rounding mode makes up for it.
 _SHIFTED_ROUNDING = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
 
 
 @adapter("AveragePool", "LpPool", "MaxPool", "Conv", "ConvInteger", "ConvTranspose", "QLinearConv")
-def automatic_padding(node: Draft) -> None:
-    """ONNX forbids `pads` beside `auto_pad`. Exporters write both, and then `auto_pad` counts."""
+def automatic_padding(node: Upgrader) -> None:
+    """ONNX forbids `pads` beside `auto_pad`. Exporters write both, and then `auto_pad` wins."""
     if node.attributes["auto_pad"] in ("", "NOTSET"):
         node.attributes["auto_pad"] = "NOTSET"
     else:
@@ -21,13 +21,13 @@ def automatic_padding(node: Draft) -> None:
 
 
 @adapter("Upsample")
-def upsample(node: Draft) -> Outputs:
+def upsample(node: Upgrader) -> Outputs:
     node.move_to_input("scales", 1, ElementType.FLOAT)
     return node.become("Resize", node.inputs[0], None, node.inputs[1], **_asymmetric(node, "floor"))
 
 
 @adapter("Resize", before=11)
-def resize_by_scales(node: Draft) -> Outputs:
+def resize_by_scales(node: Upgrader) -> Outputs:
     """Mode nearest rounded down on an axis that grows, and up on one that shrinks."""
     x, scales = node.required(0), node.required(1)
     grows = shrinks = node.attributes["mode"] == "nearest"
@@ -44,7 +44,7 @@ def resize_by_scales(node: Draft) -> Outputs:
 
 
 @adapter("Resize")
-def resize_operands(node: Draft) -> Outputs | None:
+def resize_operands(node: Upgrader) -> Outputs | None:
     """Empty tensors stood for omitted inputs. A withdrawn mode is replaced where it can be."""
     for index, value in enumerate(node.inputs[1:], 1):
         if value is not None and short_length(value) == 0:
@@ -55,7 +55,7 @@ def resize_operands(node: Draft) -> Outputs | None:
     attributes = node.attributes
     coordinates = attributes["coordinate_transformation_mode"]
     if coordinates != "tf_crop_and_resize" and len(node.inputs) > 1:
-        node.inputs[1] = None  # No other mode reads the region, whatever it holds.
+        node.inputs[1] = None  # Only that mode reads `roi`.
     if attributes["mode"] != "nearest" and not attributes["nearest_mode"]:
         del attributes["nearest_mode"]
     if attributes.get("nearest_mode") == "":
@@ -66,7 +66,7 @@ def resize_operands(node: Draft) -> Outputs | None:
     return None
 
 
-def _round_by_direction(node: Draft) -> Outputs:
+def _round_by_direction(node: Upgrader) -> Outputs:
     """In onnxruntime, an empty `nearest_mode` rounds as opset 10 did. Shrink first, then grow."""
     attributes = node.attributes
     crops = attributes["coordinate_transformation_mode"] == "tf_crop_and_resize"
@@ -80,22 +80,22 @@ def _round_by_direction(node: Draft) -> Outputs:
         return node.become("Resize", x, None, node.add("Max", scales, one), **down)
     old = node.add("Shape", x)
     if axes := attributes.get("axes"):
-        old = node.add("Gather", old, node.constant(axes))
+        old = node.add("Gather", old, axes)
     x = node.add("Resize", x, None, None, node.add("Min", sizes, old), **up)
     return node.become("Resize", x, None, None, sizes, **down)
 
 
 @adapter("GridSample", before=20)
-def grid_sample(node: Draft) -> None:
+def grid_sample(node: Upgrader) -> None:
     node.attributes["mode"] = _MODES.get(node.attributes["mode"], node.attributes["mode"])
 
 
 @adapter("RoiAlign", before=16)
-def roi_align(node: Draft) -> None:
+def roi_align(node: Upgrader) -> None:
     node.attributes["coordinate_transformation_mode"] = "output_half_pixel"
 
 
-def _asymmetric(node: Draft, rounding: str) -> dict[str, str]:
+def _asymmetric(node: Upgrader, rounding: str) -> dict[str, str]:
     return {
         "mode": _MODES.get(node.attributes["mode"], node.attributes["mode"]),
         "coordinate_transformation_mode": "asymmetric",

@@ -1,4 +1,4 @@
-"""The ai.onnx.ml domain.
+"""Upgrades operators of the ai.onnx.ml domain.
 
 TreeEnsembleClassifier and TreeEnsembleRegressor stay at version 3: TreeEnsemble, which replaces
 them, has no labels or base values.
@@ -6,12 +6,12 @@ them, has no labels or base values.
 
 from __future__ import annotations
 
-from ortcore._loading.opsets.adapters.draft import Draft, adapter
+from ortcore._loading.opsets.adapters.upgrader import Upgrader, adapter
 from ortcore_providers import ElementType
 
 
 @adapter("ai.onnx.ml.LabelEncoder", before=2)
-def label_encoder(node: Draft) -> None:
+def label_encoder(node: Upgrader) -> None:
     """It mapped between strings and their positions, in the direction that the input implied."""
     classes = node.attributes.pop("classes_strings", ())
     positions = tuple(range(len(classes)))

@@ -1,15 +1,15 @@
-"""Arithmetic whose meaning or types changed."""
+"""Upgrades arithmetic operators whose meaning or types changed."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ortcore._loading.opsets.adapters.draft import Draft, Outputs, adapter
+from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
 from ortcore_providers import ElementType, Value
 
 
 @adapter("Softmax", "LogSoftmax", "Hardmax", before=13)
-def over_trailing_axes(node: Draft) -> Outputs | None:
+def over_trailing_axes(node: Upgrader) -> Outputs | None:
     """These worked on all the axes from `axis` on, taken as one."""
     x, axis = node.required(0), node.attributes["axis"]
     if axis == -1:
@@ -25,7 +25,7 @@ def over_trailing_axes(node: Draft) -> Outputs | None:
 
 @adapter("Erf", before=13)
 @adapter("ReduceLogSum", "ReduceLogSumExp", before=28)
-def of_integers(node: Draft) -> Outputs | None:
+def of_integers(node: Upgrader) -> Outputs | None:
     """These took integers, and truncated the result."""
     element_type = node.element_type()
     if element_type.dtype.kind not in "iu":
@@ -36,13 +36,13 @@ def of_integers(node: Draft) -> Outputs | None:
 
 
 @adapter("HammingWindow", before=29)
-def hamming_window(node: Draft) -> None:
-    """The coefficients were fixed, and not at the later defaults."""
+def hamming_window(node: Upgrader) -> None:
+    """The coefficients were fixed, at values other than the later defaults."""
     node.attributes.update(alpha=float(np.float32(25 / 46)), beta=float(np.float32(21 / 46)))
 
 
 @adapter("GroupNormalization", before=21)
-def group_normalization(node: Draft) -> None:
+def group_normalization(node: Upgrader) -> None:
     """The scale and bias had an entry for each group, not for each channel."""
     x, groups = node.required(0), node.attributes["num_groups"]
     if groups < 1:
@@ -50,16 +50,16 @@ def group_normalization(node: Draft) -> None:
     if x.shape and len(x.shape) > 1 and isinstance(x.shape[1], int):
         repeats = node.constant([x.shape[1] // groups])
     else:
-        repeats = node.add("Div", node.add("Shape", x, start=1, end=2), node.constant([groups]))
+        repeats = node.add("Div", node.add("Shape", x, start=1, end=2), [groups])
     for index in (1, 2):
-        column = node.add("Reshape", node.inputs[index], node.constant([groups, 1]))
+        column = node.add("Reshape", node.inputs[index], [groups, 1])
         node.inputs[index] = _flat(node, node.add("Expand", column, repeats))
     if x.element_type is ElementType.DOUBLE:
         node.attributes["stash_type"] = int(ElementType.DOUBLE)
 
 
 @adapter("BatchNormalization", before=14)
-def batch_normalization(node: Draft) -> Outputs | None:
+def batch_normalization(node: Upgrader) -> Outputs | None:
     """Training was shown by the number of outputs. With spatial=0, each position had statistics."""
     x, *parameters = map(node.required, range(5))
     spatial = node.attributes.pop("spatial", 1)
@@ -70,7 +70,7 @@ def batch_normalization(node: Draft) -> Outputs | None:
     inputs = [x, *parameters]
     if not spatial:
         inputs = [node.add("Flatten", x), *(_flat(node, value) for value in parameters)]
-    y, *statistics = node.add_many(node.op_type, inputs, 3 if training else 1, node.attributes)
+    y, *statistics = node.add_many(3 if training else 1, node.op_type, *inputs, **node.attributes)
     if len(node.outputs) > 3:
         statistics += _saved_statistics(node, inputs[0])
     if spatial:
@@ -81,23 +81,21 @@ def batch_normalization(node: Draft) -> Outputs | None:
 
 
 @adapter("BatchNormalization")
-def running_statistics(node: Draft) -> None:
+def running_statistics(node: Upgrader) -> None:
     """In training there are always three outputs."""
     if node.attributes["training_mode"]:
-        names = [*node.outputs, "", ""][:3]
-        node.outputs = [name or node.fresh("unused") for name in names]
+        node.outputs = [value or node.value() for value in [*node.outputs, None, None][:3]]
 
 
-def _saved_statistics(node: Draft, x: Value) -> list[Value]:
+def _saved_statistics(node: Upgrader, x: Value) -> list[Value]:
     """Return the batch's mean and inverse deviation, which is what runtimes call saved_var."""
-    x, axes = node.add("Reshape", x, node.constant([0, 0, -1])), node.constant([0, 2])
+    x, axes = node.add("Reshape", x, [0, 0, -1]), node.constant([0, 2])
     mean = node.add("ReduceMean", x, axes)
     centred = node.add("Sub", x, mean)
     variance = node.add("ReduceMean", node.add("Mul", centred, centred), axes, keepdims=0)
-    epsilon = node.constant(node.attributes["epsilon"], node.element_type())
-    deviation = node.add("Sqrt", node.add("Add", variance, epsilon))
+    deviation = node.add("Sqrt", node.add("Add", variance, node.attributes["epsilon"]))
     return [_flat(node, mean), node.add("Reciprocal", deviation)]
 
 
-def _flat(node: Draft, value: Value) -> Value:
-    return node.add("Reshape", value, node.constant([-1]))
+def _flat(node: Upgrader, value: Value) -> Value:
+    return node.add("Reshape", value, [-1])

@@ -1,11 +1,11 @@
-"""Resampling and pooling, which had fewer conventions for coordinates."""
+"""Converts resampling and pooling operators, which had fewer modes in older opsets."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ortcore_providers._graph.element_types import ElementType
-from ortcore_providers._graph.export.draft import Draft, conversion
+from ortcore_providers._graph.export.downgrader import Downgrader, conversion
 from ortcore_providers._graph.export.schemas import Inexpressible
 from ortcore_providers._graph.graph import Value
 
@@ -15,14 +15,14 @@ _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 
 
 @conversion("Resize", before=19)
-def resize_coordinates(node: Draft) -> None:
+def resize_coordinates(node: Downgrader) -> None:
     if node.attributes[_COORDINATES] == "half_pixel_symmetric" and not node.predates(19):
         raise Inexpressible("Resize has no mode 'half_pixel_symmetric'")
 
 
 @conversion("Resize", before=18)
-def resize_every_axis(node: Draft) -> None:
-    """Scales for some axes can be completed with ones. Sizes and regions are left to the check."""
+def resize_every_axis(node: Downgrader) -> None:
+    """Extend the scales to every axis. With `sizes` or `roi`, the schema check refuses `axes`."""
     if "axes" not in node.attributes or node.input(1) or node.input(3):
         return
     scales = np.ones(node.rank(), np.float32)
@@ -31,7 +31,7 @@ def resize_every_axis(node: Draft) -> None:
 
 
 @conversion("Resize", before=13)
-def resize_operands(node: Draft) -> None:
+def resize_operands(node: Downgrader) -> None:
     """Empty tensors stood for omitted inputs. Before opset 11 there were only scales."""
     if node.opset < 11:
         _resize_by_scales(node)
@@ -40,7 +40,7 @@ def resize_operands(node: Draft) -> None:
         node.set_input(index, node.input(index) or node.constant([], _FLOAT))
 
 
-def _resize_by_scales(node: Draft) -> None:
+def _resize_by_scales(node: Downgrader) -> None:
     """Mode nearest rounded down on an axis that grows, and up on one that shrinks."""
     attributes, scales = node.attributes, node.input(2)
     if scales is None or node.input(3) is not None:
@@ -62,7 +62,7 @@ def _resize_by_scales(node: Draft) -> None:
         node.move_to_attribute(1, "scales")
 
 
-def _range_of(node: Draft, scales: Value) -> tuple[float, float]:
+def _range_of(node: Downgrader, scales: Value) -> tuple[float, float]:
     """Return bounds for the scales. The loader splits unknown ones with a Min and a Max."""
     if scales.constant is not None:
         return scales.constant.numpy().min(initial=1), scales.constant.numpy().max(initial=1)
@@ -76,14 +76,14 @@ def _range_of(node: Draft, scales: Value) -> tuple[float, float]:
 
 
 @conversion("GridSample", before=20)
-def grid_sample(node: Draft) -> None:
+def grid_sample(node: Downgrader) -> None:
     if not node.predates(20) and node.rank() != 4:
         raise Inexpressible("GridSample takes only images of two dimensions")
     node.attributes["mode"] = _GRID_MODES.get(node.attributes["mode"], node.attributes["mode"])
 
 
 @conversion("RoiAlign", before=16)
-def roi_align(node: Draft) -> None:
+def roi_align(node: Downgrader) -> None:
     if node.attributes.pop(_COORDINATES) != "output_half_pixel":
         raise Inexpressible("RoiAlign has only the mode 'output_half_pixel'")
 
@@ -91,6 +91,6 @@ def roi_align(node: Draft) -> None:
 @conversion("AveragePool", before=19)
 @conversion("LpPool", before=18)
 @conversion("MaxPool", before=10)
-def without_dilations(node: Draft) -> None:
+def without_dilations(node: Downgrader) -> None:
     if set(node.attributes.get("dilations", ())) <= {1}:
         node.attributes.pop("dilations", None)

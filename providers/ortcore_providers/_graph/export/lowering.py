@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph.export import functions, images, ml, numeric, operands, schemas
-from ortcore_providers._graph.export.draft import Converter
+from ortcore_providers._graph.export.downgrader import Converter
 from ortcore_providers._graph.export.schemas import ML, NEWEST, Inexpressible
 from ortcore_providers._graph.graph import OPSET, Graph, Node, Value
 from ortcore_providers._graph.value_types import MapType, SparseType
@@ -50,7 +50,7 @@ def _own_opsets(graph: Graph) -> dict[str, int]:
 def _lowest(
     graph: Graph, opsets: dict[str, int], failures: list[Inexpressible] | None = None
 ) -> Graph:
-    """Raise `opsets` until they can express the graph. Note why the default domain's had to."""
+    """Raise `opsets` until they can express the graph. `failures` collects the reasons."""
     while True:
         try:
             return _convert(graph, opsets, graph.opsets.get("", OPSET), is_root=True)

@@ -1,10 +1,10 @@
-"""The ai.onnx.ml domain."""
+"""Converts operators of the ai.onnx.ml domain."""
 
 from __future__ import annotations
 
 from collections.abc import Set
 
-from ortcore_providers._graph.export.draft import Draft, conversion
+from ortcore_providers._graph.export.downgrader import Downgrader, conversion
 from ortcore_providers._graph.export.schemas import Inexpressible
 
 _REMOVED_IN_5 = {"ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"}
@@ -16,7 +16,7 @@ def usable_opset(own: int, operators: Set[str]) -> int:
 
 
 @conversion("ai.onnx.ml.LabelEncoder", before=2)
-def label_encoder(node: Draft) -> None:
+def label_encoder(node: Downgrader) -> None:
     """It mapped between strings and their positions, in the direction that the input implied."""
     attributes = node.attributes
     strings, numbers = ("keys", "values") if "keys_strings" in attributes else ("values", "keys")

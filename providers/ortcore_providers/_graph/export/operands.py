@@ -1,11 +1,11 @@
-"""Inputs that were attributes, and operands that older opsets lack or require."""
+"""Turns inputs back into attributes, and handles operands that older opsets lack or require."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ortcore_providers._graph.element_types import ElementType
-from ortcore_providers._graph.export.draft import Draft, conversion
+from ortcore_providers._graph.export.downgrader import Downgrader, conversion
 from ortcore_providers._graph.export.schemas import Inexpressible
 
 _INT64 = ElementType.INT64
@@ -22,7 +22,7 @@ _WITH_AXIS = (
 
 @conversion(*_REDUCTIONS, before=18)
 @conversion("ReduceSum", before=13)
-def reduced_axes(node: Draft) -> None:
+def reduced_axes(node: Downgrader) -> None:
     node.move_to_attribute(1, "axes")
     keeps_all = node.attributes.pop("noop_with_empty_axes")
     if not node.attributes.get("axes"):
@@ -34,15 +34,15 @@ def reduced_axes(node: Draft) -> None:
 
 
 @conversion("Squeeze", "Unsqueeze", before=13)
-def squeezed_axes(node: Draft) -> None:
+def squeezed_axes(node: Downgrader) -> None:
     node.move_to_attribute(1, "axes")
     if node.attributes.get("axes") == ():  # As an attribute, that would squeeze every axis.
         node.become("Identity", node.inputs[0])
 
 
 @conversion(*_REDUCTIONS, *_WITH_AXIS, "ReduceSum", "Squeeze", "Unsqueeze", before=11)
-def axes_from_the_front(node: Draft) -> None:
-    """Axes could not be negative. An old model that has one anyway keeps it if it must."""
+def axes_from_the_front(node: Downgrader) -> None:
+    """Axes could not be negative. An old model keeps one only if its rank is unknown."""
     axes = node.attributes.get("axes", (node.attributes.get("axis", 0),))
     if min(axes, default=0) >= 0 or (node.predates(11) and node.required(0).shape is None):
         return
@@ -52,35 +52,35 @@ def axes_from_the_front(node: Draft) -> None:
 
 
 @conversion("Clip", before=11)
-def clip(node: Draft) -> None:
+def clip(node: Downgrader) -> None:
     """The attributes default to the largest finite floats, where an omitted input is no limit."""
     low, high = _take_float(node, 1, -np.inf), _take_float(node, 2, np.inf)
     node.attributes.update(min=min(low, high), max=high)  # Limits that cross were not allowed.
 
 
 @conversion("Concat", before=29)
-def without_placeholders(node: Draft) -> None:
-    """An empty part's other sizes need not fit, but ONNX's inference refuses those it can see."""
+def without_empty_inputs(node: Downgrader) -> None:
+    """Drop empty inputs. Their other sizes need not match, but ONNX's inference insists."""
     axis = node.attributes["axis"]
     parts = [x for x in node.inputs if not (x and x.shape and x.shape[axis:][:1] == (0,))]
     node.inputs = parts or node.inputs
 
 
 @conversion("Pad", before=29)
-def padded_axes(node: Draft) -> None:
+def padded_axes(node: Downgrader) -> None:
     """ONNX's shape inference, which runtimes call as they load, fails on constant int32 axes."""
     if (axes := node.input(3)) and axes.constant and axes.element_type is not _INT64:
         node.inputs[3] = node.constant(axes.constant.numpy())
 
 
 @conversion("Pad", before=19)
-def pad_modes(node: Draft) -> None:
+def pad_modes(node: Downgrader) -> None:
     if node.attributes["mode"] == "wrap" and not node.predates(19):
         raise Inexpressible("Pad has no mode 'wrap'")
 
 
 @conversion("Pad", before=18)
-def pad_every_axis(node: Draft) -> None:
+def pad_every_axis(node: Downgrader) -> None:
     if (axes := node.take_constant(3)) is None:
         return
     # Where each entry of the full pads is in the given ones. The extra last entry is a zero.
@@ -90,18 +90,18 @@ def pad_every_axis(node: Draft) -> None:
     if pads.constant is not None:
         node.inputs[1] = node.constant(np.append(pads.constant.numpy(), 0)[sources.ravel()])
     else:
-        extended = node.add("Concat", pads, node.constant([0]), axis=0)
+        extended = node.add("Concat", pads, [0], axis=0)
         node.inputs[1] = node.add("Gather", extended, node.constant(sources.ravel()))
 
 
 @conversion("Pad", before=11)
-def pad(node: Draft) -> None:
+def pad(node: Downgrader) -> None:
     node.move_to_attribute(1, "pads")
     node.attributes["value"] = _take_float(node, 2, 0.0)
 
 
 @conversion("Slice", before=11)
-def sliced_axes(node: Draft) -> None:
+def sliced_axes(node: Downgrader) -> None:
     axes = node.input(3)
     if node.predates(11) or axes is None or axes.constant is None:
         return
@@ -110,7 +110,7 @@ def sliced_axes(node: Draft) -> None:
 
 
 @conversion("Slice", before=10)
-def slice_bounds(node: Draft) -> None:
+def slice_bounds(node: Downgrader) -> None:
     if (steps := node.take_constant(4)) is not None and (steps != 1).any():
         raise Inexpressible("Slice has no steps")
     for index, name in enumerate(("starts", "ends", "axes"), 1):
@@ -118,18 +118,18 @@ def slice_bounds(node: Draft) -> None:
 
 
 @conversion("TopK", before=11)
-def top_k_sorted(node: Draft) -> None:
+def top_k_sorted(node: Downgrader) -> None:
     del node.attributes["sorted"]  # Without it any order will do, including the sorted one.
 
 
 @conversion("TopK", before=10)
-def top_k(node: Draft) -> None:
+def top_k(node: Downgrader) -> None:
     if (k := node.take_constant(1)) is not None:
         node.attributes["k"] = int(k[0])
 
 
 @conversion("DFT", before=20)
-def dft(node: Draft) -> None:
+def dft(node: Downgrader) -> None:
     given = node.take_constant(2)
     axis = -2 if given is None else int(given[0])
     shape = node.required(0).shape
@@ -137,8 +137,8 @@ def dft(node: Draft) -> None:
 
 
 @conversion("Split", before=18)
-def split_evenly(node: Draft) -> None:
-    """Without sizes the parts had to be equal. Later the last one may be smaller."""
+def split_evenly(node: Downgrader) -> None:
+    """Without sizes the parts had to be equal. From opset 18 the last one may be smaller."""
     count = node.attributes.pop("num_outputs", None)
     if count is None or node.predates(18):
         return
@@ -149,28 +149,28 @@ def split_evenly(node: Draft) -> None:
             part = size // count + 1
             node.set_input(1, node.constant([part] * (count - 1) + [size - part * (count - 1)]))
         return
-    total = node.add("Gather", node.shape_of(x), node.constant([axis]))
-    rounded_up = node.add("Add", total, node.constant([count - 1]))
-    parts = [node.add("Div", rounded_up, node.constant([count]))] * (count - 1)
-    taken = node.add("Mul", parts[0], node.constant([count - 1])) if parts else node.constant([0])
+    total = node.add("Gather", node.add("Shape", x), [axis])
+    rounded_up = node.add("Add", total, [count - 1])
+    parts = [node.add("Div", rounded_up, [count])] * (count - 1)
+    taken = node.add("Mul", parts[0], [count - 1]) if parts else node.constant([0])
     node.set_input(1, node.add("Concat", *parts, node.add("Sub", total, taken), axis=0))
 
 
 @conversion("Split", before=13)
-def split_sizes(node: Draft) -> None:
+def split_sizes(node: Downgrader) -> None:
     node.move_to_attribute(1, "split")
 
 
 @conversion("Shape", before=15)
-def part_of_shape(node: Draft) -> None:
+def part_of_shape(node: Downgrader) -> None:
     start, end = node.attributes["start"], node.attributes.get("end")
     if start or end is not None:
         bounds = [start], [np.iinfo(np.int64).max if end is None else end]
-        node.become("Slice", node.shape_of(node.required(0)), *map(node.constant, bounds))
+        node.become("Slice", node.add("Shape", node.required(0)), *bounds)
 
 
 @conversion("Reshape", before=14)
-def literal_zeros(node: Draft) -> None:
+def literal_zeros(node: Downgrader) -> None:
     """A zero in the shape always copied the input's size, so the input must have a zero there."""
     x, shape = node.required(0), node.required(1)
     if node.attributes.pop("allowzero") and not (shape.constant and shape.constant.numpy().all()):
@@ -179,11 +179,11 @@ def literal_zeros(node: Draft) -> None:
         else:
             ones = node.cast(node.cast(shape, ElementType.BOOL), _INT64)
         # With no zero in the shape, this only adds leading axes. With one, x is empty anyway.
-        node.inputs[0] = node.add("Expand", node.add("Reshape", x, node.constant([-1])), ones)
+        node.inputs[0] = node.add("Expand", node.add("Reshape", x, [-1]), ones)
 
 
 @conversion("Dropout", before=12)
-def dropout(node: Draft) -> None:
+def dropout(node: Downgrader) -> None:
     """It was only for inference, where the ratio and the seed have no effect."""
     if (training := node.take_constant(2)) is not None and training.any():
         raise Inexpressible("Dropout has no training mode")
@@ -194,24 +194,24 @@ def dropout(node: Draft) -> None:
     # onnxruntime leaves the mask of these versions unset, and before 10 it was not a boolean.
     if mask := (node.outputs[1:] or [None])[0]:
         del node.outputs[1:]
-        shape = node.shape_of(node.required(0))
+        shape = node.add("Shape", node.required(0))
         ones = node.add("Expand", node.constant(1, ElementType.FLOAT), shape)
-        node.add("Cast", ones, to=int(ElementType.BOOL), out=mask)
+        node.add("Cast", ones, to=int(ElementType.BOOL), into=mask)
 
 
 @conversion("ScatterElements", "ScatterND", before=18)
-def scatter_reductions(node: Draft) -> None:
+def scatter_reductions(node: Downgrader) -> None:
     if (reduction := node.attributes["reduction"]) in ("max", "min") and not node.predates(18):
         raise Inexpressible(f"{node.op_type} has no reduction {reduction!r}")
 
 
 @conversion("ScatterElements", before=11)
-def scatter(node: Draft) -> None:
+def scatter(node: Downgrader) -> None:
     node.op_type = "Scatter"
 
 
 @conversion("Scan", before=9)
-def batched_scan(node: Draft) -> None:
+def batched_scan(node: Downgrader) -> None:
     """Every operand had a batch axis first, and the scanned axis second."""
     if node.opset < 8:
         raise Inexpressible("it has no operator Scan")
@@ -226,17 +226,17 @@ def batched_scan(node: Draft) -> None:
     node.emit()
     for batch, result in zip(node.outputs, results, strict=True):
         if batch is not None:
-            node.add("Squeeze", batch, first, out=result)
+            node.add("Squeeze", batch, first, into=result)
 
 
 @conversion("Scan", before=11)
-def scanned_axes(node: Draft) -> None:
+def scanned_axes(node: Downgrader) -> None:
     axes = [node.attributes.get(f"scan_{side}_axes", ()) for side in ("input", "output")]
     if any(axis < 0 for each in axes for axis in each) and not node.predates(11):
         raise Inexpressible("Scan takes no negative axes")
 
 
-def _take_float(node: Draft, index: int, default: float) -> float:
+def _take_float(node: Downgrader, index: int, default: float) -> float:
     """Remove a scalar input, and return it for an attribute, which holds a float32."""
     value, array = node.input(index), node.take_constant(index)
     if value is None or array is None or not array.size:

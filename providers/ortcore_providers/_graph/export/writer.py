@@ -72,18 +72,18 @@ class _Writer:
         for value in (*root.inputs, *copied, *root.outputs):
             self._name(value)
         # A constant goes in the one graph that reads it, or else where all of them can see it.
-        self._homes: dict[Value, Graph] = {}
+        self._owners: dict[Value, Graph] = {}
         for graph in (root, *(body for node in root.walk() for body in node.subgraphs)):
             for value in _constants(graph):
-                self._homes[value] = graph if self._homes.get(value, graph) is graph else root
+                self._owners[value] = graph if self._owners.get(value, graph) is graph else root
 
     def write(self, graph: Graph, proto: onnx.GraphProto) -> None:
         proto.name = graph.name or "graph"
         for value in graph.inputs:
             _write_type(value.type, proto.input.add(name=self._name(value)).type)
         for value in _constants(graph):
-            if (home := self._homes.pop(value, None)) and value.constant is not None:
-                tensor = (self._root_proto if home is self._root else proto).initializer.add()
+            if (owner := self._owners.pop(value, None)) and value.constant is not None:
+                tensor = (self._root_proto if owner is self._root else proto).initializer.add()
                 _write_tensor(value.constant, tensor)
                 tensor.name = self._name(value)
         for node in graph.nodes:
