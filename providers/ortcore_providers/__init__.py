@@ -31,6 +31,7 @@ from ortcore_providers._errors import (
     Unavailable,
 )
 from ortcore_providers._graph import strings as _strings  # noqa: F401 (Native code needs it.)
+from ortcore_providers._graph.builder import DerivedConstant, NodeBuilder
 from ortcore_providers._graph.constant import Constant
 from ortcore_providers._graph.data import Data, Sparse
 from ortcore_providers._graph.element_types import Array, ElementType
@@ -66,6 +67,7 @@ if _typing.TYPE_CHECKING:
     from ortcore_providers._kernels.backend import KernelBackend
     from ortcore_providers._kernels.program import KernelProgram
     from ortcore_providers._kernels.steps import Call
+    from ortcore_providers._kernels.strides import StridedView, merge_axes, strides_of
     from ortcore_providers._kernels.table import KernelTable
     from ortcore_providers._operators.rules import shape_rule
     from ortcore_providers._operators.rules.windows import Window
@@ -96,6 +98,7 @@ __all__ = [
     "Constant",
     "Data",
     "Declined",
+    "DerivedConstant",
     "Device",
     "DeviceIdentity",
     "DeviceLost",
@@ -113,6 +116,7 @@ __all__ = [
     "MapType",
     "MemoryKind",
     "Node",
+    "NodeBuilder",
     "OptionalType",
     "OrtError",
     "OutOfMemory",
@@ -126,6 +130,7 @@ __all__ = [
     "Sparse",
     "SparseType",
     "Stream",
+    "StridedView",
     "Tensor",
     "TensorType",
     "TypeRule",
@@ -139,8 +144,10 @@ __all__ = [
     "get_include",
     "hookimpl",
     "import_atomically",
+    "merge_axes",
     "rewrite",
     "shape_rule",
+    "strides_of",
     "to_onnx",
     "uninterruptible",
     "widen_halves",

@@ -7,12 +7,11 @@ import math
 
 import numpy as np
 
-from ortcore_providers import Array, Call, InvalidArgument, Tensor
+from ortcore_providers import Array, Call, InvalidArgument, StridedView, Tensor
 from ortcore_webgpu._shaders import (
     KERNELS,
     Parameters,
     Shader,
-    dense,
     each,
     launch,
     shader,
@@ -33,10 +32,13 @@ def _move(p: Parameters, x: Tensor, count: int, source: str, target: str = "e") 
     return each(p, count * n, body, element="u32")
 
 
+def _offset(p: Parameters, view: StridedView) -> str:
+    return f"{p(view.start)} + {p.offset('e', view.shape, view.strides)}"
+
+
 @shader("Transpose", dtypes=_TYPES)
 def transpose(call: Call, p: Parameters, x: Tensor) -> Shader:
-    strides = [dense(x.shape)[axis] for axis in call.geometry]
-    return _move(p, x, x.size, p.offset("e", call.output.shape, strides))
+    return _move(p, x, x.size, _offset(p, StridedView.transposed(x.shape, call.geometry)))
 
 
 @shader("Expand", dtypes=_TYPES)
@@ -46,19 +48,16 @@ def expand(call: Call, p: Parameters, x: Tensor) -> Shader:
 
 @shader("Slice", dtypes=_TYPES)
 def slice_(call: Call, p: Parameters, x: Tensor) -> Shader:
-    axes = [*zip(call.geometry, dense(x.shape), strict=True)]
-    first = p(sum(taken.start * stride for taken, stride in axes))
-    offset = p.offset("e", call.output.shape, [taken.step * stride for taken, stride in axes])
-    return _move(p, x, call.output.size, f"{first} + {offset}")
+    return _move(p, x, call.output.size, _offset(p, StridedView.sliced(x.shape, call.geometry)))
 
 
 @KERNELS.kernel("Concat", dtypes=_TYPES)
 def concat(call: Call, *parts: Tensor) -> None:
-    axis, strides = call.geometry, dense(call.output.shape)
+    axis = call.geometry
 
     def build(part: Tensor, start: int, p: Parameters) -> Shader:
-        target = f"{p(start * strides[axis])} + {p.offset('e', part.shape, strides)}"
-        return _move(p, part, part.size, "e", target)
+        target = StridedView.part(call.output.shape, axis, start, part.shape[axis])
+        return _move(p, part, part.size, "e", _offset(p, target))
 
     start = 0
     for part in parts:

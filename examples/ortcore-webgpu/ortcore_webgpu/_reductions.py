@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from ortcore_providers import Call, Tensor
-from ortcore_webgpu._shaders import LANES, Parameters, Shader, dense, shader
+from ortcore_providers import Call, Tensor, strides_of
+from ortcore_webgpu._shaders import LANES, Parameters, Shader, shader
 
 
 class _Rows:
@@ -17,7 +17,7 @@ class _Rows:
         across = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         self._count, self._length = math.prod(across), math.prod(along)
         self._end, self.length = p(self._length), p(float(self._length))
-        strides = dense(x.shape)
+        strides = strides_of(x.shape)
         self._at = f"{p.offset('group', across, strides)} + {p.offset('j', along, strides)}"
 
     def loop(self, statement: str) -> str:

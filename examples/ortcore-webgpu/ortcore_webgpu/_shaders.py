@@ -7,7 +7,6 @@ uniforms and bind groups in `call.cache`, and from the second run on only encode
 from __future__ import annotations
 
 import functools
-import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from typing import Any
 
 import wgpu
 
-from ortcore_providers import Call, InvalidArgument, KernelTable, Tensor
+from ortcore_providers import Call, InvalidArgument, KernelTable, Tensor, merge_axes, strides_of
 from ortcore_webgpu._memory import Block, Gpu, block_of
 from ortcore_webgpu._stream import WebGpuStream
 
@@ -47,14 +46,9 @@ class Parameters:
 
     def offset(self, index: str, shape: Sequence[int], strides: Sequence[int]) -> str:
         """Return where element number `index` of `shape` lies, given a stride for each axis."""
-        runs: list[list[int]] = []  # Axes that can be walked as one, innermost first.
-        for size, stride in reversed([*zip(shape, strides, strict=True)]):
-            if runs and stride == runs[-1][0] * runs[-1][1]:
-                runs[-1][0] *= size
-            elif size != 1:
-                runs.append([size, stride])
+        runs = merge_axes(shape, strides)[::-1]  # Innermost first.
         terms, inner = [], 1
-        for number, (size, stride) in enumerate(runs, 1):
+        for number, (size, (stride,)) in enumerate(runs, 1):
             if stride:
                 term = f"({index})" if number == 1 else f"({index}) / {self(inner)}"
                 term += "" if number == len(runs) else f" % {self(size)}"
@@ -64,15 +58,7 @@ class Parameters:
 
     def broadcast(self, index: str, shape: Sequence[int], target: Sequence[int]) -> str:
         """Return where element `index` of `target` lies in a tensor that is broadcast to it."""
-        steps = [
-            stride if size != 1 else 0 for size, stride in zip(shape, dense(shape), strict=True)
-        ]
-        return self.offset(index, target, ([0] * len(target) + steps)[len(steps) :])
-
-
-def dense(shape: Sequence[int]) -> list[int]:
-    """Return the strides of a row-major tensor."""
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return self.offset(index, target, strides_of(shape, target))
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,10 @@ from ortcore_cuda._kernels.launch import (
     address_of,
     alignment_of,
     planned,
-    strides_of,
     workspace,
 )
 from ortcore_cuda._libraries import cudnn, cudnn_graphs
-from ortcore_providers import Call, ElementType, Node, Tensor
+from ortcore_providers import Call, ElementType, Node, Tensor, strides_of
 
 MAX_HEAD_SIZE = 256  # Our kernel's tiles must fit in 48 KiB of shared memory.
 _MAX_CUDNN_HEAD_SIZE = 128

@@ -18,7 +18,6 @@ from ortcore_cuda._kernels.launch import (
     address_of,
     alignment_of,
     planned,
-    strides_of,
     workspace,
 )
 from ortcore_cuda._kernels.movement import copy, fill
@@ -37,6 +36,7 @@ from ortcore_providers import (
     Tensor,
     Window,
     shape_rule,
+    strides_of,
 )
 
 _TIMED_ENGINES = 12

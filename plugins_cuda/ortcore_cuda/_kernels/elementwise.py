@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortcore_cuda._kernels.formulas import OPERATORS, Formula, float_formula, formula_of
-from ortcore_cuda._kernels.launch import C_TYPES, Launch, Shape, Step, Walk, planned, strides_of
+from ortcore_cuda._kernels.launch import C_TYPES, Launch, Shape, Step, Walk, planned
 from ortcore_cuda._stream import Site
-from ortcore_providers import Call, Declined, ElementType, Node, Tensor, shape_rule
+from ortcore_providers import (
+    Call,
+    Declined,
+    ElementType,
+    Node,
+    Tensor,
+    shape_rule,
+    strides_of,
+)
 
 Operand = tuple[ElementType, Shape]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cuda._driver import cu, invoke
 from ortcore_cuda._stream import Site
-from ortcore_providers import Call, ElementType, KernelTable, Tensor
+from ortcore_providers import Call, ElementType, KernelTable, Tensor, merge_axes
 
 Shape: TypeAlias = tuple[int, ...]
 Step: TypeAlias = Callable[..., None]
@@ -130,15 +130,6 @@ def workspace(call: Call, nbytes: int) -> Tensor | None:
     return call.context.empty(ElementType.UINT8, [nbytes]) if nbytes else None
 
 
-def strides_of(shape: Sequence[int], within: Sequence[int] | None = None) -> list[int]:
-    """Return a dense tensor's strides; 0 where it is broadcast, if it is `within` another shape."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if within is None:
-        return strides
-    own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
-    return [0] * (len(within) - len(shape)) + own
-
-
 def index_type(count: int) -> str:
     return "unsigned" if count < 1 << 32 else "u64"
 
@@ -153,14 +144,7 @@ class Walk(NamedTuple):
     @classmethod
     def over(cls, shape: Sequence[int], *operands: Sequence[int]) -> Walk:
         """`operands` are strides. Axes along which they all run evenly are merged."""
-        axes: list[tuple[int, Sequence[int]]] = []
-        for size, *strides in zip(shape, *operands, strict=True):
-            if size == 1:
-                continue
-            if axes and list(axes[-1][1]) == [stride * size for stride in strides]:
-                size *= axes.pop()[0]
-            axes.append((size, strides))
-        axes = axes or [(1, [0] * len(operands))]
+        axes = merge_axes(shape, *operands) or [(1, [0] * len(operands))]
         count = math.prod(shape)
         words = [count, *(size for size, _ in axes)]
         words += [strides[operand] for operand in range(len(operands)) for _, strides in axes]

@@ -16,13 +16,20 @@ from ortcore_cuda._kernels.launch import (
     address_of,
     alignment_of,
     planned,
-    strides_of,
     workspace,
 )
 from ortcore_cuda._kernels.movement import copy, fill
 from ortcore_cuda._libraries.cublaslt import Algorithm, Problem, Product
 from ortcore_cuda._stream import Command
-from ortcore_providers import Call, ElementType, Fail, Node, Tensor, shape_rule
+from ortcore_providers import (
+    Call,
+    ElementType,
+    Fail,
+    Node,
+    Tensor,
+    shape_rule,
+    strides_of,
+)
 
 _WORKSPACE_NBYTES = 32 << 20  # What NVIDIA advises for Hopper.
 _TUNING_CANDIDATES = 16

@@ -16,10 +16,9 @@ from ortcore_cuda._kernels.launch import (
     Step,
     Walk,
     planned,
-    strides_of,
 )
 from ortcore_cuda._stream import Site
-from ortcore_providers import Array, Call, ElementType, Node, Tensor
+from ortcore_providers import Array, Call, ElementType, Node, StridedView, Tensor, strides_of
 
 _NEAREST: dict[str, Any] = {
     "floor": np.floor,
@@ -46,14 +45,17 @@ def copy(
     return Launch(call, "movement", kernel, 2, [*starts, *walk.words], walk.size)
 
 
+def _copy_view(call: Call, view: StridedView) -> Launch:
+    return copy(call, view.shape, view.strides, starts=(view.start, 0))
+
+
 def fill(call: Call, count: int, bits: int = 0) -> Launch:
     return Launch(call, "movement", f"Fill<{_word(call)}>", 1, [count, bits], count)
 
 
 @planned("Transpose", dtypes=C_TYPES)
 def transpose(call: Call, x: Tensor) -> Step:
-    strides = strides_of(x.shape)
-    return copy(call, call.output.shape, [strides[axis] for axis in call.geometry])
+    return _copy_view(call, StridedView.transposed(x.shape, call.geometry))
 
 
 @planned("Expand", dtypes=C_TYPES)
@@ -63,10 +65,7 @@ def expand(call: Call, x: Tensor) -> Step:
 
 @planned("Slice", dtypes=C_TYPES)
 def slice_(call: Call, x: Tensor) -> Step:
-    axes = list(zip(call.geometry, strides_of(x.shape), strict=True))
-    start = sum(taken.start * stride for taken, stride in axes)
-    strides = [taken.step * stride for taken, stride in axes]
-    return copy(call, call.output.shape, strides, starts=(start, 0))
+    return _copy_view(call, StridedView.sliced(x.shape, call.geometry))
 
 
 @planned("Tile", dtypes=C_TYPES)
@@ -77,12 +76,14 @@ def tile(call: Call, x: Tensor) -> Step:
 
 @planned("Concat", dtypes=C_TYPES)
 def concat(call: Call, *parts: Tensor) -> Step:
-    axis, strides = call.geometry, strides_of(call.output.shape)
-    launches, start = {}, 0
+    axis, launches, first = call.geometry, {}, 0
     for index, part in enumerate(parts):
         if part.size:
-            launches[index] = copy(call, part.shape, strides_of(part.shape), strides, (0, start))
-        start += part.shape[axis] * strides[axis]
+            shape, strides, start = StridedView.part(
+                call.output.shape, axis, first, part.shape[axis]
+            )
+            launches[index] = copy(call, shape, strides_of(shape), strides, (0, start))
+        first += part.shape[axis]
 
     def step(call: Call, *tensors: Tensor) -> None:
         for index, launch in launches.items():
@@ -93,9 +94,9 @@ def concat(call: Call, *parts: Tensor) -> Step:
 
 @planned("Split", dtypes=C_TYPES)
 def split(call: Call, x: Tensor) -> Step:
-    (axis, starts), strides = call.geometry, strides_of(x.shape)
+    axis, starts = call.geometry
     launches = {
-        index: copy(call, y.shape, strides, starts=(starts[index] * strides[axis], 0))
+        index: _copy_view(call, StridedView.part(x.shape, axis, starts[index], y.shape[axis]))
         for index, y in enumerate(call.outputs)
         if y is not None and y.size
     }

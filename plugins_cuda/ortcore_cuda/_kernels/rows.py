@@ -15,9 +15,8 @@ from ortcore_cuda._kernels.launch import (
     Step,
     Walk,
     planned,
-    strides_of,
 )
-from ortcore_providers import Call, ElementType, Node, Tensor
+from ortcore_providers import Call, ElementType, Node, Tensor, strides_of
 
 _NUMBERS = (*FLOATS, ElementType.INT32, ElementType.INT64)
 _BUSY_THREADS = 1 << 16  # About what a large GPU needs to hide the latency of memory.

@@ -8,8 +8,19 @@ At load, `claims` chooses nodes, `placement` sets shape arithmetic aside for the
 from ortcore_providers._kernels.backend import KernelBackend
 from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.steps import Call
+from ortcore_providers._kernels.strides import StridedView, merge_axes, strides_of
 from ortcore_providers._kernels.table import KernelTable
 from ortcore_providers._operators.rules import shape_rule
 from ortcore_providers._operators.rules.windows import Window
 
-__all__ = ["Call", "KernelBackend", "KernelProgram", "KernelTable", "Window", "shape_rule"]
+__all__ = [
+    "Call",
+    "KernelBackend",
+    "KernelProgram",
+    "KernelTable",
+    "StridedView",
+    "Window",
+    "merge_axes",
+    "shape_rule",
+    "strides_of",
+]
