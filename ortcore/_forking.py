@@ -6,9 +6,6 @@ import os
 from typing import Protocol
 
 from ortcore._lifetimes import WeakValues
-from ortcore_providers._native import Lock
-
-__all__ = ["Lock", "watch_forks"]
 
 
 class ForkAware(Protocol):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from ortcore_providers._native import finalizer
+from ortcore_providers._for_core import finalizer
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")

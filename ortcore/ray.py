@@ -17,7 +17,7 @@ from ortcore._api.session.options import SessionOptions, as_thread_count
 from ortcore._api.warning import warn
 from ortcore.errors import InvalidArgument
 from ortcore_providers import DiskCache
-from ortcore_providers._contract.disk_cache import CACHE_DIR
+from ortcore_providers._for_core import CACHE_DIR
 
 try:
     import ray

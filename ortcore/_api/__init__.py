@@ -1,1 +1,89 @@
 """The classes and functions that `ortcore` exports."""
+
+from ortcore._api.devices.allocators import (
+    OrtArenaCfg,
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
+)
+from ortcore._api.devices.enums import (
+    OrtAllocatorType,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtHardwareDeviceType,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+    OrtSparseFormat,
+)
+from ortcore._api.devices.environment import get_device
+from ortcore._api.devices.ep_device import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
+from ortcore._api.devices.manager import SessionManager, get_available_providers, get_ep_devices
+from ortcore._api.devices.memory_info import OrtMemoryInfo
+from ortcore._api.devices.ort_device import OrtDevice
+from ortcore._api.session.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
+from ortcore._api.session.binding import IOBinding
+from ortcore._api.session.inference_session import InferenceSession
+from ortcore._api.session.logs import (
+    set_default_logger_callback,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from ortcore._api.session.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    OrtExecutionProviderDevicePolicy,
+    RunOptions,
+    SessionOptions,
+)
+from ortcore._api.session.signature import NodeArg
+from ortcore._api.values.external import OrtExternalAllocation
+from ortcore._api.values.sparse import SparseTensor
+from ortcore._api.values.value import OrtValue
+from ortcore._api.values.value_lists import OrtValueVector, copy_tensors
+from ortcore._loading import ModelMetadata
+from ortcore._memory.counting import count_transfers
+from ortcore.errors import OrtError
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
+    "OrtEpAssignedNode",
+    "OrtEpAssignedSubgraph",
+    "OrtEpDevice",
+    "OrtError",
+    "OrtExecutionProviderDevicePolicy",
+    "OrtExternalAllocation",
+    "OrtHardwareDevice",
+    "OrtHardwareDeviceType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
+    "OrtSparseFormat",
+    "OrtSyncStream",
+    "OrtValue",
+    "OrtValueVector",
+    "RunOptions",
+    "SessionManager",
+    "SessionOptions",
+    "SparseTensor",
+    "copy_tensors",
+    "count_transfers",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
+    "get_available_providers",
+    "get_device",
+    "get_ep_devices",
+    "set_default_logger_callback",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]

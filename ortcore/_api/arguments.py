@@ -76,3 +76,9 @@ def dimensions(given: Any, what: str = "shape") -> tuple[int, ...]:
         return tuple(map(operator.index, given))
     except TypeError:
         raise InvalidType(f"The {what} {given!r:.80} is not a sequence of integers.") from None
+
+
+def as_count(given: Any, subject: str) -> int:
+    if not 0 <= any_integer(given, subject) < 1 << 62:
+        raise InvalidArgument(f"{subject} is {given!r}, but must be an integer of 0 or more.")
+    return int(given)

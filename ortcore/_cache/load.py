@@ -14,10 +14,11 @@ from typing import Any
 
 from ortcore._cache.graph_format import REVISION, Decoder, Encoder, encode_list, is_large
 from ortcore._loading import Model, ModelFiles
-from ortcore._memory.weights import Sharing, WeightKey, digest_of, weight_key
+from ortcore._memory.device import WeightKey
+from ortcore._memory.weights import WeightSharing, digest_of, weight_key
 from ortcore.errors import Fail
 from ortcore_providers import Constant, DiskCache, Tensor
-from ortcore_providers._native import byte_count
+from ortcore_providers._for_core import byte_count
 
 
 class CachedLoad:
@@ -61,7 +62,7 @@ class CachedLoad:
         # A later load finds a constant by its digest, and an entry never gains one.
         self._keepable = {c: index for c, index in large.items() if not entry or c in digests}
         unnoted = self._reads.unnoted
-        self.sharing = Sharing(
+        self.sharing = WeightSharing(
             folder,
             digests,
             releases,

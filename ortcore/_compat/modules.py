@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-import ortcore
+from ortcore import _api as api
 from ortcore import errors
 from ortcore._api.devices import enums
 from ortcore._api.values import sparse
-from ortcore._compat import no_ops as vestiges
-from ortcore._compat import real_package
+from ortcore._compat import no_ops, real_package
 from ortcore._compat.no_ops import VERSION
 from ortcore._compat.type_helper import TypeHelper
 from ortcore._compat.unsupported import NATIVE, placeholders
 
 BINDING_HELPERS = "onnxruntime.transformers.io_binding_helper"
+_ORIGIN = os.path.join(os.path.dirname(errors.__file__), "__init__.py")
 
 
 def _exported(module: ModuleType) -> dict[str, object]:
@@ -32,8 +33,9 @@ def _build() -> dict[str, object]:
 
 def _api() -> dict[str, object]:
     return {
-        **vestiges.NAMES,
-        **_exported(ortcore),
+        **no_ops.NAMES,
+        **_exported(api),
+        "errors": errors,
         **_build(),
         "version": VERSION,
         "cuda_version": "",
@@ -47,13 +49,13 @@ def _native() -> dict[str, object]:
         **placeholders(NATIVE),
         **{name: real_package.quantizer(name) for name in real_package.QUANTIZERS},
         **_exported(errors),
-        **vestiges.ERRORS,
+        **no_ops.ERRORS,
         **enums.ArenaExtendStrategy.__members__,
         "ArenaExtendStrategy": enums.ArenaExtendStrategy,
         "SparseBlockSparseView": sparse.IndexView,
         "SparseCooView": sparse.IndexView,
         "SparseCsrView": sparse.CsrView,
-        "get_default_session_options": ortcore.SessionOptions,
+        "get_default_session_options": api.SessionOptions,
     }
 
 
@@ -79,7 +81,7 @@ CONTENTS: dict[str, Callable[[], dict[str, object]]] = {
     "onnxruntime.capi.build_and_package_info": _build,
     "onnxruntime.capi.onnxruntime_inference_collection": lambda: {
         **_api(),
-        "Session": ortcore.InferenceSession,
+        "Session": api.InferenceSession,
     },
     "onnxruntime.capi.onnxruntime_pybind11_state": _native,
     # These two serve only where the real ones cannot.
@@ -94,7 +96,7 @@ def children(name: str) -> list[str]:
 
 def spec(name: str, loader: Loader | None) -> ModuleSpec:
     # With no origin, it would be taken for a namespace package: a stray folder, not a library.
-    made = ModuleSpec(name, loader, origin=ortcore.__file__, is_package=bool(children(name)))
+    made = ModuleSpec(name, loader, origin=_ORIGIN, is_package=bool(children(name)))
     if name == "onnxruntime":
         made.submodule_search_locations = real_package.search_path()
     return made
@@ -104,7 +106,7 @@ def spec(name: str, loader: Loader | None) -> ModuleSpec:
 def module(name: str) -> ModuleType:
     """Return one of `CONTENTS`. It is not added to `sys.modules`."""
     made = ModuleType(name, f"ortcore, standing in for {name}.")
-    vars(made).update(CONTENTS[name](), __file__=ortcore.__file__)
+    vars(made).update(CONTENTS[name](), __file__=_ORIGIN)
     made.__spec__ = spec(name, None)
     made.__package__ = made.__spec__.parent
     if (folders := made.__spec__.submodule_search_locations) is not None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import platform
 
-import ortcore
 from ortcore._api.devices import environment
+from ortcore._api.devices.manager import SessionManager, get_available_providers
 from ortcore._api.session.options import as_thread_count
 from ortcore._compat.unsupported import TOP_LEVEL, placeholders
 from ortcore.errors import DeviceLost, InvalidType, OrtError
+from ortcore_providers import import_atomically
 
 VERSION = "1.32.0"
 """The release whose API is matched. Clients compare against it, so it is not ortcore's own."""
@@ -34,7 +35,7 @@ def has_collective_ops() -> bool:
 
 def get_all_providers() -> list[str]:
     """Return the installed providers, with or without a device."""
-    return list(ortcore.SessionManager.default()._registry.registrations)
+    return list(SessionManager.default()._registry.registrations)
 
 
 def get_version_string() -> str:
@@ -42,12 +43,12 @@ def get_version_string() -> str:
 
 
 def get_build_info() -> str:
-    return f"ortcore {ortcore.__version__}"
+    return f"ortcore {import_atomically('importlib.metadata').version('ortcore')}"
 
 
 def print_debug_info() -> None:
     print(f"{get_build_info()}, Python {platform.python_version()}, {platform.platform()}")
-    print(f"Providers with a device: {', '.join(ortcore.get_available_providers())}")
+    print(f"Providers with a device: {', '.join(get_available_providers())}")
 
 
 def set_seed(seed: int) -> None:

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-from ortcore._compat.standing_in import FOLDER, silence_telemetry
+from ortcore._compat.environment import FOLDER, silence_telemetry
 from ortcore.errors import NotImplemented
 
 TOOLS = ("datasets", "quantization", "tools", "transformers")

@@ -4,20 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import MutableMapping
 
+from ortcore._compat.environment import FOLDER, silence_telemetry
 from ortcore.errors import Fail
-
-FOLDER = os.path.join(os.path.dirname(__file__), "stand-in")
-"""Holds a package `onnxruntime` that installs the stand-in, and its distribution's metadata.
-
-That is an egg-info file, since the build backend leaves any dist-info folder out of a wheel.
-"""
-
-
-def silence_telemetry(environment: MutableMapping[str, str]) -> None:
-    """Keep onnxruntime's native library quiet, should a quantiser or another library load it."""
-    environment["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def install_as_onnxruntime() -> None:

@@ -5,14 +5,11 @@ They can be imported, so that a library which merely mentions one still loads. U
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ortcore._api.unsupported import ADAPTERS, COMPILED, PLUGINS, refusal
 from ortcore.errors import NotImplemented
 
-PLUGINS = "Providers and custom operators are Python plugins: install one, or see `ortcore new`."
-ADAPTERS = "Feed the adapter's weights as inputs, or with SessionOptions.add_initializer."
-COMPILED = "Load the ONNX model itself; the config entry session.cache_dir speeds that up."
 _PACKAGES = "Give InferenceSession the path of the package's .onnx file."
 _DEVICES = "Use get_ep_devices(), and session.explain() for why a provider declines a node."
 _OPERATORS = "Use onnx.defs for schemas, and session.explain() for what each provider takes."
@@ -42,18 +39,6 @@ NATIVE = {
     **dict.fromkeys(["get_registered_ep_kernel_defs", "opkernel", "schemadef"], _OPERATORS),
     **dict.fromkeys(["SessionObjectInitializer", "get_session_initializer"], "Use SessionOptions."),
 }
-
-
-def refusal(name: str, remedy: str) -> str:
-    return f"{name} is not supported by ortcore. {remedy}"
-
-
-def unsupported_method(name: str, remedy: str) -> Callable[..., NoReturn]:
-    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise NotImplemented(refusal(name, remedy))
-
-    refuse.__name__, refuse.__doc__ = name, refusal(name, remedy)
-    return refuse
 
 
 class Unsupported(type):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pluggy
 
-from ortcore_providers import Provider
-from ortcore_providers._imports import call_importing, delaying_fork, import_atomically
+from ortcore_providers import Provider, call_importing, import_atomically
+from ortcore_providers._for_core import delaying_fork
 
 GROUP = "ortcore"
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortcore._discovery.validation import devices_fault, provider_fault
-from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
 from ortcore.errors import Fail, InvalidArgument, Unavailable
 from ortcore_providers import Backend, Device, Provider, TypeRule, import_atomically
+from ortcore_providers._for_core import Lock
 
 # The two providers that sessions fall back on. The core knows nothing of them but their names.
 CPU = "CPUExecutionProvider"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ortcore._memory.copies import clone, to_host
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Queue, Work
+from ortcore._memory.device import Memory
+from ortcore._memory.pending_work import DeviceQueue, PendingWork
 from ortcore.errors import Cancelled
 from ortcore_providers import Array, Cancellation, ElementType, Profiler, Tensor
 
@@ -44,7 +44,11 @@ class Context:
     )
 
     def __init__(
-        self, work: Work, queue: Queue, settings: RunSettings, destinations: Sequence[Destination]
+        self,
+        work: PendingWork,
+        queue: DeviceQueue,
+        settings: RunSettings,
+        destinations: Sequence[Destination],
     ) -> None:
         """`destinations` is empty, or has for each output a place that the device can write."""
         self._work = work

@@ -14,7 +14,7 @@ import numpy as np
 from ortcore._execution.accumulators import appended_state
 from ortcore._execution.results import describe_data
 from ortcore._memory.copies import to_host
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Data, Node, Tensor, TensorType, Value
 
@@ -28,7 +28,7 @@ def _as_list(sequence: Data) -> list[Data]:
 
 class ControlFlow:
     def __init__(
-        self, node: Node, run_body: Callable[[str, Sequence[Data]], list[Data]], work: Work
+        self, node: Node, run_body: Callable[[str, Sequence[Data]], list[Data]], work: PendingWork
     ) -> None:
         self._node = node
         self._run_body = run_body
@@ -94,7 +94,7 @@ class ControlFlow:
 
     def _turn(self, turn: int, inputs: Sequence[Data]) -> list[Data]:
         if turn % _TURNS_BETWEEN_WAITS == _TURNS_BETWEEN_WAITS - 1:
-            self._work.catch_up()
+            self._work.synchronize()
         return self._run_body("body", inputs)
 
     def _ways(self, side: str, count: int) -> list[tuple[int, int]]:

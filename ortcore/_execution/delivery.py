@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from ortcore._execution.context import Destination
 from ortcore._execution.results import describe_data
 from ortcore._memory.copies import clone, copy_buffer, map_tensors, tensors_in
-from ortcore._memory.device import host_can_use, owner_of
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import Memory, host_can_use, owner_of
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Buffer, Data, Tensor
-from ortcore_providers._native import overlap
+from ortcore_providers._for_core import overlap
 
 
-class Delivery:
+class OutputDelivery:
     """One run's outputs. Whatever is not bound comes in memory that nothing else shares."""
 
     def __init__(self, inputs: list[Data], destinations: Mapping[str, Destination]) -> None:
@@ -27,13 +26,13 @@ class Delivery:
         self.over_inputs = self._check_bound() if self._bound else set[str]()
         """The outputs bound over an input, which can be written only when the run is over."""
 
-    def deliver(self, results: Mapping[str, Data], work: Work) -> list[Data]:
+    def deliver(self, results: Mapping[str, Data], work: PendingWork) -> list[Data]:
         for name, target in self._bound.items():
             _check_fit(name, results[name], target)
             self._taken.add(target.buffer)
         if self.over_inputs:
             results = {name: self._rescue(data, work) for name, data in results.items()}
-            work.catch_up()
+            work.synchronize()
         return [
             self._deliver(results[name], place, work) for name, place in self._destinations.items()
         ]
@@ -53,7 +52,7 @@ class Delivery:
             over_inputs.update(name for name in (first, second) if name is not None)
         return over_inputs
 
-    def _rescue(self, data: Data, work: Work) -> Data:
+    def _rescue(self, data: Data, work: PendingWork) -> Data:
         """Copy any view of an input that an output is about to be written over."""
 
         def rescue(tensor: Tensor) -> Tensor:
@@ -64,14 +63,14 @@ class Delivery:
 
         return map_tensors(data, rescue)
 
-    def _deliver(self, data: Data, place: Destination, work: Work) -> Data:
+    def _deliver(self, data: Data, place: Destination, work: PendingWork) -> Data:
         if not isinstance(place, Tensor):
             return map_tensors(data, lambda tensor: self._fresh(tensor, place, work))
         if isinstance(data, Tensor) and not _same_bytes(data.buffer, place.buffer):
             copy_buffer(data.buffer, place.buffer, work)
         return place
 
-    def _fresh(self, tensor: Tensor, memory: Memory | None, work: Work) -> Tensor:
+    def _fresh(self, tensor: Tensor, memory: Memory | None, work: PendingWork) -> Tensor:
         buffer = tensor.buffer
         if memory is None:
             owner = owner_of(buffer)

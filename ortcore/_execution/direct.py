@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortcore._execution.context import Context, Destination, RunSettings
-from ortcore._execution.delivery import Delivery, writable_array
+from ortcore._execution.delivery import OutputDelivery, writable_array
 from ortcore._execution.results import check_results, conforms
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, host_can_use, owner_of
-from ortcore._memory.failed_outputs import is_spoiled, spoiled
-from ortcore._memory.work import Work
-from ortcore._planning.preparation import Preparation
+from ortcore._memory.failed_outputs import failures, has_failed
+from ortcore._memory.pending_work import PendingWork
+from ortcore._planning.compiled_session import CompiledSession
 from ortcore_providers import Data, ElementType, MapType, SequenceType, Tensor, TensorType, Value
-from ortcore_providers._native import FastIoCheck
+from ortcore_providers._for_core import FastIoCheck
 
 
 @dataclass(slots=True)
-class Prepared:
+class PreparedBinding:
     """Bound inputs and outputs, with all that can be checked once for many runs."""
 
     token: object
@@ -37,26 +37,26 @@ class Prepared:
 class DirectRun:
     """Arrays in and arrays out, checked and converted natively."""
 
-    def __init__(self, preparation: Preparation) -> None:
-        (self._step,) = preparation.plan.program_steps()
+    def __init__(self, compiled: CompiledSession) -> None:
+        (self._step,) = compiled.plan.program_steps()
         backend, partition = self._step.backend, self._step.partition
-        outputs = preparation.plan.graph.outputs
+        outputs = compiled.plan.graph.outputs
         order = [partition.outputs.index(value) for value in outputs]
         self._order = None if order == sorted(order) else order
         self._positions = {str(index): index for index in range(len(outputs))}
         self._device = backend.device
-        self._host = preparation.host
+        self._host = compiled.host
         self._admit = _fast_check(partition.inputs).to_tensors
         self._release = _fast_check(partition.outputs).to_arrays
         self._run = self._step.program.run
         # With no stream there is nothing to wait for, so one context serves every run.
-        work = Work(self._host, {backend.device: (backend.arena, None)})
+        work = PendingWork(self._host, {backend.device: (backend.arena, None)})
         self._context = Context(work, work.queue(backend.device), RunSettings(), ())
         self._work = work
 
     @staticmethod
-    def of(preparation: Preparation) -> DirectRun | None:
-        plan = preparation.plan
+    def of(compiled: CompiledSession) -> DirectRun | None:
+        plan = compiled.plan
         steps = plan.program_steps()
         if len(steps) != 1 or len(list(plan.walk())) != 1:
             return None
@@ -71,7 +71,7 @@ class DirectRun:
         if (stream := device.borrow_stream()) is not None:
             device.return_stream(stream)
             return None
-        return DirectRun(preparation)
+        return DirectRun(compiled)
 
     def run(self, feed: object) -> list[Any] | None:
         try:
@@ -94,7 +94,7 @@ class DirectRun:
         inputs: Mapping[str, Data],
         outputs: Mapping[str, Destination],
         order: Mapping[str, int],
-    ) -> Prepared | None:
+    ) -> PreparedBinding | None:
         """Take a binding of checked types. `order` gives the model's outputs' positions."""
         types = {value.element_type for value in self._step.partition.outputs}
         if None in types or ElementType.STRING in types:
@@ -115,21 +115,21 @@ class DirectRun:
         positions = {name: moved[order[name]] if moved else order[name] for name in outputs}
         context = self._context
         if bound:
-            if Delivery(given, outputs).over_inputs:
+            if OutputDelivery(given, outputs).over_inputs:
                 return None
             places: list[Destination] = [None] * len(self._step.outputs)
             for name, position in positions.items():
                 places[position] = outputs[name]
             context = Context(self._work, self._work.queue(self._device), RunSettings(), places)
-        return Prepared(self._work, given, dict(outputs), positions, context, devices)
+        return PreparedBinding(self._work, given, dict(outputs), positions, context, devices)
 
-    def run_prepared(self, prepared: Prepared) -> dict[str, Data] | None:
+    def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         if prepared.token is not self._work:
             return None
         for device in prepared.devices:
             if device.unfinished or device.fault is not None:
                 return None
-        if spoiled and _touches_spoiled(prepared):
+        if failures and _touches_failed_output(prepared):
             return None
         try:
             results = copy_context().run(self._run, [*prepared.inputs], prepared.context)
@@ -151,17 +151,17 @@ class DirectRun:
         """The long way out, for results that are wrong, shared, or not where they are wanted."""
         check_results(self._step, results)
         wanted = {name: results[position] for name, position in positions.items()}
-        with Work(self._host) as work:
-            return Delivery(inputs, outputs).deliver(wanted, work)
+        with PendingWork(self._host) as work:
+            return OutputDelivery(inputs, outputs).deliver(wanted, work)
 
 
 def _callers_own(data: Data) -> Any:
     return writable_array(data) if isinstance(data, Tensor) else copy.deepcopy(data)
 
 
-def _touches_spoiled(prepared: Prepared) -> bool:
+def _touches_failed_output(prepared: PreparedBinding) -> bool:
     tensors = tensors_in([*prepared.inputs, *prepared.context.bound_outputs])
-    return any(map(is_spoiled, tensors))
+    return any(map(has_failed, tensors))
 
 
 def _is_maps(value: Value) -> bool:

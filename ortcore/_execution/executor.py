@@ -11,18 +11,19 @@ from threading import active_count, get_ident
 from typing import Any
 
 from ortcore._execution.context import Destination, RunSettings
-from ortcore._execution.delivery import Delivery
-from ortcore._execution.direct import DirectRun, Prepared
+from ortcore._execution.delivery import OutputDelivery
+from ortcore._execution.direct import DirectRun, PreparedBinding
 from ortcore._execution.steps import NOT_FED, execute
 from ortcore._execution.trace import Trace
-from ortcore._forking import Lock, watch_forks
+from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
-from ortcore._memory.failed_outputs import check_readable, is_spoiled, note_written, spoiled
-from ortcore._memory.work import Work
-from ortcore._planning.preparation import Preparation
+from ortcore._memory.failed_outputs import check_readable, failures, has_failed, note_written
+from ortcore._memory.pending_work import PendingWork
+from ortcore._planning.compiled_session import CompiledSession
 from ortcore.errors import Fail
 from ortcore_providers import Data
+from ortcore_providers._for_core import Lock
 
 _CLOSE_POLL_S = 0.001
 
@@ -33,25 +34,25 @@ class Executor:
     """Runs a plan from any number of threads, until it is closed."""
 
     def __init__(
-        self, preparation: Preparation, output_names: Sequence[str], trace: Trace | None = None
+        self, compiled: CompiledSession, output_names: Sequence[str], trace: Trace | None = None
     ) -> None:
-        self._preparation: Preparation | None = preparation
-        plan = preparation.plan
+        self._preparation: CompiledSession | None = compiled
+        plan = compiled.plan
         self._positions = {name: index for index, name in enumerate(output_names)}
-        backends = preparation.backends
-        self._lanes = {each.device: (each.arena, each.backend.stream) for each in backends}
+        backends = compiled.backends
+        self._resources = {each.device: (each.arena, each.backend.stream) for each in backends}
         exclusive = any(not each.backend.concurrent or each.backend.stream for each in backends)
-        self._turn = Lock() if exclusive else contextlib.nullcontext()
+        self._exclusive = Lock() if exclusive else contextlib.nullcontext()
         self._may_defer = all(each.backend.concurrent for each in backends)
         self.trace = trace
-        self._untraced = None if exclusive else DirectRun.of(preparation)
+        self._untraced = None if exclusive else DirectRun.of(compiled)
         self._direct = None if trace else self._untraced
         self._closing = Lock()
         self.successor: Executor | None = None
         """Set before closing, it takes the runs of threads that were already on their way here."""
         # What each input holds if it is not fed: its default, or else an empty optional.
         self._unfed = {
-            value.name: NOT_FED if value in preparation.overridable else None
+            value.name: NOT_FED if value in compiled.overridable else None
             for value in plan.graph.inputs
         }
         # The threads. Appending and removing are atomic, and Ctrl-C strikes only after a call.
@@ -60,12 +61,12 @@ class Executor:
         _executors[id(self)] = self
 
     @property
-    def preparation(self) -> Preparation:
-        if (preparation := self._preparation) is not None:
-            return preparation
+    def compiled(self) -> CompiledSession:
+        if (compiled := self._preparation) is not None:
+            return compiled
         if self.successor is None:
             raise Fail("The session has been closed.")
-        return self.successor.preparation
+        return self.successor.compiled
 
     def run_plain(self, feed: object) -> list[Any] | None:
         """Run one host program on plain arrays, for all outputs, without the plan's overhead.
@@ -82,12 +83,12 @@ class Executor:
 
     def prepare(
         self, inputs: Mapping[str, Data], outputs: Mapping[str, Destination]
-    ) -> Prepared | None:
+    ) -> PreparedBinding | None:
         """Return what `run_prepared` takes, if the model and a checked binding allow."""
         direct = self._direct
         return None if direct is None else direct.prepare(inputs, outputs, self._positions)
 
-    def run_prepared(self, prepared: Prepared) -> dict[str, Data] | None:
+    def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         """`run_plain` for a binding. Returns None, having done nothing, if it needs `run`."""
         thread = get_ident()
         try:
@@ -104,7 +105,7 @@ class Executor:
         settings: RunSettings,
         defer: bool = False,
         owners: object = None,
-    ) -> tuple[list[Data], Work]:
+    ) -> tuple[list[Data], PendingWork]:
         """Return the outputs, in order. With `defer`, they are complete once the work finishes.
 
         Deferred work holds `owners`, which keep borrowed inputs and outputs alive.
@@ -112,11 +113,11 @@ class Executor:
         thread = get_ident()
         try:
             self._running.append(thread)
-            preparation = self._preparation
-            if preparation is None and self.successor is not None:
+            compiled = self._preparation
+            if compiled is None and self.successor is not None:
                 return self.successor.run(inputs, outputs, settings, defer, owners)
-            preparation = preparation or self.preparation
-            plan = preparation.plan
+            compiled = compiled or self.compiled
+            plan = compiled.plan
             settings.check_cancelled()
             trace = self.trace if self.trace is not None and self.trace.is_open else None
             if trace is not None:
@@ -126,18 +127,18 @@ class Executor:
                 for tensor in tensors_in(data):
                     check_readable(tensor, name)
             given = [inputs.get(name, unfed) for name, unfed in self._unfed.items()]
-            delivery = Delivery(given, outputs)
+            delivery = OutputDelivery(given, outputs)
             destinations = {
                 plan.outputs[self._positions[name]]: place
                 for name, place in outputs.items()
                 if place is not None and name not in delivery.over_inputs
             }
-            with self._turn, Work(preparation.host, self._lanes) as work:
+            with self._exclusive, PendingWork(compiled.host, self._resources) as work:
                 work.trace = trace
                 results = execute(plan, given, work, settings, destinations, {})
                 wanted = {name: results[self._positions[name]] for name in outputs}
                 delivered = delivery.deliver(wanted, work)
-                if spoiled:
+                if failures:
                     _note_rewritten(delivered, work)
                 if defer and self._may_defer:
                     work.defer((given, results, delivered, owners), tensors_in(delivered))
@@ -170,20 +171,20 @@ class Executor:
             except BaseException:
                 self._preparation, self._direct = before
                 raise
-            preparation, self._untraced, self._lanes = before[0], None, {}
+            compiled, self._untraced, self._resources = before[0], None, {}
             del before
-            if preparation is not None:
-                preparation.close()
+            if compiled is not None:
+                compiled.close()
             self.end_trace()
 
     def after_fork(self) -> None:
         self._running[:] = [thread for thread in self._running if thread == get_ident()]
 
 
-def _note_rewritten(outputs: list[Data], work: Work) -> None:
+def _note_rewritten(outputs: list[Data], work: PendingWork) -> None:
     """An output that an earlier run spoiled is good again only once this one has succeeded."""
-    if tensors := [tensor for tensor in tensors_in(outputs) if is_spoiled(tensor)]:
-        work.catch_up()
+    if tensors := [tensor for tensor in tensors_in(outputs) if has_failed(tensor)]:
+        work.synchronize()
         note_written(tensors)
 
 

@@ -17,7 +17,7 @@ from ortcore_providers import (
     TensorType,
     ValueType,
 )
-from ortcore_providers._graph.value_types import Dimension
+from ortcore_providers._for_core import Dimension
 
 
 def check_results(step: ProgramStep, results: Sequence[Data]) -> None:

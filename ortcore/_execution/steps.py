@@ -9,9 +9,9 @@ from typing import Any, Final
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.control_flow import ControlFlow
 from ortcore._execution.results import check_results
-from ortcore._memory.copies import bring, tensors_in
+from ortcore._memory.copies import tensors_in, to_device
 from ortcore._memory.device import DeviceState, owner_of
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep
 from ortcore_providers import Data, Tensor
 
@@ -22,7 +22,7 @@ NOT_FED: Final[Any] = object()
 def execute(
     plan: Plan,
     inputs: Sequence[Data],
-    work: Work,
+    work: PendingWork,
     settings: RunSettings,
     destinations: Mapping[int, Destination],
     captures: dict[CopyStep, Data],
@@ -41,7 +41,7 @@ def execute(
             elif step in captures:
                 slots[step.target] = captures[step]
             else:
-                slots[step.target] = bring(source, step.device, work)
+                slots[step.target] = to_device(source, step.device, work)
                 if step.captured:
                     captures[step] = slots[step.target]
             del source
@@ -59,7 +59,7 @@ def execute(
 def _run_program(
     step: ProgramStep,
     slots: list[Data],
-    work: Work,
+    work: PendingWork,
     settings: RunSettings,
     destinations: Mapping[int, Destination],
 ) -> None:
@@ -69,7 +69,7 @@ def _run_program(
     if destinations:
         places = [_if_writable(destinations.get(slot), device, work) for slot in step.outputs]
     inputs = [slots[slot] for slot in step.inputs]
-    start_ns = 0 if work.trace is None else work.settled_time_ns()
+    start_ns = 0 if work.trace is None else work.synchronized_time_ns()
     if queue.stream is not None:
         queue.mark_busy()
         tensors = tensors_in(inputs)
@@ -82,14 +82,14 @@ def _run_program(
         device.reraise(error, f"running {step}")
     if work.trace is not None:
         queue.mark_busy()
-        end_ns = work.settled_time_ns()
+        end_ns = work.synchronized_time_ns()
         work.trace.span("Program", str(step.backend), start_ns, end_ns, partition=str(step))
     check_results(step, results)
     for slot, result in zip(step.outputs, results, strict=True):
         slots[slot] = result
 
 
-def _if_writable(place: Destination, device: DeviceState, work: Work) -> Destination:
+def _if_writable(place: Destination, device: DeviceState, work: PendingWork) -> Destination:
     if not isinstance(place, Tensor):
         return place if place is not None and (place.device is device or device.is_host) else None
     if not device.can_use(place.buffer):
@@ -99,7 +99,9 @@ def _if_writable(place: Destination, device: DeviceState, work: Work) -> Destina
     return place
 
 
-def _run_control(step: ControlStep, slots: list[Data], work: Work, settings: RunSettings) -> None:
+def _run_control(
+    step: ControlStep, slots: list[Data], work: PendingWork, settings: RunSettings
+) -> None:
     known = {value: slots[slot] for value, slot in step.reads.items()}
     captures: dict[CopyStep, Data] = {}
 

@@ -12,10 +12,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ortcore._forking import Lock, watch_forks
+from ortcore._forking import watch_forks
 from ortcore._planning.plan import Plan
 from ortcore.errors import Fail, InvalidArgument
 from ortcore_providers import Node
+from ortcore_providers._for_core import Lock
 
 FORMAT_VERSION = 1
 MAX_EVENTS = 1_000_000  # About 200 MB of JSON, which is near the most that viewers open.

@@ -8,15 +8,14 @@ from collections.abc import Callable
 import numpy as np
 
 from ortcore._memory.counting import note_copy
-from ortcore._memory.device import DeviceState, host_can_use, owner_of
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import DeviceState, Memory, host_can_use, owner_of
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Buffer, Data, ElementType, Sparse, Stream, Tensor
-from ortcore_providers._native import overlap
+from ortcore_providers._for_core import overlap
 
 
-def copy_buffer(source: Buffer, target: Buffer, work: Work) -> None:
+def copy_buffer(source: Buffer, target: Buffer, work: PendingWork) -> None:
     """Copy between any two buffers of one size, which may overlap.
 
     The result is complete if the target is ordinary host memory, and is otherwise in the order of
@@ -31,16 +30,16 @@ def copy_buffer(source: Buffer, target: Buffer, work: Work) -> None:
     if work.trace is None:
         _route(source, target, work)
     else:
-        start_ns = work.settled_time_ns()
+        start_ns = work.synchronized_time_ns()
         _route(source, target, work)
         ends = {"source": str(source.memory or "host"), "target": str(target.memory or "host")}
         work.trace.span(
-            "Copy", "copy", start_ns, work.settled_time_ns(), nbytes=target.nbytes, **ends
+            "Copy", "copy", start_ns, work.synchronized_time_ns(), nbytes=target.nbytes, **ends
         )
     note_copy(target.nbytes)
 
 
-def clone(tensor: Tensor, memory: Memory, work: Work, lasting: bool = True) -> Tensor:
+def clone(tensor: Tensor, memory: Memory, work: PendingWork, lasting: bool = True) -> Tensor:
     """Return a copy of `tensor` in `memory`. Strings stay on the host."""
     if tensor.element_type is ElementType.STRING:
         return Tensor.from_numpy(tensor.numpy())
@@ -54,14 +53,16 @@ def clone(tensor: Tensor, memory: Memory, work: Work, lasting: bool = True) -> T
     return copy
 
 
-def bring(data: Data, device: DeviceState, work: Work, lasting: bool = False) -> Data:
+def to_device(data: Data, device: DeviceState, work: PendingWork, lasting: bool = False) -> Data:
     """Return `data` ready for `device`'s queue, copying only the tensors that it cannot use."""
     if isinstance(data, Tensor):
-        return bring_tensor(data, device, work, lasting)
-    return map_tensors(data, lambda tensor: bring_tensor(tensor, device, work, lasting))
+        return _tensor_on_device(data, device, work, lasting)
+    return map_tensors(data, lambda tensor: _tensor_on_device(tensor, device, work, lasting))
 
 
-def bring_tensor(tensor: Tensor, device: DeviceState, work: Work, lasting: bool = False) -> Tensor:
+def _tensor_on_device(
+    tensor: Tensor, device: DeviceState, work: PendingWork, lasting: bool = False
+) -> Tensor:
     buffer = tensor.buffer
     if not device.can_use(buffer):
         return clone(tensor, device.default, work, lasting)
@@ -70,7 +71,7 @@ def bring_tensor(tensor: Tensor, device: DeviceState, work: Work, lasting: bool 
     return tensor
 
 
-def to_host(tensor: Tensor, work: Work) -> Tensor:
+def to_host(tensor: Tensor, work: PendingWork) -> Tensor:
     """Return a tensor that the host can read now: `tensor` itself if possible."""
     if not host_can_use(tensor.buffer):
         return clone(tensor, work.host.default, work)
@@ -98,7 +99,7 @@ def tensors_in(data: Data) -> list[Tensor]:
     return [data.values, *data.indices] if isinstance(data, Sparse) else []
 
 
-def _route(source: Buffer, target: Buffer, work: Work) -> None:
+def _route(source: Buffer, target: Buffer, work: PendingWork) -> None:
     origin, destination = owner_of(source), owner_of(target)
     if origin is destination and origin is not None and not origin.is_host:
         if overlap(source, target):
@@ -113,7 +114,7 @@ def _route(source: Buffer, target: Buffer, work: Work) -> None:
         _from_host(source, target, work)
 
 
-def _from_host(source: Buffer, target: Buffer, work: Work, staged: bool = False) -> None:
+def _from_host(source: Buffer, target: Buffer, work: PendingWork, staged: bool = False) -> None:
     device = owner_of(target)
     if device is None or host_can_use(target):
         work.wait_for(device)
@@ -125,7 +126,7 @@ def _from_host(source: Buffer, target: Buffer, work: Work, staged: bool = False)
     _enqueue(device, device.device.upload, source, target, work)
 
 
-def _from_device(device: DeviceState, source: Buffer, target: Buffer, work: Work) -> None:
+def _from_device(device: DeviceState, source: Buffer, target: Buffer, work: PendingWork) -> None:
     destination = owner_of(target)
     to_device = destination is not None and not host_can_use(target)
     if to_device and destination is not None and destination.device.is_peer(device.device):
@@ -158,7 +159,7 @@ def _enqueue(
     method: Callable[[Buffer, Buffer, Stream | None], None],
     source: Buffer,
     target: Buffer,
-    work: Work,
+    work: PendingWork,
 ) -> None:
     queue = work.queue(device)
     queue.keep((source, target))

@@ -1,12 +1,28 @@
-"""Counting the copies that the core makes."""
+"""Statistics that users can read: what allocators hold, and the copies that the core makes."""
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
 
-from ortcore._forking import Lock
-from ortcore_providers._native import uninterruptible
+from ortcore_providers import uninterruptible
+from ortcore_providers._for_core import Lock
+
+
+@dataclass(frozen=True, slots=True)
+class AllocatorStats:
+    """What one allocator holds, over all sessions and values."""
+
+    bytes_in_use: int = 0
+    """In live buffers."""
+    bytes_reserved: int = 0
+    """Held from the device, whether in use or pooled."""
+    peak_bytes: int = 0
+    """The most that has been in use at once."""
+    allocations: int = 0
+    """Buffers handed out so far."""
+    raw_allocations: int = 0
+    """Blocks taken from the device so far."""
 
 
 @dataclass(eq=False, slots=True)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
-from ortcore._memory.memory import Memory
+from ortcore._memory.counting import AllocatorStats
 from ortcore.errors import DeviceLost, EPFail, Fail, OrtError, OutOfMemory
 from ortcore_providers import (
+    Allocator,
+    Arena,
+    ArenaConfig,
     Buffer,
     Device,
     DeviceType,
@@ -20,11 +24,23 @@ from ortcore_providers import (
     Provider,
     Stream,
 )
-from ortcore_providers._native import finalizer
+from ortcore_providers._for_core import Statistics, finalizer
 
-if TYPE_CHECKING:
-    from ortcore._memory.weights import Weight, WeightKey
-    from ortcore._memory.work import Work
+WeightKey: TypeAlias = tuple[object, ...]
+
+
+@dataclass(eq=False)
+class Weight:
+    """Bytes on a device. They are freed when the last session drops this and its buffer."""
+
+    buffer: Buffer
+    sealed: bool = False
+
+
+class Unfinished(Protocol):
+    """Work on a device that nobody has waited for yet."""
+
+    def finish(self) -> None: ...
 
 
 class OwnedStream:
@@ -62,11 +78,11 @@ class DeviceState:
         self.weights: WeakValues[WeightKey, Weight] = WeakValues()
         self.sessions: dict[object, str] = {}
         """A description of each open session, by a token of its own."""
-        self.unfinished: list[Work] = []
+        self.unfinished: list[Unfinished] = []
         """Runs whose callers chose not to wait."""
         self.fault: tuple[type[OrtError], str] | None = None
         """Why the device can no longer be used."""
-        self.orphaned = False
+        self.left_in_parent = False
         """Whether this is a forked child, in which the driver must not be called at all."""
         self._idle_streams: list[OwnedStream] = []
         watch_forks(self)
@@ -87,7 +103,7 @@ class DeviceState:
         if self.fault is not None:
             raise self.fault[0](self.fault[1])
 
-    def blame(self, error: Exception, doing: str) -> OrtError:
+    def wrap_error(self, error: Exception, doing: str) -> OrtError:
         """Name the provider in a foreign error or a loss, and remember a loss."""
         if isinstance(error, DeviceLost):
             if self.fault is None:
@@ -102,7 +118,7 @@ class DeviceState:
         try:
             if isinstance(error, OrtError) and not isinstance(error, DeviceLost):
                 raise error
-            raise self.blame(error, doing) from error
+            raise self.wrap_error(error, doing) from error
         finally:
             del error  # The traceback would otherwise hold this frame, and so buffers, in a cycle.
 
@@ -130,7 +146,7 @@ class DeviceState:
         if not self.sessions:
             self._idle_streams.clear()
 
-    def settle(self) -> None:
+    def finish_deferred(self) -> None:
         """Wait for runs that nobody has waited for. Call before touching a caller's value."""
         for work in list(self.unfinished):
             work.finish()
@@ -158,13 +174,142 @@ class DeviceState:
     def after_fork(self) -> None:
         self._idle_streams = []
         if not self.device.survives_fork:
-            self.orphaned = True
+            self.left_in_parent = True
             self.unfinished = []
             message = (
                 f"{self} cannot be used after fork. Start workers with multiprocessing's 'spawn' "
                 "method, or first use the device in the child."
             )
             self.fault = Fail, message
+
+
+class Memory:
+    """What `Buffer.memory` refers to."""
+
+    def __init__(self, device: DeviceState, kind: MemoryKind, allocator: Allocator) -> None:
+        self.device = device
+        self.kind = kind
+        self.allocator = allocator
+        self._statistics = Statistics()
+        self._config = ArenaConfig()
+        self._host_can_address: bool | None = None
+        self._arena: Arena | None = None
+        self._replaced: list[Arena] = []
+        """Earlier shared arenas, which open sessions may still pool in."""
+
+    @property
+    def arena(self) -> Arena:
+        """The pool that sessions and values share. It keeps idle blocks only for sessions."""
+        if (arena := self._arena) is None:
+            arena = self.create_arena(self._config)
+            arena.keep_idle_blocks(bool(self.device.sessions))
+            self._arena = arena
+        return arena
+
+    @property
+    def is_plain_pages(self) -> bool:
+        """Whether any pages of the host's can stand in for a block that it would allocate."""
+        return self.device.is_host and type(self.allocator) is HostAllocator
+
+    @property
+    def has_addresses(self) -> bool:
+        """Whether its blocks have pointers, as opposed to opaque handles only."""
+        return self._overrides("address") or self._overrides("host_address")
+
+    @property
+    def host_can_address(self) -> bool:
+        """Whether a pointer into it is valid on the host too. Only a real block can tell."""
+        if self.device.is_host or not self._overrides("host_address"):
+            return self._overrides("host_address")
+        if self._host_can_address is None:
+            with self.device.calling("allocating"):
+                block = self.allocator.allocate(self.allocator.alignment)
+                try:
+                    found = self.allocator.host_address(block)
+                    self._host_can_address = bool(found) and found == self.allocator.address(block)
+                finally:
+                    self.allocator.free(block)
+        return self._host_can_address
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.allocator), method) is not getattr(Allocator, method)
+
+    def create_arena(self, config: ArenaConfig) -> Arena:
+        """Return a separate pool, whose buffers count in this memory's statistics."""
+        allocator = _TrackedAllocator(config.allocator or self.allocator, self.device)
+        return Arena(allocator, config, self._statistics, self, str(self))
+
+    def configure(self, config: ArenaConfig) -> None:
+        """Use a new shared arena from now on. Sessions and buffers keep the one that they have."""
+        self._config = config
+        self.drop_arena()
+
+    def drop_arena(self) -> None:
+        """Let the arena go with its last user. It refers back here, unseen by the collector."""
+        if (arena := self._arena) is not None:
+            self._arena = None
+            if self.device.sessions:
+                self._replaced.append(arena)
+                arena.shrink()
+
+    def keep_idle_blocks(self, keep: bool) -> None:
+        if self._arena is not None:
+            self._arena.keep_idle_blocks(keep)
+        if not keep:
+            for arena in self._replaced:
+                arena.keep_idle_blocks(False)
+                arena.shrink()
+            self._replaced = []
+
+    def shrink(self) -> None:
+        for arena in (self._arena, *self._replaced):
+            if arena is not None:
+                arena.shrink()
+
+    def stats(self) -> AllocatorStats:
+        return AllocatorStats(*self._statistics.snapshot())
+
+    def __str__(self) -> str:
+        return f"{self.kind.value.replace('_', '-')} memory on {self.device}"
+
+
+class _TrackedAllocator(Allocator):
+    """Notes a lost device, and leaves a parent's blocks alone in a child that cannot use them."""
+
+    def __init__(self, allocator: Allocator, device: DeviceState) -> None:
+        self._allocator = allocator
+        self._device = device
+        self.alignment = allocator.alignment
+        self.max_nbytes = allocator.max_nbytes
+        self.splittable = allocator.splittable
+        self._front_nbytes = getattr(allocator, "_front_nbytes", 0)
+
+    def allocate(self, nbytes: int) -> Any:
+        self._device.check()
+        try:
+            return self._allocator.allocate(nbytes)
+        except DeviceLost as error:
+            raise self._device.wrap_error(error, "allocating") from error
+
+    def free(self, handle: Any) -> None:
+        try:
+            if not self._device.left_in_parent:
+                self._allocator.free(handle)
+        except DeviceLost as error:
+            self._device.wrap_error(error, "freeing")
+
+    def address(self, handle: Any) -> int | None:
+        return self._allocator.address(handle)
+
+    def host_address(self, handle: Any) -> int | None:
+        return self._allocator.host_address(handle)
+
+    def seal(self, handle: Any) -> bool:
+        return self._allocator.seal(handle)
+
+    def empty_cache(self) -> None:
+        if self._device.fault is None:
+            self._allocator.empty_cache()
 
 
 def owner_of(buffer: Buffer) -> DeviceState | None:

@@ -12,35 +12,35 @@ from typing import TypeAlias
 
 from ortcore._memory.device import owner_of
 from ortcore_providers import OrtError, Tensor
-from ortcore_providers._native import finalizer, overlap
+from ortcore_providers._for_core import finalizer, overlap
 
 Failure: TypeAlias = tuple[type[OrtError], str]
 
-spoiled: dict[weakref.ref[Tensor], Failure] = {}
+failures: dict[weakref.ref[Tensor], Failure] = {}
 """Nearly always empty, which a hot path may test before it calls anything here."""
 
 _originals: dict[weakref.ref[Tensor], Tensor] = {}
 
 
-def spoil(tensors: Iterable[Tensor], failure: Failure) -> None:
+def mark_failed(tensors: Iterable[Tensor], failure: Failure) -> None:
     for tensor in tensors:
-        spoiled[weakref.ref(_originals.get(weakref.ref(tensor), tensor), _forget)] = failure
+        failures[weakref.ref(_originals.get(weakref.ref(tensor), tensor), _forget)] = failure
 
 
-def share_fate(twin: Tensor, original: Tensor) -> None:
+def register_alias(twin: Tensor, original: Tensor) -> None:
     """Note that two tensors describe the same bytes of someone else's memory."""
     _originals[weakref.ref(twin, _originals.pop)] = original
 
 
-def is_spoiled(tensor: Tensor) -> bool:
+def has_failed(tensor: Tensor) -> bool:
     return bool(_marks_on(tensor))
 
 
 def check_readable(tensor: Tensor, input_name: str | None = None) -> None:
     """Wait for any run that may be writing `tensor`, and raise if one has failed to."""
     if (device := owner_of(tensor.buffer)) is not None and device.unfinished:
-        device.settle()
-    if spoiled and (marks := _marks_on(tensor)):
+        device.finish_deferred()
+    if failures and (marks := _marks_on(tensor)):
         _, (kind, cause) = marks[0]
         subject = "The value" if input_name is None else f"Input {input_name!r}"
         raise kind(
@@ -57,12 +57,12 @@ def note_written(tensors: Iterable[Tensor]) -> None:
 
 def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
     """Borrowed memory is not matched by address, since its owner may rewrite or reuse it unseen."""
-    if not spoiled:
+    if not failures:
         return []
     tensor = _originals.get(weakref.ref(tensor), tensor)
     return [
         (marked, failure)
-        for mark, failure in spoiled.copy().items()
+        for mark, failure in failures.copy().items()
         if (marked := mark()) is not None
         if marked is tensor
         or (not marked.buffer.borrowed and overlap(marked.buffer, tensor.buffer))
@@ -71,4 +71,4 @@ def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
 
 @finalizer
 def _forget(mark: weakref.ref[Tensor]) -> None:
-    spoiled.pop(mark, None)
+    failures.pop(mark, None)

@@ -9,12 +9,11 @@ from typing import Protocol, Self, TypeAlias
 import numpy as np
 from blake3 import blake3
 
-from ortcore._forking import Lock
 from ortcore._lifetimes import WeakValues
 from ortcore._loading.files.sources import Block
 from ortcore._memory.copies import copy_buffer
-from ortcore._memory.device import DeviceState, host_can_use
-from ortcore._memory.work import Work
+from ortcore._memory.device import DeviceState, Weight, WeightKey, host_can_use
+from ortcore._memory.pending_work import PendingWork
 from ortcore_providers import (
     Arena,
     ArenaConfig,
@@ -25,9 +24,8 @@ from ortcore_providers import (
     MemoryKind,
     Tensor,
 )
-from ortcore_providers._native import Pages
+from ortcore_providers._for_core import Lock, Pages
 
-WeightKey: TypeAlias = tuple[object, ...]
 Pack: TypeAlias = Callable[[Sequence[Array], Array], None]
 
 # A shared weight pins the block that it lies in, so blocks stop growing at a modest size.
@@ -38,14 +36,6 @@ SMALLEST_SHARED_NBYTES = 16 << 10
 
 # Loads take turns: the second of two that hold the same weights then finds the first's.
 PLACING_WEIGHTS = Lock()
-
-
-@dataclass(eq=False)
-class Weight:
-    """Bytes on a device. They are freed when the last session drops this and its buffer."""
-
-    buffer: Buffer
-    sealed: bool = False
 
 
 class WeightFiles(Protocol):
@@ -60,7 +50,7 @@ class WeightFiles(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Sharing:
+class WeightSharing:
     """What lets a load find weights that other processes have prepared."""
 
     files: WeightFiles | None = None
@@ -72,16 +62,16 @@ class Sharing:
     """How to read a constant for placing it, which a cache tells from a provider's own reading."""
 
 
-class Slabs:
+class WeightPlacer:
     """One load's new weights, a slab on each device.
 
     Enter it with `PLACING_WEIGHTS` held. Leaving the `with` block seals the weights, and only then
     offers them to other loads.
     """
 
-    def __init__(self, host: DeviceState, sharing: Sharing | None = None) -> None:
+    def __init__(self, host: DeviceState, sharing: WeightSharing | None = None) -> None:
         self._host = host
-        self._sharing = sharing or Sharing()
+        self._sharing = sharing or WeightSharing()
         self._arenas: dict[DeviceState, Arena] = {}
         self._new: WeakValues[tuple[DeviceState, WeightKey], Weight] = WeakValues()
 
@@ -140,7 +130,7 @@ class Slabs:
     ) -> Weight:
         buffer = self._arena(device).allocate(nbytes, lasting=True)
         if (source := content(buffer)) is not buffer:
-            with Work(self._host) as work:
+            with PendingWork(self._host) as work:
                 copy_buffer(source, buffer, work)
         return Weight(buffer.slice(0, nbytes, read_only=True))
 
@@ -203,11 +193,11 @@ def _adopt(device: DeviceState, pages: Pages, nbytes: int) -> Weight | None:
     if not memory.is_plain_pages:
         return None
     pages.protect(read=True, write=False)
-    arena = memory.create_arena(ArenaConfig(pooled=False, allocator=_Filled(pages)))
+    arena = memory.create_arena(ArenaConfig(pooled=False, allocator=_FilledPages(pages)))
     return Weight(arena.allocate(nbytes).slice(0, nbytes, read_only=True), sealed=True)
 
 
-class _Filled(HostAllocator):
+class _FilledPages(HostAllocator):
     """Hands pages to an arena, so that they count in its memory's statistics."""
 
     def __init__(self, pages: Pages) -> None:

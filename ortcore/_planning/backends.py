@@ -49,12 +49,12 @@ class OpenBackend:
     def close_program(self, program: Program) -> None:
         if program in self.programs:
             del self.programs[program]
-            if not self.device.orphaned:
+            if not self.device.left_in_parent:
                 program.close()
 
     def close(self) -> None:
         try:
-            if self._is_open and not self.device.orphaned:
+            if self._is_open and not self.device.left_in_parent:
                 self._is_open = False
                 self.backend.close()
         finally:

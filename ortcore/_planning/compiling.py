@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ortcore._discovery.validation import role_fault
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Pack, Slabs
+from ortcore._memory.weights import Pack, WeightPlacer
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.plan import PlacedWeight, describe
 from ortcore.errors import EPFail
@@ -31,16 +31,16 @@ class CompileSettings(NamedTuple):
     """Raises if the caller no longer wants the session."""
 
 
-class Compiled(NamedTuple):
+class CompiledPartition(NamedTuple):
     backend: OpenBackend
     program: Program
     weights: list[PlacedWeight]
 
 
 def compile_partition(
-    backend: OpenBackend, partition: Graph, settings: CompileSettings, slabs: Slabs
-) -> Compiled | Declined:
-    context = _Context(backend, settings, slabs)
+    backend: OpenBackend, partition: Graph, settings: CompileSettings, placer: WeightPlacer
+) -> CompiledPartition | Declined:
+    context = _Context(backend, settings, placer)
     try:
         with backend.device.calling(f"compiling {describe(partition)}"):
             program = backend.backend.compile(partition, context)
@@ -52,18 +52,22 @@ def compile_partition(
         return program
     if fault := role_fault(program, Program):
         raise EPFail(f"{backend.name} broke the contract compiling {describe(partition)}: {fault}.")
-    return Compiled(backend, program, weights)
+    return CompiledPartition(backend, program, weights)
 
 
 def place(
-    name: str, constant: Constant, device: DeviceState, slabs: Slabs, held: list[PlacedWeight]
+    name: str,
+    constant: Constant,
+    device: DeviceState,
+    placer: WeightPlacer,
+    held: list[PlacedWeight],
 ) -> Tensor:
     """Return `constant` on `device`, and add what keeps it shared to `held`."""
     if constant.element_type is ElementType.STRING:
         strings = constant.read()
         frozen = strings.buffer.slice(0, 0, read_only=True)
         return Tensor(frozen, strings.element_type, strings.shape)
-    weight = slabs.plain(device, constant)
+    weight = placer.plain(device, constant)
     held.append(PlacedWeight((name,), None, device, weight))
     return Tensor(weight.buffer, constant.element_type, constant.shape)
 
@@ -71,7 +75,9 @@ def place(
 class _Context:
     """The core's side of `CompileContext`."""
 
-    def __init__(self, backend: OpenBackend, settings: CompileSettings, slabs: Slabs) -> None:
+    def __init__(
+        self, backend: OpenBackend, settings: CompileSettings, placer: WeightPlacer
+    ) -> None:
         self.threads = settings.threads
         self.optimize = settings.optimize
         self.config = settings.config
@@ -79,7 +85,7 @@ class _Context:
         self.on_host = backend.on_host
         self._device = backend.device
         self._check_cancelled = settings.check_cancelled
-        self._slabs: Slabs | None = slabs
+        self._placer: WeightPlacer | None = placer
         self._weights: list[PlacedWeight] = []
 
     def weight(self, value: Value) -> Tensor:
@@ -97,18 +103,18 @@ class _Context:
     def end(self) -> list[PlacedWeight]:
         """Return the weights that were asked for, once each, and refuse any more."""
         weights = list({(placed.names, placed.weight): placed for placed in self._weights}.values())
-        self._slabs, self._weights = None, []
+        self._placer, self._weights = None, []
         return weights
 
-    def _open(self) -> Slabs:
-        if self._slabs is None:
+    def _open(self) -> WeightPlacer:
+        if self._placer is None:
             raise EPFail(
                 f"{self._device.provider.name} asked for a weight after compile() had returned, "
                 "when read-only memory is sealed."
             )
         if self._check_cancelled is not None:
             self._check_cancelled()
-        return self._slabs
+        return self._placer
 
     def _constant(self, value: Value) -> Constant:
         if value.constant is None:

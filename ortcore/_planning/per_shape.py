@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from ortcore._forking import Lock
 from ortcore._loading import specialise
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import PLACING_WEIGHTS, Slabs
+from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer
 from ortcore._planning.backends import OpenBackend
-from ortcore._planning.compiling import Compiled, CompileSettings, compile_partition
+from ortcore._planning.compiling import CompiledPartition, CompileSettings, compile_partition
 from ortcore._planning.plan import describe
 from ortcore.errors import EPFail
-from ortcore_providers import Constant, Data, Declined, Graph, Program, RunContext, Tensor
-from ortcore_providers._native import finalizer, uninterruptible
+from ortcore_providers import (
+    Constant,
+    Data,
+    Declined,
+    Graph,
+    Program,
+    RunContext,
+    Tensor,
+    uninterruptible,
+)
+from ortcore_providers._for_core import Lock, finalizer
 
 MAX_SHAPES = 16
 
@@ -31,9 +39,9 @@ def has_fixed_inputs(partition: Graph) -> bool:
 class _Entry:
     """Closes its program when neither the cache nor a run holds it."""
 
-    compiled: Compiled
+    compiled: CompiledPartition
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: CompiledPartition) -> None:
         self.compiled = compiled
 
     @finalizer
@@ -84,10 +92,10 @@ class PerShapeProgram(Program):
                 self._entries.popitem(last=False)
             return self._entries[shapes]
 
-    def _compile(self, shapes: Shapes) -> Compiled:
+    def _compile(self, shapes: Shapes) -> CompiledPartition:
         partition = specialise(self._partition, shapes, self._backend.device.provider.type_rules)
-        with PLACING_WEIGHTS, Slabs(self._host) as slabs:
-            compiled = compile_partition(self._backend, partition, self._settings, slabs)
+        with PLACING_WEIGHTS, WeightPlacer(self._host) as placer:
+            compiled = compile_partition(self._backend, partition, self._settings, placer)
         if isinstance(compiled, Declined):
             raise EPFail(
                 f"{self._backend.name} cannot compile {describe(partition)} for inputs of shapes "

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Weight
+from ortcore._memory.device import DeviceState, Weight
 from ortcore._planning.backends import OpenBackend
 from ortcore_providers import Data, Graph, Node, Program, Tensor, Value
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Slabs
+from ortcore._memory.weights import WeightPlacer
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner, without_dead_nodes
-from ortcore._planning.compiling import Compiled, CompileSettings, compile_partition, place
+from ortcore._planning.compiling import CompiledPartition, CompileSettings, compile_partition, place
 from ortcore._planning.partitions import Partition, partition
 from ortcore._planning.per_shape import PerShapeProgram, has_fixed_inputs
 from ortcore._planning.plan import ControlStep, CopyStep, PlacedWeight, Plan, ProgramStep, Step
@@ -19,16 +19,16 @@ class Planner:
     """Plans one model. Its programs are closed with their backends, even if planning fails."""
 
     def __init__(
-        self, assigner: Assigner, settings: CompileSettings, host: DeviceState, slabs: Slabs
+        self, assigner: Assigner, settings: CompileSettings, host: DeviceState, placer: WeightPlacer
     ) -> None:
         self._assigner = assigner
         self._settings = settings
         self._host = host
-        self._slabs = slabs
+        self._placer = placer
 
     def plan(self, graph: Graph, defaults: Mapping[Value, Constant]) -> Plan:
         live = without_dead_nodes(graph)
-        layout = _Layout(graph, defaults, self._host, self._slabs)
+        layout = _Layout(graph, defaults, self._host, self._placer)
         for part, compiled in self._compile_all(live):
             if compiled is not None:
                 layout.add_program(part.graph, compiled)
@@ -42,9 +42,9 @@ class Planner:
             layout.add_control(node, bodies)
         return layout.finish()
 
-    def _compile_all(self, graph: Graph) -> list[tuple[Partition, Compiled | None]]:
+    def _compile_all(self, graph: Graph) -> list[tuple[Partition, CompiledPartition | None]]:
         """Partition again for as long as a backend gives a partition back."""
-        done: dict[object, Compiled] = {}
+        done: dict[object, CompiledPartition] = {}
         settled = False
         while not settled:
             parts = partition(self._assigner.assign(graph))
@@ -63,14 +63,14 @@ class Planner:
                     done[key] = result
         return [(part, done.get(key)) for key, part in zip(keys, parts, strict=True)]
 
-    def _compile(self, backend: OpenBackend, graph: Graph) -> Compiled | Declined:
+    def _compile(self, backend: OpenBackend, graph: Graph) -> CompiledPartition | Declined:
         if backend.backend.fixed_shapes and not has_fixed_inputs(graph):
             program = PerShapeProgram(backend, graph, self._settings, self._host)
             backend.programs[program] = None
-            return Compiled(backend, program, [])
-        return compile_partition(backend, graph, self._settings, self._slabs)
+            return CompiledPartition(backend, program, [])
+        return compile_partition(backend, graph, self._settings, self._placer)
 
-    def _discard(self, compiled: Compiled) -> None:
+    def _discard(self, compiled: CompiledPartition) -> None:
         with compiled.backend.device.calling("closing a program"):
             compiled.backend.close_program(compiled.program)
 
@@ -79,13 +79,17 @@ class _Layout:
     """Gives each value a slot where it is written, and another on each device that reads it."""
 
     def __init__(
-        self, graph: Graph, defaults: Mapping[Value, Constant], host: DeviceState, slabs: Slabs
+        self,
+        graph: Graph,
+        defaults: Mapping[Value, Constant],
+        host: DeviceState,
+        placer: WeightPlacer,
     ) -> None:
         self._graph = graph
         self._defaults = defaults
         self._captures = frozenset(graph.captures)
         self._host = host
-        self._slabs = slabs
+        self._placer = placer
         self._steps: list[Step] = []
         self._slots: list[Data] = []
         self._last_use: dict[int, int] = {}
@@ -95,7 +99,7 @@ class _Layout:
         for value in (*graph.inputs, *graph.captures):
             self._write(value, None)
 
-    def add_program(self, part: Graph, compiled: Compiled) -> None:
+    def add_program(self, part: Graph, compiled: CompiledPartition) -> None:
         backend, program = compiled.backend, compiled.program
         inputs = tuple(
             self._read(
@@ -151,7 +155,7 @@ class _Layout:
             target = self._copies[value, device] = self._new_slot()
             default = None
             if constant := self._defaults.get(value):
-                default = place(value.name, constant, device, self._slabs, self._weights)
+                default = place(value.name, constant, device, self._placer, self._weights)
             captured = value in self._captures
             step = CopyStep(value, origin, device, reader, source, target, default, captured)
             self._add(step, (source, target))
@@ -161,6 +165,6 @@ class _Layout:
         if value in self._defaults:
             return self._read(value, self._host, reader)
         if value.constant is not None and value not in self._origins:
-            tensor = place(value.name, value.constant, self._host, self._slabs, self._weights)
+            tensor = place(value.name, value.constant, self._host, self._placer, self._weights)
             self._origins[value] = self._new_slot(tensor), self._host
         return self._origins[value][0]

@@ -10,7 +10,7 @@ from ortcore._api.arguments import flag, instance_of, optional
 from ortcore._api.devices.manager import SessionManager
 from ortcore._api.session.inference_session import InferenceSession
 from ortcore._memory.counting import count_transfers
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import Memory
 
 _MAX_LISTED = 10
 
@@ -65,8 +65,8 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
     """Fail unless every node that a provider runs, in bodies too, is on `provider`."""
     __tracebackhide__ = True
     instance_of(str, provider, "provider")
-    preparation = instance_of(InferenceSession, session, "session")._ortcore.executor.preparation
-    steps = preparation.plan.program_steps()
+    compiled = instance_of(InferenceSession, session, "session")._ortcore.executor.compiled
+    steps = compiled.plan.program_steps()
     strays = [
         (node, step.backend.name)
         for step in steps
@@ -79,7 +79,7 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
         return
     lines = [f"Expected every node on {provider}, but {len(strays)} run elsewhere."]
     for node, name in strays[:_MAX_LISTED]:
-        reasons = preparation.reasons.get(node, {})
+        reasons = compiled.reasons.get(node, {})
         own = [reason for key, reason in reasons.items() if key.partition(":")[0] == provider]
         lines.append(f"  {node} is on {name}; " + (f"declined: {own[0]}" if own else "not offered"))
     raise AssertionError("\n".join(lines))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import Memory
 from ortcore_providers import Allocator, Array, Buffer, Tensor
 
 

@@ -17,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore._memory.device import DeviceState
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import DeviceState, Memory
 from ortcore.testing._blocks import RawBlock, round_up
 from ortcore.testing._ledger import handle_key, provider_line
 from ortcore_providers import (

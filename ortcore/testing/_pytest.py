@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ortcore._api.session.inference_session import InferenceSession
-from ortcore._tools.reports.text import printable_lines
+from ortcore._reports.text import printable_lines
 from ortcore.errors import OrtError
 from ortcore.testing._cases import Unclaimed
 from ortcore.testing._results import CLAIMS_NOTHING, Job, Report, Result, Status, read_settings

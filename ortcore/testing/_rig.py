@@ -18,9 +18,8 @@ from ortcore._api.session.options import GraphOptimizationLevel, SessionOptions
 from ortcore._discovery.registry import CPU, REFERENCE, Registration
 from ortcore._execution.context import Destination
 from ortcore._memory.copies import clone, to_host
-from ortcore._memory.device import DeviceState
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import DeviceState, Memory
+from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.plan import ProgramStep
 from ortcore.errors import FallbackWarning, NotImplemented
 from ortcore.testing._blocks import RawBlock
@@ -95,18 +94,18 @@ class Rig:
 
     def steps(self, session: InferenceSession) -> list[ProgramStep]:
         """Return the session's partitions that are on the provider."""
-        steps = session._ortcore.executor.preparation.plan.program_steps()
+        steps = session._ortcore.executor.compiled.plan.program_steps()
         return [step for step in steps if step.backend.name == self.name]
 
     def backend(self, session: InferenceSession) -> Backend:
-        return session._ortcore.executor.preparation.backends[0].backend
+        return session._ortcore.executor.compiled.backends[0].backend
 
     def place(self, array: Array, memory: Memory | None = None) -> Tensor:
-        with Work(self.host) as work:
+        with PendingWork(self.host) as work:
             return clone(Tensor.from_numpy(array), memory or self.state.default, work)
 
     def read(self, tensor: Tensor) -> Array:
-        with Work(self.host) as work:
+        with PendingWork(self.host) as work:
             return np.array(to_host(tensor, work).numpy())
 
     def read_bytes(self, buffer: Buffer) -> Array:

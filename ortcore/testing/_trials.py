@@ -63,11 +63,11 @@ def _try(rig: Rig, trial: Trial) -> None:
     with rig.session(trial.model, alone=trial.alone, optimize=trial.optimize) as session:
         nodes = [node for step in rig.steps(session) for node in step.partition.walk()]
         if not nodes:
-            reasons = session._ortcore.executor.preparation.reasons.values()
+            reasons = session._ortcore.executor.compiled.reasons.values()
             first = next((reason for each in reasons for reason in each.values()), None)
             raise Unclaimed(first or "the core leaves no node of it to a provider")
         run_all(rig, session, trial.runs())
-        parts = session._ortcore.executor.preparation.functions
+        parts = session._ortcore.executor.compiled.functions
         rig.ran.update(node.operator for node in nodes if node not in parts)
 
 

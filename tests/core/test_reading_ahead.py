@@ -97,7 +97,7 @@ def test_a_weight_that_stays_where_it_was_read_is_sealed(path):
     script = f"""
 import ctypes, ortcore
 session = ortcore.InferenceSession({str(path)!r})
-(step,) = session._ortcore.executor.preparation.plan.program_steps()
+(step,) = session._ortcore.executor.compiled.plan.program_steps()
 print(step.weights[0].weight.sealed, flush=True)
 ctypes.memset(step.weights[0].weight.buffer.host_address, 0, 4)
 """

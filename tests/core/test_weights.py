@@ -100,7 +100,7 @@ def test_a_write_to_a_cpu_weight_faults(op_type):
 import ctypes, ortcore
 from tests.support.models import ramp, weighted
 session = ortcore.InferenceSession(weighted({op_type!r}, ramp(64, 64)))
-(step,) = session._ortcore.executor.preparation.plan.program_steps()
+(step,) = session._ortcore.executor.compiled.plan.program_steps()
 address = step.weights[0].weight.buffer.host_address
 print(ctypes.c_float.from_address(address).value, flush=True)
 ctypes.memset(address, 0, 4)

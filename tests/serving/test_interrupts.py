@@ -91,7 +91,7 @@ STATEFUL = (
     *(f"ortcore._{name}" for name in ("api.building", "api.session", "cache", "execution")),
     *(f"ortcore._{name}" for name in ("forking", "lifetimes", "memory")),
     *(f"ortcore._loading.{name}" for name in ("ahead", "files", "sources")),
-    *(f"ortcore._planning.{name}" for name in ("backends", "compiling", "preparation")),
+    *(f"ortcore._planning.{name}" for name in ("backends", "compiling", "compiled_session")),
     *(f"ortcore_providers._{name}" for name in ("simulated.stream", "simulated.memory", "threads")),
     *("threading", "weakref", "numpy._core._ufunc"),
 )

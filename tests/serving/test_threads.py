@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper
 
 from ortcore import InferenceSession, OrtValue, RunOptions, errors
-from ortcore._forking import Lock
+from ortcore_providers._for_core import Lock
 from tests.support.models import model, node, ramp, tensor, unary
 from tests.support.providers import (
     CPU,

@@ -11,11 +11,10 @@ from ortcore._api.devices.enums import ArenaExtendStrategy, OrtAllocatorType, me
 from ortcore._api.devices.ep_device import memory_of_kind
 from ortcore._api.devices.locating import default_registry, described_memory
 from ortcore._api.devices.memory_info import OrtMemoryInfo, hardware_of
-from ortcore._api.values.external import has_addresses, host_can_address
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import ArenaConfig, ExternalAllocator
-from ortcore_providers._contract.external_allocator import Function
+from ortcore_providers._for_core import Function
 
 _SETTINGS = (
     "max_mem",
@@ -149,12 +148,12 @@ def _register(
     )
     allocator = None
     if not all(isinstance(each, int | str | None) and each in (None, 0, "0") for each in functions):
-        if not has_addresses(memory):
+        if not memory.has_addresses:
             raise InvalidArgument(f"Blocks of {memory} have no addresses for alloc to return.")
         allocator = ExternalAllocator(
             *functions,
             alignment=memory.allocator.alignment,
-            host_addressable=host_can_address(memory),
+            host_addressable=memory.host_can_address,
         )
         allocator.max_nbytes = memory.allocator.max_nbytes
         allocator.splittable = memory.allocator.splittable

@@ -13,12 +13,12 @@ from ortcore._api.devices.enums import (
     member_of,
 )
 from ortcore._api.devices.memory_info import OrtMemoryInfo
-from ortcore._forking import Lock
 from ortcore._lifetimes import on_collection
-from ortcore._memory.device import DeviceState
-from ortcore._memory.memory import AllocatorStats, Memory
+from ortcore._memory.counting import AllocatorStats
+from ortcore._memory.device import DeviceState, Memory
 from ortcore.errors import DeviceLost, Fail, InvalidArgument
 from ortcore_providers import MemoryKind, Stream
+from ortcore_providers._for_core import Lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class OrtSyncStream:
     def __init__(self, device: DeviceState, stream: Stream) -> None:
         self._device = device
         self._stream = stream
-        self._turn = Lock()
+        self._exclusive = Lock()
         on_collection(self, functools.partial(_close, device, [stream]))
 
     def get_handle(self) -> int:
@@ -132,7 +132,7 @@ def memory_of_kind(device: DeviceState, kind: MemoryKind) -> Memory:
 
 def _close(device: DeviceState, still_open: list[Stream]) -> None:
     """The stream leaves the list before it is closed, so that a restart cannot close it twice."""
-    if still_open and not device.orphaned:
+    if still_open and not device.left_in_parent:
         with contextlib.suppress(DeviceLost):
             try:
                 still_open[0].synchronize()

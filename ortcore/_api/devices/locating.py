@@ -12,10 +12,9 @@ from ortcore._api.arguments import any_integer, instance_of, integer
 from ortcore._api.devices.enums import OrtMemoryInfoDeviceType
 from ortcore._api.devices.ep_device import memory_of_kind
 from ortcore._api.devices.manager import SessionManager
-from ortcore._api.devices.memory_info import OrtDevice, OrtMemoryInfo, hardware_of
+from ortcore._api.devices.memory_info import OrtMemoryInfo, hardware_of
 from ortcore._discovery.registry import Registry
-from ortcore._memory.device import DeviceState
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import DeviceState, Memory
 from ortcore.errors import InvalidArgument, Unavailable
 from ortcore_providers import MemoryKind
 
@@ -50,13 +49,6 @@ def named_device(
             return _sibling(registry, device, device_id)
     wanted = repr(name) + (f" of vendor {vendor_id:#x}" if vendor_id > 0 else "")
     raise _absent(registry, name, f"There is no device {wanted}.")
-
-
-def described_device(
-    registry: Registry, device: OrtDevice, preferred: Iterable[DeviceState] = ()
-) -> DeviceState:
-    instance_of(OrtDevice, device, "ort_device")
-    return named_device(registry, device._name, device._id, device._vendor_id, preferred)
 
 
 def described_memory(

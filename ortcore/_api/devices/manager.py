@@ -5,9 +5,9 @@ from __future__ import annotations
 from ortcore._api.arguments import flag, instance_of
 from ortcore._api.devices.ep_device import OrtEpDevice
 from ortcore._discovery.registry import Registry, SetAside
-from ortcore._forking import Lock
 from ortcore._lifetimes import on_collection
 from ortcore_providers import Provider
+from ortcore_providers._for_core import Lock
 
 
 class SessionManager:

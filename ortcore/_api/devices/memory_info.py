@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ortcore._api.arguments import any_integer, instance_of, integer
@@ -14,8 +14,7 @@ from ortcore._api.devices.enums import (
     OrtMemType,
     member_of,
 )
-from ortcore._memory.device import DeviceState
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import DeviceState, Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import MemoryKind
 
@@ -26,15 +25,6 @@ _MEMORY_NAMES = {
     "Cpu": (_Type.CPU, _Vendor.NONE, OrtDeviceMemoryType.DEFAULT),
     "Cuda": (_Type.GPU, _Vendor.NVIDIA, OrtDeviceMemoryType.DEFAULT),
     "CudaPinned": (_Type.GPU, _Vendor.NVIDIA, OrtDeviceMemoryType.HOST_ACCESSIBLE),
-}
-_DEVICE_NAMES = {
-    "cpu": (_Type.CPU, _Vendor.NONE),
-    "cuda": (_Type.GPU, _Vendor.NVIDIA),
-    "dml": (_Type.GPU, _Vendor.MICROSOFT),
-    "cann": (_Type.NPU, _Vendor.HUAWEI),
-    "webgpu": (_Type.GPU, _Vendor.NONE),
-    "gpu": (_Type.GPU, _Vendor.NONE),
-    "npu": (_Type.NPU, _Vendor.NONE),
 }
 
 
@@ -144,44 +134,3 @@ class OrtMemoryInfo:
             f"<OrtMemoryInfo {self.name!r}: {self._kind.value.replace('_', '-')} memory of "
             f"{self.device_type.name} {self.device_id}, vendor {self.device_vendor_id:#x}>"
         )
-
-
-@dataclass(frozen=True, repr=False)
-class OrtDevice:
-    """A device by name and number, standing for its default memory. Make one with `make`."""
-
-    _name: str = field(compare=False)
-    _type: OrtMemoryInfoDeviceType
-    _vendor_id: int
-    _id: int
-
-    @staticmethod
-    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
-        """The name is one of onnxruntime's, such as "cuda", or an installed device's label."""
-        name = instance_of(str, ort_device_name, "ort_device_name").lower()
-        if name == "cpu":  # PyTorch numbers the host -1.
-            device_id = max(any_integer(device_id, "device_id"), 0)
-        device_id, vendor_id = integer(device_id, "device_id"), integer(vendor_id, "vendor_id", -1)
-        if name not in _DEVICE_NAMES:
-            from ortcore._api.devices.locating import default_registry, named_device
-
-            device = named_device(default_registry(), name, device_id, vendor_id)
-            return OrtDevice(name, *hardware_of(device))
-        device_type, usual_vendor = _DEVICE_NAMES[name]
-        return OrtDevice(name, device_type, usual_vendor if vendor_id < 0 else vendor_id, device_id)
-
-    def device_id(self) -> int:
-        return self._id
-
-    def device_type(self) -> int:
-        """A number from `OrtMemoryInfoDeviceType`."""
-        return int(self._type)
-
-    def device_vendor_id(self) -> int:
-        return int(self._vendor_id)
-
-    def device_mem_type(self) -> int:
-        return int(OrtDeviceMemoryType.DEFAULT)
-
-    def __repr__(self) -> str:
-        return f"<OrtDevice {self._name}:{self._id}, vendor {self._vendor_id:#x}>"

@@ -9,19 +9,19 @@ from __future__ import annotations
 import copy
 import dataclasses
 
-from ortcore._api.session.building import Built, build
+from ortcore._api.session.building import BuiltSession, build
 from ortcore._api.session.recipe import Recipe
 from ortcore._discovery.registry import Registry
 from ortcore._execution.executor import Executor
-from ortcore._forking import Lock
 from ortcore._lifetimes import on_collection
 from ortcore.errors import Fail, NoSuchFile
+from ortcore_providers._for_core import Lock
 
 
 class AnyRankPlan:
     """Loads the model again when it is first needed. The two plans share their weights."""
 
-    def __init__(self, recipe: Recipe, registry: Registry, first: Built) -> None:
+    def __init__(self, recipe: Recipe, registry: Registry, first: BuiltSession) -> None:
         self._recipe = recipe
         self._registry = registry
         self._first = first
@@ -31,7 +31,7 @@ class AnyRankPlan:
     def executor(self, reason: str) -> Executor:
         """`reason` names the input that needs this plan."""
         with self._lock:
-            self._first.executor.preparation  # noqa: B018 (A closed session raises.)
+            self._first.executor.compiled  # noqa: B018 (A closed session raises.)
             if self._executor is None:
                 try:
                     self._executor = self._load()
@@ -57,6 +57,6 @@ class AnyRankPlan:
         built = build(recipe, self._registry, kept_files=self._first.kept_files)
         on_collection(self, built.executor.close)
         if (trace := self._first.executor.trace) is not None:
-            trace.learn_providers(built.executor.preparation.plan)
+            trace.learn_providers(built.executor.compiled.plan)
             built.executor.trace = trace
         return built.executor

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ortcore._api.session.logs import Log
+from ortcore._planning.compiled_session import CompiledSession
 from ortcore._planning.plan import ControlStep, Plan, ProgramStep
-from ortcore._planning.preparation import Preparation
 from ortcore_providers import Node
 
 CORE = "core"
@@ -44,18 +44,18 @@ def assigned_subgraphs(root: Plan) -> list[OrtEpAssignedSubgraph]:
     return subgraphs
 
 
-def log_assignment(log: Log, preparation: Preparation, subject: str, elapsed_ns: int) -> None:
+def log_assignment(log: Log, compiled: CompiledSession, subject: str, elapsed_ns: int) -> None:
     if not log.wants(logging.INFO):
         return
     counts: collections.Counter[str] = collections.Counter()
-    for subgraph in assigned_subgraphs(preparation.plan):
+    for subgraph in assigned_subgraphs(compiled.plan):
         counts[subgraph.ep_name] += len(subgraph.get_nodes())
     shares = ", ".join(f"{name} {count}" for name, count in counts.items()) or "none"
     log.write(logging.INFO, f"Created {subject} in {elapsed_ns / 1e6:.1f} ms. Nodes: {shares}.")
-    for step in preparation.plan.program_steps():
+    for step in compiled.plan.program_steps():
         log.write(logging.DEBUG, f"{step.backend} runs {step}.")
         for node in step.partition.nodes if log.verbosity > 0 else ():
-            reasons = preparation.reasons.get(node, {})
+            reasons = compiled.reasons.get(node, {})
             declines = "".join(f"; {name} declined: {why}" for name, why in reasons.items())
             log.write(logging.DEBUG, f"{node} is on {step.backend}{declines}.")
 

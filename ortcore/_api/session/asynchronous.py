@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ortcore._api.session.logs import Log
 from ortcore._forking import watch_forks
 from ortcore.errors import Fail, InvalidType
-from ortcore_providers._threads import WorkerPool
+from ortcore_providers._for_core import WorkerPool
 
 Callback: TypeAlias = Callable[[list[Any], Any, str], object]
 

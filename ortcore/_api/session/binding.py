@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from ortcore._api.arguments import instance_of, integer
 from ortcore._api.devices.locating import described_memory, named_device
 from ortcore._api.devices.memory_info import OrtMemoryInfo
+from ortcore._api.session.options import RunOptions
+from ortcore._api.session.state import SessionState
 from ortcore._api.values.external import OrtExternalAllocation, borrowed_tensor
 from ortcore._api.values.transfers import plain_array, synchronize
 from ortcore._api.values.value import OrtValue, to_python
 from ortcore._api.values.value_lists import OrtValueVector
 from ortcore._api.values.writing import assign, check_apart, check_writable
 from ortcore._execution.context import Destination
-from ortcore._execution.direct import Prepared
+from ortcore._execution.direct import PreparedBinding
 from ortcore._execution.results import describe_data
-from ortcore._forking import Lock
 from ortcore._memory.copies import tensors_in
-from ortcore._memory.device import owner_of
-from ortcore._memory.failed_outputs import share_fate
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import Memory, owner_of
+from ortcore._memory.failed_outputs import register_alias
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import Fail, InvalidArgument, InvalidType, OrtError
 from ortcore_providers import Array, Data, Tensor
-
-if TYPE_CHECKING:
-    from ortcore._api.session.inference_session import InferenceSession
-    from ortcore._api.session.options import RunOptions
+from ortcore_providers._for_core import Lock
 
 _BUSY = "The IOBinding is in use by another thread. Give each thread its own, from io_binding()."
+
+
+class Session(Protocol):
+    """An `InferenceSession`, as its bindings see it."""
+
+    _ortcore: SessionState
 
 
 class _Input(NamedTuple):
@@ -56,7 +59,7 @@ class IOBinding:
     changes nothing.
     """
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: Session) -> None:
         if not hasattr(session, "_ortcore"):
             raise InvalidType(f"session is {session!r:.80}, but must be an InferenceSession.")
         self._session = session
@@ -65,9 +68,9 @@ class IOBinding:
         self._inputs: dict[str, _Input] = {}
         self._outputs: dict[str, _Output] = {}
         self._results: dict[str, Data] = {}
-        self._unfinished: Work | None = None
+        self._unfinished: PendingWork | None = None
         # Derived from the records by the next run, and dropped before any of them changes.
-        self._prepared: Prepared | None = None
+        self._prepared: PreparedBinding | None = None
         self._changed = True
         self._in_use = Lock(_BUSY)
 
@@ -191,7 +194,7 @@ class IOBinding:
                         return
             self._run_plan(run_options)
 
-    def _prepare(self) -> Prepared | None:
+    def _prepare(self) -> PreparedBinding | None:
         inputs = {name: bound.data for name, bound in self._inputs.items() if not bound.reread}
         places = {name: each.place for name, each in self._outputs.items() if not each.is_rewritten}
         if not places or len(inputs) < len(self._inputs) or len(places) < len(self._outputs):
@@ -231,14 +234,14 @@ class IOBinding:
             return bound.value
         tensor = bound.value._tensor("An output")
         layout = owner.element_type, owner.shape, owner.pointer
-        share_fate(owning := borrowed_tensor(tensor.buffer.memory, *layout, owner), tensor)
+        register_alias(owning := borrowed_tensor(tensor.buffer.memory, *layout, owner), tensor)
         return OrtValue._wrap(owning, self._host)
 
     def _write_back(self, name: str, data: Data, value: OrtValue) -> None:
         if not value.is_tensor():
             value._content = data
         elif isinstance(data, Tensor) and list(data.shape) == value.shape():
-            with Work(self._host) as work:
+            with PendingWork(self._host) as work:
                 assign(data, value, work)
         else:
             raise InvalidArgument(

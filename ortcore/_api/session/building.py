@@ -28,9 +28,9 @@ from ortcore._execution.executor import Executor
 from ortcore._execution.trace import Trace
 from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
 from ortcore._loading.files.fingerprints import Fingerprints
-from ortcore._memory.weights import Sharing
+from ortcore._memory.weights import WeightSharing
+from ortcore._planning.compiled_session import CompiledSession
 from ortcore._planning.compiling import CompileSettings
-from ortcore._planning.preparation import Preparation
 from ortcore._simplify import simplify
 from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
 from ortcore_providers import DiskCache, import_atomically
@@ -43,7 +43,7 @@ NO_REFERENCE = "session.disable_reference_fallback"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-class Built(NamedTuple):
+class BuiltSession(NamedTuple):
     executor: Executor
     signature: Signature
     metadata: ModelMetadata
@@ -61,7 +61,7 @@ def build(
     is_cancelled: Callable[[], bool] = bool,
     *,
     kept_files: ModelFiles | None = None,
-) -> Built:
+) -> BuiltSession:
     # Ctrl-C may skip the end of an `np.errstate` block, so the load gets its own variables.
     return contextvars.copy_context().run(_build, recipe, registry, is_cancelled, kept_files)
 
@@ -72,7 +72,7 @@ def _build(
     is_cancelled: Callable[[], bool],
     kept_files: ModelFiles | None,
     rebuild_cache: bool = False,
-) -> Built:
+) -> BuiltSession:
     def check_cancelled() -> None:
         if is_cancelled():
             raise ModelLoadCanceled("Loading was stopped by set_load_cancellation_flag(True).")
@@ -98,13 +98,13 @@ def _build(
         model = cache.model if cache else _load(files, bool(level))
         check_cancelled()
         description = _describe(recipe.source, model)
-        preparation = Preparation(registry, description, pool_host=options.enable_cpu_mem_arena)
+        compiled = CompiledSession(registry, description, pool_host=options.enable_cpu_mem_arena)
         try:
             requests = select(registry, recipe.requests, options, model.metadata)
-            _open_backends(preparation, registry, requests, recipe)
-            sharing = cache.sharing if cache else Sharing()
+            _open_backends(compiled, registry, requests, recipe)
+            sharing = cache.sharing if cache else WeightSharing()
             seeded = model._replace(graph=with_seeds(model.graph, process.seed))
-            preparation.plan_model(seeded, settings, _why_no_reference(options, requests), sharing)
+            compiled.plan_model(seeded, settings, _why_no_reference(options, requests), sharing)
             if cache:
                 cache.save()
             check_cancelled()
@@ -115,17 +115,17 @@ def _build(
 
                 sources = [each.path for each in fingerprints.values()]
                 save_model(model, options.optimized_model_filepath, options._config, sources)
-            _report_reference(preparation)
-            log_assignment(log, preparation, description, time.monotonic_ns() - started_ns)
+            _report_reference(compiled)
+            log_assignment(log, compiled, description, time.monotonic_ns() - started_ns)
             if trace is not None:
-                trace.learn_providers(preparation.plan)
+                trace.learn_providers(compiled.plan)
                 trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
             signature = Signature(model)
             must_keep = signature.scalars and isinstance(recipe.source, str)
             kept = files.duplicate(loading) if must_keep else None
-            executor = Executor(preparation, signature.output_names, trace)
+            executor = Executor(compiled, signature.output_names, trace)
         except BaseException:
-            preparation.close()
+            compiled.close()
             raise
     except OrtError:
         if cache is None or not cache.is_stale:
@@ -136,9 +136,9 @@ def _build(
     finally:
         files.close()
     providers: dict[str, dict[str, str]] = {}
-    for backend in preparation.backends:
+    for backend in compiled.backends:
         providers.setdefault(backend.name, dict(backend.options))
-    return Built(executor, signature, model.metadata, providers, fingerprints, log, kept)
+    return BuiltSession(executor, signature, model.metadata, providers, fingerprints, log, kept)
 
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
@@ -181,17 +181,17 @@ def _describe(source: object, model: Model) -> str:
 
 
 def _open_backends(
-    preparation: Preparation, registry: Registry, requests: list[Request], recipe: Recipe
+    compiled: CompiledSession, registry: Registry, requests: list[Request], recipe: Recipe
 ) -> None:
     """Open what was asked for, then the CPU. The reference waits its turn unless it is first."""
     problems: list[str] = []
     for request in requests:
         try:
             choice = resolve(registry, request)
-            if any(backend.device is choice.device for backend in preparation.backends):
+            if any(backend.device is choice.device for backend in compiled.backends):
                 warn(f"{choice.device} is listed twice; the first counts.", UserWarning)
             elif request.name != REFERENCE or request is not requests[-1] or len(requests) == 1:
-                preparation.open(choice)
+                compiled.open(choice)
         except Unavailable as error:
             problems.append(str(error))
 
@@ -200,10 +200,10 @@ def _open_backends(
     if nothing_works and not (len(requests) > 1 and recipe.may_fall_back and cpu_allowed):
         raise Unavailable(" ".join(problems))
     wants_cpu = not requests or (cpu_allowed and CPU in registry.registrations)
-    if wants_cpu and all(backend.name != CPU for backend in preparation.backends):
-        preparation.open(resolve(registry, Request(CPU)))
+    if wants_cpu and all(backend.name != CPU for backend in compiled.backends):
+        compiled.open(resolve(registry, Request(CPU)))
     if problems:
-        instead = ", ".join(map(str, preparation.backends)) or REFERENCE
+        instead = ", ".join(map(str, compiled.backends)) or REFERENCE
         warn(f"{' '.join(problems)} The session runs on {instead} instead.")
 
 
@@ -218,12 +218,12 @@ def _why_no_reference(options: SessionOptions, requests: list[Request]) -> str |
     return None
 
 
-def _report_reference(preparation: Preparation) -> None:
+def _report_reference(compiled: CompiledSession) -> None:
     """Say what the reference provider runs, unless it was the caller's first choice."""
     counts = collections.Counter(
         node.operator
-        for step in preparation.plan.program_steps()
-        if step.backend.name == REFERENCE and step.backend is not preparation.backends[0]
+        for step in compiled.plan.program_steps()
+        if step.backend.name == REFERENCE and step.backend is not compiled.backends[0]
         for node in step.partition.nodes
     )
     if counts:

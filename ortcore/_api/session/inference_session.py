@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ortcore._api.arguments import flag, instance_of, list_of, optional
 from ortcore._api.devices.ep_device import OrtEpDevice
-from ortcore._api.devices.locating import described_device, named_device
+from ortcore._api.devices.locating import named_device
 from ortcore._api.devices.manager import SessionManager
-from ortcore._api.devices.memory_info import OrtDevice, OrtMemoryInfo
+from ortcore._api.devices.memory_info import OrtMemoryInfo
+from ortcore._api.devices.ort_device import OrtDevice, described_device
 from ortcore._api.session import pickling, tuning
 from ortcore._api.session.assignment import OrtEpAssignedSubgraph, assigned_subgraphs
 from ortcore._api.session.asynchronous import Callback, run_later
@@ -25,10 +26,9 @@ from ortcore._api.session.recipe import Recipe
 from ortcore._api.session.selection import read_providers
 from ortcore._api.session.signature import NodeArg, node_arg
 from ortcore._api.session.state import SessionState
+from ortcore._api.unsupported import unsupported_method
 from ortcore._api.values.value import OrtValue
 from ortcore._api.warning import warn_of_keywords
-from ortcore._compat.session_attributes import Underscored
-from ortcore._compat.unsupported import unsupported_method
 from ortcore._execution.context import Destination
 from ortcore._loading import ModelMetadata
 from ortcore._loading.files.fingerprints import Fingerprints, check_unchanged
@@ -40,12 +40,22 @@ from ortcore_providers import import_atomically
 if TYPE_CHECKING:
     import onnx
 
-    from ortcore._tools.explain.records import Explanation
+    from ortcore._explanation.explanation import Explanation
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 
-class InferenceSession(Underscored):
+class _Derived:
+    """A read-only attribute, except that a subclass may store its own value under the name."""
+
+    def __init__(self, derive: Callable[[Any], object]) -> None:
+        self._derive = derive
+
+    def __get__(self, session: object, owner: type | None = None) -> Any:
+        return self if session is None else self._derive(session)
+
+
+class InferenceSession:
     """Any number of threads may run one session at once."""
 
     # What a subclass or a caller adds lies apart, in `__dict__`, and is pickled as it is.
@@ -218,26 +228,26 @@ class InferenceSession(Underscored):
         vendor_id: int = -1,
     ) -> OrtValue:
         """Allocate an uninitialised tensor from the session's own arena for a device."""
-        arenas = {each.device: each.arena for each in self._ortcore.executor.preparation.backends}
+        arenas = {each.device: each.arena for each in self._ortcore.executor.compiled.backends}
         device = named_device(self._ortcore.registry, device_type, device_id, vendor_id, arenas)
         return OrtValue._empty(shape, element_type, device.default, arenas.get(device))
 
     def get_input_epdevices(self) -> list[OrtEpDevice | None]:
         """Return the device that first reads each of `get_inputs()`, or None if none does."""
         state = self._ortcore
-        devices = input_devices(state.executor.preparation.plan)
+        devices = input_devices(state.executor.compiled.plan)
         readers = [devices[argument.name] for argument in state.required_inputs()]
         return [None if device is None else OrtEpDevice(device) for device in readers]
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         """Return where each of `get_inputs()` should be for its first reader to need no copy."""
         state = self._ortcore
-        devices = input_devices(state.executor.preparation.plan)
+        devices = input_devices(state.executor.compiled.plan)
         return [self.__memory_info(devices[argument.name]) for argument in state.required_inputs()]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
         """Return the memory that each output is computed in."""
-        return [*map(self.__memory_info, output_devices(self._ortcore.executor.preparation.plan))]
+        return [*map(self.__memory_info, output_devices(self._ortcore.executor.compiled.plan))]
 
     def __memory_info(self, device: DeviceState | None) -> OrtMemoryInfo:
         return OrtMemoryInfo._of((device or self._ortcore.registry.host).default)
@@ -276,7 +286,7 @@ class InferenceSession(Underscored):
     ) -> None:
         """Load the model again, on other providers. If that fails, nothing changes."""
         state = self._ortcore
-        state.executor.preparation  # noqa: B018 (A closed session raises.)
+        state.executor.compiled  # noqa: B018 (A closed session raises.)
         requests = read_providers(providers, provider_options)
         recipe = dataclasses.replace(state.recipe, requests=requests)
         self.__restart(state.manager, recipe, functools.partial(check_unchanged, state.files))
@@ -289,14 +299,15 @@ class InferenceSession(Underscored):
         Print the result, or read its `nodes`, `partitions`, `weights` and `copies`. Where the
         model's shapes are dynamic, `input_shapes` lets it give the bytes of each copy.
         """
-        import_atomically("ortcore._tools.explain.survey")
-        from ortcore._tools.explain.survey import explain
+        import_atomically("ortcore._explanation.survey")
+        from ortcore._explanation.survey import explain
 
-        return explain(self._ortcore.executor.preparation, self._ortcore.signature, input_shapes)
+        state = self._ortcore
+        return explain(state.executor.compiled, state.signature.checked_shapes(input_shapes))
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         """Return each partition's provider and nodes. `explain` also gives the reasons."""
-        return assigned_subgraphs(self._ortcore.executor.preparation.plan)
+        return assigned_subgraphs(self._ortcore.executor.compiled.plan)
 
     def end_profiling(self) -> str:
         """Write the Chrome trace that `enable_profiling` began, and return its path or ""."""
@@ -320,20 +331,20 @@ class InferenceSession(Underscored):
 
     def get_tuning_results(self) -> list[dict[str, Any]]:
         """Return the kernels that providers chose by timing, in a form that JSON can hold."""
-        return tuning.export(self._ortcore.executor.preparation.backends)
+        return tuning.export(self._ortcore.executor.compiled.backends)
 
     def set_tuning_results(
         self, results: Sequence[Mapping[str, Any]], *, error_on_invalid: bool = False
     ) -> None:
         """Use another session's choices. Those that do not fit give a warning, or an error."""
         strict = flag(error_on_invalid, "error_on_invalid")
-        tuning.adopt(self._ortcore.executor.preparation.backends, results, strict)
+        tuning.adopt(self._ortcore.executor.compiled.backends, results, strict)
 
     def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
         """Free the graphs that were captured under one `gpu_graph_id`."""
         if type(graph_annotation_id) is not int:
             raise InvalidType(f"graph_annotation_id is {graph_annotation_id!r}, not an integer.")
-        for each in self._ortcore.executor.preparation.backends:
+        for each in self._ortcore.executor.compiled.backends:
             with each.device.calling("releasing a graph"):
                 each.backend.release_captured_graph(graph_annotation_id)
 
@@ -344,7 +355,7 @@ class InferenceSession(Underscored):
     def __getstate__(self) -> dict[str, Any]:
         """A model given in memory travels whole. One from a file is a path and its digest."""
         state = self._ortcore
-        state.executor.preparation  # noqa: B018 (A closed session raises.)
+        state.executor.compiled  # noqa: B018 (A closed session raises.)
         return {
             **pickling.to_state(state.recipe, state.files),
             "attributes": vars(self),
@@ -363,3 +374,18 @@ class InferenceSession(Underscored):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __model_bytes(self) -> bytes | None:
+        source = self._ortcore.recipe.source
+        return source if isinstance(source, bytes) else None
+
+    # Clients read these private attributes of onnxruntime's session. They bypass a subclass's
+    # override of the method, which may itself read the attribute.
+    _inputs_meta = _Derived(get_inputs)
+    _model_bytes = _Derived(__model_bytes)
+    _model_meta = _Derived(get_modelmeta)
+    _outputs_meta = _Derived(get_outputs)
+    _overridable_initializers = _Derived(get_overridable_initializers)
+    _provider_options = _Derived(get_provider_options)
+    _providers = _Derived(get_providers)
+    _sess_options = _Derived(get_session_options)

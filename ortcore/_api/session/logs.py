@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, Protocol, TypeAlias
 
-from ortcore._api.session.options import as_count
+from ortcore._api.arguments import as_count
 from ortcore._execution.results import describe_data
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Data

@@ -8,11 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ortcore._api.arguments import any_integer, dict_of, flag, instance_of, list_of, path_text
+from ortcore._api.arguments import (
+    any_integer,
+    as_count,
+    dict_of,
+    flag,
+    instance_of,
+    list_of,
+    path_text,
+)
 from ortcore._api.devices.enums import Enumeration
 from ortcore._api.devices.ep_device import OrtEpDevice
+from ortcore._api.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
 from ortcore._api.values.value import OrtValue
-from ortcore._compat.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
 from ortcore._execution.context import RunSettings
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Cancellation
@@ -294,12 +302,6 @@ def read_flag(config: Mapping[str, str], key: str) -> bool:
     if (text := config.get(key, "0")) not in ("0", "1"):
         raise InvalidArgument(f"The config entry {key} is {text!r}, but must be '0' or '1'.")
     return text == "1"
-
-
-def as_count(given: Any, subject: str) -> int:
-    if not 0 <= any_integer(given, subject) < 1 << 62:
-        raise InvalidArgument(f"{subject} is {given!r}, but must be an integer of 0 or more.")
-    return int(given)
 
 
 def as_thread_count(given: Any) -> int:

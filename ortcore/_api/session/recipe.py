@@ -11,7 +11,7 @@ from ortcore._api.session.options import Request, SessionOptions
 from ortcore._discovery.registry import Registry
 from ortcore._memory.copies import to_host
 from ortcore._memory.failed_outputs import check_readable
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidType
 from ortcore_providers import Constant, Tensor
 
@@ -62,5 +62,5 @@ def _snapshot(name: str, value: Any, registry: Registry) -> Constant:
     if not isinstance(tensor, Tensor):
         raise InvalidType(f"Initializer {name!r} is {value!r:.80}, not an OrtValue of a tensor.")
     check_readable(tensor)
-    with Work(registry.host) as work:
+    with PendingWork(registry.host) as work:
         return Constant.from_numpy(to_host(tensor, work).numpy().copy())

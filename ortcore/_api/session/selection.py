@@ -12,7 +12,7 @@ from ortcore._api.warning import warn
 from ortcore._discovery.options import parse_options
 from ortcore._discovery.registry import CPU, Registry
 from ortcore._loading import ModelMetadata
-from ortcore._planning.preparation import Choice
+from ortcore._planning.compiled_session import DeviceChoice
 from ortcore.errors import Fail, InvalidArgument, InvalidType, Unavailable
 from ortcore_providers import DeviceType
 
@@ -71,7 +71,7 @@ def select(
     return [Request(device.ep_name, {}, device) for device in chosen]
 
 
-def resolve(registry: Registry, request: Request) -> Choice:
+def resolve(registry: Registry, request: Request) -> DeviceChoice:
     """Return the device and its typed options, or raise `Unavailable`."""
     entry = registry.usable(request.name)
     settings = dict(request.settings)
@@ -93,7 +93,7 @@ def resolve(registry: Registry, request: Request) -> Choice:
         )
     if fault := devices[device_id].fault:
         raise Unavailable(fault[1])
-    return Choice(devices[device_id], options)
+    return DeviceChoice(devices[device_id], options)
 
 
 def _by_policy(registry: Registry, policy: Policy) -> list[OrtEpDevice]:

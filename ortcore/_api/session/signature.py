@@ -6,13 +6,13 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from ortcore._api.arguments import is_iterable
+from ortcore._api.arguments import as_count, is_iterable
 from ortcore._execution.results import conforms, describe_data, describe_shape, describe_type, fits
 from ortcore._loading import Model
 from ortcore._loading.hints import is_scalar, without_shape
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Data, OptionalType, SparseType, Tensor, TensorType, ValueType
-from ortcore_providers._graph.value_types import Dimension
+from ortcore_providers._for_core import Dimension
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,27 @@ class Signature:
         _check(
             f"Input {name!r}", data, without_shape(declared) if name in self.scalars else declared
         )
+
+    def checked_shapes(
+        self, shapes: Mapping[str, Sequence[int]] | None
+    ) -> dict[str, tuple[int, ...]]:
+        """Check the `input_shapes` of `explain`, and return them as tuples."""
+        if not isinstance(shapes, Mapping | None):
+            raise InvalidType(
+                f"input_shapes is {shapes!r}, but must be a dict from names to shapes."
+            )
+        checked = {}
+        for name, given in (shapes or {}).items():
+            declared = self.input_type(name)
+            if not isinstance(given, list | tuple):
+                raise InvalidType(f"The shape of {name!r} is {given!r:.80}, not a list of sizes.")
+            checked[name] = tuple(as_count(size, f"A size of {name!r}") for size in given)
+            if not isinstance(declared, TensorType) or not fits(checked[name], declared.shape):
+                raise InvalidArgument(
+                    f"Input {name!r} is given the shape {list(checked[name])}, but the model "
+                    f"declares {describe_type(declared)}."
+                )
+        return checked
 
     def first_non_scalar(self, inputs: Mapping[str, Data]) -> str | None:
         """Name an input that is declared with no dimensions, but has some in `inputs`."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ortcore._api.devices.manager import SessionManager
 from ortcore._api.session.any_rank import AnyRankPlan
-from ortcore._api.session.building import Built
+from ortcore._api.session.building import BuiltSession
 from ortcore._api.session.logs import logged_run
 from ortcore._api.session.options import RunOptions, read_flag
 from ortcore._api.session.recipe import Recipe
@@ -15,7 +15,7 @@ from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.executor import Executor
 from ortcore._lifetimes import on_collection
 from ortcore._memory.device import DeviceState
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidType
 from ortcore_providers import Data
 
@@ -28,7 +28,7 @@ _NO_SETTINGS = RunSettings()
 class SessionState:
     """One load of a model. It is closed when it is dropped."""
 
-    def __init__(self, manager: SessionManager, recipe: Recipe, built: Built) -> None:
+    def __init__(self, manager: SessionManager, recipe: Recipe, built: BuiltSession) -> None:
         self.manager = manager
         self.registry = manager._registry
         self.recipe = recipe
@@ -42,7 +42,7 @@ class SessionState:
         on_collection(self, built.executor.close)
 
     def devices(self) -> list[DeviceState]:
-        return [backend.device for backend in self.executor.preparation.backends]
+        return [backend.device for backend in self.executor.compiled.backends]
 
     def required_inputs(self) -> list[NodeArg]:
         inputs, overridable = self.signature.inputs, self.signature.overridable
@@ -64,7 +64,7 @@ class SessionState:
         *,
         may_defer: bool = False,
         owners: object = None,
-    ) -> tuple[list[Data], Work]:
+    ) -> tuple[list[Data], PendingWork]:
         """Run on inputs whose types have been checked."""
         self.signature.check_complete(inputs)
         executor = self.executor_for(inputs)
@@ -73,7 +73,7 @@ class SessionState:
         if not isinstance(run_options, RunOptions):
             raise InvalidType(f"run_options is {run_options!r}, but must be a RunOptions or None.")
         config = run_options._config
-        to_shrink = executor.preparation.arenas_named(config.get(SHRINK, ""))
+        to_shrink = executor.compiled.arenas_named(config.get(SHRINK, ""))
         defer = may_defer and read_flag(config, NO_WAIT)
         try:
             with logged_run(run_options, self.log, inputs):

@@ -13,16 +13,14 @@ from ortcore._api.values.transfers import (
     as_array,
     device_copy,
     host_copy,
-    settle_to_read,
     synchronize,
+    wait_to_read,
 )
 from ortcore._discovery.registry import Registry
-from ortcore._memory.device import DeviceState, host_can_use
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import DeviceState, Memory, host_can_use
 from ortcore.errors import InvalidArgument, InvalidType, OrtError, Unavailable
 from ortcore_providers import Buffer, Data, ElementType, MemoryKind, Tensor
-from ortcore_providers._native import (
+from ortcore_providers._for_core import (
     byte_count,
     consume_dlpack,
     describe_dlpack,
@@ -147,7 +145,7 @@ def to_capsule(
     device = own if dl_device is None else _pair(dl_device, "dl_device")
     versioned = max_version is not None and _pair(max_version, "max_version")[0] >= _VERSION[0]
     _check_stream(stream, device)
-    settle_to_read(tensor)
+    wait_to_read(tensor)
     if device == _HOST:
         if not host_can_use(buffer) and copy is False:
             raise NotShareable(f"A tensor in {buffer.memory} reaches the CPU only as a copy.")
@@ -201,7 +199,7 @@ def cuda_array_interface(data: Data) -> dict[str, Any]:
         raise AttributeError("Only a tensor in CUDA memory has __cuda_array_interface__.")
     if data.dtype.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ lacks {data.element_type}. Use DLPack.")
-    settle_to_read(data)
+    wait_to_read(data)
     return {
         "version": 3,
         "shape": data.shape,
@@ -236,11 +234,14 @@ class _Loan:
             device.unfinished.append(_Fence(device))
 
 
-class _Fence(Work):
+class _Fence:
     """Makes whoever next uses a device wait for other frameworks' work on it."""
 
+    def __init__(self, device: DeviceState) -> None:
+        self._device = device
+
     def finish(self) -> None:
-        device = self.host
+        device = self._device
         covered = [work for work in device.unfinished if isinstance(work, _Fence)]
         if self not in covered:
             return

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ortcore._api.arguments import dimensions, instance_of, integer
 from ortcore._api.devices.memory_info import OrtMemoryInfo
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import Memory
 from ortcore.errors import InvalidArgument
-from ortcore_providers import Allocator, Buffer, ElementType, Tensor
-from ortcore_providers._native import byte_count
-
-_addressable: weakref.WeakKeyDictionary[Memory, bool] = weakref.WeakKeyDictionary()
+from ortcore_providers import Buffer, ElementType, Tensor
+from ortcore_providers._for_core import byte_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,37 +90,13 @@ def borrowed_buffer(
     memory: Memory | None, pointer: int, nbytes: int, owner: object, read_only: bool = False
 ) -> Buffer:
     """Describe bytes in `memory`, or in ordinary host memory if that is None."""
-    if memory is not None and nbytes and not has_addresses(memory):
+    if memory is not None and nbytes and not memory.has_addresses:
         raise InvalidArgument(f"There are no pointers into {memory}. Bind an OrtValue instead.")
     return Buffer.borrow(
         nbytes,
         address=pointer,
-        host_address=pointer if memory is None or host_can_address(memory) else 0,
+        host_address=pointer if memory is None or memory.host_can_address else 0,
         memory=memory,
         owner=owner,
         read_only=read_only,
     )
-
-
-def has_addresses(memory: Memory) -> bool:
-    return _defines(memory, "address") or _defines(memory, "host_address")
-
-
-def host_can_address(memory: Memory) -> bool:
-    """Whether a pointer into `memory` is good on the host too. Only a real block can tell."""
-    if memory.device.is_host or not _defines(memory, "host_address"):
-        return _defines(memory, "host_address")
-    if memory not in _addressable:
-        allocator = memory.allocator
-        with memory.device.calling("allocating"):
-            block = allocator.allocate(allocator.alignment)
-            try:
-                address = allocator.host_address(block)
-                _addressable[memory] = bool(address) and address == allocator.address(block)
-            finally:
-                allocator.free(block)
-    return _addressable[memory]
-
-
-def _defines(memory: Memory, method: str) -> bool:
-    return getattr(type(memory.allocator), method) is not getattr(Allocator, method)

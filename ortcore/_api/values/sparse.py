@@ -11,15 +11,15 @@ import numpy as np
 
 from ortcore._api.arguments import dimensions, instance_of
 from ortcore._api.devices.enums import OrtSparseFormat
-from ortcore._api.devices.locating import default_registry, described_device
-from ortcore._api.devices.memory_info import OrtDevice
+from ortcore._api.devices.locating import default_registry
+from ortcore._api.devices.ort_device import OrtDevice, described_device
 from ortcore._api.values.sparse_indices import check_indices, index_tensor
 from ortcore._api.values.transfers import as_array, device_copy, plain_array
 from ortcore._memory.copies import map_tensors
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, ElementType, Sparse, SparseType, Tensor
-from ortcore_providers._native import byte_count
+from ortcore_providers._for_core import byte_count
 
 _FORMATS = {
     "coo": OrtSparseFormat.ORT_SPARSE_COO,

@@ -6,32 +6,31 @@ import numpy as np
 
 from ortcore._memory.copies import clone, copy_buffer
 from ortcore._memory.counting import note_copy
-from ortcore._memory.device import DeviceState, host_can_use, owner_of
-from ortcore._memory.failed_outputs import check_readable, note_written, spoiled
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import DeviceState, Memory, host_can_use, owner_of
+from ortcore._memory.failed_outputs import check_readable, failures, note_written
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidType
 from ortcore_providers import Array, Buffer, Data, ElementType, Tensor
 
 _WHOLE_BYTES = frozenset(each.dtype for each in ElementType if each.bits >= 8)
 
 
-def settle(buffer: Buffer) -> None:
+def wait_for_runs(buffer: Buffer) -> None:
     """Wait for any run that may still be using `buffer`."""
     if (device := owner_of(buffer)) is not None:
         device.check()
-        device.settle()
+        device.finish_deferred()
 
 
-def settle_to_read(tensor: Tensor) -> None:
-    """`settle`, and raise if a run has failed to write `tensor`."""
-    settle(tensor.buffer)
+def wait_to_read(tensor: Tensor) -> None:
+    """`wait_for_runs`, and raise if a run has failed to write `tensor`."""
+    wait_for_runs(tensor.buffer)
     check_readable(tensor)
 
 
 def synchronize(device: DeviceState) -> None:
     """Wait for all work on a device, other frameworks' included."""
-    device.settle()
+    device.finish_deferred()
     with device.calling("synchronising"):
         device.device.synchronize()
 
@@ -49,10 +48,10 @@ def overwrite(target: Data, array: Array) -> bool:
     buffer = target.buffer
     if not 0 < buffer.nbytes == array.nbytes or buffer.read_only or not host_can_use(buffer):
         return False
-    settle(buffer)
+    wait_for_runs(buffer)
     buffer.copy_from(Tensor.from_numpy(array).buffer)
     note_copy(array.nbytes)
-    if spoiled:
+    if failures:
         note_written([target])
     return True
 
@@ -64,14 +63,14 @@ def host_copy(tensor: Tensor, host: DeviceState) -> Tensor:
     check_readable(tensor)
     words = np.empty(-(-tensor.nbytes // 16), np.complex128)  # Aligned for every element type.
     copy = Tensor(Tensor.from_numpy(words).buffer, tensor.element_type, tensor.shape)
-    with Work(host) as work:
+    with PendingWork(host) as work:
         copy_buffer(tensor.buffer, copy.buffer, work)
     return copy
 
 
 def device_copy(tensor: Tensor, memory: Memory, host: DeviceState) -> Tensor:
     check_readable(tensor)
-    with Work(host) as work:
+    with PendingWork(host) as work:
         return clone(tensor, memory, work)
 
 
@@ -79,7 +78,7 @@ def as_array(tensor: Tensor, host: DeviceState) -> Array:
     """Return a view if the host can use the tensor in place, else a copy."""
     if not is_viewable(tensor):
         return copied_array(tensor, host)
-    settle_to_read(tensor)
+    wait_to_read(tensor)
     return tensor.numpy()
 
 

@@ -22,13 +22,12 @@ from ortcore._api.values.transfers import (
     is_viewable,
     overwrite,
     plain_array,
-    settle_to_read,
+    wait_to_read,
 )
 from ortcore._api.values.writing import assign_all, check_assignable
 from ortcore._memory.copies import tensors_in
-from ortcore._memory.device import DeviceState, owner_of
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import DeviceState, Memory, owner_of
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import (
     Arena,
@@ -44,7 +43,7 @@ from ortcore_providers import (
     TensorType,
     ValueType,
 )
-from ortcore_providers._native import byte_count
+from ortcore_providers._for_core import byte_count
 
 
 class OrtValue:
@@ -91,7 +90,7 @@ class OrtValue:
         cls, shape: Sequence[int], element_type: Any, memory: Memory, arena: Arena | None = None
     ) -> Self:
         memory.device.check()
-        memory.device.settle()
+        memory.device.finish_deferred()
         tensor = (arena or memory.arena).empty(
             raw_element_type(element_type), dimensions(shape), True
         )
@@ -253,7 +252,7 @@ class OrtValue:
         buffer = tensor.buffer
         if buffer.nbytes and not buffer.address:
             raise InvalidArgument(f"There are no pointers into {buffer.memory}.")
-        settle_to_read(tensor)
+        wait_to_read(tensor)
         return buffer.address if buffer.nbytes else 0
 
     def as_sparse_tensor(self) -> SparseTensor:
@@ -280,7 +279,7 @@ class OrtValue:
             return
         source = self._of(data, "data", self._host)
         check_assignable(source, self, "update_inplace")
-        assign_all([source], [self], Work(self._host), "update_inplace")
+        assign_all([source], [self], PendingWork(self._host), "update_inplace")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         copy = None if copy is None else flag(copy, "copy")

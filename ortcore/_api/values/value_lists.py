@@ -11,7 +11,7 @@ from ortcore._api.devices.ep_device import OrtSyncStream
 from ortcore._api.values.dlpack import is_dlpack_object
 from ortcore._api.values.value import OrtValue
 from ortcore._api.values.writing import assign_all, check_assignable
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument, InvalidType
 
 
@@ -68,13 +68,16 @@ def copy_tensors(
         raise InvalidArgument(f"copy_tensors was given {len(src)} sources and {len(dst)} targets.")
     for index, (source, target) in enumerate(zip(src, dst, strict=True)):
         check_assignable(source, target, f"copy_tensors, at position {index},")
-    lanes = None
+    resources = None
     if stream is not None:
         device = instance_of(OrtSyncStream, stream, "stream")._device
-        lanes = {device: (device.default.arena, stream._stream)}
+        resources = {device: (device.default.arena, stream._stream)}
     if not dst:
         return
-    with stream._turn if stream else contextlib.nullcontext(), Work(dst[0]._host, lanes) as work:
+    with (
+        stream._exclusive if stream else contextlib.nullcontext(),
+        PendingWork(dst[0]._host, resources) as work,
+    ):
         if stream is not None:
             work.queue(stream._device).mark_busy()  # Others may have queued work on it.
         assign_all(src, dst, work, "copy_tensors")

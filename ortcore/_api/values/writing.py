@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ortcore._api.values.transfers import as_array
 from ortcore._memory.copies import copy_buffer, tensors_in
 from ortcore._memory.counting import note_copy
-from ortcore._memory.device import host_can_use, owner_of
+from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.failed_outputs import check_readable, note_written
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument
-from ortcore_providers import Array, ElementType, Tensor
-from ortcore_providers._native import byte_count
-
-if TYPE_CHECKING:
-    from ortcore._api.values.value import OrtValue
+from ortcore_providers import Array, Data, ElementType, Tensor
+from ortcore_providers._for_core import byte_count
 
 
-def check_writable(target: OrtValue, user: str) -> None:
+class Writable(Protocol):
+    """What this module needs of an `OrtValue`."""
+
+    _content: Data
+    _array: Array | None
+    _host: DeviceState
+
+    def is_tensor(self) -> bool: ...
+    def element_type(self) -> int: ...
+    def shape(self) -> list[int]: ...
+    def _tensor(self, user: str) -> Tensor: ...
+
+
+def check_writable(target: Writable, user: str) -> None:
     array = target._array
     if target._tensor(user).buffer.read_only if array is None else not array.flags.writeable:
         raise InvalidArgument(f"{user} cannot write to {target!r}: its memory is read-only.")
@@ -32,7 +42,7 @@ def check_writable(target: OrtValue, user: str) -> None:
         )
 
 
-def check_assignable(source: OrtValue, target: OrtValue, user: str) -> None:
+def check_assignable(source: Writable, target: Writable, user: str) -> None:
     check_writable(target, user)
     if not source.is_tensor():
         raise InvalidArgument(f"{user} needs a tensor, not {source!r}.")
@@ -49,7 +59,7 @@ def check_assignable(source: OrtValue, target: OrtValue, user: str) -> None:
         )
 
 
-def check_apart(outputs: Mapping[str, OrtValue]) -> None:
+def check_apart(outputs: Mapping[str, Writable]) -> None:
     """Refuse an output that follows an array and overlaps another. The executor sees neither."""
     for name, value in outputs.items():
         if value._array is None:
@@ -62,7 +72,7 @@ def check_apart(outputs: Mapping[str, OrtValue]) -> None:
 
 
 def assign_all(
-    sources: Sequence[OrtValue], targets: Sequence[OrtValue], work: Work, user: str
+    sources: Sequence[Writable], targets: Sequence[Writable], work: PendingWork, user: str
 ) -> None:
     """Write each source to its target, and wait. No spoiled value is read, or stays spoiled."""
     with work:
@@ -73,7 +83,7 @@ def assign_all(
     note_written(tensors_in([target._content for target in targets]))
 
 
-def assign(source: Tensor, target: OrtValue, work: Work) -> None:
+def assign(source: Tensor, target: Writable, work: PendingWork) -> None:
     """Write a tensor of the same type and size. It is complete when `work` is."""
     if target._array is None and source.element_type is not ElementType.STRING:
         copy_buffer(source.buffer, target._tensor("A copy").buffer, work)
@@ -97,7 +107,7 @@ def _may_overlap_itself(array: Array) -> bool:
     return False
 
 
-def _host_memory(value: OrtValue) -> Array:
+def _host_memory(value: Writable) -> Array:
     if value._array is not None:
         return value._array
     if isinstance(content := value._content, Tensor) and content.buffer.host_address:

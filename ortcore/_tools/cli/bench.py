@@ -13,6 +13,7 @@ import numpy as np
 import typer
 
 from ortcore import InferenceSession, SessionManager, count_transfers
+from ortcore._reports.text import format_bytes, format_seconds, printable, short_name
 from ortcore._tools.cli import memory, timing
 from ortcore._tools.cli.inputs import InputOption, Inputs, RandomOption, SeedOption, gather_inputs
 from ortcore._tools.cli.options import (
@@ -24,7 +25,7 @@ from ortcore._tools.cli.options import (
     open_session,
     parse_provider,
 )
-from ortcore._tools.cli.shapes import DimOption, ShapeOption, Sizes
+from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import (
     console,
     plugins_to_stderr,
@@ -33,7 +34,6 @@ from ortcore._tools.cli.terminal import (
     say,
     styled,
 )
-from ortcore._tools.reports.text import format_bytes, format_seconds, printable, short_name
 from ortcore.errors import InvalidArgument
 
 _MAX_PROFILED_RUNS = 20
@@ -87,7 +87,7 @@ def bench(
             open_session(model, [provider], threads, no_reference, manager) as session,
         ):
             result: Result = {"provider": provider, "load_seconds": time.perf_counter() - start}
-            sizes = Sizes(session._ortcore.signature, shapes, dims)
+            sizes = InputSizes(session._ortcore.signature, shapes, dims)
             inputs = inputs or gather_inputs(session, files, sizes, random, seed)
             start = time.perf_counter()
             outputs = session.run(None, inputs.feed)

@@ -7,10 +7,10 @@ import time
 import numpy as np
 
 from ortcore import count_transfers
+from ortcore._reports.text import counted, format_bytes, format_seconds
 from ortcore._tools.cli import memory
 from ortcore._tools.cli.options import ProvidersOption, open_session
 from ortcore._tools.cli.terminal import print_table, say
-from ortcore._tools.reports.text import counted, format_bytes, format_seconds
 from ortcore.errors import Fail
 
 _BATCH, _LENGTH = 2, 32
@@ -35,7 +35,7 @@ def demo(providers: ProvidersOption = None) -> None:
             session.run(None, feed)
             times.append(time.perf_counter() - start)
         explanation, uses = session.explain(), memory.allocator_use(session)
-        backends = session._ortcore.executor.preparation.backends
+        backends = session._ortcore.executor.compiled.backends
         tolerance = _TOLERANCE + max(each.backend.tolerance for each in backends)
 
     parameters = sum(array.size for array in weights.values())

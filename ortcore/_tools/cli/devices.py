@@ -8,9 +8,9 @@ from typing import Any
 from ortcore._discovery.options import options_as_text
 from ortcore._discovery.registry import Registration
 from ortcore._memory.device import DeviceState
+from ortcore._reports.text import short_name
 from ortcore._tools.cli.options import JsonOption, default_manager
 from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table, styled
-from ortcore._tools.reports.text import short_name
 from ortcore_providers import MemoryKind
 
 

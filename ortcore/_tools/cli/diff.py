@@ -25,7 +25,7 @@ from ortcore._tools.cli.options import (
     parse_provider,
 )
 from ortcore._tools.cli.outputs import write_outputs
-from ortcore._tools.cli.shapes import DimOption, ShapeOption, Sizes
+from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import console, plugins_to_stderr, print_json, say
 from ortcore.errors import FallbackWarning, InvalidArgument
 from ortcore_providers import Value, to_onnx
@@ -86,7 +86,7 @@ def diff(
     trusted = parse_provider(against)
     with plugins_to_stderr(), warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with open_session(model, [against]) as session:
-            sizes = Sizes(session._ortcore.signature, shapes, dims)
+            sizes = InputSizes(session._ortcore.signature, shapes, dims)
             feed = gather_inputs(session, files, sizes, random, seed, lowest=-1).feed
             any_rank = any(
                 np.ndim(feed.get(name, 0)) for name in session._ortcore.signature.scalars

@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ortcore._api.devices.environment import NO_REFERENCE_VARIABLE
-from ortcore._compat.standing_in import FOLDER, silence_telemetry
+from ortcore._compat.environment import FOLDER, silence_telemetry
 from ortcore._tools.cli.terminal import complain
 from ortcore.errors import InvalidArgument
 

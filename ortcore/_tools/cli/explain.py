@@ -15,11 +15,11 @@ from ortcore._tools.cli.options import (
     ProvidersOption,
     open_session,
 )
-from ortcore._tools.cli.shapes import DimOption, ShapeOption, Sizes
+from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from ortcore._tools.explain.records import Explanation
+    from ortcore._explanation.explanation import Explanation
 
 
 def explain(
@@ -38,11 +38,11 @@ def explain(
     ] = None,
 ) -> None:
     """Show who takes each node and why, where weights lie, and every copy."""
+    from ortcore._explanation.explanation import summary
     from ortcore._tools.explain.page import as_html
-    from ortcore._tools.explain.tables import summary
 
     with plugins_to_stderr(), open_session(model, providers, no_reference=no_reference) as session:
-        sizes = Sizes(session._ortcore.signature, shapes, dims)
+        sizes = InputSizes(session._ortcore.signature, shapes, dims)
         known = {each.name: sizes.of(each.name) for each in session.get_inputs()} | sizes.shapes
         explanation = session.explain(
             {name: shape for name, shape in known.items() if shape is not None}
@@ -60,7 +60,8 @@ def explain(
 
 
 def print_explanation(explanation: Explanation, complete: bool) -> None:
-    from ortcore._tools.explain.tables import NUMERIC, summary, tables
+    from ortcore._explanation.explanation import summary, tables
+    from ortcore._explanation.tables import NUMERIC
 
     for table in tables(explanation, complete=complete):
         print_table(table.title, table.headings, table.rows, NUMERIC)

@@ -13,10 +13,10 @@ from ortcore import InferenceSession
 from ortcore._api.session.feeds import read_feed, to_python
 from ortcore._execution.results import describe_data
 from ortcore._tools.cli.input_files import read_files
-from ortcore._tools.cli.shapes import Sizes
+from ortcore._tools.cli.shapes import InputSizes
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, ElementType, OptionalType, Tensor, TensorType, ValueType
-from ortcore_providers._native import byte_count
+from ortcore_providers._for_core import byte_count
 
 InputOption = Annotated[
     list[str] | None,
@@ -45,7 +45,7 @@ class Inputs:
 def gather_inputs(
     session: InferenceSession,
     files: Sequence[str] | None,
-    sizes: Sizes,
+    sizes: InputSizes,
     fill: bool,
     seed: int,
     lowest: int = 0,

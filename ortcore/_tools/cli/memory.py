@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ortcore import InferenceSession
-from ortcore._tools.reports.text import format_bytes, short_name
+from ortcore._reports.text import format_bytes, short_name
 
 HEADINGS = ("Device", "Allocator", "In use", "Peak", "Reserved")
 NUMERIC = HEADINGS[2:]
@@ -15,8 +15,8 @@ NUMERIC = HEADINGS[2:]
 
 def allocator_use(session: InferenceSession) -> list[dict[str, Any]]:
     """Return the statistics of each allocator that has been used."""
-    preparation = session._ortcore.executor.preparation
-    devices = [*(backend.device for backend in preparation.backends), preparation.host]
+    compiled = session._ortcore.executor.compiled
+    devices = [*(backend.device for backend in compiled.backends), compiled.host]
     return [
         {
             "provider": device.provider.name,

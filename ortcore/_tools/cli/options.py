@@ -10,8 +10,8 @@ import typer
 
 from ortcore import InferenceSession, SessionManager, SessionOptions
 from ortcore._api.session.building import NO_REFERENCE
+from ortcore._reports.text import short_name
 from ortcore._tools.cli.terminal import plugins_to_stderr
-from ortcore._tools.reports.text import short_name
 from ortcore.errors import InvalidArgument
 
 ProviderChoice: TypeAlias = tuple[str, dict[str, str]]

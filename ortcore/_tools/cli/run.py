@@ -18,7 +18,7 @@ from ortcore._tools.cli.options import (
     ThreadsOption,
     open_session,
 )
-from ortcore._tools.cli.shapes import DimOption, ShapeOption, Sizes
+from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table
 from ortcore_providers import ElementType
 
@@ -49,7 +49,7 @@ def run(
 ) -> None:
     """Run a model once, and show or write its outputs."""
     with plugins_to_stderr(), open_session(model, providers, threads, no_reference) as session:
-        sizes = Sizes(session._ortcore.signature, shapes, dims)
+        sizes = InputSizes(session._ortcore.signature, shapes, dims)
         inputs = gather_inputs(session, files, sizes, random, seed)
         declared = {each.name: each.type for each in session.get_outputs()}
         results = dict(zip(declared, session.run(list(declared), inputs.feed), strict=True))

@@ -25,7 +25,7 @@ DimOption = Annotated[
 _SIZE = re.compile(r"[0-9]{1,18}")
 
 
-class Sizes:
+class InputSizes:
     """What the user has said about the inputs' shapes, checked against the model."""
 
     def __init__(

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ortcore._tools.reports.text import printable, printable_lines
+from ortcore._reports.text import printable, printable_lines
 
 JSON_VERSION = 1
 

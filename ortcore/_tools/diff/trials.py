@@ -55,12 +55,12 @@ class Trials:
                 "be compared. Export it with fewer layers."
             )
         with self._open(graph, suspect) as session:
-            preparation = session._ortcore.executor.preparation
-            backend = preparation.backends[0]
+            compiled = session._ortcore.executor.compiled
+            backend = compiled.backends[0]
             if fault := tolerance_fault(backend.backend):
                 raise EPFail(f"{suspect[0]} cannot be compared: {fault}.")
             self._extra_tolerance = backend.backend.tolerance
-            taken = [step for step in preparation.plan.program_steps() if step.backend is backend]
+            taken = [step for step in compiled.plan.program_steps() if step.backend is backend]
         if not taken:
             raise InvalidArgument(
                 f"{suspect[0]} takes no node of this model, so there is nothing to compare. "

@@ -1,1 +1,1 @@
-"""Reading a session's plan back: who runs each node, where weights lie, and what is copied."""
+"""The HTML page of `ortcore explain`."""

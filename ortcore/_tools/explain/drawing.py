@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ortcore._tools.explain.records import ExplainedCopy, ExplainedPartition, Explanation
-from ortcore._tools.explain.tables import copy_type, device_label, location, operator_counts
-from ortcore._tools.reports.html import Html, tag
-from ortcore._tools.reports.text import counted, format_bytes, printable
+from ortcore._explanation.explanation import Explanation
+from ortcore._explanation.records import ExplainedCopy, ExplainedPartition
+from ortcore._explanation.tables import copy_type, device_label, location, operator_counts
+from ortcore._reports.html import Html, tag
+from ortcore._reports.text import counted, format_bytes, printable
 
 STYLE = """
 .drawing { max-height: 46rem; overflow: auto }

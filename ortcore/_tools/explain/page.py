@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ortcore._explanation.explanation import Explanation, copied_bytes, tables
+from ortcore._explanation.tables import NUMERIC, Table
+from ortcore._reports import html
+from ortcore._reports.html import Html, tag
+from ortcore._reports.text import format_bytes
 from ortcore._tools.explain import drawing
-from ortcore._tools.explain.records import Explanation
-from ortcore._tools.explain.tables import NUMERIC, Table, copied_bytes, tables
-from ortcore._tools.reports import html
-from ortcore._tools.reports.html import Html, tag
-from ortcore._tools.reports.text import format_bytes
 
 _LEGEND = "A run goes from top to bottom. Red arrows are copies; grey ones pass data in place."
 

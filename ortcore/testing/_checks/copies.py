@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ortcore._memory.copies import copy_buffer
-from ortcore._memory.memory import Memory
-from ortcore._memory.work import Work
+from ortcore._memory.device import Memory
+from ortcore._memory.pending_work import PendingWork
 from ortcore.testing._blocks import host_buffer, noise
 from ortcore.testing._cases import Batch, Failure, Skipped, require, single
 from ortcore.testing._rig import Rig
@@ -84,7 +84,7 @@ def _filled(rig: Rig, memory: Memory | None, source: Buffer) -> Buffer:
     else:
         arena = memory.create_arena(ArenaConfig())
         buffer = arena.allocate(source.nbytes)
-    with Work(rig.host) as work:
+    with PendingWork(rig.host) as work:
         copy_buffer(source, buffer, work)
     if arena is not None and memory is not None and memory.kind is MemoryKind.READ_ONLY:
         arena.seal()

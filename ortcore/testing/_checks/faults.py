@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
-from ortcore._memory.memory import Memory
+from ortcore._memory.device import Memory
 from ortcore.errors import DeviceLost, OrtError, OutOfMemory
 from ortcore.testing._cases import Batch, Case, Failure, Skipped, blaming, require, single
 from ortcore.testing._checks import specimen

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.counting import count_transfers
-from ortcore._memory.work import Work
+from ortcore._memory.pending_work import PendingWork
 from ortcore.testing._cases import Batch, Failure, Skipped, blaming, require, single
 from ortcore.testing._checks import specimen
 from ortcore.testing._rig import Rig
@@ -102,7 +102,7 @@ def bound(kind: MemoryKind, rig: Rig) -> None:
     ]
     for turn in (1, 2, 3, 5):
         run, (x, y) = sample.run(turn), pairs[turn % 2]
-        with Work(rig.host) as work:
+        with PendingWork(rig.host) as work:
             copy_buffer(Tensor.from_numpy(run.feed["x"]).buffer, x.buffer, work)
         with count_transfers() as count:
             rig.run_placed(session, {"x": x}, [y])

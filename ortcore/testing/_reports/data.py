@@ -6,7 +6,7 @@ import dataclasses
 import json
 from xml.etree import ElementTree
 
-from ortcore._tools.reports.text import printable, printable_lines
+from ortcore._reports.text import printable, printable_lines
 from ortcore.testing._results import Report, Status
 
 VERSION = 1

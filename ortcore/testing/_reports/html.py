@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ortcore._tools.reports.text import printable_lines
+from ortcore._reports.text import printable_lines
 from ortcore.testing._reports.data import VERSION
 from ortcore.testing._results import Report, Status
 

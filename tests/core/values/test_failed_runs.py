@@ -14,7 +14,7 @@ from ortcore import (
     SessionOptions,
     copy_tensors,
 )
-from ortcore._memory.failed_outputs import spoiled
+from ortcore._memory.failed_outputs import failures
 from ortcore.errors import InvalidArgument
 from ortcore_providers._simulated.stream import SimulatedStream
 from tests.support.memories import DEFAULT, HOST_ACCESSIBLE, same, simulated_info, value_in
@@ -187,5 +187,5 @@ def test_other_values_are_untouched_and_the_memory_is_reused(manager, info):
     same(earlier.numpy(), np.float32([1]))
     del gathering, earlier
     gc.collect()
-    assert not spoiled
+    assert not failures
     assert not any(bytes_in_use(manager, SIMULATED).values())

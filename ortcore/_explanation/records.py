@@ -88,21 +88,3 @@ class ExplainedCopy:
     partition: int | None
     """The one that needs it; None for the model's outputs."""
     when: str = ALWAYS
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Explanation:
-    """Everything is in the order of a run, with a body after its control-flow node."""
-
-    providers: tuple[str, ...]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    nodes: tuple[ExplainedNode, ...]
-    partitions: tuple[ExplainedPartition, ...]
-    weights: tuple[ExplainedWeight, ...]
-    copies: tuple[ExplainedCopy, ...]
-
-    def __repr__(self) -> str:
-        from ortcore._tools.explain.tables import as_text
-
-        return as_text(self)

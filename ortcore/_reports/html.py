@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ortcore._tools.reports.text import printable_lines
+from ortcore._reports.text import printable_lines
 
 FORMAT_VERSION = 1
 

@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from ortcore._explanation.records import ALWAYS, HOST, Cause, ExplainedCopy
 from ortcore._memory.device import DeviceState
+from ortcore._planning.compiled_session import CompiledSession
 from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep, Step
-from ortcore._planning.preparation import Preparation
-from ortcore._tools.explain.records import ALWAYS, HOST, Cause, ExplainedCopy
 from ortcore_providers import (
     MapType,
     OptionalType,
@@ -45,12 +45,12 @@ _FOREIGN: Places = frozenset([_Host.FOREIGN])
 
 
 def predict_copies(
-    preparation: Preparation, indices: Mapping[Step, int], types: Mapping[str, ValueType]
+    compiled: CompiledSession, indices: Mapping[Step, int], types: Mapping[str, ValueType]
 ) -> list[ExplainedCopy]:
-    plan = preparation.plan
+    plan = compiled.plan
     walk = _Walk(plan, indices, types)
     inputs = [
-        frozenset([_Host.WEIGHT if value in preparation.overridable else _Host.INPUT])
+        frozenset([_Host.WEIGHT if value in compiled.overridable else _Host.INPUT])
         for value in plan.graph.inputs
     ]
     copies, results = walk.through(plan, tuple(inputs))

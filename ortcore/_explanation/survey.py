@@ -7,23 +7,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ortcore._api.session.options import as_count
-from ortcore._api.session.signature import Signature
-from ortcore._execution.results import describe_type, fits
-from ortcore._loading import specialise
-from ortcore._memory.weights import Weight
-from ortcore._planning.per_shape import PerShapeProgram
-from ortcore._planning.plan import ControlStep, PlacedWeight, Plan, ProgramStep, Step
-from ortcore._planning.preparation import Preparation
-from ortcore._tools.explain.copies import predict_copies
-from ortcore._tools.explain.records import (
+from ortcore._explanation.dry_run import predict_copies
+from ortcore._explanation.explanation import Explanation
+from ortcore._explanation.records import (
     ExplainedNode,
     ExplainedPartition,
     ExplainedWeight,
-    Explanation,
 )
-from ortcore.errors import InvalidArgument, InvalidType
-from ortcore_providers import Graph, MemoryKind, Node, TensorType, ValueType
+from ortcore._loading import specialise
+from ortcore._memory.device import Weight
+from ortcore._planning.compiled_session import CompiledSession
+from ortcore._planning.per_shape import PerShapeProgram
+from ortcore._planning.plan import ControlStep, PlacedWeight, Plan, ProgramStep, Step
+from ortcore_providers import Graph, MemoryKind, Node, ValueType
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,47 +33,26 @@ class _Site:
         return [self.step.node] if isinstance(self.step, ControlStep) else self.step.partition.nodes
 
 
-def explain(
-    preparation: Preparation, signature: Signature, input_shapes: Mapping[str, Sequence[int]] | None
-) -> Explanation:
-    plan = preparation.plan
-    types = _types(plan.graph, _checked(input_shapes, signature))
+def explain(compiled: CompiledSession, input_shapes: Mapping[str, tuple[int, ...]]) -> Explanation:
+    plan = compiled.plan
+    types = _types(plan.graph, input_shapes)
     sites = list(_sites(plan, None, None))
     indices: dict[Step, int] = {site.step: index for index, site in enumerate(sites)}
     partitions = [_partition(site, indices) for site in sites]
     nodes = [
-        _node(node, partition, preparation)
+        _node(node, partition, compiled)
         for site, partition in zip(sites, partitions, strict=True)
         for node in site.nodes
     ]
     return Explanation(
-        providers=tuple(dict.fromkeys(backend.name for backend in preparation.backends)),
+        providers=tuple(dict.fromkeys(backend.name for backend in compiled.backends)),
         inputs=tuple(each.name for each in plan.graph.inputs),
         outputs=tuple(each.name for each in plan.graph.outputs),
         nodes=tuple(nodes),
         partitions=tuple(partitions),
         weights=(*_weights(plan, indices), *_private_weights(plan, indices)),
-        copies=tuple(predict_copies(preparation, indices, types)),
+        copies=tuple(predict_copies(compiled, indices, types)),
     )
-
-
-def _checked(
-    shapes: Mapping[str, Sequence[int]] | None, signature: Signature
-) -> dict[str, tuple[int, ...]]:
-    if not isinstance(shapes, Mapping | None):
-        raise InvalidType(f"input_shapes is {shapes!r}, but must be a dict from names to shapes.")
-    checked = {}
-    for name, given in (shapes or {}).items():
-        declared = signature.input_type(name)
-        if not isinstance(given, list | tuple):
-            raise InvalidType(f"The shape of {name!r} is {given!r:.80}, not a list of sizes.")
-        checked[name] = tuple(as_count(size, f"A size of {name!r}") for size in given)
-        if not isinstance(declared, TensorType) or not fits(checked[name], declared.shape):
-            raise InvalidArgument(
-                f"Input {name!r} is given the shape {list(checked[name])}, but the model declares "
-                f"{describe_type(declared)}."
-            )
-    return checked
 
 
 def _types(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ValueType]:
@@ -122,16 +97,16 @@ def _partition(site: _Site, indices: Mapping[Step, int]) -> ExplainedPartition:
     )
 
 
-def _node(node: Node, partition: ExplainedPartition, preparation: Preparation) -> ExplainedNode:
+def _node(node: Node, partition: ExplainedPartition, compiled: CompiledSession) -> ExplainedNode:
     # Planning may offer a node more than once, so those asked later can have a reason on record.
     earlier = []
-    for backend in preparation.backends:
+    for backend in compiled.backends:
         number = backend.device.identity.device_id
         if (backend.name, number) == (partition.provider, partition.device_id):
             break
         earlier.append(str(backend))
-    reasons = preparation.reasons.get(node, {})
-    function = preparation.functions.get(node)
+    reasons = compiled.reasons.get(node, {})
+    function = compiled.functions.get(node)
     return ExplainedNode(
         name=node.name,
         op_type=node.op_type,
@@ -140,7 +115,7 @@ def _node(node: Node, partition: ExplainedPartition, preparation: Preparation) -
         partition=partition.index,
         declined={name: reasons[name] for name in earlier if name in reasons},
         function=None if function is None else str(function),
-        function_declined={} if function is None else dict(preparation.reasons.get(function, {})),
+        function_declined={} if function is None else dict(compiled.reasons.get(function, {})),
     )
 
 

@@ -1,4 +1,4 @@
-"""An explanation as tables, which `str`, the terminal and the HTML page all show."""
+"""One table for each kind of record. `str`, the terminal and the HTML page all show them."""
 
 from __future__ import annotations
 
@@ -6,20 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ortcore._execution.results import describe_shape
-from ortcore._tools.explain.records import (
+from ortcore._explanation.records import (
     ALWAYS,
     ExplainedCopy,
     ExplainedNode,
     ExplainedPartition,
     ExplainedWeight,
-    Explanation,
 )
-from ortcore._tools.reports.text import counted, format_bytes, printable, short_name
+from ortcore._reports.text import format_bytes, short_name
 
 NUMERIC = frozenset({"#", "Bytes", "Nodes", "Partition"})
-
-# Past this many nodes or weights, those that differ only by name share a row.
-_MAX_LISTED = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,48 +23,6 @@ class Table:
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-
-
-def tables(explanation: Explanation, *, complete: bool = False) -> list[Table]:
-    """With `complete`, each node and weight has a row of its own however many there are."""
-    found = [
-        _partitions(explanation.partitions),
-        _nodes(explanation.nodes, complete or len(explanation.nodes) <= _MAX_LISTED),
-        _weights(explanation.weights, complete or len(explanation.weights) <= _MAX_LISTED),
-        _copies(explanation.copies),
-    ]
-    return [_without_empty_columns(table) for table in found if table.rows]
-
-
-def summary(explanation: Explanation) -> str:
-    weights = format_bytes(sum(weight.nbytes for weight in explanation.weights))
-    copies = counted(len(explanation.copies), "copy", "copies")
-    if explanation.copies and (nbytes := copied_bytes(explanation)) is not None:
-        copies += f" ({format_bytes(nbytes)})"
-    return (
-        f"{counted(len(explanation.nodes), 'node')} in "
-        f"{counted(len(explanation.partitions), 'partition')}, {weights} of weights, {copies}."
-    )
-
-
-def copied_bytes(explanation: Explanation) -> int | None:
-    """Return the bytes that every run copies, or None if that varies."""
-    if any(copy.nbytes is None or copy.when != ALWAYS for copy in explanation.copies):
-        return None
-    return sum(copy.nbytes or 0 for copy in explanation.copies)
-
-
-def as_text(explanation: Explanation) -> str:
-    lines = [summary(explanation)]
-    for table in tables(explanation):
-        rows = [[printable(cell) for cell in row] for row in [table.headings, *table.rows]]
-        formats = [
-            f"{'>' if column[0] in NUMERIC else '<'}{max(map(len, column))}"
-            for column in zip(*rows, strict=True)
-        ]
-        lines += ["", table.title]
-        lines += [f"  {'  '.join(map(format, row, formats))}".rstrip() for row in rows]
-    return "\n".join(lines)
 
 
 def device_label(provider: str | None, device_id: int = 0) -> str:
@@ -88,7 +42,7 @@ def copy_type(copy: ExplainedCopy) -> str:
     return copy.type + ("" if copy.shape is None else describe_shape(copy.shape))
 
 
-def _partitions(partitions: Sequence[ExplainedPartition]) -> Table:
+def partition_table(partitions: Sequence[ExplainedPartition]) -> Table:
     rows = [
         [
             str(each.index),
@@ -103,7 +57,7 @@ def _partitions(partitions: Sequence[ExplainedPartition]) -> Table:
     return Table("Partitions", ["#", "Runs on", "Inside", "Nodes", "Operators", "Compiled"], rows)
 
 
-def _nodes(nodes: Sequence[ExplainedNode], one_each: bool) -> Table:
+def node_table(nodes: Sequence[ExplainedNode], one_each: bool) -> Table:
     groups: dict[object, list[ExplainedNode]] = {}
     for index, node in enumerate(nodes):
         alike = (node.operator, node.provider, *node.declined.items(), node.function is None)
@@ -131,7 +85,7 @@ def _function(group: Sequence[ExplainedNode]) -> str:
     return f"{functions} ({_reasons(group[0].function_declined)})"
 
 
-def _weights(weights: Sequence[ExplainedWeight], one_each: bool) -> Table:
+def weight_table(weights: Sequence[ExplainedWeight], one_each: bool) -> Table:
     groups: dict[object, list[ExplainedWeight]] = {}
     for index, each in enumerate(weights):
         alike = (each.provider, each.device_id, each.allocator, each.sealed, each.layout is None)
@@ -152,7 +106,7 @@ def _weights(weights: Sequence[ExplainedWeight], one_each: bool) -> Table:
     return Table("Weights", ["Weight", "Device", "Allocator", "Layout", "Bytes", "Sealed"], rows)
 
 
-def _copies(copies: Sequence[ExplainedCopy]) -> Table:
+def copy_table(copies: Sequence[ExplainedCopy]) -> Table:
     varies = any(copy.when != ALWAYS for copy in copies)
     rows = [
         [
@@ -178,7 +132,7 @@ def _first_of(items: Iterable[str]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
-def _without_empty_columns(table: Table) -> Table:
+def without_empty_columns(table: Table) -> Table:
     kept = [index for index in range(len(table.headings)) if any(row[index] for row in table.rows)]
     headings, *rows = ([row[index] for index in kept] for row in [table.headings, *table.rows])
     return Table(table.title, headings, rows)

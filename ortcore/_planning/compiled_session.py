@@ -9,23 +9,23 @@ from typing import Any, NamedTuple
 from ortcore._discovery.registry import REFERENCE, Registry
 from ortcore._loading import Model
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import PLACING_WEIGHTS, Sharing, Slabs
+from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer, WeightSharing
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.plan import Plan
 from ortcore._planning.planner import Planner
 from ortcore.errors import DeviceLost, InvalidArgument, Unavailable
-from ortcore_providers import Arena, Node, Value
-from ortcore_providers._native import finalizer, uninterruptible
+from ortcore_providers import Arena, Node, Value, uninterruptible
+from ortcore_providers._for_core import finalizer
 
 
-class Choice(NamedTuple):
+class DeviceChoice(NamedTuple):
     device: DeviceState
     options: Any
 
 
-class Preparation:
+class CompiledSession:
     """Open the backends, then `plan_model`. It is closed when it is dropped, if not before."""
 
     plan: Plan
@@ -50,7 +50,7 @@ class Preparation:
         self._failure: Exception | None = None
         self._attach(self.host)
 
-    def open(self, choice: Choice) -> OpenBackend:
+    def open(self, choice: DeviceChoice) -> OpenBackend:
         self._attach(choice.device)
         pooled = self._pool_host or not choice.device.is_host
         backend = OpenBackend(choice.device, choice.options)
@@ -60,12 +60,16 @@ class Preparation:
         return backend
 
     def plan_model(
-        self, model: Model, settings: CompileSettings, no_reference: str | None, sharing: Sharing
+        self,
+        model: Model,
+        settings: CompileSettings,
+        no_reference: str | None,
+        sharing: WeightSharing,
     ) -> None:
         """`no_reference` says why the reference provider may not take what is left over."""
         assigner = Assigner(list(self.backends), lambda: no_reference or self._open_fallback())
-        with PLACING_WEIGHTS, Slabs(self.host, sharing) as slabs:
-            planner = Planner(assigner, settings, self.host, slabs)
+        with PLACING_WEIGHTS, WeightPlacer(self.host, sharing) as placer:
+            planner = Planner(assigner, settings, self.host, placer)
             self.plan = planner.plan(model.graph, model.defaults)
         self.overridable = frozenset(model.defaults)
         self.reasons, self.functions = assigner.reasons, assigner.functions
@@ -90,7 +94,7 @@ class Preparation:
         if not self._devices:
             return
         for device in self._devices:
-            self._attempt(device, device.settle, "finishing a run")
+            self._attempt(device, device.finish_deferred, "finishing a run")
         self._close_backends()
         self.backends, self._opened, self.fallback = [], [], None
         for name in ("plan", "overridable", "reasons", "functions"):
@@ -131,7 +135,7 @@ class Preparation:
                 entry = self._registry.usable(REFERENCE)
             except Unavailable as error:
                 return str(error)
-            self.fallback = self.open(Choice(entry.devices[0], entry.provider.options()))
+            self.fallback = self.open(DeviceChoice(entry.devices[0], entry.provider.options()))
         return self.fallback
 
 
@@ -140,6 +144,6 @@ def _quietly(device: DeviceState, action: Callable[[], None], doing: str) -> Non
     try:
         action()
     except DeviceLost as error:
-        device.blame(error, doing)
+        device.wrap_error(error, doing)
     except Exception as error:
         device.reraise(error, doing)

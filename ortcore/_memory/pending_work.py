@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Any, Protocol, Self
 
-from ortcore._forking import Lock
 from ortcore._memory.device import DeviceState
-from ortcore._memory.failed_outputs import Failure, spoil
-from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor
-from ortcore_providers._native import uninterruptible
+from ortcore._memory.failed_outputs import Failure, mark_failed
+from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor, uninterruptible
+from ortcore_providers._for_core import Lock
 
-if TYPE_CHECKING:
-    from ortcore._execution.trace import Trace
-
-Lane = tuple[Arena, Stream | None]
+ArenaAndStream = tuple[Arena, Stream | None]
 """The arena that a session uses on a device, and its own stream if it has one."""
 
 
-class Queue:
+class Timeline(Protocol):
+    """Where copies and programs are recorded while a session is being profiled."""
+
+    def span(
+        self, category: str, name: str, start_ns: int, end_ns: int, **details: Any
+    ) -> None: ...
+
+
+class DeviceQueue:
     """One device's share of some work.
 
     What it allocates may be dropped at any time, since the arena reuses that in the stream's order.
@@ -93,28 +97,39 @@ class Queue:
             self.device.reraise(self.error, "waiting for its stream")
 
 
-class Work:
+class PendingWork:
     """A queue on each device that is touched. Leaving its `with` block waits for them all."""
 
-    __slots__ = ("_lanes", "_lock", "_queues", "_sources", "_written", "failure", "host", "trace")
+    __slots__ = (
+        "_lock",
+        "_queues",
+        "_resources",
+        "_sources",
+        "_written",
+        "failure",
+        "host",
+        "trace",
+    )
 
-    def __init__(self, host: DeviceState, lanes: Mapping[DeviceState, Lane] | None = None) -> None:
+    def __init__(
+        self, host: DeviceState, resources: Mapping[DeviceState, ArenaAndStream] | None = None
+    ) -> None:
         self.host = host
         """Where results for the host are allocated."""
-        self.trace: Trace | None = None
-        self._lanes = lanes or {}
-        self._queues: dict[DeviceState, Queue] = {}
+        self.trace: Timeline | None = None
+        self._resources = resources or {}
+        self._queues: dict[DeviceState, DeviceQueue] = {}
         self._sources: set[DeviceState] = set()
         self._lock: Lock | None = None
         self._written: Sequence[Tensor] = ()
         self.failure: Failure | None = None
         """What deferred work met. Whoever found that out may not be the one who queued it."""
 
-    def queue(self, device: DeviceState) -> Queue:
+    def queue(self, device: DeviceState) -> DeviceQueue:
         if (queue := self._queues.get(device)) is None:
-            device.settle()
-            arena, stream = self._lanes.get(device) or (device.default.arena, None)
-            queue = self._queues[device] = Queue(device, arena, stream)
+            device.finish_deferred()
+            arena, stream = self._resources.get(device) or (device.default.arena, None)
+            queue = self._queues[device] = DeviceQueue(device, arena, stream)
         return queue
 
     def wait_for(self, device: DeviceState | None) -> None:
@@ -125,21 +140,21 @@ class Work:
             queue.wait()
         else:
             device.check()
-            device.settle()
+            device.finish_deferred()
 
     def reads_from(self, device: DeviceState) -> None:
         """Note that a queue, perhaps another device's, will read `device`'s memory."""
         self._sources.add(device)
 
-    def settled_time_ns(self) -> int:
+    def synchronized_time_ns(self) -> int:
         """Wait for everything queued so far, and return the time."""
         for queue in self._queues.values():
             queue.wait()
         return time.monotonic_ns()
 
-    def catch_up(self) -> None:
+    def synchronize(self) -> None:
         """Wait for everything queued so far, and let go of what it kept."""
-        for step in (Queue.wait, Queue.release_kept):
+        for step in (DeviceQueue.wait, DeviceQueue.release_kept):
             for queue in self._queues.values():
                 step(queue)
 
@@ -169,7 +184,7 @@ class Work:
             except OrtError as error:
                 message = f"An earlier run, told not to wait, failed: {error}"
                 self.failure = self.failure or (type(error), message)
-                spoil(self._written, self.failure)
+                mark_failed(self._written, self.failure)
             self._written = ()
             for device in self._sources.union(self._queues):
                 if self in device.unfinished:

@@ -1,0 +1,84 @@
+"""`Explanation`, which `InferenceSession.explain` returns, and its form as text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ortcore._explanation.records import (
+    ALWAYS,
+    ExplainedCopy,
+    ExplainedNode,
+    ExplainedPartition,
+    ExplainedWeight,
+)
+from ortcore._explanation.tables import (
+    NUMERIC,
+    Table,
+    copy_table,
+    node_table,
+    partition_table,
+    weight_table,
+    without_empty_columns,
+)
+from ortcore._reports.text import counted, format_bytes, printable
+
+# Past this many nodes or weights, those that differ only by name share a row.
+_MAX_LISTED = 40
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Explanation:
+    """Everything is in the order of a run, with a body after its control-flow node."""
+
+    providers: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[ExplainedNode, ...]
+    partitions: tuple[ExplainedPartition, ...]
+    weights: tuple[ExplainedWeight, ...]
+    copies: tuple[ExplainedCopy, ...]
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+
+def tables(explanation: Explanation, *, complete: bool = False) -> list[Table]:
+    """With `complete`, each node and weight has a row of its own however many there are."""
+    found = [
+        partition_table(explanation.partitions),
+        node_table(explanation.nodes, complete or len(explanation.nodes) <= _MAX_LISTED),
+        weight_table(explanation.weights, complete or len(explanation.weights) <= _MAX_LISTED),
+        copy_table(explanation.copies),
+    ]
+    return [without_empty_columns(table) for table in found if table.rows]
+
+
+def summary(explanation: Explanation) -> str:
+    weights = format_bytes(sum(weight.nbytes for weight in explanation.weights))
+    copies = counted(len(explanation.copies), "copy", "copies")
+    if explanation.copies and (nbytes := copied_bytes(explanation)) is not None:
+        copies += f" ({format_bytes(nbytes)})"
+    return (
+        f"{counted(len(explanation.nodes), 'node')} in "
+        f"{counted(len(explanation.partitions), 'partition')}, {weights} of weights, {copies}."
+    )
+
+
+def copied_bytes(explanation: Explanation) -> int | None:
+    """Return the bytes that every run copies, or None if that varies."""
+    if any(copy.nbytes is None or copy.when != ALWAYS for copy in explanation.copies):
+        return None
+    return sum(copy.nbytes or 0 for copy in explanation.copies)
+
+
+def as_text(explanation: Explanation) -> str:
+    lines = [summary(explanation)]
+    for table in tables(explanation):
+        rows = [[printable(cell) for cell in row] for row in [table.headings, *table.rows]]
+        formats = [
+            f"{'>' if column[0] in NUMERIC else '<'}{max(map(len, column))}"
+            for column in zip(*rows, strict=True)
+        ]
+        lines += ["", table.title]
+        lines += [f"  {'  '.join(map(format, row, formats))}".rstrip() for row in rows]
+    return "\n".join(lines)
