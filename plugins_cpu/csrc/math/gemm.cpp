@@ -54,7 +54,11 @@ void for_each_depth_slice(const Product& product, int64_t slice_depth, Compute c
 }
 
 // A task is one block of rows by one strip of columns. Strips vary fastest, so a block of A stays
-// in the level 2 cache while B streams past it.
+// in the level 2 cache while B streams past it. The depth is sliced within a task, because making
+// it the outermost loop is up to 5% slower.
+//
+// Strassen's algorithm would save an eighth of the multiplications, but it mixes rows, so a NaN in
+// one item of a batch would reach another.
 struct Tasks {
   Tasks(const Product& product, int64_t strip_width, int64_t count, int threads)
       : width(strip_width), strips(divide_up(product.columns, width)) {
