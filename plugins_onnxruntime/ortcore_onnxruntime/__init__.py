@@ -1,0 +1,1 @@
+"""The bridge to onnxruntime: ortcore's providers run in it, and its providers run in ortcore."""
