@@ -14,7 +14,7 @@ EXAMPLE_PROVIDERS := ./examples/ortcore-openvino ./examples/ortcore-webgpu
 PACKAGES := ortcore providers pytest_ortcore $(wildcard plugins_*)
 CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
-	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake')
+	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake' -o -name '*.pyi')
 FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prune -o $(CXX_FILES) -print)
 LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py \
 	tests/core/test_session.py tests/core/values tests/cpu/test_text.py tests/cpu/test_quantization.py

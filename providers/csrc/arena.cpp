@@ -15,8 +15,8 @@ namespace {
 // Past any real memory, and far enough from SIZE_MAX that rounding and doubling cannot overflow.
 constexpr size_t kLargestRequest = size_t{1} << 60;
 
-// One lock for every arena: its sections are tens of nanoseconds long, and a single lock can be
-// held across fork, so that the child never inherits an arena in mid-change.
+// All arenas share one lock. It is held for tens of nanoseconds, and a single lock can be held
+// across fork, so that the child never inherits an arena in the middle of a change.
 std::mutex& arena_mutex() {
   static std::mutex* mutex = [] {
     pthread_atfork([] { arena_mutex().lock(); }, [] { arena_mutex().unlock(); },
@@ -203,8 +203,8 @@ void Arena::close_stream(StreamTag stream) {
 
 size_t Arena::next_block_nbytes(size_t rounded) const {
   if (!splits_ || config_.exact) return rounded;
-  // A block serves one lifetime, so one that took all the room under a limit would starve the
-  // other.
+  // A block holds either results or workspace. Under a limit, one that took all the room would
+  // leave none for the other kind.
   const size_t spare = (config_.limit - std::min(config_.limit, reserved_)) / 4;
   const size_t wanted = std::min({std::max(growth_nbytes_, std::bit_ceil(rounded)),
                                   config_.max_growth_nbytes, allocator_->max_nbytes, spare});

@@ -19,7 +19,7 @@ struct RawBlock {
   Opaque handle;
   uintptr_t address = 0;
   std::byte* host = nullptr;
-  size_t offset = 0;  // Of both addresses from the start of what `handle` names.
+  size_t offset = 0;  // How far both addresses are from the start of the handle's block.
 };
 
 // A plugin's allocator. It may be Python, so the arena never calls it with a lock held.
@@ -83,7 +83,7 @@ class Arena final : public BufferSource, public std::enable_shared_from_this<Are
     Block* block;
     size_t offset;
     size_t nbytes;
-    StreamTag stream = kNoStream;  // Whose queued work may still touch it.
+    StreamTag stream = kNoStream;  // The stream whose queued work may still use it.
     bool free = false;
   };
   using ChunkRef = std::list<Chunk>::iterator;

@@ -1,8 +1,9 @@
-// ortcore_providers._native. Its documentation is in _native.pyi.
+// The module ortcore_providers._native. The build copies its docstrings from _native.pyi.
 #include <pybind11/stl.h>
 
 #include <cstring>
 
+#include "docstrings.h"
 #include "pages.h"
 #include "python/dlpack.h"
 #include "python/fast_io_check.h"
@@ -68,26 +69,33 @@ void copy_from(Buffer& target, const Buffer& source) {
 }
 
 void bind_buffer(py::module_& module) {
-  py::class_<Buffer, BufferRef>(module, "Buffer", py::is_final())
+  py::class_<Buffer, BufferRef>(module, "Buffer", py::is_final(), doc::Buffer)
       .def_static("borrow", &borrow, "nbytes"_a, py::kw_only(), "address"_a = 0,
                   "host_address"_a = 0, "handle"_a = py::none(), "memory"_a = py::none(),
-                  "owner"_a = py::none(), "read_only"_a = false)
-      .def_property_readonly("handle", [](const Buffer& self) { return held(self.handle); })
-      .def_property_readonly("memory", [](const Buffer& self) { return held(self.memory); })
+                  "owner"_a = py::none(), "read_only"_a = false, doc::Buffer_borrow)
       .def_property_readonly(
-          "host_address", [](const Buffer& self) { return reinterpret_cast<uintptr_t>(self.host); })
-      .def_readonly("offset", &Buffer::offset)
-      .def_readonly("nbytes", &Buffer::nbytes)
-      .def_readonly("address", &Buffer::address)
-      .def_readonly("read_only", &Buffer::read_only)
-      .def_readonly("borrowed", &Buffer::borrowed)
-      .def("slice", &slice, "offset"_a, "nbytes"_a, py::kw_only(), "read_only"_a = false)
-      .def("copy_from", &copy_from, "source"_a)
-      .def("numpy", [](py::handle self) {
-        const auto& buffer = self.cast<const Buffer&>();
-        const int64_t shape[] = {static_cast<int64_t>(buffer.nbytes)};
-        return view_array(buffer, ElementType::UInt8, shape, self);
-      });
+          "handle", [](const Buffer& self) { return held(self.handle); }, doc::Buffer_handle)
+      .def_property_readonly(
+          "memory", [](const Buffer& self) { return held(self.memory); }, doc::Buffer_memory)
+      .def_property_readonly(
+          "host_address", [](const Buffer& self) { return reinterpret_cast<uintptr_t>(self.host); },
+          doc::Buffer_host_address)
+      .def_readonly("offset", &Buffer::offset, doc::Buffer_offset)
+      .def_readonly("nbytes", &Buffer::nbytes, doc::Buffer_nbytes)
+      .def_readonly("address", &Buffer::address, doc::Buffer_address)
+      .def_readonly("read_only", &Buffer::read_only, doc::Buffer_read_only)
+      .def_readonly("borrowed", &Buffer::borrowed, doc::Buffer_borrowed)
+      .def("slice", &slice, "offset"_a, "nbytes"_a, py::kw_only(), "read_only"_a = false,
+           doc::Buffer_slice)
+      .def("copy_from", &copy_from, "source"_a, doc::Buffer_copy_from)
+      .def(
+          "numpy",
+          [](py::handle self) {
+            const auto& buffer = self.cast<const Buffer&>();
+            const int64_t shape[] = {static_cast<int64_t>(buffer.nbytes)};
+            return view_array(buffer, ElementType::UInt8, shape, self);
+          },
+          doc::Buffer_numpy);
   module.def("overlap", &overlaps, "first"_a, "second"_a);
 }
 
@@ -106,35 +114,44 @@ Tensor make_tensor(BufferRef buffer, int type_number, const py::sequence& sizes)
 }
 
 void bind_tensor(py::module_& module) {
-  py::class_<Tensor>(module, "Tensor", py::is_final())
-      .def(py::init(&make_tensor), "buffer"_a.none(false), "element_type"_a, "shape"_a)
+  py::class_<Tensor>(module, "Tensor", py::is_final(), doc::Tensor)
+      .def(py::init(&make_tensor), "buffer"_a.none(false), "element_type"_a, "shape"_a,
+           doc::Tensor_init)
       .def_static(
           "from_numpy", [](const py::object& array) { return from_numpy(py::array(array)); },
-          "array"_a)
-      .def_property_readonly("buffer", [](const Tensor& self) { return self.buffer; })
+          "array"_a, doc::Tensor_from_numpy)
+      .def_property_readonly(
+          "buffer", [](const Tensor& self) { return self.buffer; }, doc::Tensor_buffer)
       .def_property_readonly(
           "element_type",
-          [](const Tensor& self) { return types().members[static_cast<int>(self.element_type)]; })
-      .def_property_readonly("dtype",
-                             [](const Tensor& self) { return dtype_of(self.element_type); })
-      .def_property_readonly("shape",
-                             [](const Tensor& self) {
-                               py::tuple shape(self.shape.size());
-                               for (size_t axis = 0; axis < shape.size(); ++axis) {
-                                 shape[axis] = self.shape[axis];
-                               }
-                               return shape;
-                             })
-      .def_property_readonly("size", &Tensor::size)
-      .def_property_readonly("nbytes", &Tensor::nbytes)
-      .def_property_readonly("address", [](const Tensor& self) { return self.buffer->address; })
+          [](const Tensor& self) { return types().members[static_cast<int>(self.element_type)]; },
+          doc::Tensor_element_type)
+      .def_property_readonly(
+          "dtype", [](const Tensor& self) { return dtype_of(self.element_type); },
+          doc::Tensor_dtype)
+      .def_property_readonly(
+          "shape",
+          [](const Tensor& self) {
+            py::tuple shape(self.shape.size());
+            for (size_t axis = 0; axis < shape.size(); ++axis) {
+              shape[axis] = self.shape[axis];
+            }
+            return shape;
+          },
+          doc::Tensor_shape)
+      .def_property_readonly("size", &Tensor::size, doc::Tensor_size)
+      .def_property_readonly("nbytes", &Tensor::nbytes, doc::Tensor_nbytes)
+      .def_property_readonly(
+          "address", [](const Tensor& self) { return self.buffer->address; }, doc::Tensor_address)
       .def(
           "reshape",
           [](const Tensor& self, const py::sequence& shape) {
             return reshape(self, read_shape(shape));
           },
-          "shape"_a)
-      .def("numpy", [](py::handle self) { return to_numpy(self.cast<const Tensor&>(), self); })
+          "shape"_a, doc::Tensor_reshape)
+      .def(
+          "numpy", [](py::handle self) { return to_numpy(self.cast<const Tensor&>(), self); },
+          doc::Tensor_numpy)
       .def("__repr__", [](const Tensor& self) {
         return "Tensor(" + std::string(name_of(self.element_type)) + to_string(self.shape) + ")";
       });
@@ -168,7 +185,8 @@ void bind_arena(py::module_& module) {
       });
 
   py::class_<BufferSource, std::shared_ptr<BufferSource>>(module, "_BufferSource");
-  py::class_<Arena, BufferSource, std::shared_ptr<Arena>>(module, "Arena", py::is_final())
+  py::class_<Arena, BufferSource, std::shared_ptr<Arena>>(module, "Arena", py::is_final(),
+                                                          doc::Arena)
       .def(py::init([](const py::object& allocator, const py::object& config,
                        std::shared_ptr<Statistics> statistics, py::object memory,
                        const std::string& name) {
@@ -177,20 +195,20 @@ void bind_arena(py::module_& module) {
                                             hold(std::move(memory)), name);
            }),
            "allocator"_a, "config"_a, "statistics"_a.none(false), "memory"_a = py::none(),
-           "name"_a = "memory")
+           "name"_a = "memory", doc::Arena_init)
       .def(
           "allocate",
           [](Arena& self, size_t nbytes, bool lasting, StreamTag stream) {
             return self.allocate(nbytes, lifetime_of(lasting), stream);
           },
-          "nbytes"_a, "lasting"_a = false, "stream"_a = kNoStream)
+          "nbytes"_a, "lasting"_a = false, "stream"_a = kNoStream, doc::Arena_allocate)
       .def("empty", &empty, "element_type"_a, "shape"_a, "lasting"_a = false,
-           "stream"_a = kNoStream)
-      .def("open_stream", &Arena::open_stream)
-      .def("close_stream", &Arena::close_stream, "stream"_a)
-      .def("keep_idle_blocks", &Arena::keep_idle_blocks, "keep"_a)
-      .def("shrink", &Arena::shrink)
-      .def("seal", &Arena::seal);
+           "stream"_a = kNoStream, doc::Arena_empty)
+      .def("open_stream", &Arena::open_stream, doc::Arena_open_stream)
+      .def("close_stream", &Arena::close_stream, "stream"_a, doc::Arena_close_stream)
+      .def("keep_idle_blocks", &Arena::keep_idle_blocks, "keep"_a, doc::Arena_keep_idle_blocks)
+      .def("shrink", &Arena::shrink, doc::Arena_shrink)
+      .def("seal", &Arena::seal, doc::Arena_seal);
 
   py::class_<Pages>(module, "Pages", py::is_final())
       .def(py::init([](size_t nbytes, bool whole) {
@@ -207,11 +225,12 @@ void bind_arena(py::module_& module) {
 }
 
 void bind_runs(py::module_& module) {
-  py::class_<Cancellation>(module, "Cancellation", py::is_final())
-      .def(py::init())
+  py::class_<Cancellation>(module, "Cancellation", py::is_final(), doc::Cancellation)
+      .def(py::init(), doc::Cancellation_init)
       .def_property(
           "requested", [](const Cancellation& self) { return self.requested.load(); },
-          [](Cancellation& self, bool requested) { self.requested = requested; });
+          [](Cancellation& self, bool requested) { self.requested = requested; },
+          doc::Cancellation_requested);
 
   using Declared = std::tuple<py::object, int, std::optional<Shape>>;
   py::class_<FastIoCheck>(module, "FastIoCheck", py::is_final())
@@ -235,8 +254,9 @@ void bind_interrupts(py::module_& module) {
       .def("release", &Lock::release)
       .def("__enter__", &Lock::acquire)
       .def("__exit__", [](Lock& self, py::handle, py::handle, py::handle) { self.release(); });
-  module.def("uninterruptible", &decorate<call_uninterruptible>, "function"_a);
-  module.def("finalizer", &decorate<call_finalizer>, "function"_a);
+  module.def("uninterruptible", &decorate<call_uninterruptible>, "function"_a,
+             doc::uninterruptible);
+  module.def("finalizer", &decorate<call_finalizer>, "function"_a, doc::finalizer);
   module.def("call_off_main_thread", &call_off_main_thread, "function"_a);
 }
 

@@ -5,7 +5,7 @@
 
 namespace ortcore {
 
-// The part keeps the whole alive.
+// A slice keeps the whole buffer alive.
 std::shared_ptr<Buffer> slice(const std::shared_ptr<Buffer>& whole, size_t offset, size_t nbytes,
                               bool read_only);
 
@@ -19,7 +19,7 @@ Tensor reshape(const Tensor& tensor, std::vector<int64_t> shape);
 // Throws unless the host can address the buffer.
 void require_host(const Buffer& buffer);
 
-// Between one element to a byte, as NumPy holds sub-byte types, and ONNX's packed form.
+// Convert sub-byte types between NumPy's form, with one element per byte, and ONNX's packed form.
 void pack_bits(const uint8_t* elements, int64_t count, int bits, uint8_t* packed);
 void unpack_bits(const uint8_t* packed, int64_t count, int bits, uint8_t* elements);
 

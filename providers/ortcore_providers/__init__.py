@@ -1,4 +1,4 @@
-"""All that the author of an ortcore provider imports."""
+"""The public interface for writing an ortcore provider."""
 
 import typing as _typing
 
@@ -17,10 +17,10 @@ from ortcore_providers._contract.roles import (
     DeviceType,
     Program,
     Provider,
-    Stream,
     TypeRule,
     hookimpl,
 )
+from ortcore_providers._contract.stream import Stream
 from ortcore_providers._errors import (
     Cancelled,
     DeviceLost,

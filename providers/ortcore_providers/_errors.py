@@ -14,7 +14,7 @@ class InvalidArgument(OrtError, ValueError):
 
 
 class OutOfMemory(Fail, MemoryError):
-    """An allocation failed. What asked for it stays usable."""
+    """An allocation failed. The session or value that needed it stays usable."""
 
 
 class Cancelled(Fail):
@@ -26,4 +26,4 @@ class Unavailable(Fail):
 
 
 class DeviceLost(Fail):
-    """A device failed for good. The core remembers, and refuses later work on it."""
+    """A device has failed permanently. The core refuses all later work on it."""

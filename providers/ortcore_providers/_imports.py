@@ -1,4 +1,4 @@
-"""Importing modules on first use, in a way that neither Ctrl-C nor `fork` can cut in half.
+"""Imports modules on first use, in a way that neither Ctrl-C nor `fork` can leave half done.
 
 An interrupted import can leave Python's import lock held, or half of a module's registrations made.
 A child that is forked during another thread's import finds that module locked for ever.
@@ -26,7 +26,7 @@ from ortcore_providers._native import Lock, call_off_main_thread, uninterruptibl
 _Result = TypeVar("_Result")
 
 _POLL_S = 0.002
-# An import that has used no processor time for this long may be waiting for its own waiter.
+# An import that has used no processor time for this long may be deadlocked with its caller.
 _STALLED_S = 1.0
 
 # The thread and the CPU clock of each import in progress.

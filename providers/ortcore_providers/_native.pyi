@@ -11,7 +11,10 @@ _Result = TypeVar("_Result")
 
 @final
 class Buffer:
-    """A reference-counted range of a block. An empty one has no block, and no handle."""
+    """A range of bytes in some device's memory, which is freed when nothing refers to it.
+
+    It is part of a block that an `Allocator` returned. An empty buffer has no block.
+    """
 
     @staticmethod
     def borrow(
@@ -24,35 +27,37 @@ class Buffer:
         owner: Any = None,
         read_only: bool = False,
     ) -> Buffer:
-        """Describe memory that `owner` keeps alive. It is never freed."""
+        """Wrap memory that `owner` keeps alive. The buffer holds `owner`, and frees nothing."""
     @property
     def handle(self) -> Any:
-        """What the allocator returned for the block; None for memory that a caller owns."""
+        """What the allocator returned for the block, or None for memory that a caller owns."""
     @property
     def offset(self) -> int:
-        """From the start of the block."""
+        """The distance in bytes from the start of the block."""
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The size in bytes."""
     @property
     def address(self) -> int:
-        """Of the first byte on the device, offset included; 0 if there is none."""
+        """The device's address of the first byte, with the offset added, or 0 if it has none."""
     @property
     def host_address(self) -> int:
-        """Of the first byte on the host, offset included; 0 if there is none."""
+        """The host's address of the first byte, with the offset added, or 0 if it has none."""
     @property
-    def read_only(self) -> bool: ...
+    def read_only(self) -> bool:
+        """Whether writes are forbidden, as they are to weights."""
     @property
     def borrowed(self) -> bool:
         """Whether the bytes belong to a caller or to another buffer."""
     @property
     def memory(self) -> Any:
-        """The core's record of the memory; None for ordinary host memory."""
+        """The core's opaque record of which memory this is in, or None for ordinary host memory."""
     def slice(self, offset: int, nbytes: int, *, read_only: bool = False) -> Buffer:
-        """Return a part, which keeps the whole alive."""
+        """Return a view of `nbytes` bytes from `offset` on. It keeps the whole buffer alive."""
     def numpy(self) -> Array:
         """Return the bytes as a uint8 view, or raise if the host cannot address them."""
     def copy_from(self, source: Buffer) -> None:
-        """Copy between buffers of one size that the host can address."""
+        """Copy `source` into this buffer. Both must be the same size and host-addressable."""
 
 def overlap(first: Buffer, second: Buffer) -> bool:
     """Whether two buffers have a byte in common."""
@@ -65,24 +70,30 @@ class Tensor:
         """View the start of `buffer`, which must be large enough."""
     @staticmethod
     def from_numpy(array: Array | np.generic) -> Tensor:
-        """Share the array's memory if its layout allows, else copy it. For reading only."""
+        """Return a tensor for reading only. It shares the array's memory if the layout allows."""
     @property
-    def buffer(self) -> Buffer: ...
+    def buffer(self) -> Buffer:
+        """The buffer that holds exactly the tensor's bytes."""
     @property
-    def element_type(self) -> ElementType: ...
+    def element_type(self) -> ElementType:
+        """The ONNX type of the elements."""
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the elements."""
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of elements."""
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The size in bytes, which is 0 for strings."""
     @property
     def address(self) -> int:
-        """`buffer.address`."""
+        """The device's address of the first element, the same as `buffer.address`."""
     def reshape(self, shape: Sequence[int]) -> Tensor:
-        """Return a view with the same number of elements."""
+        """Return a view with another shape, which must have the same number of elements."""
     def numpy(self) -> Array:
         """Return a view that keeps the buffer alive, or raise if the host cannot address it.
 
@@ -99,9 +110,10 @@ class Statistics:
 
 @final
 class Arena:
-    """Pools an allocator's blocks: best fit, with coalescing where blocks may be split.
+    """A pool over an allocator's blocks. It uses best fit, and merges free neighbours.
 
-    A provider gets one from a context, and calls `allocate` and `empty`. The rest is the core's.
+    A provider gets one from a context, and calls only `allocate` and `empty`. The other members
+    are for the core, and are not part of the contract.
     """
 
     def __init__(
@@ -111,18 +123,24 @@ class Arena:
         statistics: Statistics,
         memory: Any = None,
         name: str = "memory",
-    ) -> None: ...
+    ) -> None:
+        """Make an empty pool. `name` describes the memory in error messages."""
     def allocate(self, nbytes: int, lasting: bool = False, stream: int = 0) -> Buffer:
-        """Return uninitialised bytes. `lasting` ones never share a block with workspace."""
+        """Return uninitialised bytes, or raise `OutOfMemory`.
+
+        Pass `lasting` for a result that a caller may keep, so that it does not hold on to a block
+        of workspace. `stream` is a tag from `open_stream`.
+        """
     def empty(
         self, element_type: int, shape: Sequence[int], lasting: bool = False, stream: int = 0
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Return an uninitialised tensor. The last two arguments are as for `allocate`."""
     def open_stream(self) -> int:
-        """Return a tag. Until it is closed, what is freed under it is reused only under it."""
+        """Return a stream tag. Until it is closed, only that stream reuses what it has freed."""
     def close_stream(self, stream: int) -> None:
-        """Declare that the work under a tag is complete."""
+        """Declare that a stream's work is complete, so that others may reuse its memory."""
     def keep_idle_blocks(self, keep: bool) -> None:
-        """While this is off, a block is freed as soon as it holds no buffer."""
+        """Choose whether to keep a block that holds no buffer, or to free it at once."""
     def shrink(self) -> None:
         """Free every block that holds no buffer."""
     def seal(self) -> bool:
@@ -146,15 +164,22 @@ class Pages:
 
 @final
 class Cancellation:
-    requested: bool
-    def __init__(self) -> None: ...
+    """The flag behind `RunOptions.terminate`, which native code can poll without the GIL."""
+
+    def __init__(self) -> None:
+        """Make a flag that is not set."""
+    @property
+    def requested(self) -> bool:
+        """Whether the caller has asked the run to stop."""
+    @requested.setter
+    def requested(self, requested: bool) -> None: ...
 
 @final
 class FastIoCheck:
     """The fast path into and out of a run. Anything unusual, valid or not, gives None."""
 
     def __init__(self, declarations: Sequence[tuple[str, int, Sequence[int] | None]]) -> None:
-        """Each is a name, an element type and a shape, in which -1 allows any size."""
+        """Each declaration is a name, an element type and a shape, in which -1 allows any size."""
     def to_tensors(self, feed: object) -> list[Any] | None:
         """Return tensors for a dict of matching arrays."""
     def to_arrays(self, results: object) -> list[Any] | None:
@@ -182,10 +207,11 @@ def uninterruptible(function: _Function) -> _Function:
     """
 
 def finalizer(function: _Function) -> _Function:
-    """`uninterruptible` for `__del__` and weak references' callbacks, whose errors Python drops.
+    """Decorate a `__del__` method or a weak reference's callback, so that Ctrl-C is not lost in it.
 
-    Inside a call into ortcore, the interrupt is raised in the code that runs next. Nothing is
-    called during Python's shutdown.
+    Python ignores exceptions in those. As with `uninterruptible`, the function is restarted if it
+    is interrupted. During a call into ortcore, the interrupt is then raised in the code that runs
+    next. The function is not called while Python shuts down.
     """
 
 def call_off_main_thread(function: Callable[[], _Result]) -> _Result:

@@ -1,4 +1,4 @@
-// DLPack capsules, old and versioned. Which device a capsule's memory is on is Python's business.
+// DLPack capsules, old and versioned. Python code decides which device the memory is on.
 #pragma once
 
 #include <pybind11/stl.h>

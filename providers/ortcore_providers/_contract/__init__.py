@@ -1,1 +1,1 @@
-"""The roles that a provider implements, and what the core gives them."""
+"""The roles that a provider implements, and the contexts that the core passes to them."""

@@ -1,4 +1,4 @@
-"""Raw memory, as a plugin supplies it. The core adds pooling and statistics."""
+"""The allocators that supply a plugin's raw memory. The core adds pooling and statistics."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ortcore_providers import _native
 
 
 class MemoryKind(enum.Enum):
+    """The kinds of memory for which a device may have an allocator."""
+
     DEFAULT = "default"
     """Activations, workspace, and IO bound to the device."""
     HOST_ACCESSIBLE = "host_accessible"
@@ -20,15 +22,16 @@ class MemoryKind(enum.Enum):
 
 
 class Allocator(ABC):
-    """Raw blocks of one kind of memory. The core pools them, so calls are rare and may be slow.
+    """Allocates raw blocks of one kind of memory.
 
-    Any thread may call. A handle is whatever the allocator likes, except None.
+    The core pools the blocks, so calls are rare and may be slow. They may come from any thread. A
+    block's handle may be any object but None.
     """
 
     alignment: int = 64
-    """Of every block's addresses, and of the offsets at which the core splits it."""
+    """The alignment in bytes of every block, and of the offsets at which the core splits one."""
     max_nbytes: int | None = None
-    """The largest block that the device allows."""
+    """The size of the largest block that the device allows, if there is a limit."""
     splittable: bool = True
     """Whether one block may hold several buffers, at different offsets."""
     dlpack_device_type: int | None = None
@@ -58,11 +61,11 @@ class Allocator(ABC):
         return False
 
     def empty_cache(self) -> None:
-        """Give back to the system whatever `free` has kept. Called after the core shrinks."""
+        """Return to the system any memory that `free` has kept. Called after a pool shrinks."""
 
 
 class HostAllocator(Allocator):
-    """Whole pages of ordinary host memory, which go back to the system when freed."""
+    """Allocates whole pages of ordinary host memory, which go back to the system when freed."""
 
     def allocate(self, nbytes: int) -> _native.Pages:
         return _native.Pages(nbytes)
@@ -85,13 +88,14 @@ class ArenaConfig:
     limit: int | None = None
     """The most bytes to hold from the allocator at once."""
     exact: bool = False
-    """Grow by what was asked for. Otherwise each new block is twice the last."""
+    """Whether to grow by exactly what was requested. Otherwise each new block is twice the last."""
     first_block_nbytes: int = 1 << 20
+    """The size of the first block."""
     max_growth_nbytes: int = 1 << 30
-    """Where the doubling stops."""
+    """The block size at which the doubling stops."""
     max_dead_nbytes: int = 128 << 20
     """The most by which a block that cannot be split may exceed the buffer in it."""
     pooled: bool = True
-    """If not, each buffer is a block of its own, freed as soon as it is idle."""
+    """Whether to pool. If not, each buffer is a block of its own, freed once it is idle."""
     allocator: Allocator | None = None
-    """Stands in for the device's own allocator."""
+    """An allocator to use instead of the device's own."""

@@ -1,26 +1,26 @@
-"""What the core hands to a backend when it compiles, and to a program when it runs."""
+"""What the core passes to a backend when it compiles, and to a program when it runs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from ortcore_providers._contract.roles import Stream
+from ortcore_providers._contract.stream import Stream
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._native import Arena, Buffer, Cancellation, Tensor
 
 
 class CompileContext(Protocol):
-    """Places weights, and carries the session's settings.
+    """What `Backend.compile` uses to place weights and to read the session's settings.
 
-    Weights go to the device's read-only memory, shared with every session that has the same ones.
-    They can be used once the session has been created, for as long as the program holds them.
+    Weights go in the device's read-only memory, and are shared by all sessions that use the same
+    ones. They are ready once the session has been created, and last while the program holds them.
     """
 
     @property
     def threads(self) -> int:
-        """`intra_op_num_threads`: how many host threads one run may use; 0 leaves it open."""
+        """How many host threads a run may use (`intra_op_num_threads`). 0 lets you choose."""
 
     @property
     def optimize(self) -> bool:
@@ -32,14 +32,14 @@ class CompileContext(Protocol):
 
     @property
     def arena(self) -> Arena:
-        """The default memory, for a program that keeps workspace between runs."""
+        """The pool of default memory, for a program that keeps workspace between runs."""
 
     @property
     def on_host(self) -> Mapping[str, bool]:
         """The `Claims.on_host` of all this backend's claims, merged."""
 
     def weight(self, value: Value) -> Tensor:
-        """Return a constant value, as it is, on the device."""
+        """Return a constant value on the device, in its ordinary row-major layout."""
 
     def packed_weight(
         self,
@@ -48,25 +48,31 @@ class CompileContext(Protocol):
         nbytes: int,
         pack: Callable[[Sequence[Array], Array], None],
     ) -> Buffer:
-        """Return constant values in a form of the provider's own, on the device.
+        """Return constant values on the device, packed in a layout of the provider's own.
 
-        `pack(arrays, target)` writes all of `target`, `nbytes` of uint8 in host memory. It is not
-        called if the same values are already there with the same `layout`, so that string must
-        name everything else that the result depends on.
+        `pack(arrays, target)` must fill `target`, a uint8 host array of `nbytes` elements. It is
+        not called if the same values have already been packed with the same `layout`, so that
+        string must name everything else that the result depends on.
         """
 
 
 class Profiler(Protocol):
+    """Collects the timings of a session's profile."""
+
     def record(self, name: str, nodes: Sequence[Node], start_ns: int, end_ns: int) -> None:
-        """Note one kernel, with the nodes that it computed, on `time.monotonic_ns`'s clock."""
+        """Record one kernel and the nodes that it computed. Times are from `time.monotonic_ns`."""
 
 
 class RunContext(Protocol):
-    """One run of one program. Buffers dropped during it are reused in the stream's order."""
+    """What `Program.run` uses to get memory and to queue work, for one run.
+
+    A buffer that is dropped during the run may be reused by later work on the same stream.
+    Contexts may gain members, so a wrapper should forward the rest with `__getattr__`.
+    """
 
     @property
     def stream(self) -> Stream | None:
-        """Where to queue work. Inputs are ready in its order, and the core waits for it."""
+        """The stream to queue work on. That work sees the inputs, and the core waits for it."""
 
     @property
     def config(self) -> Mapping[str, str]:
@@ -74,19 +80,22 @@ class RunContext(Protocol):
 
     @property
     def profiler(self) -> Profiler | None:
-        """Set only while the session is profiling."""
+        """The profiler, or None unless the session is profiling."""
 
     @property
     def bound_outputs(self) -> Sequence[Tensor | None]:
-        """Where the caller wants each output, or empty if nowhere. None overlaps an input."""
+        """The tensor that the caller has bound to each output, if any. It may be empty.
+
+        No bound output overlaps an input.
+        """
 
     @property
     def arena(self) -> Arena:
-        """The default memory, for native code on a device without streams."""
+        """The pool of default memory, for native code on a device without streams."""
 
     @property
     def cancellation(self) -> Cancellation | None:
-        """What `check_cancelled` reads, for native code."""
+        """The flag that `check_cancelled` reads, for native code."""
 
     def output(self, index: int, element_type: ElementType, shape: Sequence[int]) -> Tensor:
         """Return the tensor to write an output into: the bound one if it fits, else a new one."""

@@ -40,14 +40,13 @@ _SLACK = 1 / 16
 
 
 class DiskCache:
-    """Bytes kept from one process to the next, readable only by their owner and limited in size.
+    """Stores bytes on disk between processes. It is limited in size, and private to its owner.
 
-    A key is built of strings, bytes, numbers, lists and tuples, and names all that the content
-    depends on. To make room, the entries that were used longest ago are evicted, but never those
-    that this object has used: make one for each session.
+    A key is built of strings, bytes, numbers, lists and tuples, and must name everything that the
+    content depends on. The least recently used entries are evicted to make room, but never those
+    that this object has used, so make one object for each session.
 
-    It never raises for the state of the disk. What cannot be read or written is done without, at
-    the cost of one call of `warn`.
+    A disk error is never raised. The cache calls `warn` once, and carries on without the entry.
     """
 
     def __init__(
@@ -100,13 +99,16 @@ class DiskCache:
         )
 
     def holds(self, key: object) -> bool:
-        """Whether there is an entry, sound or not. Asking counts as a use of it."""
+        """Return whether there is an entry, even a damaged one. This counts as a use of it."""
         if found := self._readable and os.path.exists(path := self._file(key)):
             self._note_use(path)
         return found
 
     def read(self, key: object, nbytes: int | None = None) -> Buffer | None:
-        """Map an entry's content, if it is there and sound. A damaged one is removed."""
+        """Map an entry's content read-only, or return None if it is missing or damaged.
+
+        A damaged entry is removed, as is one whose size is not `nbytes`, if that is given.
+        """
         if not self._readable:
             return None
         path = self._file(key)
@@ -134,7 +136,7 @@ class DiskCache:
         return None
 
     def write(self, key: object, content: Buffer | bytes) -> None:
-        """Add an entry whole or not at all. Of two writers the first wins, so all map one file."""
+        """Add an entry atomically. The first writer wins, so that all processes map one file."""
         if not self._writable:
             return
         path = self._file(key)
@@ -147,6 +149,7 @@ class DiskCache:
             self._give_up(error)
 
     def remove(self, key: object) -> None:
+        """Delete an entry, if there is one."""
         if self._readable:
             with contextlib.suppress(OSError):
                 os.unlink(self._file(key))

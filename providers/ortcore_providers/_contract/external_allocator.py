@@ -1,4 +1,4 @@
-"""A caller's own alloc, free and empty-cache functions, as a raw allocator."""
+"""An allocator made of a caller's own alloc, free and empty-cache functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ Function: TypeAlias = Callable[..., Any] | int | str | None
 
 
 class ExternalAllocator(Allocator):
-    """Blocks from `void* alloc(size_t)`, `void free(void*)` and `void empty_cache()`.
+    """An allocator that calls `void* alloc(size_t)`, `void free(void*)` and `void empty_cache()`.
+
+    Each is a callable or the address of a C function. Pass `host_addressable` if the host can read
+    and write the blocks.
 
     A handle is the address that `alloc` returned; null means that it is out of memory. If it ever
     returns one that is less aligned than `alignment`, blocks are padded from then on.
@@ -84,7 +87,7 @@ def _callable(role: str, given: Function, *signature: Any) -> Callable[..., Any]
         address = -1
     if address == 0:
         return None
-    # No code is ever mapped in the first page, so a small number is a flag or a slip.
+    # No code is ever mapped in the first page, so a small number must be a mistake.
     if not 4096 <= address < 1 << 64:
         raise InvalidArgument(
             f"The external {role} function is {given!r:.60}, where a callable or the address of a "

@@ -1,7 +1,7 @@
 """The provider contract: Provider -> Device -> Backend -> Program.
 
-Subclass each role and write its abstract methods. All else has a default that suits a device
-which computes in ordinary host memory. Any call may raise `DeviceLost`.
+Subclass each role and implement its abstract methods. Every other member has a default that suits
+a device that computes in ordinary host memory. Any call may raise `DeviceLost`.
 """
 
 from __future__ import annotations
@@ -10,30 +10,32 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import pluggy
 
 from ortcore_providers._contract.allocator import Allocator, ArenaConfig, MemoryKind
+from ortcore_providers._contract.contexts import CompileContext, RunContext
+from ortcore_providers._contract.stream import Stream
 from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph.data import Data
 from ortcore_providers._graph.graph import Graph, Node
 from ortcore_providers._graph.value_types import ValueType
 from ortcore_providers._native import Buffer
 
-if TYPE_CHECKING:
-    from ortcore_providers._contract.contexts import CompileContext, RunContext
-
 CONTRACT_VERSION = 1
+"""The version of the provider contract that this release implements."""
 
 hookimpl = pluggy.HookimplMarker("ortcore")
 """Marks a plugin's `ortcore_providers()` function, which returns a list of `Provider`."""
 
 TypeRule: TypeAlias = Callable[[Sequence[ValueType | None], Mapping[str, Any]], Sequence[ValueType]]
-"""From a node's input types and attributes, the types of all the outputs that it may have."""
+"""A function from a node's input types and attributes to the types of all its possible outputs."""
 
 
 class DeviceType(enum.Enum):
+    """The kind of hardware that a device is."""
+
     CPU = "cpu"
     GPU = "gpu"
     NPU = "npu"
@@ -41,11 +43,14 @@ class DeviceType(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class DeviceIdentity:
-    """Which device this is. With a `MemoryKind`, it identifies a memory."""
+    """Identifies a device. Together with a `MemoryKind`, it identifies a memory."""
 
     type: DeviceType = DeviceType.CPU
-    vendor_id: int = 0  # The PCI vendor, such as 0x10DE.
-    device_id: int = 0  # What the option `device_id` selects.
+    """The kind of hardware."""
+    vendor_id: int = 0
+    """The PCI vendor ID, such as 0x10DE."""
+    device_id: int = 0
+    """The number that the option `device_id` selects."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +82,17 @@ class Claims:
 
 
 class Provider(ABC):
-    """What a plugin offers. Making one must be cheap: leave drivers and imports to `devices`."""
+    """A named source of devices, which a plugin offers.
+
+    Creating one must be cheap, so leave drivers and large imports to `devices`.
+    """
 
     name: str
     """What users put in `providers=`, such as "AcmeExecutionProvider"."""
     contract_version: int
     """The `CONTRACT_VERSION` that the provider was written for, as a literal."""
     vendor: str = ""
+    """Who makes the provider, as listings of devices show it."""
     options: type = NoOptions
     """A dataclass whose fields have defaults and are bool, int, float, str or a Literal, or one
     of those or None. The core converts users' settings; `__post_init__` may raise ValueError."""
@@ -95,47 +104,34 @@ class Provider(ABC):
         """Return the devices, or raise `Unavailable` with the remedy. Called once."""
 
     def type_rules(self) -> Mapping[str, TypeRule]:
-        """Describe operators that ONNX does not define, keyed as `Node.operator`."""
+        """Return type rules for operators that ONNX does not define, by `Node.operator`."""
         return {}
-
-
-class Stream(ABC):
-    """A queue of work on a device, done in order. One thread uses it at a time."""
-
-    handle: int = 0
-    """The driver's own name for the queue, for other frameworks."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait for all the work queued so far, and raise any error that it met."""
-
-    def close(self) -> None:
-        """Release the queue, which is idle."""
 
 
 class Device(ABC):
     """One piece of hardware, with its memories.
 
-    A copy's two buffers have the same non-zero size and do not overlap. With a stream it may be
-    queued, and the core keeps both buffers alive; with none it is complete on return. The default
-    copies work wherever the host can address both buffers.
+    The two buffers of a copy have the same non-zero size and do not overlap. A copy that is given
+    a stream may be queued, and the core keeps both buffers alive. Without one, it must finish
+    before it returns. The default copies work wherever the host can address both buffers.
     """
 
     identity: DeviceIdentity = DeviceIdentity()
-    """A device of type CPU is given any buffer that the host can address, without a copy."""
+    """Which device this is. One of type CPU is given host-addressable buffers without a copy."""
     name: str = ""
-    """For people, such as "NVIDIA H100"."""
+    """The name shown to people, such as "NVIDIA H100"."""
     label: str = ""
-    """For `device_type=` arguments, such as "cuda". By default, the type in lower case."""
+    """The name in `device_type=` arguments, such as "cuda". By default, the type in lower case."""
     emulated: bool = False
-    """Slower than the CPU provider by nature, and so used only when it is named."""
+    """Whether it is slower than the CPU provider by nature. It is then used only when named."""
     survives_fork: bool = True
+    """Whether a forked child may use the device. The core reads it at each fork."""
     allocators: Mapping[MemoryKind, Allocator] = {}
-    """Without DEFAULT, host memory serves; without READ_ONLY, the default allocator does."""
+    """An allocator for each memory. DEFAULT falls back on host memory, and READ_ONLY on DEFAULT."""
 
     @abstractmethod
     def open(self, options: Any) -> Backend:
-        """Start one session's use of the device, with an instance of `Provider.options`."""
+        """Return a backend for one session. `options` is an instance of `Provider.options`."""
 
     def upload(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
         """Copy from a buffer that the host can address into one of this device's."""
@@ -165,35 +161,35 @@ class Backend(ABC):
     """A device opened with one session's options."""
 
     fixed_shapes: bool = False
-    """Compile for exact input shapes only. The core then compiles as new shapes arrive."""
+    """Whether `compile` needs exact input shapes. The core then compiles as new shapes arrive."""
     concurrent: bool = True
-    """Whether several threads may run its programs at once. If not, they take turns."""
+    """Whether several threads may run its programs at once. If not, the core holds a lock."""
     tolerance: float = 0.0
     """The relative error that its arithmetic may add to that of the element type."""
     arena: ArenaConfig | None = None
-    """Gives the session its own arena over the default memory, in place of the shared one."""
+    """The settings of the session's own pool of default memory, or None to use the shared pool."""
     stream: Stream | None = None
-    """The queue for every run, such as the caller's. By default each run borrows one."""
+    """The stream for every run, such as the caller's. By default each run borrows one."""
 
-    def decline(self, node: Node) -> str | None:
-        """Say why the backend cannot run `node`, or return None if it can."""
+    def decline(self, node: Node) -> Declined | None:
+        """Return why the backend cannot run `node`, or None if it can."""
         return "the provider implements neither decline() nor claim()"
 
     def claim(self, graph: Graph, nodes: Sequence[Node]) -> Claims:
-        """Choose among `nodes`, the part of `graph` still free. By default, one at a time."""
+        """Choose among `nodes`, the unclaimed part of `graph`. The default calls `decline`."""
         reasons = {node: reason for node in nodes if (reason := self.decline(node)) is not None}
         return Claims([(node,) for node in nodes if node not in reasons], reasons)
 
     @abstractmethod
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
-        """Turn claimed nodes into a program, or give them back for the next provider."""
+        """Compile claimed nodes, or return why not, which passes them to the next provider."""
 
     def tuning_results(self) -> Mapping[str, Any] | None:
-        """Return the choices that it made by timing, as {"validators": ..., "results": ...}."""
+        """Return the kernels that it chose by timing, as {"validators": ..., "results": ...}."""
         return None
 
     def adopt_tuning_results(self, results: Mapping[str, Any]) -> None:
-        """Use what `tuning_results` returned elsewhere, or raise `InvalidArgument` with why not."""
+        """Use another session's `tuning_results`, or raise `InvalidArgument` with the reason."""
         raise InvalidArgument("It has no tunable operators.")
 
     def release_captured_graph(self, graph_id: int) -> None:
@@ -211,7 +207,7 @@ class Program(ABC):
     host_outputs: Collection[int] = ()
     """The positions of outputs that it returns in host memory."""
     private_weight_bytes: int = 0
-    """Weights that a vendor's runtime holds, outside the device's allocators."""
+    """The bytes of weights that a vendor's runtime holds, outside the device's allocators."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:

@@ -1,4 +1,4 @@
-"""A tensor whose value is known at load time, and read only when it is wanted."""
+"""A tensor whose value is known at load time, and whose bytes are read on demand."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from ortcore_providers._native import Tensor
 class Constant:
     """An initializer, a `Constant` node's value, or a result folded from those.
 
-    A large one is read from the model's file at each call, and the file is closed when the session
-    has been created. So read what a program needs while compiling it, and get weights through
-    `CompileContext`, which holds each once.
+    A large constant is read from the model's file at each call, and that file is closed once the
+    session has been created. So read what a program needs while compiling it, and get weights
+    through `CompileContext`, which keeps one copy of each.
     """
 
     __slots__ = ("_read", "element_type", "shape")
@@ -23,7 +23,9 @@ class Constant:
         self, element_type: ElementType, shape: Sequence[int], read: Callable[[], Tensor]
     ) -> None:
         self.element_type = element_type
+        """The type of the elements."""
         self.shape = tuple(shape)
+        """The size of each axis."""
         self._read = read
 
     @classmethod
@@ -34,10 +36,12 @@ class Constant:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes, with sub-byte elements packed. It is 0 for strings."""
         return (self.size * self.element_type.bits + 7) // 8
 
     def read(self) -> Tensor:

@@ -20,11 +20,18 @@ class Sparse:
     """
 
     format: Literal["coo", "csr", "block"]
+    """The storage format."""
     dense_shape: tuple[int, ...]
+    """The shape of the equivalent dense tensor."""
     values: Tensor
+    """The stored elements."""
     indices: tuple[Tensor, ...]
+    """The positions of the stored elements, as the format defines them."""
 
 
 Data: TypeAlias = Tensor | Sparse | list["Data"] | dict[Any, Any] | None
-"""A sequence is a list, never changed in place. An optional is its content, or None. A map is a
-dict of Python scalars. Maps and string tensors are always in host memory."""
+"""What a value holds during a run.
+
+A sequence is a list, which is never changed in place. An optional is its content, or None. A map is
+a dict of Python scalars. Maps and string tensors are always in host memory.
+"""

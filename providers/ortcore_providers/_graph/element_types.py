@@ -12,10 +12,14 @@ import numpy.typing as npt
 from ortcore_providers._errors import InvalidArgument
 
 Array = npt.NDArray[Any]
+"""A NumPy array of any type."""
 
 
 class ElementType(enum.IntEnum):
-    """Named and numbered as in `onnx.TensorProto`. Prints as NumPy's name, such as `float32`."""
+    """The type of a tensor's elements, named and numbered as in `onnx.TensorProto`.
+
+    It prints as NumPy's name for the type, such as `float32`.
+    """
 
     FLOAT = 1
     UINT8 = 2

@@ -15,13 +15,18 @@ from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.value_types import Dimension, SparseType, TensorType, ValueType
 
 OPSET = 29
+"""The version of ONNX's default domain that every `Node` follows, whatever the model imports."""
 ML_OPSET = 5
 
 _Result = TypeVar("_Result")
 
 
 class cached_property(Generic[_Result]):
-    """Python 3.11's takes a lock, which is slow, and which a forked child may find held."""
+    """A cached property without a lock.
+
+    On Python 3.11, `functools.cached_property` takes one, which is slow and which a forked child
+    may find held.
+    """
 
     def __init__(self, compute: Callable[[Any], _Result]) -> None:
         self._compute = compute
@@ -39,8 +44,11 @@ class Value:
     """An edge of the graph. Values compare by identity; a model's names are also unique."""
 
     name: str
+    """The value's name in the model."""
     type: ValueType
+    """Its type, in which the element type is certain and the shape is a hint."""
     constant: Constant | None = None
+    """Its content if that is known at load time, as a weight's is."""
 
     @classmethod
     def from_numpy(cls, name: str, array: Array) -> Value:
@@ -61,22 +69,28 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One operator. An omitted input or output is None, and is left off if it comes last.
-
-    An attribute is an int, float, str, `Constant`, `Graph` or `ValueType`, or a tuple of one of
-    those. A tree ensemble's long lists are other read-only sequences, to save memory. The default
-    domain is "".
-
-    A Loop or Scan may have `item_shape_N`, which ONNX lacks: if no turn runs, that is the shape of
-    the items of scan output N. Otherwise their type gives it, with 0 for an unknown size.
-    """
+    """One use of an operator in a graph. Nodes compare by identity."""
 
     op_type: str
+    """The operator's name within its domain, such as "Conv"."""
     inputs: tuple[Value | None, ...]
+    """The inputs. An omitted one is None, or is left off if it comes last."""
     outputs: tuple[Value | None, ...]
+    """The outputs. An omitted one is None, or is left off if it comes last."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes by name, with their defaults filled in.
+
+    Each is an int, float, str, `Constant`, `Graph` or `ValueType`, or a tuple of one of those. A
+    tree ensemble's long lists are other read-only sequences, to save memory.
+
+    A Loop or Scan may have `item_shape_N`, which ONNX lacks. It is the shape of the items of scan
+    output N when no iteration runs. Without it, their type gives that shape, with 0 for an unknown
+    size.
+    """
     domain: str = ""
+    """The operator's domain, which is "" for ONNX's default one."""
     name: str = ""
+    """The node's name, for messages and profiles."""
     origins: tuple[Node, ...] = field(default=(), repr=False)
     """The nodes that `apply_rewrites` replaced with this one; empty for one of the model's own."""
 
@@ -91,6 +105,7 @@ class Node:
 
     @cached_property
     def subgraphs(self) -> tuple[Graph, ...]:
+        """The graphs among its attributes, such as a Loop's body."""
         return tuple([value for value in self.attributes.values() if isinstance(value, Graph)])
 
     @cached_property
@@ -112,16 +127,20 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A model, a control-flow body or a partition, with its nodes in an order that can run.
+    """A model, a control-flow body or a partition. It is immutable.
 
     Constants are never among `inputs`. A partition's outputs are distinct and written by its own
     nodes. Those of a model or a body may also repeat, or be inputs, captures or constants.
     """
 
     nodes: tuple[Node, ...]
+    """The nodes, in topological order."""
     inputs: tuple[Value, ...]
+    """The values that are given at each run."""
     outputs: tuple[Value, ...]
+    """The values that a run returns."""
     name: str = ""
+    """The graph's name."""
     opsets: Mapping[str, int] = field(default_factory=dict)
     """The opsets that its model imports, by domain. `to_onnx` converts the nodes back to these."""
 
@@ -134,6 +153,7 @@ class Graph:
         return self._consumers.get(value, ())
 
     def is_output(self, value: Value) -> bool:
+        """Return whether `value` is one of this graph's outputs."""
         return value in self._outputs
 
     def walk(self) -> Iterator[Node]:
@@ -145,7 +165,7 @@ class Graph:
 
     @cached_property
     def captures(self) -> tuple[Value, ...]:
-        """The values of enclosing graphs that this body reads, constants aside."""
+        """The values of enclosing graphs that this body reads, other than constants."""
         local = {*self.inputs, *self._producers}
         used = dict.fromkeys([*self._consumers, *self.outputs])
         return tuple(value for value in used if value.constant is None and value not in local)

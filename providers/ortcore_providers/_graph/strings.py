@@ -1,4 +1,4 @@
-"""The one form that string tensors take: an object array of `str`."""
+"""Converts string tensors to their one internal form, an object array of `str`."""
 
 from __future__ import annotations
 

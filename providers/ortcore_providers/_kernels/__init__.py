@@ -1,8 +1,8 @@
 """Makes a backend out of a table of kernels.
 
-At load, `claims` chooses nodes, `placement` sets shape arithmetic aside for the host, and
-`schedule` lays out the rest. At each new input shape, `plan` applies the `rules` and gives the
-`steps` that `program` then replays.
+At load time, `claims` chooses the nodes, `placement` decides which are shape arithmetic for the
+host, and `schedule` orders the rest. For each new set of input shapes, `plan` applies the shape
+rules and builds the `steps` that `program` then runs.
 """
 
 from ortcore_providers._kernels.backend import KernelBackend

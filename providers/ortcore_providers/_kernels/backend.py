@@ -1,4 +1,4 @@
-"""The backend that a kernel table gives."""
+"""The backend that runs a table of kernels."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ortcore_providers._kernels.schedule import Schedule
 from ortcore_providers._kernels.table import Kernel, KernelTable
 from ortcore_providers._passes.driver import Rewrite, apply_rewrites
 
-_INCIDENTAL = "views and shape arithmetic stay with the nodes around them, which run elsewhere"
+_STAYS_ELSEWHERE = "views and shape arithmetic stay with the nodes around them, which run elsewhere"
 
 
 class KernelBackend(Backend):
@@ -26,7 +26,7 @@ class KernelBackend(Backend):
     """
 
     rewrites: Sequence[Rewrite] = ()
-    """Applied to each partition unless optimisation is off, wherever the results have kernels."""
+    """Rewrites to apply wherever their results have kernels, unless optimisation is off."""
 
     def __init__(self, kernels: KernelTable) -> None:
         self._table = kernels
@@ -37,7 +37,7 @@ class KernelBackend(Backend):
         """Run one of this backend's programs. Override it to batch, record or replay launches."""
         return program.launch(inputs, context)
 
-    def decline(self, node: Node) -> str | None:
+    def decline(self, node: Node) -> Declined | None:
         """Return why no kernel takes `node`, or None if one does or if it is a view."""
         found = self._table._find(node)
         return found if isinstance(found, Declined) and not is_view(node) else None
@@ -58,7 +58,7 @@ class KernelBackend(Backend):
         return Claims(
             group(graph, claimed, tied),
             {
-                node: _INCIDENTAL if node in host else reasons.get(node, _INCIDENTAL)
+                node: _STAYS_ELSEWHERE if node in host else reasons.get(node, _STAYS_ELSEWHERE)
                 for node in nodes
                 if node not in chosen
             },

@@ -1,4 +1,8 @@
-"""Chooses nodes. Views and shape arithmetic are taken only where they add no copy or partition."""
+"""Chooses the nodes that a kernel table claims.
+
+Views and shape arithmetic are called incidental here. They are claimed only where that adds no copy
+or partition.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ def choose(graph: Graph, nodes: Sequence[Node], kernels: Kernels, host: set[Node
             return node in downstream
         readers = [reader for reader in readers if reader in order]
         if is_shape_query(node):
-            # Better measured where it is made than copied here for nothing but its shape.
+            # Do not copy a tensor to this device only to read its shape.
             (x,) = node.reads
             if graph.producer(x) in order and not any(
                 reader in claimed and not is_shape_query(reader) for reader in graph.consumers(x)
@@ -66,7 +70,7 @@ def _downstream(graph: Graph, candidates: Sequence[Node], claimed: Collection[No
 def group(
     graph: Graph, nodes: Sequence[Node], incidental: Collection[Node]
 ) -> list[tuple[Node, ...]]:
-    """Tie each incidental node to its readers, if they are all in one group.
+    """Put each incidental node in its consumers' group, if they are all in one group.
 
     Only a group's last node is then read from outside, so no path leaves it and returns.
     """

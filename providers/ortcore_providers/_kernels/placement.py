@@ -15,7 +15,7 @@ from ortcore_providers._operators.rules.views import VIEWS
 Kernels: TypeAlias = Mapping[Node, Kernel | None]
 """The nodes that the device can run. A view has no kernel."""
 
-# These make much from little, so their operands are cheaper to upload than their results.
+# These have small inputs and large outputs, so it is cheaper to upload the inputs.
 _EXPANDING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
 _SMALL_ELEMENTS = 64
 # A larger constant is a weight: the host would have to keep a copy of its own.
@@ -32,7 +32,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_shape_query(node: Node) -> bool:
-    """Whether the node looks only at its input's shape."""
+    """Return whether the node reads only its input's shape."""
     return node.operator in ("Shape", "Size") and is_numeric(node)
 
 
@@ -62,7 +62,7 @@ def device_operands(node: Node, kernel: Kernel | None) -> dict[int, Value]:
 
 
 def derived_nodes(nodes: Sequence[Node], given: Collection[Value] = ()) -> set[Node]:
-    """Return the nodes that follow from shapes, constants and `given` values alone."""
+    """Return the nodes that can be computed from shapes, constants and `given` values alone."""
     known, derived = set(given), set()
     for node in nodes:
         follows = all(value in known or value.constant is not None for value in node.reads)
@@ -78,7 +78,10 @@ def host_nodes(
     given: Collection[Value] = (),
     wanted: Collection[Value] = (),
 ) -> set[Node]:
-    """Choose the nodes to evaluate on the host, where `given` values are and `wanted` ones go."""
+    """Choose the nodes to evaluate on the host.
+
+    The `given` values are already there, and the `wanted` ones should end up there.
+    """
     derived = derived_nodes(nodes, given)
     host, needed = set(), set(wanted)
     for node in reversed(nodes):
@@ -94,7 +97,7 @@ def host_nodes(
         elif node in kernels:
             needed.update(host_operands(node, kernels[node]))
 
-    # Work on what the host already has stays there, to be done once and not at every run.
+    # A node whose inputs are on the host runs there too, once per shape instead of at every run.
     on_host = set(given)
     for node in nodes:
         if node in derived and node not in host and node.op_type not in _EXPANDING:

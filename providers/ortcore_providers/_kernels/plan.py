@@ -1,4 +1,4 @@
-"""Works out one stage for given shapes: its host values, its shapes, and the steps to replay."""
+"""Plans one stage for given input shapes: its host values, its output shapes and its steps."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._kernels.placement import is_shape_query
-from ortcore_providers._kernels.schedule import NOWHERE, Schedule, Stage, Task
+from ortcore_providers._kernels.schedule import EMPTY_SLOT, Schedule, Stage, Task
 from ortcore_providers._kernels.standard_forms import placeholder_shapes, standard_node
 from ortcore_providers._kernels.steps import Launch, Result, Step, Upload, View
 from ortcore_providers._kernels.table import Kernel
@@ -22,7 +22,7 @@ from ortcore_providers._operators.rules import OPERATORS, Shape
 
 
 class Plan:
-    """Every operand of a stage is checked here, before any of its kernels is launched."""
+    """The steps of one stage. Building it checks every operand before any kernel is launched."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Plan:
                 self.steps.append(view)
 
     def _resolve(self, task: Task) -> Any:
-        """Note the shapes of a task's outputs, and return its geometry."""
+        """Record the shapes of a task's outputs, and return its geometry."""
         node, kernel = task.node, task.kernel
         if task.on_host:
             for value, array in zip(node.outputs, self._evaluate(node), strict=False):
@@ -95,7 +95,9 @@ class Plan:
     def _launch(self, task: Task, kernel: Kernel, geometry: Any) -> Launch:
         node, slots = task.node, self._schedule.slots
         positions = kernel.arguments(node)
-        arguments = [slots[task.operands[i]] if i in task.operands else NOWHERE for i in positions]
+        arguments = [
+            slots[task.operands[i]] if i in task.operands else EMPTY_SLOT for i in positions
+        ]
         host_arguments = [
             (argument, self.arrays[value])
             for argument, index in enumerate(positions)

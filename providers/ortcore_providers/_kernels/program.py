@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from ortcore_providers._kernels.plan import Plan
 from ortcore_providers._kernels.schedule import Schedule, Stage
 from ortcore_providers._native import Tensor
 
-if TYPE_CHECKING:
-    from ortcore_providers._kernels.backend import KernelBackend
-
 # Sequence lengths vary a lot. A plan for MiniLM's 800 nodes takes about 200 KB.
 _MAX_PLANS = 64
 _MAX_HOST_NBYTES = 64 << 20
@@ -30,7 +27,7 @@ _MAX_KEY_NBYTES = 1 << 16
 class KernelProgram(Program):
     """A partition as a sequence of kernels. Made by `KernelBackend.compile`."""
 
-    def __init__(self, backend: KernelBackend, schedule: Schedule) -> None:
+    def __init__(self, backend: Any, schedule: Schedule) -> None:
         self.host_inputs = schedule.host_inputs
         self.host_outputs = schedule.host_outputs
         self._backend = backend
@@ -40,31 +37,35 @@ class KernelProgram(Program):
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:
-        return self._backend.run(self, inputs, context)
+        """Pass the run to `KernelBackend.run`, which by default calls `launch`."""
+        outputs: Sequence[Data] = self._backend.run(self, inputs, context)
+        return outputs
 
     def signature(self, inputs: Sequence[Any]) -> Hashable | None:
         """Return a key that is equal for runs that launch the same kernels on the same shapes.
 
         Their uploads and host outputs are then equal too, so a device may record one run and
-        replay it. None means that this depends on the data.
+        replay it. It returns None if the launches depend on the data.
         """
         return self._first_key(inputs) if len(self._schedule.stages) == 1 else None
 
     def launch(self, inputs: Sequence[Any], context: RunContext) -> Sequence[Data]:
-        """Call the kernels in order. All memory comes from `context`, and they are given it."""
+        """Call the kernels in order. They are given `context`, and all memory comes from it."""
         schedule, backend = self._schedule, self._backend
         slots: list[Any] = schedule.initial.copy()
         for slot, tensor in zip(schedule.input_slots, inputs, strict=True):
             slots[slot] = tensor
 
         key = self._first_key(inputs)
-        plan = self._recall(key) or self._remember(key, self._first_plan(inputs))
+        plan = self._cached_plan(key) or self._cache_plan(key, self._first_plan(inputs))
         for step in plan.steps:
             step(slots, context, backend)
         for stage in schedule.stages[1:]:
             arrays = [context.download(slots[schedule.slots[value]]) for value in stage.reads]
             key = _extend(key, arrays)
-            plan = self._recall(key) or self._remember(key, self._next_plan(plan, stage, arrays))
+            plan = self._cached_plan(key) or self._cache_plan(
+                key, self._next_plan(plan, stage, arrays)
+            )
             for step in plan.steps:
                 step(slots, context, backend)
 
@@ -98,14 +99,14 @@ class KernelProgram(Program):
         arrays = dict(zip(stage.reads, map(_snapshot, downloads), strict=True))
         return Plan(self._schedule, stage, last.shapes, last.arrays | arrays)
 
-    def _recall(self, key: Hashable | None) -> Plan | None:
+    def _cached_plan(self, key: Hashable | None) -> Plan | None:
         try:
             self._plans.move_to_end(key)
             return self._plans[key]
         except KeyError:
             return None
 
-    def _remember(self, key: Hashable | None, plan: Plan) -> Plan:
+    def _cache_plan(self, key: Hashable | None, plan: Plan) -> Plan:
         if key is not None and plan.host_nbytes <= _MAX_HOST_NBYTES:
             self._plans[key] = plan
             # Another thread may be evicting too.

@@ -1,4 +1,4 @@
-"""A partition laid out for running: all that is decided before any shape is known."""
+"""The order and storage of a partition's work, which are decided before any shape is known."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import Tensor
 from ortcore_providers._operators.rules import Shape
 
-NOWHERE = 0
+EMPTY_SLOT = 0
 """The slot that always holds None."""
 
 
@@ -65,7 +65,7 @@ class Schedule:
         self.shapes: dict[Value, Shape] = {}
         self.arrays: dict[Value, Array] = {}
         self.destinations: dict[Value, tuple[int, Value]] = {}
-        """For a kernel's result that is an output, or that one views: which output."""
+        """For each kernel result that is an output or is viewed by one: that output's position."""
 
         needs = {node: _host_reads(node, kernels, host) for node in graph.nodes}
         read = {value for values in needs.values() for value in values}
@@ -75,7 +75,7 @@ class Schedule:
             if node not in host
             for value in device_operands(node, kernels[node]).values()
         }
-        # An input that is only measured is best left where it is, which is usually the host.
+        # If only an input's shape is read, it is left where it is, which is usually the host.
         from_host = [
             value
             for value in graph.inputs

@@ -1,4 +1,4 @@
-"""Keeps from kernels the forms that ONNX forbids but models use, so that no kernel need know them.
+"""Handles the forms that ONNX forbids but models use, so that kernels never see them.
 
 Where a standard form means the same, the kernel is given that. Otherwise the node is declined.
 """
@@ -36,7 +36,7 @@ def _stretches(x: Value | None, slope: Value | None) -> bool:
 
 
 def standard_node(node: Node, geometry: Any) -> Node:
-    """Cut a pool's `kernel_shape` as its window was cut, if that is wider than the padded input."""
+    """Shrink a pool's `kernel_shape` to its window, if it is wider than the padded input."""
     if node.operator not in _POOLS or not isinstance(geometry, Window):
         return node
     if (

@@ -1,4 +1,4 @@
-"""What a run does, one step after another, to a list of slots that hold tensors."""
+"""The steps of a run: launches, views and uploads. Each works on a list of slots for tensors."""
 
 from __future__ import annotations
 
@@ -39,16 +39,19 @@ class Call:
     """
 
     node: Node
+    """The node to compute."""
     outputs: Sequence[Any]
     """Tensors on the device, allocated and uninitialised. None where the node omits one."""
     geometry: Any
+    """What the operator's shape rule worked out, such as resolved pads or axes."""
     prepared: Any
     """What the kernel's `prepare` returned for this node."""
     cache: dict[Any, Any]
-    """The kernel's own, for this node at these shapes and host operands. Runs share it."""
+    """Storage for the kernel, shared by this node's runs with equal shapes and host operands."""
     backend: Any
     """The `KernelBackend` whose program this is."""
     context: RunContext
+    """The run's context, which has the stream and gives workspace."""
 
     @property
     def output(self) -> Tensor:
@@ -58,6 +61,7 @@ class Call:
 
     @property
     def attributes(self) -> Mapping[str, Any]:
+        """The node's attributes."""
         return self.node.attributes
 
 
@@ -70,11 +74,13 @@ class Result:
     shape: Shape
     output: int | None = None
     output_shape: Shape = ()
-    """That of the partition's output, which may be a view of this result."""
+    """The shape of the partition's output, which may be a view of this result."""
 
 
 @dataclass(slots=True)
 class Launch:
+    """Allocates a node's outputs, and calls its kernel."""
+
     task: Task
     node: Node
     """The task's node, in the form that the kernel is given."""
@@ -110,7 +116,7 @@ class Launch:
                 arguments[position] = arguments[position].reshape(shape)
             node, profiler = self.node, context.profiler
             call = Call(node, outputs, self.geometry, task.prepared, self.cache, backend, context)
-            start = 0 if profiler is None else _settled_time(context)
+            start = 0 if profiler is None else _time_after_sync(context)
             try:
                 self.function(call, *arguments)
             except OrtError:
@@ -118,7 +124,7 @@ class Launch:
             except Exception as error:
                 raise _failure(node, error) from error
             if profiler is not None:
-                end = _settled_time(context)
+                end = _time_after_sync(context)
                 profiler.record(node.operator, node.origins or (node,), start, end)
         for slot in task.drops:
             slots[slot] = None
@@ -149,7 +155,7 @@ class Upload:
 Step: TypeAlias = Launch | View | Upload
 
 
-def _settled_time(context: RunContext) -> int:
+def _time_after_sync(context: RunContext) -> int:
     """Wait for the stream, so that a profile times a kernel and not just its launch."""
     if context.stream is not None:
         context.stream.synchronize()

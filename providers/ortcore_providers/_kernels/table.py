@@ -80,7 +80,7 @@ class KernelTable:
     """
 
     def __init__(self, dtypes: Iterable[Any] = (ElementType.FLOAT,)) -> None:
-        """`dtypes` serves the kernels that name none."""
+        """`dtypes` is the default for kernels that do not list their own types."""
         self._dtypes = tuple(dtypes)
         self._kernels: dict[str, list[Kernel]] = {}
 
@@ -106,7 +106,7 @@ class KernelTable:
 
         Args:
             operators: Names as in `Node.operator`.
-            dtypes: The types of inputs and outputs that it takes, indices and conditions aside.
+            dtypes: The types of its inputs and outputs, other than indices and conditions.
             decline: Given a node of those types, returns a reason not to take it, or None.
             rule: `rule(node, *inputs)` returns (the outputs' shapes, a geometry) or raises
                 ValueError. It is given arrays for host operands and shapes for the other inputs.

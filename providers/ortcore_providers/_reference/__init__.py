@@ -1,4 +1,4 @@
-"""The provider of last resort: slow, in NumPy, and able to run nearly every operator."""
+"""The reference provider, which is the last fallback. It runs nearly every operator in NumPy."""
 
 from ortcore_providers._contract.roles import Provider, hookimpl
 from ortcore_providers._reference.provider import ReferenceProvider

@@ -1,4 +1,4 @@
-"""Cubic GridSample with border padding. onnx.reference clamps the point, not the 4 taps by it."""
+"""Cubic GridSample with border padding. onnx.reference clamps the point instead of its 4 taps."""
 
 from __future__ import annotations
 

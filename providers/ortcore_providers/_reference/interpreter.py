@@ -103,10 +103,10 @@ class Interpreter:
             for node in graph.nodes
         ]
         last_use = {value: node for node in graph.nodes for value in node.writes + node.reads}
-        self._dying: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
+        self._last_uses: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
         for value, node in last_use.items():
             if not graph.is_output(value):
-                self._dying[node].append(value)
+                self._last_uses[node].append(value)
 
     def run(
         self,
@@ -136,7 +136,7 @@ class Interpreter:
                 captures = [read(value) for value in kernel._graph.captures]
                 kernel = functools.partial(kernel._map, captures, check_cancelled)
             values.update(_call(node, kernel, operands))
-            for value in self._dying[node]:
+            for value in self._last_uses[node]:
                 values.pop(value, None)
             record(node.origins[0] if node.origins else node, start_ns)
         return [read(value) for value in graph.outputs]
@@ -158,7 +158,7 @@ def _kernel(node: Node) -> _Kernel:
         return lambda operands: _as_tuple(override(node, *operands))
     if _host_ops.can_evaluate(node):
         return functools.partial(_host_ops.evaluate, node)
-    if node.operator == "CastLike":  # Its own form there does not know round_mode.
+    if node.operator == "CastLike":  # onnx.reference's CastLike lacks round_mode.
         attributes = {**node.attributes, "to": node.writes[0].element_type}
         cast = _OnnxKernel(Node("Cast", node.inputs[:1], node.outputs, attributes))
         return lambda operands: cast(operands[:1])
@@ -174,7 +174,7 @@ class _OnnxKernel:
 
     def __init__(self, node: Node) -> None:
         inputs = tuple(v and Value(f"x{i}", v.type) for i, v in enumerate(node.inputs))
-        # It takes an output with no name for the value of every omitted input.
+        # Name every output, since it would pass an unnamed one to every omitted input.
         unused = node.writes[0].type
         outputs = tuple(Value(f"y{i}", v.type if v else unused) for i, v in enumerate(node.outputs))
         alone = dataclasses.replace(node, inputs=inputs, outputs=outputs)

@@ -51,7 +51,7 @@ def unsupported(node: Node) -> str | None:
     if node.operator == "ai.onnx.ml.SVMClassifier" and _class_count(node) == 2:
         return "onnx.reference can give the wrong label of two"
     if node.operator == "ai.onnx.ml.TreeEnsembleClassifier" and _is_one_margin(node):
-        return "onnx.reference takes a binary classifier's margin for a probability"
+        return "onnx.reference mistakes a binary classifier's margin for a probability"
     if node.operator == "TfIdfVectorizer" and len(set(node.attributes.get("weights", ()))) > 1:
         columns = node.attributes["ngram_indexes"]
         if tuple(columns) != tuple(range(len(columns))):

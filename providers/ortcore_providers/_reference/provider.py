@@ -1,4 +1,4 @@
-"""The reference provider's side of the contract."""
+"""The reference provider's device, backend and program."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from ortcore_providers._graph.graph import Node
 
 
 def kernel_for(node: Node) -> Callable[[list[Any]], tuple[Any, ...]] | None:
-    """Return a kernel that carries on with the node's numbers from run to run, if it is random."""
+    """Return a kernel for a random node, whose generator keeps its state between runs."""
     if (draw := _DRAWS.get(node.operator)) is None:
         return None
     seed = node.attributes.get("seed")

@@ -1,26 +1,16 @@
-"""One session's use of a simulated device."""
+"""The simulated device's backend."""
 
 from __future__ import annotations
 
 import functools
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ortcore_providers import ArenaConfig, Data, KernelBackend, KernelProgram, Node, RunContext
-from ortcore_providers._simulated import elementwise, movement, networks  # noqa: F401
-from ortcore_providers._simulated.launch import KERNELS
+from ortcore_providers._simulated.kernels import KERNELS
 from ortcore_providers._simulated.memory import AddressSpace
+from ortcore_providers._simulated.options import SimulatedOptions
 from ortcore_providers._simulated.stream import submit
-
-if TYPE_CHECKING:
-    from ortcore_providers._simulated import SimulatedOptions
-
-_WITHOUT_KERNELS = ("Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze")
-
-
-def known_operators() -> list[str]:
-    return sorted({*KERNELS.operators, *_WITHOUT_KERNELS})
 
 
 class SimulatedBackend(KernelBackend):

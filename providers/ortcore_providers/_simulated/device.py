@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ortcore_providers import (
     Backend,
@@ -19,12 +18,10 @@ from ortcore_providers import (
     import_atomically,
 )
 from ortcore_providers._simulated.memory import AddressSpace, SimulatedAllocator
+from ortcore_providers._simulated.options import SimulatedOptions
 from ortcore_providers._simulated.stream import SimulatedStream, submit
 
-if TYPE_CHECKING:
-    from ortcore_providers._simulated import SimulatedOptions
-
-VENDOR_ID = 0x53494D  # "SIM". PCI vendors have 16 bits, so this is nobody's.
+VENDOR_ID = 0x53494D  # "SIM". PCI vendors have 16 bits, so this matches no real one.
 
 # Like hardware, these belong to the process: an address means the same to every session manager.
 _SPACES = tuple(AddressSpace(f"simulated device {device_id}") for device_id in (0, 1))

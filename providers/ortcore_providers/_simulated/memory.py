@@ -1,7 +1,7 @@
 """A simulated device's address space.
 
-A device address points at pages that nobody may touch. The bytes are kept elsewhere, and only
-`AddressSpace.view` knows where, so a host that follows a device pointer faults, as with a GPU.
+A device address points at protected pages. The bytes are kept elsewhere and reached only through
+`AddressSpace.view`, so host code that follows a device pointer crashes, as it would with a GPU.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ _PAGES = HostAllocator()
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """Its pages are unmapped when it is collected, and so never under a kernel that is running."""
+    """An allocation. Its pages are unmapped when it is collected, so never while a kernel runs."""
 
     address: int
     nbytes: int
     storage: Any
-    decoy: Any
+    guard_pages: Any
     sealed: bool = False
 
 
@@ -73,12 +73,12 @@ class SimulatedAllocator(Allocator):
         self._shared = kind is MemoryKind.HOST_ACCESSIBLE
 
     def allocate(self, nbytes: int) -> Block:
-        decoy = None
+        guard_pages = None
         if not self._shared:
-            decoy = _PAGES.allocate(nbytes)
-            decoy.protect(read=False, write=False)
+            guard_pages = _PAGES.allocate(nbytes)
+            guard_pages.protect(read=False, write=False)
         storage = _PAGES.allocate(nbytes)
-        block = Block((decoy or storage).address, nbytes, storage, decoy)
+        block = Block((guard_pages or storage).address, nbytes, storage, guard_pages)
         self._space.blocks.append(block)
         return block
 

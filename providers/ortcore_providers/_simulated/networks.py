@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, pools and normalisations."""
+"""Matmuls, convolutions, pools and normalisations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A queue that a thread works through, as late as it decently can."""
+"""The simulated stream. A thread runs its work late on purpose, to expose missing waits."""
 
 from __future__ import annotations
 

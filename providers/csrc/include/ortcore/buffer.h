@@ -18,8 +18,8 @@ struct Buffer {
   Opaque handle;      // What the allocator returned for the block that this range lies in.
   size_t offset = 0;  // From the start of that block.
   size_t nbytes = 0;
-  uintptr_t address = 0;      // Of the first byte as the device sees it; zero if it has none.
-  std::byte* host = nullptr;  // Of the first byte as the host sees it; null if it cannot.
+  uintptr_t address = 0;      // The device's address of the first byte, or zero.
+  std::byte* host = nullptr;  // The host's address of the first byte, or null.
   bool read_only = false;
   bool borrowed = false;  // The bytes belong to the caller or to another buffer.
   Opaque memory;          // The core's record of the memory; null for ordinary host memory.
