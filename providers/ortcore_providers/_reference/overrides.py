@@ -1,4 +1,4 @@
-"""The operators that onnx.reference gets wrong, or fails on where they are valid.
+"""The operators that onnx.reference lacks, gets wrong, or fails on although they are valid.
 
 Each takes the node and then its operands, and returns one result or a tuple.
 """
@@ -6,7 +6,6 @@ Each takes the node and then its operands, and returns one result or a tuple.
 from __future__ import annotations
 
 import importlib.util
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from ortcore_providers._graph.graph import Node
 from ortcore_providers._reference import (
     conversions,
     cubic_sampling,
+    fused_layers,
     pooling,
     recurrent,
     tensorflow_resize,
@@ -117,18 +117,6 @@ def _split_to_sequence(node: Node, x: Array, split: Array | None = None) -> Any:
     return parts if keep else [part.squeeze(axis) for part in parts]
 
 
-def _erf(x: Array) -> Any:
-    """In float64: onnx.reference rounds to float32, whatever the type."""
-    return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64))
-
-
-def _gelu(node: Node, x: Array) -> Any:
-    x = x.astype(np.float64)
-    if node.attributes["approximate"] == "tanh":
-        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return x / 2 * (1 + _erf(x / math.sqrt(2)))
-
-
 def _normalize_strings(node: Node, x: Array) -> Any:
     if x.ndim not in (1, 2) or x.shape[:-1] not in ((), (1,)):
         raise ValueError("the shape must be [C] or [1, C]")
@@ -189,9 +177,9 @@ def _scale(node: Node, x: Array) -> Any:
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "AveragePool": pooling.average_pool,
     "ConvTranspose": transposed_convolution.run,
-    "Erf": lambda node, x: _erf(x),
+    "Erf": lambda node, x: fused_layers.erf(x),
     "GRU": recurrent.run,
-    "Gelu": _gelu,
+    "Gelu": fused_layers.gelu,
     "Identity": lambda node, x: x,
     "LSTM": recurrent.run,
     "LpPool": pooling.lp_pool,
@@ -204,6 +192,7 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "SequenceAt": _sequence_at,
     "SequenceErase": _sequence_erase,
     "SequenceInsert": _sequence_insert,
+    "SimplifiedLayerNormalization": fused_layers.simplified_norm,
     "Softsign": lambda node, x: x / (1 + np.abs(x)),
     "SplitToSequence": _split_to_sequence,
     "StringNormalizer": _normalize_strings,
@@ -211,6 +200,12 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "TopK": _top_k,
     "ai.onnx.ml.Normalizer": _normalize_rows,
     "ai.onnx.ml.Scaler": _scale,
+    "com.microsoft.BiasGelu": fused_layers.gelu,
+    "com.microsoft.FastGelu": fused_layers.gelu,
+    "com.microsoft.Gelu": fused_layers.gelu,
+    "com.microsoft.QuickGelu": fused_layers.quick_gelu,
+    "com.microsoft.SkipLayerNormalization": fused_layers.skip_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_norm,
     "ortcore.ConvertFloats": lambda node, x: x,  # Every result is given its declared type.
     "ortcore.RoundToFloat16": conversions.round_to_float16,
 }

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import ortcore
 from ortcore_providers import ElementType, InvalidArgument
 from ortcore_providers._reference.provider import ReferenceBackend
 from tests.support.graphs import load, normal, parse, run_onnxruntime
@@ -213,3 +214,32 @@ def test_cubic_sampling_beyond_the_border(align_corners):
 def test_models_that_onnx_reference_scores_wrongly_are_declined(text, reason):
     graph = load(parse(f"(float[2, 1] x) => (int64[] y, float[] z) {{ {text} }}")).graph
     assert reason in ReferenceBackend().decline(graph.nodes[-1])
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands"),
+    [
+        ("com.microsoft.Gelu", ""),
+        ("com.microsoft.BiasGelu", ", w"),
+        ("com.microsoft.FastGelu", ""),
+        ("com.microsoft.FastGelu", ", w"),
+        ("com.microsoft.QuickGelu", ""),
+        ("SimplifiedLayerNormalization", ", w"),
+        ("com.microsoft.SkipLayerNormalization", ", x, w, v, w"),
+        ("com.microsoft.SkipSimplifiedLayerNormalization", ", x, w, v"),
+    ],
+)
+@pytest.mark.parametrize("largest", [2, 300])
+def test_float16_does_not_overflow_into_a_fused_layer(operator, operands, largest):
+    def graph(kind):
+        return onnx.parser.parse_model(f"""
+            <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
+            g ({kind}[1, 1, 4] x, {kind}[4] w, {kind}[4] v) => ({kind}[1, 1, 4] y) {{
+                size = Abs(x)  square = Mul(x, size)  z = {operator}(square{operands})
+                y = Div(z, size) }}""")
+
+    feed = {"x": [[[largest, 1, -1.5, 0.5]]], "w": [1, 2, -1, 0.5], "v": [0.5, -2, 1, 3]}
+    (want,) = run_onnxruntime(graph("float"), {k: np.float32(x) for k, x in feed.items()})
+    session = ortcore.InferenceSession(graph("float16"), providers=["ReferenceExecutionProvider"])
+    (got,) = session.run(None, {name: np.float16(x) for name, x in feed.items()})
+    np.testing.assert_allclose(got, want, 1e-3, 1e-6)
