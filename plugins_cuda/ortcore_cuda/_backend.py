@@ -1,4 +1,4 @@
-"""One session's use of a GPU."""
+"""The CUDA backend, which holds one session's state on a GPU."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class CudaBackend(KernelBackend):
         self.max_workspace_nbytes = min(
             _MAX_WORKSPACE_NBYTES, (options.gpu_mem_limit or 1 << 62) // 8
         )
-        """The most that one call of a library may use."""
+        """The most workspace that one call of a library may use."""
         self.engines: dict[Any, Any] = {}
         """The engine chosen for each problem, since a network repeats its layers."""
         gpu = self._gpu = toolkit.gpu
@@ -71,9 +71,13 @@ class CudaBackend(KernelBackend):
         )
         self.arena = _arena(gpu, options)
         self._replayer: Replayer | None = None
-        copies_apart = not options.do_copy_in_default_stream
-        if options.enable_cuda_graph or options.user_compute_stream is not None or copies_apart:
-            self.stream = CudaStream(gpu, options.user_compute_stream, copies_apart)
+        separate_copy_stream = not options.do_copy_in_default_stream
+        if (
+            options.enable_cuda_graph
+            or options.user_compute_stream is not None
+            or separate_copy_stream
+        ):
+            self.stream = CudaStream(gpu, options.user_compute_stream, separate_copy_stream)
             self._replayer = Replayer(self.stream) if options.enable_cuda_graph else None
 
     def decline(self, node: Node) -> str | None:
@@ -82,7 +86,7 @@ class CudaBackend(KernelBackend):
             and node.reads[0].element_type is ElementType.BFLOAT16
             and self._gpu.architecture < 80
         ):
-            return "bfloat16 products need compute capability 8.0"
+            return "bfloat16 matmuls and convolutions need compute capability 8.0"
         return super().decline(node)
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:

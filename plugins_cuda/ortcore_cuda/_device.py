@@ -79,7 +79,7 @@ class CudaDevice(Device):
         import_atomically("ortcore_cuda._backend")
         from ortcore_cuda._backend import CudaBackend, Toolkit
 
-        self.name = self.gpu.name  # This starts the driver, which has the last word.
+        self.name = self.gpu.name  # This starts the driver, whose name overrides NVML's.
         self._toolkit = self._toolkit or Toolkit(self.gpu)
         return CudaBackend(self._toolkit, options)
 

@@ -55,7 +55,7 @@ def failure(function: str, status: Any) -> OrtError:
 
 
 def check_started(status: Any) -> None:
-    """Judge what cuInit returned. Having no GPU is left to the caller."""
+    """Raise `Unavailable` if cuInit failed. Having no GPU is left to the caller."""
     if status and status != cu.CUresult.CUDA_ERROR_NO_DEVICE:
         raise Unavailable(
             f"the NVIDIA driver does not start (cuInit returned {status.name}): check that "
@@ -64,7 +64,7 @@ def check_started(status: Any) -> None:
 
 
 class Gpu:
-    """`with gpu:` makes its primary context, which PyTorch and CuPy use too, the thread's own.
+    """One GPU. `with gpu:` makes its primary context current, which PyTorch and CuPy use too.
 
     The driver is started, and the context made, only at the first use: a forked child cannot use
     a driver that its parent started, and a context costs hundreds of megabytes. Both are then kept.
@@ -125,7 +125,7 @@ class Gpu:
         """Call a function that frees memory, and so may wait for the whole device.
 
         The cycle collector may free memory in the middle of a capture, on the capturing thread.
-        That would spoil the capture, so the call is then made when the capture has ended.
+        That would invalidate the capture, so the call is postponed until the capture has ended.
         """
         with self.lock, self:
             if self._postponed is None:

@@ -20,15 +20,15 @@ import pynvml
 from ortcore_cuda import _probe
 from ortcore_cuda._driver import check_started, cu
 
-_PROBE_PATIENCE_S = 120  # Without persistence mode, the driver takes seconds for each GPU.
+_PROBE_TIMEOUT_S = 120  # Without persistence mode, the driver takes seconds for each GPU.
 
 
-class Listed(NamedTuple):
+class ListedGpu(NamedTuple):
     name: str
     architecture: int
 
 
-def list_gpus() -> list[Listed]:
+def list_gpus() -> list[ListedGpu]:
     """Return the visible GPUs by ordinal, or raise `Unavailable` if the driver does not start."""
     # Only a driver that has been started, by PyTorch say, answers this. Its numbering is then
     # fixed, whatever has happened to the environment since.
@@ -41,10 +41,10 @@ def list_gpus() -> list[Listed]:
                 return listed
         status, gpus = _ask_child()
     check_started(cu.CUresult(status))
-    return [Listed(*gpu) for gpu in gpus]
+    return [ListedGpu(*gpu) for gpu in gpus]
 
 
-def _ask_nvml() -> list[Listed] | None:
+def _ask_nvml() -> list[ListedGpu] | None:
     """Return None where only the driver knows which GPUs it will offer, or in what order."""
     pynvml.nvmlInit()
     try:
@@ -54,7 +54,7 @@ def _ask_nvml() -> list[Listed] | None:
             if _is_partitioned(handle):
                 return None
             major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-            listed = Listed(pynvml.nvmlDeviceGetName(handle), 10 * major + minor)
+            listed = ListedGpu(pynvml.nvmlDeviceGetName(handle), 10 * major + minor)
             gpus[pynvml.nvmlDeviceGetUUID(handle)] = listed
     finally:
         pynvml.nvmlShutdown()
@@ -74,7 +74,7 @@ def _is_partitioned(handle: Any) -> bool:
         return False
 
 
-def _visible(gpus: dict[str, Listed]) -> list[Listed] | None:
+def _visible(gpus: dict[str, ListedGpu]) -> list[ListedGpu] | None:
     """Apply CUDA_VISIBLE_DEVICES to the GPUs, which are given by UUID in the order of the bus."""
     # By default CUDA puts first the GPU that it judges fastest, which matters unless all are alike.
     order_is_known = os.getenv("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len(set(gpus.values())) == 1
@@ -99,6 +99,6 @@ def _ask_child() -> tuple[int, list[tuple[str, int]]]:
     if not re.match("python|pypy", os.path.basename(sys.executable or "")):
         return _probe.ask_driver()
     command = [sys.executable, "-I", "-S", _probe.__file__]
-    output = subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=_PROBE_PATIENCE_S)
+    output = subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=_PROBE_TIMEOUT_S)
     status, gpus = json.loads(output.splitlines()[-1])
     return status, gpus

@@ -15,7 +15,7 @@ ALIGNMENT = 256
 _DLPACK_CUDA, _DLPACK_CUDA_HOST = 2, 3
 
 
-def _exhausted(gpu: Gpu) -> OutOfMemory:
+def _out_of_memory(gpu: Gpu) -> OutOfMemory:
     _, free, total = cu.cuMemGetInfo()
     return OutOfMemory(f"{gpu.name} has {free} of its {total} bytes free")
 
@@ -32,7 +32,7 @@ class DeviceAllocator(Allocator):
             try:
                 return int(invoke(cu.cuMemAlloc, nbytes))
             except OutOfMemory:
-                raise _exhausted(self._gpu) from None
+                raise _out_of_memory(self._gpu) from None
 
     def free(self, handle: int) -> None:
         self._gpu.release(invoke, cu.cuMemFree, handle)
@@ -130,7 +130,7 @@ class SealableAllocator(Allocator):
             try:
                 physical = invoke(cu.cuMemCreate, nbytes, self._properties, 0)
             except OutOfMemory:
-                raise _exhausted(self._gpu) from None
+                raise _out_of_memory(self._gpu) from None
             try:
                 slab = Slab(int(invoke(cu.cuMemAddressReserve, nbytes, 0, 0, 0)), nbytes)
                 undo.callback(cu.cuMemAddressFree, *slab)

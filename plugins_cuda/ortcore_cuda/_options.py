@@ -15,7 +15,7 @@ _ADDRESSES = (
 
 @dataclass(frozen=True)
 class CudaOptions:
-    """docs/cuda.md describes each."""
+    """The CUDA provider's options, each of which docs/cuda.md describes."""
 
     device_id: int = 0
     gpu_mem_limit: int | None = None

@@ -1,16 +1,17 @@
-"""A run context that notes a program's launches instead of making them."""
+"""A run context that records a program's launches instead of running them."""
 
 from __future__ import annotations
 
-import weakref
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from ortcore_cuda._stream import Command, CudaStream
-from ortcore_providers import Array, Buffer, ElementType, RunContext, Stream, Tensor
+from ortcore_providers import Array, Buffer, ElementType, RunContext, Stream, Tensor, finalizer
 
 
-class Tape(Stream):
-    """Stands where kernels expect a `CudaStream`."""
+class RecordingStream(Stream):
+    """Takes the place of a `CudaStream`, and collects the commands that kernels submit."""
 
     def __init__(self, live: CudaStream) -> None:
         self.live = live
@@ -25,14 +26,22 @@ class Tape(Stream):
 
 
 class _Lease:
-    """Hands a block back when the last tensor over it is dropped."""
+    """Returns a block to the idle list when the last tensor over it is dropped."""
+
+    _block: Buffer | None = None
 
     def __init__(self, block: Buffer, idle: list[Buffer]) -> None:
-        weakref.finalize(self, idle.append, block)
+        self._idle, self._block = idle, block
+
+    @finalizer
+    def __del__(self) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            self._idle.append(block)
 
 
 class Recorder:
-    """Gives out workspace whose addresses stay valid for as long as `blocks` and `uploads` do."""
+    """Wraps a `RunContext`. Its workspace keeps its addresses while `blocks` and `uploads` live."""
 
     def __init__(
         self,
@@ -45,19 +54,15 @@ class Recorder:
 
         `outputs` is where to write each output, or empty to leave that to `context`.
         """
-        self.stream = Tape(stream)
-        self.config = context.config
-        self.profiler = None
-        self.bound_outputs = context.bound_outputs
-        self.arena = context.arena
-        self.cancellation = context.cancellation
-        self.check_cancelled = context.check_cancelled
-        self.download = context.download
+        self.stream = RecordingStream(stream)
         self.blocks: list[Buffer] = []
         self.uploads: list[Tensor] = []
         self.outputs = {index: tensor for index, tensor in enumerate(outputs) if tensor is not None}
         self._context = context
         self._idle = list(blocks)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
 
     def output(self, index: int, element_type: ElementType, shape: Sequence[int]) -> Tensor:
         if index not in self.outputs:
@@ -65,9 +70,7 @@ class Recorder:
         return self.outputs[index]
 
     def empty(self, element_type: ElementType, shape: Sequence[int]) -> Tensor:
-        nbytes = element_type.dtype.itemsize
-        for size in shape:
-            nbytes *= size
+        nbytes = element_type.dtype.itemsize * math.prod(shape)
         if not nbytes:
             return self._context.empty(element_type, shape)
         if fitting := [block for block in self._idle if block.nbytes >= nbytes]:

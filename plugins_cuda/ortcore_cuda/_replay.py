@@ -44,9 +44,9 @@ class _Signature:
     results: Sequence[tuple[ElementType, tuple[int, ...]] | Array] = ()
     """Each output's type and shape, or its value if it is made on the host."""
     captures: dict[Hashable, _Capture] = field(default_factory=dict)
-    """By the addresses of the inputs and outputs."""
+    """The captured graphs, keyed by the addresses of the inputs and outputs."""
     slots: tuple[list[Tensor], list[Tensor | None]] | None = None
-    """Inputs and outputs of our own, to copy through once there are too many captures."""
+    """Staging buffers for the inputs and outputs, used once there are too many captures."""
 
 
 class Replayer:
@@ -149,7 +149,7 @@ class Replayer:
         targets: Sequence[Tensor | None],
         context: RunContext,
     ) -> list[Tensor | None]:
-        """Note the launches, make them for this run, and capture them for the next."""
+        """Record the launches, run them now, and capture them as a graph for later runs."""
         captures = [c for each in self._signatures.values() for c in each.captures.values()]
         shared = {block.address: block for capture in captures for block in capture.blocks}
         recorder = Recorder(context, self._stream, list(shared.values()), targets)

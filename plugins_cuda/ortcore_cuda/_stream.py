@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,17 +17,18 @@ from ortcore_providers import InvalidArgument, Stream
 Command: TypeAlias = Callable[[int], object]
 """Queues work on the stream whose handle it is given. It neither allocates nor waits."""
 
-_sites: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
+_sites: dict[int, weakref.ref[ErrorSite]] = {}
 _site_numbers = itertools.count(1)
 
 
-class Site:
-    """A kernel that may meet bad data. `describe(value, bound)` words its report."""
+class ErrorSite:
+    """A kernel that can report bad data. `describe(value, bound)` returns the error's message."""
 
     def __init__(self, describe: Callable[[int, int], str]) -> None:
         self.describe = describe
         self.number = next(_site_numbers)
-        _sites[self.number] = self
+        # The callback is native. One in Python, like WeakValueDictionary's, would swallow Ctrl-C.
+        _sites[self.number] = weakref.ref(self, functools.partial(_sites.pop, self.number))
 
 
 def create_stream() -> int:
@@ -44,7 +46,7 @@ def event(timed: bool = False) -> Iterator[Any]:
         cu.cuEventDestroy(handle)  # The driver keeps it until the work that uses it is done.
 
 
-def _order(first: int, then: int) -> None:
+def _wait_for_stream(first: int, then: int) -> None:
     """Make what is next queued on one stream wait for all that is now on another."""
     with event() as marker:
         invoke(cu.cuEventRecord, marker, first)
@@ -99,19 +101,21 @@ def _capture(stream: int, commands: Sequence[Command]) -> Any:
 
 
 class CudaStream(Stream):
-    def __init__(self, gpu: Gpu, borrowed: int | None = None, copies_apart: bool = False) -> None:
-        """`borrowed` is a stream of the caller's. `copies_apart` adds a second one, for copies."""
+    def __init__(
+        self, gpu: Gpu, borrowed: int | None = None, separate_copy_stream: bool = False
+    ) -> None:
+        """`borrowed` is the handle of a caller's stream, to use instead of a new one."""
         self.gpu = gpu
         with gpu, contextlib.ExitStack() as resources:
             allocator = PinnedAllocator(gpu)
             block = allocator.allocate(ALIGNMENT)
             resources.callback(allocator.free, block)
             self.status_address = block.address
-            """Of a `Status`, as common.cu defines it, in memory that the host can read."""
+            """The address of a `Status` (see common.cu), in memory that the host can read."""
             self._status = (ctypes.c_int64 * 3).from_address(block.host_address)
             self._status[0] = 0
             self.handle = self._own(resources) if borrowed is None else borrowed
-            self._copy_handle = self._own(resources) if copies_apart else None
+            self._copy_handle = self._own(resources) if separate_copy_stream else None
             self._resources = resources.pop_all()
 
     @staticmethod
@@ -134,9 +138,9 @@ class CudaStream(Stream):
             command(self.handle)
             return
         # The arena reuses memory in this stream's order, so the copy must keep its place in that.
-        _order(self.handle, self._copy_handle)
+        _wait_for_stream(self.handle, self._copy_handle)
         command(self._copy_handle)
-        _order(self._copy_handle, self.handle)
+        _wait_for_stream(self._copy_handle, self.handle)
 
     def wait(self) -> None:
         """Wait, and leave any kernel's report for `synchronize` to raise."""
@@ -147,7 +151,7 @@ class CudaStream(Stream):
         self.wait()
         if number := self._status[0]:
             self._status[0] = 0
-            site = _sites.get(number)
+            site = reference() if (reference := _sites.get(number)) else None
             if site is None:
                 raise InvalidArgument("A kernel met an index out of range, or a division by zero.")
             raise InvalidArgument(site.describe(self._status[1], self._status[2]))

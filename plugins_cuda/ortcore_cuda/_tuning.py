@@ -18,7 +18,7 @@ _REPEATS = 5
 def fastest(
     candidates: Sequence[Callable[[], Command]], stream: CudaStream, limit_ms: float = 0
 ) -> int:
-    """Return the position of the quickest candidate. One that fails is passed over.
+    """Return the position of the quickest candidate. One that fails is skipped.
 
     A candidate is a function that allocates what its command needs. After `limit_ms`, if that is
     not 0, no further one is tried.
@@ -55,7 +55,7 @@ class Tuner:
     """One session's tunable operators. A choice is a position in a library's list of kernels."""
 
     def __init__(self, options: CudaOptions, validators: Mapping[str, str]) -> None:
-        """`validators` name all that those lists depend on."""
+        """`validators` name everything that those lists depend on."""
         self.enabled = options.tunable_op_enable
         self._tuning = options.tunable_op_tuning_enable
         self._limit_ms = options.tunable_op_max_tuning_duration_ms

@@ -68,7 +68,7 @@ class DevicelessCudnn(cudnn.Cudnn):
         self.call("cudnnBackendSetAttribute", self.device, *arguments)
         self.call("cudnnBackendFinalize", self.device)
 
-    def aim(self, descriptor, attribute):
+    def bind_device(self, descriptor, attribute):
         if name := self.DEVICEPROP.get(attribute):
             arguments = name, self.DESCRIPTOR, 1, ctypes.byref(self.device)
             self.call("cudnnBackendSetAttribute", descriptor, *arguments)
@@ -101,10 +101,10 @@ def test_our_numbers_and_signatures_are_those_of_the_headers():
 
 def test_cublaslt_takes_our_descriptors_and_would_refuse_others():
     problem = cublaslt.Problem(FLOATS[1], 8, 16, 24, 3, has_bias=True, activation="GeluTanh")
-    product = cublaslt.Product(cublaslt.CublasLt(threading.RLock()), problem)
-    product._set_bias(1 << 20)
+    plan = cublaslt.MatmulPlan(cublaslt.CublasLt(threading.RLock()), problem)
+    plan._set_bias(1 << 20)
     with pytest.raises(Fail, match="INVALID_VALUE"):
-        product._operation.set(cublaslt.Constants.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_int64(1))
+        plan._operation.set(cublaslt.Constants.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_int64(1))
 
 
 @pytest.mark.parametrize("modes", [("A", "FALLBACK"), ("FALLBACK",)])

@@ -19,7 +19,7 @@ struct Attention {
 
   static constexpr int kQueries = kBlock / kWarp;
   static constexpr int kWidth = kWarp * kChunks;
-  // The odd pitch puts a column's elements in different banks.
+  // The odd row stride puts a column's elements in different banks.
   using Tile = float[kWarp][kWidth + 1];
 
   __device__ void run() const {

@@ -55,7 +55,7 @@ __device__ inline T smaller(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-// In host memory, where whoever waits for the stream reads it.
+// A kernel's error report. It is in host memory, and is read after a wait for the stream.
 struct Status {
   i64 site, value, bound;
 };
@@ -72,7 +72,7 @@ struct Reporter {
   }
 };
 
-// Counts through a shape, and says where each of several strided operands then is. `Index` is
+// Iterates over a shape, and gives the offset of each of several strided operands. `Index` is
 // 32 bits wide whenever the count allows, since a 64-bit division costs several times as much.
 template <class Index, int kRank, int kOperands>
 struct Walk {

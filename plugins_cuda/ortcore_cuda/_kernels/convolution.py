@@ -66,7 +66,7 @@ def _choose(call: Call, problem: Convolution, addresses: Sequence[int]) -> cudnn
         operations = problem.describe(library)
     except cudnn.Unsupported:
         return None
-    # An engine that compiles takes about a second. Our own epilogue kernel is the cheaper way out.
+    # An engine that compiles takes about a second. A separate epilogue kernel costs less.
     is_fused = len(operations) > 1
     for unwanted in ([*notes, _COMPILED], notes)[: 1 if is_fused else 2]:
         found = cudnn.plans(
@@ -119,7 +119,7 @@ def conv(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Step:
     y, shapes = call.output.shape, [x.shape, w.shape, call.output.shape]
     padding = None
     if window.before != window.after:
-        # Few engines pad unevenly, so the input is copied into a frame of zeros.
+        # Few engines pad unevenly, so the input is padded with zeros first.
         sizes = zip(x.shape[2:], window.before, window.after, strict=True)
         shapes[0] = padded = (*x.shape[:2], *map(sum, sizes))
         strides = strides_of(padded)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ortcore_cuda._kernels.formulas import OPERATORS, Formula, float_formula, formula_of
 from ortcore_cuda._kernels.launch import C_TYPES, Launch, Shape, Step, Walk, planned
-from ortcore_cuda._stream import Site
+from ortcore_cuda._stream import ErrorSite
 from ortcore_providers import (
     Call,
     Declined,
@@ -28,7 +28,7 @@ def chain(call: Call, formulas: Sequence[Formula], inputs: Sequence[Operand], y:
     site = None
     if any("reporter" in formula.text for formula in formulas):
         subject = str(call.node)
-        site = Site(lambda *_: f"{subject} divides an integer by zero.")
+        site = ErrorSite(lambda *_: f"{subject} divides an integer by zero.")
         fields.append("Reporter reporter;")
     lines = [f"const auto v{i} = widen(x{i}[at[{i}]]);" for i in range(len(inputs))]
     numbers: list[float] = []

@@ -11,7 +11,7 @@ from importlib import resources
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cuda._driver import cu, invoke
-from ortcore_cuda._stream import Site
+from ortcore_cuda._stream import ErrorSite
 from ortcore_providers import Call, ElementType, KernelTable, Tensor, merge_axes
 
 Shape: TypeAlias = tuple[int, ...]
@@ -79,7 +79,7 @@ def kernel_source(module: str, kernel: str, nbytes: int, definitions: str = "") 
 
 
 class Launch:
-    """A step of one kernel, whose fields are pointers, a `Reporter` if it has a site, and words."""
+    """Launches one kernel. Its arguments are pointers, a `Reporter` if it has a site, and words."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Launch:
         threads: int,
         *,
         definitions: str = "",
-        site: Site | None = None,
+        site: ErrorSite | None = None,
     ) -> None:
         """An int word is an i64, and a float a double. `threads` is how many could be kept busy."""
         self._site = site
@@ -135,7 +135,7 @@ def index_type(count: int) -> str:
 
 
 class Walk(NamedTuple):
-    """A `Walk` of common.cu."""
+    """The type and arguments of common.cu's `Walk`, an iterator over strided operands."""
 
     type: str
     words: list[int]
@@ -143,7 +143,7 @@ class Walk(NamedTuple):
 
     @classmethod
     def over(cls, shape: Sequence[int], *operands: Sequence[int]) -> Walk:
-        """`operands` are strides. Axes along which they all run evenly are merged."""
+        """`operands` has each operand's strides. Axes that are contiguous in all are merged."""
         axes = merge_axes(shape, *operands) or [(1, [0] * len(operands))]
         count = math.prod(shape)
         words = [count, *(size for size, _ in axes)]

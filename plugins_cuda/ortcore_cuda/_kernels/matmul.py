@@ -1,4 +1,4 @@
-"""Matrix products on cuBLASLt."""
+"""Matmuls on cuBLASLt."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ortcore_cuda._kernels.launch import (
     workspace,
 )
 from ortcore_cuda._kernels.movement import copy, fill
-from ortcore_cuda._libraries.cublaslt import Algorithm, Problem, Product
+from ortcore_cuda._libraries.cublaslt import Algorithm, MatmulPlan, Problem
 from ortcore_cuda._stream import Command
 from ortcore_providers import (
     Call,
@@ -35,39 +35,39 @@ _WORKSPACE_NBYTES = 32 << 20  # What NVIDIA advises for Hopper.
 _TUNING_CANDIDATES = 16
 
 
-class _Multiplier:
-    """One problem, at whatever alignment its operands come with."""
+class _Matmul:
+    """One matmul problem, with cuBLASLt's algorithms for each alignment that its operands have."""
 
     def __init__(self, call: Call, alpha: float = 1.0, **problem: Any) -> None:
         kind = call.output.element_type
         tf32 = call.backend.options.use_tf32 and kind is ElementType.FLOAT
         self._problem = Problem(kind, tf32=tf32, **problem)
         self._alpha = alpha
-        self._found: dict[int, tuple[Product, list[Algorithm]]] = {}
+        self._found: dict[int, tuple[MatmulPlan, list[Algorithm]]] = {}
 
     def attempt(self, call: Call, *tensors: Tensor | None) -> bool:
-        """Queue the product of A, B, the bias, C and D, unless cuBLASLt has no kernel for it."""
+        """Queue the matmul, given A, B, the bias, C and D. Return whether cuBLASLt has a kernel."""
         backend, addresses = call.backend, tuple(map(address_of, tensors))
         alignment = alignment_of(addresses, 256)
         if alignment not in self._found:
             problem = dataclasses.replace(self._problem, alignment=alignment)
-            product = Product(backend.toolkit.cublaslt, problem)
+            plan = MatmulPlan(backend.toolkit.cublaslt, problem)
             count = _TUNING_CANDIDATES if backend.tuner.enabled else 1
             limit = min(_WORKSPACE_NBYTES, backend.max_workspace_nbytes)
-            self._found[alignment] = product, product.algorithms(count, limit, addresses[2])
-        product, algorithms = self._found[alignment]
+            self._found[alignment] = plan, plan.algorithms(count, limit, addresses[2])
+        plan, algorithms = self._found[alignment]
         if not algorithms:
             return False
 
         def command(algorithm: Algorithm) -> Command:
             scratch = address_of(workspace(call, algorithm.workspaceSize))
-            return functools.partial(product.launch, algorithm, self._alpha, addresses, scratch)
+            return functools.partial(plan.launch, algorithm, self._alpha, addresses, scratch)
 
         stream: Any = call.context.stream
         choice = 0
         if backend.tuner.enabled:
             candidates = [functools.partial(command, algorithm) for algorithm in algorithms]
-            choice = backend.tuner.choose("Gemm", str(product.problem), candidates, stream.live)
+            choice = backend.tuner.choose("Gemm", str(plan.problem), candidates, stream.live)
         stream.submit(command(algorithms[choice]))
         return True
 
@@ -90,8 +90,8 @@ def _sizes(call: Call, a: Shape, b: Shape, transpose_a: bool = False) -> dict[st
 @planned("MatMul")
 def matmul(call: Call, a: Tensor, b: Tensor) -> Step:
     batch = call.geometry[0]
-    multiply = _Multiplier(call, **_sizes(call, a.shape, b.shape))
-    # One stride steps through a whole batch or stays on one matrix; anything else is copied out.
+    multiply = _Matmul(call, **_sizes(call, a.shape, b.shape))
+    # cuBLASLt has one batch stride, so an operand that is only partly broadcast is expanded first.
     spreads: dict[int, tuple[Launch, Shape]] = {}
     for index, x in enumerate((a, b)):
         if x.size and math.prod(x.shape[:-2]) not in (1, math.prod(batch)):
@@ -114,7 +114,7 @@ def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Step:
     transpose_a = bool(given["transA"]) and len(a.shape) > 1
     problem: dict[str, Any] = _sizes(call, a.shape, b.shape, transpose_a)
     problem.update(transpose_a=transpose_a, transpose_b=bool(given["transB"]))
-    multiply = _Multiplier(call, given["alpha"], **problem)
+    multiply = _Matmul(call, given["alpha"], **problem)
     if c is None or not given["beta"]:
         return lambda call, a, b, *others: multiply(call, a, b, others[-1])
     formula = Formula("{0} + {beta} * {1}", (0, 1), y.element_type, (("beta", given["beta"]),))
@@ -142,10 +142,10 @@ def linear(
     product, (batch, m, k, n) = call.geometry
     activation = call.attributes["activation"]
     problem = {"m": math.prod(batch) * m, "k": k, "n": n, "transpose_b": call.attributes["transB"]}
-    plain, fused = _Multiplier(call, **problem), None
+    plain, fused = _Matmul(call, **problem), None
     if k and (residual is None or residual.shape == product):
         extras = {"has_bias": bias is not None, "has_c": residual is not None}
-        fused = _Multiplier(call, **problem, **extras, activation=activation)
+        fused = _Matmul(call, **problem, **extras, activation=activation)
 
     def step(call: Call, x: Tensor, w: Tensor, *others: Any) -> None:
         *addends, y = others

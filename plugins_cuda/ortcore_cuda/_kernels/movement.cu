@@ -51,7 +51,7 @@ struct Gather {
   }
 };
 
-// For each axis in turn, `table` has the offset in x of each output index, or -1 for the filler.
+// For each axis in turn, `table` has the offset in x of each output index, or -1 for padding.
 template <class T, int kRank>
 struct Lookup {
   const T* x;

@@ -17,7 +17,7 @@ from ortcore_cuda._kernels.launch import (
     Walk,
     planned,
 )
-from ortcore_cuda._stream import Site
+from ortcore_cuda._stream import ErrorSite
 from ortcore_providers import Array, Call, ElementType, Node, StridedView, Tensor, strides_of
 
 _NEAREST: dict[str, Any] = {
@@ -117,7 +117,7 @@ def gather(call: Call, x: Tensor, indices: Tensor) -> Step:
     else:
         operands = [*before, 0, *after], own
     walk, subject = Walk.over(call.output.shape, *operands), str(call.node)
-    site = Site(
+    site = ErrorSite(
         lambda index, size: (
             f"{subject} was given the index {index}, which is out of range: axis {axis} has "
             f"{size} elements."
@@ -129,7 +129,7 @@ def gather(call: Call, x: Tensor, indices: Tensor) -> Step:
 
 
 def _lookup(call: Call, x: Tensor, sources: Sequence[Array]) -> Step:
-    """`sources` has, for each axis, the input index of each output index, or -1 for the filler."""
+    """`sources` has, for each axis, the input index of each output index, or -1 for padding."""
     shape, count = call.output.shape or (1,), call.output.size
     axes = zip(sources, strides_of(x.shape), strict=True)
     tables = [np.where(source < 0, -1, source * stride) for source, stride in axes]

@@ -1,4 +1,4 @@
-// Kernels in which a team of threads takes a row. `Rows` walks from row to row.
+// Kernels in which a team of threads processes each row. `Rows` iterates over the rows.
 
 template <class T, int kLanes, bool kLog, class Rows>
 struct Softmax {
@@ -52,7 +52,7 @@ struct Normalize {
     using Row = Team<kLanes>;
     for (i64 row = Row::first(); row < rows; row += Row::step()) {
       const T* source = x + row * length;
-      // Sums are taken from the first element, so that a large common offset costs no digits.
+      // The first element is subtracted before summing, so that a large offset costs no precision.
       const float origin = kCentred ? widen(source[0]) : 0.0f;
       float mean = 0, power = 0;
       if constexpr (kCentred) {

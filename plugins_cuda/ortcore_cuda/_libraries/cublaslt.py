@@ -1,10 +1,9 @@
-"""Row-major matrix products on cuBLASLt, which is column-major: we ask it for Bt @ At."""
+"""Row-major matmuls on cuBLASLt. It is column-major, so it is asked for Bt @ At."""
 
 from __future__ import annotations
 
 import ctypes
 import enum
-import weakref
 from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from ortcore_cuda._libraries.loading import declare
-from ortcore_providers import ElementType, Fail, OutOfMemory
+from ortcore_providers import ElementType, Fail, OutOfMemory, finalizer
 
 
 class Constants(enum.IntEnum):
@@ -61,6 +60,7 @@ class Algorithm(ctypes.Structure):
 
 _C = Constants
 _P = c_void_p
+_NULL = c_void_p()
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cublasLtCreate": (c_int, _P),
     "cublasLtGetVersion": (c_size_t,),
@@ -103,7 +103,7 @@ class Problem:
     activation: str = ""
     tf32: bool = False
     alignment: int = 256
-    """Of every operand's address."""
+    """The alignment of every operand's address."""
 
     def __str__(self) -> str:
         return ",".join(f"{name}={value}" for name, value in vars(self).items())
@@ -117,7 +117,7 @@ class CublasLt:
 
     @cached_property
     def handle(self) -> c_void_p:
-        """It belongs to the context that is current at its first use. Threads may share it."""
+        """The handle, tied to the context current at its first use. Threads may share it."""
         handle = c_void_p()
         self.call("cublasLtCreate", byref(handle))
         return handle
@@ -132,19 +132,27 @@ class CublasLt:
 
 
 class _Descriptor:
+    _as_parameter_ = _NULL
+
     def __init__(self, lt: CublasLt, kind: str, *arguments: int) -> None:
         self._lt, self._setter = lt, f"cublasLt{kind}SetAttribute"
         self._as_parameter_ = c_void_p()
+        self._destroy = getattr(lt.library, f"cublasLt{kind}Destroy")
         lt.call(f"cublasLt{kind}Create", byref(self._as_parameter_), *arguments)
-        destroy = getattr(lt.library, f"cublasLt{kind}Destroy")
-        weakref.finalize(self, destroy, self._as_parameter_).atexit = False
+
+    @finalizer
+    def __del__(self) -> None:
+        # The handle is dropped first, so that a restart after Ctrl-C cannot destroy it twice.
+        handle, self._as_parameter_ = self._as_parameter_, _NULL
+        if handle:
+            self._destroy(handle)
 
     def set(self, attribute: int, value: Any) -> None:
         self._lt.call(self._setter, self, attribute, byref(value), ctypes.sizeof(value))
 
 
-class Product:
-    """A problem, described to the library."""
+class MatmulPlan:
+    """The cuBLASLt descriptors of one `Problem`."""
 
     def __init__(self, lt: CublasLt, problem: Problem) -> None:
         self.problem = p = problem

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -12,10 +11,11 @@ from typing import Any
 
 from ortcore_cuda._libraries.cudnn_constants import Constants
 from ortcore_cuda._libraries.loading import declare
-from ortcore_providers import Fail, OutOfMemory
+from ortcore_providers import Fail, OutOfMemory, finalizer
 
 _C = Constants
 _P = c_void_p
+_NULL = c_void_p()
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cudnnCreate": (c_int, _P),
     "cudnnGetVersion": (c_size_t,),
@@ -59,7 +59,7 @@ class Cudnn:
             self.call("cudnnCreate", byref(handle))
         return handle.value or 0
 
-    def aim(self, descriptor: Descriptor, attribute: str) -> None:
+    def bind_device(self, descriptor: Descriptor, attribute: str) -> None:
         """Tell a graph, a search or a plan its device. Hold the lock until it is finalised."""
         # The stream of the last launch may be gone: a capture's is destroyed as soon as it ends.
         self.call("cudnnSetStream", self.handle, None)
@@ -82,13 +82,21 @@ class Cudnn:
 class Descriptor:
     """Names are cuDNN's without their prefixes, as in set("TENSOR_STRIDES", "INT64", 8, 1)."""
 
+    _as_parameter_ = _NULL
+
     def __init__(self, cudnn: Cudnn, kind: str) -> None:
         self._cudnn = cudnn
         self._parts: list[Descriptor] = []
         handle = self._as_parameter_ = c_void_p()
         code = Constants[f"CUDNN_BACKEND_{kind}_DESCRIPTOR"]
         cudnn.call("cudnnBackendCreateDescriptor", code, byref(handle))
-        weakref.finalize(self, cudnn.library.cudnnBackendDestroyDescriptor, handle).atexit = False
+
+    @finalizer
+    def __del__(self) -> None:
+        # The handle is dropped first, so that a restart after Ctrl-C cannot destroy it twice.
+        handle, self._as_parameter_ = self._as_parameter_, _NULL
+        if handle:
+            self._cudnn.library.cudnnBackendDestroyDescriptor(handle)
 
     def set(self, attribute: str, kind: str, *values: Any) -> Descriptor:
         array = (_C_TYPES.get(kind, c_int) * len(values))(*values)
@@ -129,7 +137,7 @@ class Plan:
         self._cudnn = cudnn
         self._plan = plan = Descriptor(cudnn, "EXECUTION_PLAN")
         with cudnn.lock:
-            cudnn.aim(plan, "EXECUTION_PLAN")
+            cudnn.bind_device(plan, "EXECUTION_PLAN")
             plan.link("EXECUTION_PLAN_ENGINE_CONFIG", configuration).finalize()
         self.workspace_nbytes: int = plan.get("EXECUTION_PLAN_WORKSPACE_SIZE", "INT64")[0]
 
@@ -160,7 +168,7 @@ def plans(
     graph = Descriptor(cudnn, "OPERATIONGRAPH")
     try:
         with cudnn.lock:
-            cudnn.aim(graph, "OPERATIONGRAPH")
+            cudnn.bind_device(graph, "OPERATIONGRAPH")
             graph.link("OPERATIONGRAPH_OPS", *operations).finalize()
     except Unsupported:
         return
@@ -173,7 +181,7 @@ def plans(
             except OutOfMemory:
                 raise
             except Fail:
-                continue  # A suggestion is no promise, and refusals come with many statuses.
+                continue  # A suggested engine may still be refused, with many different statuses.
             if plan.workspace_nbytes <= max_workspace_nbytes:
                 yield plan
 
@@ -183,7 +191,7 @@ def _suggestions(cudnn: Cudnn, graph: Descriptor, mode: str) -> list[Descriptor]
     search.set("ENGINEHEUR_MODE", "HEUR_MODE", Constants[f"CUDNN_HEUR_MODE_{mode}"])
     try:
         with cudnn.lock:
-            cudnn.aim(search, "ENGINEHEUR")
+            cudnn.bind_device(search, "ENGINEHEUR")
             return search.finalize().get_parts("ENGINEHEUR_RESULTS", "ENGINECFG", _MAX_ENGINES)
     except Unsupported:
         return []
