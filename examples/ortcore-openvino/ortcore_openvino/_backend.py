@@ -8,9 +8,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ortcore_openvino import OpenVINOOptions
-from ortcore_openvino._faithful import checks, only_cast, refusals, untied
 from ortcore_openvino._program import OpenVINOProgram
-from ortcore_openvino._runtime import gist
+from ortcore_openvino._runtime import short_message
+from ortcore_openvino._safe_nodes import (
+    castable_integers,
+    checks,
+    refusals,
+    untie_transposed_weights,
+)
 from ortcore_providers import (
     OPSET,
     Backend,
@@ -35,7 +40,7 @@ class OpenVINOBackend(Backend):
     def __init__(self, core: Any, options: OpenVINOOptions) -> None:
         self._core, self._options = core, options
         precision, self.tolerance = _PRECISIONS[options.precision]
-        # Left to itself, OpenVINO computes in 16 bits wherever the hardware can.
+        # By default, OpenVINO computes in 16 bits wherever the hardware can.
         self._config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": precision}
         known = [*core.available_devices, "AUTO", "HETERO", "MULTI"]
         if options.device_type.partition(":")[0].removesuffix(".0") not in known:
@@ -50,11 +55,11 @@ class OpenVINOBackend(Backend):
             if node not in reasons:
                 types = tuple(value and value.type for value in node.inputs)
                 alike.setdefault((node.operator, repr(node.attributes), types), []).append(node)
-        self._ask(list(alike.values()), reasons)
+        self._query_support(list(alike.values()), reasons)
         return Claims([[node] for node in nodes if node not in reasons], reasons)
 
-    def _ask(self, kinds: list[list[Node]], reasons: dict[Node, str]) -> None:
-        """Ask about one node of each kind, in halves: OpenVINO fails a whole model for one node."""
+    def _query_support(self, kinds: list[list[Node]], reasons: dict[Node, str]) -> None:
+        """Query one node of each kind. One bad node fails a whole model, so bisect on failure."""
         if not kinds:
             return
         try:
@@ -64,12 +69,12 @@ class OpenVINOBackend(Backend):
                 return
             reason = f"OpenVINO does not support it on {self._options.device_type}"
         except RuntimeError as error:
-            reason = f"OpenVINO cannot read it: {gist(error)}"
+            reason = f"OpenVINO cannot read it: {short_message(error)}"
         if len(kinds) == 1:
             reasons.update(dict.fromkeys(kinds[0], reason))
         else:
-            self._ask(kinds[: len(kinds) // 2], reasons)
-            self._ask(kinds[len(kinds) // 2 :], reasons)
+            self._query_support(kinds[: len(kinds) // 2], reasons)
+            self._query_support(kinds[len(kinds) // 2 :], reasons)
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
         pending = []
@@ -79,12 +84,12 @@ class OpenVINOBackend(Backend):
                 pending.append((node, values, check))
             elif fault := check(*arrays):
                 return f"{node} {fault}"
-        # What is to be checked must come out, unless it goes in.
+        # A value that is checked at run time must be an input or an output of the compiled model.
         varying = [value for _, values, _ in pending for value in values if not value.constant]
         shown = [value for value in varying if value not in partition.inputs]
         outputs = tuple(dict.fromkeys([*partition.outputs, *shown]))
         graph = dataclasses.replace(partition, outputs=outputs)
-        floats = only_cast(graph, graph.nodes)
+        floats = castable_integers(graph, graph.nodes)
         as_floats = [index for index, value in enumerate(graph.inputs) if value in floats]
 
         config = dict(self._config)
@@ -100,14 +105,14 @@ class OpenVINOBackend(Backend):
             model = self._read(graph, as_floats)
             compiled = self._core.compile_model(model, self._options.device_type, config)
         except (RuntimeError, ValueError) as error:  # Protobuf refuses 2 GiB with a ValueError.
-            return f"OpenVINO failed to compile it: {gist(error)}"
+            return f"OpenVINO failed to compile it: {short_message(error)}"
         program = OpenVINOProgram(compiled, graph, len(partition.outputs), as_floats, pending)
         constants = [op for op in model.get_ops() if op.get_type_name() == "Constant"]
         program.private_weight_bytes = sum(op.get_byte_size() for op in constants)
         return program
 
     def _read(self, graph: Graph, as_floats: Sequence[int] = ()) -> Any:
-        proto = to_onnx(untied(graph), opset=OPSET)
+        proto = to_onnx(untie_transposed_weights(graph), opset=OPSET)
         del proto.graph.value_info[:]
         for index in as_floats:
             proto.graph.input[index].type.tensor_type.elem_type = ElementType.FLOAT

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_openvino._faithful import Check
-from ortcore_openvino._runtime import gist, import_openvino
+from ortcore_openvino._runtime import import_openvino, short_message
+from ortcore_openvino._safe_nodes import Check
 from ortcore_providers import (
     Array,
     Buffer,
@@ -32,7 +32,7 @@ _MAX_SHAPES = 1024
 class OpenVINOProgram(Program):
     """OpenVINO writes in place when the outputs' shapes are fixed, bound or remembered.
 
-    It tells any other shape only by computing the output, which is then copied.
+    Otherwise the shapes are known only after the run, and the outputs are then copied.
     """
 
     def __init__(
@@ -103,14 +103,18 @@ class OpenVINOProgram(Program):
             request = self._compiled.create_infer_request()
         try:
             for index, port in enumerate(self._compiled.outputs):
-                request.set_output_tensor(index, _lend(outputs[index]) if outputs else _own(port))
+                request.set_output_tensor(
+                    index, _borrowed_tensor(outputs[index]) if outputs else _owned_tensor(port)
+                )
             # Inputs go last: an output that merely repeats one shares its place in the request.
             for index, tensor in enumerate(inputs):
-                request.set_input_tensor(index, _lend(tensor))
+                request.set_input_tensor(index, _borrowed_tensor(tensor))
             request.infer(share_outputs=True)
         except RuntimeError as error:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
-            raise Fail(f"OpenVINO failed on inputs of shape {shapes}: {gist(error)}") from None
+            raise Fail(
+                f"OpenVINO failed on inputs of shape {shapes}: {short_message(error)}"
+            ) from None
         results = request.output_tensors
         found = [tuple(result.shape) for result in results]
         if outputs is None:
@@ -124,7 +128,7 @@ class OpenVINOProgram(Program):
         return outputs
 
 
-def _lend(tensor: Tensor) -> Any:
+def _borrowed_tensor(tensor: Tensor) -> Any:
     """Share memory without keeping it alive, since a request holds its tensors until the next run.
 
     OpenVINO insists on a writable array even for an input, which it only reads.
@@ -134,6 +138,6 @@ def _lend(tensor: Tensor) -> Any:
     return openvino.Tensor(array, shared_memory=True)
 
 
-def _own(port: Any) -> Any:
+def _owned_tensor(port: Any) -> Any:
     """Return a tensor that OpenVINO allocates, and resizes as it needs."""
     return openvino.Tensor(port.element_type, port.partial_shape.get_min_shape())

@@ -12,8 +12,8 @@ _TELEMETRY = "openvino_telemetry"
 def import_openvino() -> Any:
     """Return the `openvino` module, without the event that importing it would send.
 
-    OpenVINO settles for a stub if it cannot import its telemetry package, so that is hidden for
-    the moment. Its opt-out file and variable would reach beyond this process.
+    OpenVINO uses a stub if it cannot import its telemetry package, so that package is hidden during
+    the import. Its opt-out file and variable would affect other processes too.
     """
     imported = sys.modules.get(_TELEMETRY)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
@@ -28,6 +28,6 @@ def import_openvino() -> Any:
     return openvino
 
 
-def gist(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     """Return an error's message on one line, without the trail through OpenVINO's sources."""
     return " ".join(re.sub(r"(Exception from|Check '.*' failed at) \S+", "", str(error)).split())

@@ -1,9 +1,8 @@
-"""The nodes that OpenVINO computes as ONNX says. It accepts many more.
+"""Decides which nodes OpenVINO computes as ONNX specifies. It accepts many more than those.
 
-It reads an operator that is newer than itself as the last version that it knows, and computes
-int64 as int32 and float64 as float32, all without a word. So data must be float32 or bool here,
-and integers are taken in three roles only: as sizes, as Gather's indices, and on their way into a
-Cast to float32.
+It silently reads a newer operator as the last version that it knows, and computes int64 as int32
+and float64 as float32. So data must be float32 or bool here. Integers are accepted only as sizes,
+as Gather's indices, and as the input of a Cast to float32.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from ortcore_providers import Array, ElementType, Graph, Node, Value
 Check = Callable[..., str | None]
 """Says what is wrong with some arrays, as a phrase that can follow a node's name."""
 
-EXACT = 2**24
+MAX_EXACT_INTEGER = 2**24
 """OpenVINO divides integers as float32, which holds them up to here."""
 
 _INTEGERS = (ElementType.INT32, ElementType.INT64)
@@ -39,21 +38,21 @@ they lose NaNs and infinities. So do a few that networks cannot do without: see 
 
 
 def refusals(graph: Graph, free: Sequence[Node]) -> dict[Node, str]:
-    """Return a reason for each free node that OpenVINO is not to be trusted with."""
+    """Return a reason for each unclaimed node that OpenVINO may compute wrongly."""
     sizes: set[Value] = set()
     for node in graph.nodes:
         if _makes_sizes(node, sizes):
             sizes.update(node.writes)
-    floats = only_cast(graph, free)
+    floats = castable_integers(graph, free)
     return {
         node: reason
         for node in free
-        if (reason := _type_fault(node, sizes, floats) or _misreading(node))
+        if (reason := _type_fault(node, sizes, floats) or _known_bug(node))
     }
 
 
-def only_cast(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
-    """Return the integers that may as well be float32 already, since `nodes` only cast them."""
+def castable_integers(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
+    """Return the integers that can be passed as float32, since `nodes` only cast them."""
     found: set[Value] = set()
     casting: set[Node] = set()
     for node in reversed(nodes):
@@ -69,7 +68,7 @@ def only_cast(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
     return found
 
 
-def untied(graph: Graph) -> Graph:
+def untie_transposed_weights(graph: Graph) -> Graph:
     """Give a weight another name where it is read transposed.
 
     OpenVINO would otherwise pack a square one once, and use that for both ways of reading it.
@@ -92,7 +91,7 @@ def checks(graph: Graph) -> Iterator[tuple[Node, Sequence[Value], Check]]:
         if node.operator == "Gather":
             yield node, operands[1:], partial(_outside, _axis_size(node) or 0)
         elif node.operator == "Div" and operands[0].element_type in _INTEGERS:
-            yield node, operands[:1], partial(_outside, EXACT)
+            yield node, operands[:1], partial(_outside, MAX_EXACT_INTEGER)
             yield node, operands[1:], _zero
         elif node.operator in _WRAPPING and operands[0].element_type in _INTEGERS:
             yield node, operands, partial(_overflow, _WRAPPING[node.operator])
@@ -116,7 +115,7 @@ def _overflow(combine: Callable[[Array, Array], Array], a: Array, b: Array) -> s
 def _is_size(value: Value, sizes: set[Value]) -> bool:
     if value.constant is None or value.element_type not in _INTEGERS:
         return value in sizes
-    return not _outside(EXACT, value.constant.numpy())
+    return not _outside(MAX_EXACT_INTEGER, value.constant.numpy())
 
 
 def _operands(node: Node) -> tuple[Value, ...]:
@@ -161,7 +160,7 @@ def _makes_bool(node: Node) -> bool:
     return node.writes[0].element_type is ElementType.BOOL
 
 
-def _misreading(node: Node) -> str | None:
+def _known_bug(node: Node) -> str | None:
     match node.operator:
         case "Gather" if not _axis_size(node):
             return "OpenVINO does not check indices, and the size of the axis is unknown"

@@ -1,12 +1,11 @@
-"""One adapter as an ortcore device, and a session's use of it."""
+"""One adapter as an ortcore device, and its backend."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from ortcore_providers import (
     Node,
     Stream,
 )
-from ortcore_webgpu import _elementwise, _movement, _products, _reductions  # noqa: F401
+from ortcore_webgpu import _elementwise, _matmul, _movement, _reductions  # noqa: F401
 from ortcore_webgpu._memory import BlockAllocator, Gpu
 from ortcore_webgpu._shaders import KERNELS
 from ortcore_webgpu._stream import WebGpuStream
@@ -38,7 +37,7 @@ class WebGpuDevice(Device):
         self._gpu = gpu = Gpu(described, device_id)
         kinds = [k for k in MemoryKind if gpu.mappable or k is not MemoryKind.HOST_ACCESSIBLE]
         self.allocators = {kind: BlockAllocator(gpu, kind) for kind in kinds}
-        self._streams: weakref.WeakSet[WebGpuStream] = weakref.WeakSet()
+        self._streams: set[weakref.ref[WebGpuStream]] = set()
 
     @property
     def survives_fork(self) -> bool:  # type: ignore[override]
@@ -48,32 +47,30 @@ class WebGpuDevice(Device):
         return WebGpuBackend(self._gpu, self.allocators[MemoryKind.DEFAULT].max_nbytes or 0)
 
     def create_stream(self) -> Stream:
-        with self._gpu.lock:
-            self._streams.add(stream := WebGpuStream(self._gpu))
+        stream = WebGpuStream(self._gpu)
+        # The callback is native. One in Python, like WeakSet's, would swallow Ctrl-C.
+        self._streams.add(weakref.ref(stream, self._streams.discard))
         return stream
 
     def synchronize(self) -> None:
-        with self._gpu.lock:
-            for stream in self._streams:
+        for reference in self._streams.copy():
+            if (stream := reference()) is not None:
                 stream.drain()
 
     def upload(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
-        with self._on(stream) as queue:
-            queue.write(target, source.numpy())
+        self._enqueue(stream, lambda queue: queue.write(target, source.numpy()))
 
     def download(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
-        with self._on(stream) as queue:
-            queue.read(source, functools.partial(np.copyto, target.numpy()))
+        receive = functools.partial(np.copyto, target.numpy())
+        self._enqueue(stream, lambda queue: queue.read(source, receive))
 
     def copy(self, source: Buffer, target: Buffer, stream: Stream | None) -> None:
-        with self._on(stream) as queue:
-            queue.copy(source, target)
+        self._enqueue(stream, lambda queue: queue.copy(source, target))
 
-    @contextlib.contextmanager
-    def _on(self, stream: Any) -> Iterator[WebGpuStream]:
+    def _enqueue(self, stream: Any, command: Callable[[WebGpuStream], None]) -> None:
         queue = stream or WebGpuStream(self._gpu)
         with self._gpu.lock:
-            yield queue
+            command(queue)
         if stream is None:
             queue.synchronize()
 

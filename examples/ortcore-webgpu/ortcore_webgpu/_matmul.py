@@ -1,4 +1,4 @@
-"""Matrix products and convolution, as one tiled kernel with different ways to load and store."""
+"""Matmul and convolution, as one tiled kernel with different ways to load and store."""
 
 from __future__ import annotations
 

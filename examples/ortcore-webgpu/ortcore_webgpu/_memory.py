@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import wgpu
 
-from ortcore_providers import Allocator, Buffer, Fail, InvalidArgument, MemoryKind, OutOfMemory
+from ortcore_providers import (
+    Allocator,
+    Buffer,
+    Fail,
+    InvalidArgument,
+    MemoryKind,
+    OutOfMemory,
+    uninterruptible,
+)
 from ortcore_webgpu._adapters import adapters
 
 _USAGE = wgpu.BufferUsage
@@ -28,7 +35,10 @@ class Gpu:
         self.unified = described["info"]["adapter_type"] in ("IntegratedGPU", "CPU")
         self.is_lavapipe = described["info"]["device"].startswith("llvmpipe")
         self.lock = threading.RLock()
-        """Held to queue, submit or map: a submit that meets a mapped block aborts."""
+        """Held to queue, submit or map, since submitting work on a mapped block aborts.
+
+        Take it only in a plain `with` statement. Ctrl-C can skip a generator's cleanup.
+        """
         self.pipelines: dict[str, Any] = {}
         self._index = index
         self._device: Any = None
@@ -62,15 +72,19 @@ class Block:
                 self.buffer.unmap()
                 self.filling = False
 
-    @contextlib.contextmanager
-    def mapping(self, mode: str) -> Iterator[Any]:
-        """Map a host-accessible block, to READ or to WRITE. No view may outlive the scope."""
+    def with_mapping(self, mode: str, use: Callable[[Any], None]) -> None:
+        """Map a host-accessible block, and call `use` with it. No view may outlive the call."""
         with self.gpu.lock:
-            self.buffer.map_sync(mode)
             try:
-                yield self.buffer
+                self.buffer.map_sync(mode)
+                use(self.buffer)
             finally:
-                self.buffer.unmap()
+                self._end_mapping()
+
+    @uninterruptible
+    def _end_mapping(self) -> None:
+        if self.buffer.map_state == "mapped":
+            self.buffer.unmap()
 
 
 def block_of(buffer: Buffer, gpu: Gpu, write: bool = False) -> Block:

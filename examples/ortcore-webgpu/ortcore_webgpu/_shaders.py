@@ -25,7 +25,7 @@ LANES = 256
 """The invocations in a workgroup: the most that every adapter allows."""
 _MAX_GRID = 65535
 _MAX_BIND_GROUPS = 8  # For one node. The pool of buffers seldom offers it more than two.
-_LAVAPIPE_ITERATIONS = 65535  # After these, it leaves every loop without a word.
+_LAVAPIPE_ITERATIONS = 65535  # After these, it silently exits every loop.
 _LIBRARY = files(__package__).joinpath("library.wgsl").read_text()
 
 
@@ -70,7 +70,7 @@ class Shader:
     """What every binding is an array of."""
     declarations: str = ""
     iterations: int = 0
-    """An upper bound on the turns of all the loops in one invocation."""
+    """An upper bound on the iterations of all the loops in one invocation."""
 
 
 def each(p: Parameters, count: int, body: str, **options: Any) -> Shader:
@@ -99,7 +99,7 @@ def launch(
     inputs: Sequence[Tensor | None],
     outputs: Sequence[Tensor],
 ) -> None:
-    """Queue a dispatch. `key` tells it from the node's others, for which `build` differs."""
+    """Queue a dispatch. `key` distinguishes a node's dispatches, whose `build` differs."""
     with call.backend.gpu.lock:
         if key not in call.cache:
             call.cache[key] = _Dispatch(call, build, len(inputs), len(outputs))

@@ -1,4 +1,4 @@
-"""Commands are gathered until someone waits for them, so that a run is one submit."""
+"""A stream that collects commands until it is waited for, so that a run is one submit."""
 
 from __future__ import annotations
 
@@ -45,8 +45,7 @@ class WebGpuStream(Stream):
             block.buffer.write_mapped(data, target.offset)
         elif target.offset % 8 == 0 and block.kind is MemoryKind.HOST_ACCESSIBLE:
             self.synchronize()
-            with block.mapping("WRITE") as mapped:
-                mapped.write_mapped(data, target.offset)
+            block.with_mapping("WRITE", lambda mapped: mapped.write_mapped(data, target.offset))
         elif nbytes == target.nbytes:
             self._write_words(block, start, data)
         else:
@@ -62,8 +61,8 @@ class WebGpuStream(Stream):
         block = block_of(source, self._gpu)
         if block.kind is MemoryKind.HOST_ACCESSIBLE:
             self.synchronize()
-            with block.mapping(_READ) as mapped:
-                receive(_bytes(mapped)[source.offset : source.offset + source.nbytes])
+            part = slice(source.offset, source.offset + source.nbytes)
+            block.with_mapping(_READ, lambda mapped: receive(_bytes(mapped)[part]))
         else:
             self._read_words(block, *_whole_words(source), receive)
 
@@ -86,7 +85,7 @@ class WebGpuStream(Stream):
             raise self._errors.pop()
 
     def drain(self) -> None:
-        """Do all that is queued. Any thread may, so an error is kept for `synchronize` to raise."""
+        """Run the queued work. Any thread may call this, so errors are kept for `synchronize`."""
         with self._gpu.lock:
             if self._encoder is None:
                 return

@@ -1,6 +1,8 @@
+import itertools
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -101,6 +103,34 @@ def test_host_accessible_memory_is_mapped_only_during_a_copy(device, calls):
     np.testing.assert_array_equal(back, W)
     assert calls == {"_create_buffer": 1, "write_mapped": 1}
     assert buffer.handle.buffer.map_state == "unmapped"
+
+
+def test_ctrl_c_during_a_copy_leaves_nothing_locked_or_mapped(device):
+    if MemoryKind.HOST_ACCESSIBLE not in device.allocators:
+        pytest.skip("the adapter cannot map storage buffers")
+    buffer = allocate(device, MemoryKind.HOST_ACCESSIBLE, W.nbytes)
+    lock = buffer.handle.gpu.lock
+
+    def interrupt(frame, event, argument):
+        if frame.f_globals["__name__"].startswith(("ortcore_webgpu", "contextlib")):
+            calls_left[0] -= 1
+            if not calls_left[0]:
+                raise KeyboardInterrupt
+
+    for count in itertools.count(1):
+        calls_left = [count]
+        try:
+            sys.settrace(interrupt)
+            device.upload(host(W), buffer, None)
+            break
+        except KeyboardInterrupt:
+            with ThreadPoolExecutor(1) as other:
+                assert other.submit(lock.acquire, blocking=False).result()
+                other.submit(lock.release).result()
+            assert buffer.handle.buffer.map_state == "unmapped"
+        finally:
+            sys.settrace(None)
+    assert count > 5
 
 
 @pytest.mark.parametrize("kind", MemoryKind)
