@@ -38,13 +38,18 @@ def signature(function):
     return str(inspect.Signature(parameters))
 
 
-def members(kind):
-    if issubclass(kind, enum.Enum):
-        yield from (f"{name} = {member.value!r}" for name, member in kind.__members__.items())
+def member_names(kind):
+    """Return the names that ortcore's classes define or annotate, other than an enum's values."""
     own = [base for base in kind.__mro__ if base.__module__.startswith("ortcore")]
     names = {name for base in own for name in [*vars(base), *inspect.get_annotations(base)]}
     names = PARTLY_PUBLIC.get(kind.__name__, names)
-    for name in sorted(names - set(getattr(kind, "__members__", ()))):
+    return sorted(names - set(getattr(kind, "__members__", ())))
+
+
+def members(kind):
+    if issubclass(kind, enum.Enum):
+        yield from (f"{name} = {member.value!r}" for name, member in kind.__members__.items())
+    for name in member_names(kind):
         if name.startswith("_") and name not in PROTOCOLS and name != "__init__":
             continue
         member = getattr(kind, name, None)

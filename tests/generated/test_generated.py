@@ -7,13 +7,9 @@ def test_the_page_of_operators_is_current():
     )
 
 
-def test_no_public_name_or_signature_has_changed():
-    missing = set(public_api.PATH.read_text().splitlines()) - set(public_api.render().splitlines())
-    assert not missing, "Programs and plugins rely on these. See 'How the contract grows'."
-
-
-def test_every_public_name_is_in_the_snapshot():
-    added = set(public_api.render().splitlines()) - set(public_api.PATH.read_text().splitlines())
-    assert not added, (
-        "A public name is for ever. If these are meant to be, run `make docs-generated`."
+def test_the_snapshot_of_public_names_is_current():
+    """The snapshot forbids nothing. It makes a change to the public API show up in review."""
+    assert public_api.PATH.read_text("utf-8").splitlines() == public_api.render().splitlines(), (
+        "If the change is meant, run `make docs-generated`. If it breaks a documented name, "
+        "also give the upgrade step in CHANGELOG.md."
     )
