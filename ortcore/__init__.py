@@ -2,19 +2,43 @@
 
 import typing as _typing
 
+import ortcore_providers as _providers
 from ortcore import _api, errors
 from ortcore._api import *  # noqa: F403
+from ortcore._api import old_pickles as _old_pickles
 from ortcore._compat.standing_in import install_as_onnxruntime
+from ortcore_providers import _for_core
 
 __version__ = "0.1.0"
 
-__all__ = ["errors", "install_as_onnxruntime"]
+__all__ = [
+    "ExplainedCopy",
+    "ExplainedNode",
+    "ExplainedPartition",
+    "ExplainedWeight",
+    "Explanation",
+    "errors",
+    "install_as_onnxruntime",
+]
 __all__ += _api.__all__
 
-if not _typing.TYPE_CHECKING:
+_for_core.publish(__name__, map(globals().get, __all__))
+_old_pickles.redirect_old_pickles()
+
+if _typing.TYPE_CHECKING:
+    from ortcore._explanation.explanation import Explanation
+    from ortcore._explanation.records import (
+        ExplainedCopy,
+        ExplainedNode,
+        ExplainedPartition,
+        ExplainedWeight,
+    )
+else:
 
     def __getattr__(name):
-        """Serve the rest of onnxruntime's names, to `import ortcore as onnxruntime`."""
+        """Import `explain`'s records, and the rest of onnxruntime's names, on first use."""
+        if name in __all__:
+            return getattr(_providers.import_atomically("ortcore._explanation.explanation"), name)
         if not name.startswith("_"):
             from ortcore._compat.modules import module
 

@@ -23,6 +23,7 @@ __all__ = [
     "ModelLoadCanceled",
     "NoSuchFile",
     "NotImplemented",
+    "NotShareable",
     "OrtError",
     "OutOfMemory",
     "Unavailable",
@@ -31,6 +32,10 @@ __all__ = [
 
 class InvalidType(InvalidArgument, TypeError):
     """An argument is the wrong kind of Python object."""
+
+
+class NotShareable(InvalidArgument, BufferError):
+    """A tensor cannot be shared through DLPack as asked. Consumers expect a `BufferError`."""
 
 
 class NoSuchFile(OrtError):

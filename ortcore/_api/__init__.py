@@ -6,6 +6,7 @@ from ortcore._api.devices.allocators import (
     create_and_register_allocator_v2,
 )
 from ortcore._api.devices.enums import (
+    ArenaExtendStrategy,
     OrtAllocatorType,
     OrtDeviceMemoryType,
     OrtDeviceVendorId,
@@ -37,14 +38,17 @@ from ortcore._api.session.options import (
 )
 from ortcore._api.session.signature import NodeArg
 from ortcore._api.values.external import OrtExternalAllocation
-from ortcore._api.values.sparse import SparseTensor
+from ortcore._api.values.sparse import SparseCsrView, SparseIndexView, SparseTensor
 from ortcore._api.values.value import OrtValue
 from ortcore._api.values.value_lists import OrtValueVector, copy_tensors
+from ortcore._discovery.registry import SetAside
 from ortcore._loading import ModelMetadata
-from ortcore._memory.counting import count_transfers
+from ortcore._memory.counting import AllocatorStats, TransferCount, count_transfers
 from ortcore.errors import OrtError
 
 __all__ = [
+    "AllocatorStats",
+    "ArenaExtendStrategy",
     "ExecutionMode",
     "ExecutionOrder",
     "GraphOptimizationLevel",
@@ -75,7 +79,11 @@ __all__ = [
     "RunOptions",
     "SessionManager",
     "SessionOptions",
+    "SetAside",
+    "SparseCsrView",
+    "SparseIndexView",
     "SparseTensor",
+    "TransferCount",
     "copy_tensors",
     "count_transfers",
     "create_and_register_allocator",

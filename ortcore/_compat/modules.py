@@ -12,8 +12,6 @@ from types import ModuleType
 
 from ortcore import _api as api
 from ortcore import errors
-from ortcore._api.devices import enums
-from ortcore._api.values import sparse
 from ortcore._compat import no_ops, real_package
 from ortcore._compat.no_ops import VERSION
 from ortcore._compat.type_helper import TypeHelper
@@ -50,11 +48,9 @@ def _native() -> dict[str, object]:
         **{name: real_package.quantizer(name) for name in real_package.QUANTIZERS},
         **_exported(errors),
         **no_ops.ERRORS,
-        **enums.ArenaExtendStrategy.__members__,
-        "ArenaExtendStrategy": enums.ArenaExtendStrategy,
-        "SparseBlockSparseView": sparse.IndexView,
-        "SparseCooView": sparse.IndexView,
-        "SparseCsrView": sparse.CsrView,
+        **api.ArenaExtendStrategy.__members__,
+        "SparseBlockSparseView": api.SparseIndexView,
+        "SparseCooView": api.SparseIndexView,
         "get_default_session_options": api.SessionOptions,
     }
 

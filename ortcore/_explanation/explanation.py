@@ -21,6 +21,7 @@ from ortcore._explanation.tables import (
     without_empty_columns,
 )
 from ortcore._reports.text import counted, format_bytes, printable
+from ortcore_providers._for_core import publish
 
 # Past this many nodes or weights, those that differ only by name share a row.
 _MAX_LISTED = 40
@@ -40,6 +41,9 @@ class Explanation:
 
     def __repr__(self) -> str:
         return as_text(self)
+
+
+publish("ortcore", [Explanation, ExplainedCopy, ExplainedNode, ExplainedPartition, ExplainedWeight])
 
 
 def tables(explanation: Explanation, *, complete: bool = False) -> list[Table]:

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from ortcore_providers import _public_names
 from ortcore_providers._contract.allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
 from ortcore_providers._contract.contexts import CompileContext, Profiler, RunContext
 from ortcore_providers._contract.disk_cache import DiskCache
@@ -152,3 +153,8 @@ __all__ = [
     "uninterruptible",
     "widen_halves",
 ]
+
+_public_names.publish(__name__, map(globals().get, __all__))
+_public_names.redirect_pickles(
+    __name__, ["_allocator", "_contract", "_element_types", "_graph", "_value_types"]
+)

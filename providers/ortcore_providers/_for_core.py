@@ -20,6 +20,7 @@ from ortcore_providers._native import (
     finalizer,
     overlap,
 )
+from ortcore_providers._public_names import publish, redirect_pickles
 from ortcore_providers._threads import WorkerPool
 
 __all__ = [
@@ -39,4 +40,6 @@ __all__ = [
     "export_dlpack",
     "finalizer",
     "overlap",
+    "publish",
+    "redirect_pickles",
 ]

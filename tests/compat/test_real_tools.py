@@ -53,7 +53,7 @@ assert native_is_loaded() and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 from onnxruntime.capi.onnxruntime_pybind11_state import InferenceSession
 assert InferenceSession is onnxruntime.InferenceSession
-assert InferenceSession.__module__.startswith("ortcore.")
+assert InferenceSession.__module__ == "ortcore"
 results = {
     path.stem: InferenceSession(path).run(None, {"x": x})[0].tolist()
     for path in pathlib.Path().glob("*.onnx")
@@ -103,7 +103,7 @@ def test_the_spec_names_the_real_folder_before_and_after_the_import():
         assert "ortcore" not in sys.modules
         import onnxruntime
         print(*importlib.util.find_spec("onnxruntime").submodule_search_locations)
-        assert onnxruntime.InferenceSession.__module__.startswith("ortcore.")
+        assert onnxruntime.InferenceSession.__module__ == "ortcore"
     """
     done = ortcore_process("exec", "-c", code)
     real = importlib.util.find_spec("onnxruntime").submodule_search_locations

@@ -58,7 +58,7 @@ INSTALL = "import ortcore; ortcore.install_as_onnxruntime(); ortcore.install_as_
 
 
 @pytest.mark.parametrize(
-    ("setting", "start"), [("", "ortcore."), (HIDE, ABSENT)], ids=["installed", "absent"]
+    ("setting", "start"), [("", "ortcore"), (HIDE, ABSENT)], ids=["installed", "absent"]
 )
 def test_a_client_gets_ortcore_whether_or_not_the_real_package_is_there(setting, start, tmp_path):
     assert printed(python(setting + INSTALL + CLIENT, folder=tmp_path)).startswith(start)
@@ -86,12 +86,12 @@ def test_child_processes_get_ortcore_too(method, tmp_path):
             ortcore.install_as_onnxruntime()
             multiprocessing.get_context(sys.argv[1]).Process(target=child).start()
     """
-    assert printed(python(code, method, folder=tmp_path)).startswith("ortcore.")
+    assert printed(python(code, method, folder=tmp_path)).startswith("ortcore")
 
 
 def test_exec_runs_an_unmodified_client(tmp_path):
     (tmp_path / "client.py").write_text(CLIENT)
-    assert printed(ortcore_process("exec", "client.py", cwd=tmp_path)).startswith("ortcore.")
+    assert printed(ortcore_process("exec", "client.py", cwd=tmp_path)).startswith("ortcore")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_exec_refuses_options_that_would_let_the_real_package_through():
     assert "-I is not an option" in refusal("exec", "-I", "script.py")
 
 
-SHOW = "import onnxruntime, sys; print(onnxruntime.InferenceSession.__module__[:8], *sys.argv[1:])"
+SHOW = "import onnxruntime, sys; print(onnxruntime.InferenceSession.__module__, *sys.argv[1:])"
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_exec_launches_any_command(command, tmp_path):
         (tmp_path / name).chmod(0o755)
     path = os.pathsep.join([f"{tmp_path}/bin", os.path.dirname(sys.executable), os.defpath])
     done = ortcore_process("exec", *command, "-I", "--help", cwd=tmp_path, PATH=path)
-    assert printed(done) == "ortcore. -I --help"
+    assert printed(done) == "ortcore -I --help"
 
 
 def test_a_launched_command_has_its_own_status_and_the_usual_signals():
@@ -176,7 +176,7 @@ def test_exec_refuses_a_script_whose_python_would_ignore_it(first_line, tmp_path
 def test_exec_runs_a_shell_script_given_by_its_bare_name(tmp_path):
     (tmp_path / "start.sh").write_text(f"#!/bin/sh\n{sys.executable} -c '{SHOW}' $1")
     (tmp_path / "start.sh").chmod(0o755)
-    assert printed(ortcore_process("exec", "start.sh", "now", cwd=tmp_path)) == "ortcore. now"
+    assert printed(ortcore_process("exec", "start.sh", "now", cwd=tmp_path)) == "ortcore now"
 
 
 def test_exec_still_runs_the_users_sitecustomize(tmp_path):

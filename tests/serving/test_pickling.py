@@ -146,8 +146,8 @@ def test_errors_pickle(name):
 )
 def test_a_pickle_of_another_version_is_refused(make):
     thing = make()
-    with pytest.raises(errors.InvalidArgument, match="format version 2"):
-        object.__new__(type(thing)).__setstate__({**thing.__getstate__(), "version": 2})
+    with pytest.raises(errors.InvalidArgument, match="format version 3"):
+        object.__new__(type(thing)).__setstate__({**thing.__getstate__(), "version": 3})
 
 
 def test_spawned_workers_run_a_session_and_raise_its_errors(tmp_path):

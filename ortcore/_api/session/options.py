@@ -6,7 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ortcore._api.arguments import (
     any_integer,
@@ -25,7 +25,8 @@ from ortcore._execution.context import RunSettings
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Cancellation
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
+"""Version 1 named private modules, and held `Request` objects where version 2 has pairs."""
 
 SelectionDelegate: TypeAlias = Callable[
     [list[OrtEpDevice], dict[str, str], dict[str, str], int], Sequence[OrtEpDevice]
@@ -63,18 +64,17 @@ class OrtExecutionProviderDevicePolicy(Enumeration):
     MIN_OVERALL_POWER = 6
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     """A provider that the caller asked for, with the settings as they were written."""
 
     name: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = {}
     device: OrtEpDevice | None = None
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """In another process, a device is known by its provider and its number."""
+    def pickled(self) -> tuple[str, dict[str, Any]]:
+        """Return plain arguments to make it again. A device is stored as its `device_id`."""
         selecting = {} if self.device is None else {"device_id": self.device.device.device_id}
-        return Request, (self.name, {**selecting, **self.settings})
+        return self.name, {**selecting, **self.settings}
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -208,13 +208,15 @@ class SessionOptions:
             for name, value in self._initializers.items()
         }
         fields = {name: getattr(self, name) for name in SessionOptions.__slots__}
-        return {"version": PICKLE_VERSION, "fields": {**fields, "_initializers": arrays}}
+        fields.update(_initializers=arrays, _requests=[each.pickled() for each in self._requests])
+        return {"version": PICKLE_VERSION, "fields": fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_version(state, "SessionOptions")
         SessionOptions.__init__(self)
         for name, value in state["fields"].items():
             setattr(self, name, value)
+        self._requests = [Request(*each) for each in self._requests]
         self._initializers = {
             name: OrtValue.ortvalue_from_numpy(array) for name, array in self._initializers.items()
         }
@@ -291,10 +293,10 @@ class RunOptions:
 
 
 def check_pickle_version(state: Mapping[str, Any], subject: str) -> None:
-    if (version := state.get("version")) != PICKLE_VERSION:
+    if (version := state.get("version")) not in range(1, PICKLE_VERSION + 1):
         raise InvalidArgument(
             f"The pickled {subject} has the format version {version!r}, but this ortcore reads "
-            f"{PICKLE_VERSION}. Use one release of ortcore on both sides."
+            f"1 to {PICKLE_VERSION}. Open it with the release that wrote it, or a later one."
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ortcore._api.session.options import PICKLE_VERSION, check_pickle_version
+from ortcore._api.session.options import PICKLE_VERSION, Request, check_pickle_version
 from ortcore._api.session.recipe import Recipe
 from ortcore._loading.files.fingerprints import Fingerprints
 from ortcore.errors import Fail
@@ -20,7 +20,7 @@ def to_state(recipe: Recipe, files: Fingerprints) -> dict[str, Any]:
         # The originals may have changed since, and only the first session saves its model.
         "options": recipe.options._with(_initializers={}, optimized_model_filepath=""),
         "initializers": {name: each.numpy() for name, each in recipe.initializers.items()},
-        "requests": recipe.requests,
+        "requests": [request.pickled() for request in recipe.requests],
         "may_fall_back": recipe.may_fall_back,
     }
 
@@ -28,9 +28,8 @@ def to_state(recipe: Recipe, files: Fingerprints) -> dict[str, Any]:
 def to_recipe(state: dict[str, Any]) -> Recipe:
     check_pickle_version(state, "session")
     initializers = {name: Constant.from_numpy(each) for name, each in state["initializers"].items()}
-    return Recipe(
-        state["model"], state["options"], initializers, state["requests"], state["may_fall_back"]
-    )
+    requests = [Request(*each) for each in state["requests"]]
+    return Recipe(state["model"], state["options"], initializers, requests, state["may_fall_back"])
 
 
 def check_digests(state: dict[str, Any], files: Fingerprints) -> None:

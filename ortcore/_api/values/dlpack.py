@@ -18,7 +18,7 @@ from ortcore._api.values.transfers import (
 )
 from ortcore._discovery.registry import Registry
 from ortcore._memory.device import DeviceState, Memory, host_can_use
-from ortcore.errors import InvalidArgument, InvalidType, OrtError, Unavailable
+from ortcore.errors import InvalidArgument, InvalidType, NotShareable, OrtError, Unavailable
 from ortcore_providers import Buffer, Data, ElementType, MemoryKind, Tensor
 from ortcore_providers._for_core import (
     byte_count,
@@ -32,10 +32,6 @@ from ortcore_providers._for_core import (
 CPU, CUDA, CUDA_HOST, ROCM_HOST, UNNAMED, CUDA_MANAGED = 1, 2, 3, 11, 12, 13
 _HOST = (CPU, 0)
 _VERSION = (1, 1)
-
-
-class NotShareable(InvalidArgument, BufferError):
-    """A tensor cannot cross as asked. DLPack's consumers expect a `BufferError`."""
 
 
 def is_dlpack_object(thing: object) -> bool:

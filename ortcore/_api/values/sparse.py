@@ -99,14 +99,14 @@ class SparseTensor:
     def values(self) -> Array:
         return self._read(self._data.values)
 
-    def as_coo_view(self) -> IndexView:
-        return IndexView(*self._indices("coo"))
+    def as_coo_view(self) -> SparseIndexView:
+        return SparseIndexView(*self._indices("coo"))
 
-    def as_csrc_view(self) -> CsrView:
-        return CsrView(*self._indices("csr"))
+    def as_csrc_view(self) -> SparseCsrView:
+        return SparseCsrView(*self._indices("csr"))
 
-    def as_blocksparse_view(self) -> IndexView:
-        return IndexView(*self._indices("block"))
+    def as_blocksparse_view(self) -> SparseIndexView:
+        return SparseIndexView(*self._indices("block"))
 
     def to_device(self, ort_device: OrtDevice) -> SparseTensor:
         """Return a copy in the default memory of any device, the CPU included."""
@@ -166,7 +166,7 @@ class SparseTensor:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class IndexView:
+class SparseIndexView:
     _indices: Array
 
     def indices(self) -> Array:
@@ -174,7 +174,7 @@ class IndexView:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class CsrView:
+class SparseCsrView:
     _inner: Array
     _outer: Array
 

@@ -28,7 +28,7 @@ from ortcore._api.values.writing import assign_all, check_assignable
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import DeviceState, Memory, owner_of
 from ortcore._memory.pending_work import PendingWork
-from ortcore.errors import InvalidArgument, InvalidType
+from ortcore.errors import InvalidArgument, InvalidType, NotShareable
 from ortcore_providers import (
     Arena,
     Array,
@@ -308,15 +308,15 @@ class OrtValue:
         if self._array is not None:
             # Packing is the only way for a sub-byte array to cross, so it needs no asking for.
             if not (copy or (copy is None and ElementType(self.element_type()).bits < 8)):
-                self._in_place("DLPack", dlpack.NotShareable)
+                self._in_place("DLPack", NotShareable)
             copy = True
-        tensor = self._tensor("DLPack", dlpack.NotShareable)
+        tensor = self._tensor("DLPack", NotShareable)
         return dlpack.to_capsule(tensor, self._host, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self._array is not None:
             return dlpack.CPU, 0
-        return dlpack.dlpack_device(self._tensor("DLPack", dlpack.NotShareable).buffer)
+        return dlpack.dlpack_device(self._tensor("DLPack", NotShareable).buffer)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
