@@ -153,7 +153,8 @@ test-asan: dev build/corpus ## Run the memory tests and the kernel fuzzer under 
 	$(SANITIZED) -m pytest tests/core/test_memory_state_machine.py tests/providers/test_arena.py
 	$(SANITIZED) -m tests.fuzz build/corpus --seconds 120
 
-docs: docs-generated ## Build the documentation
+docs: docs-generated .venv/docs ## Build the documentation site in build/site
+	$(BIN)/python -m tests.generated.docs_site
 
 docs-generated: dev ## Regenerate docs/operators.md and the snapshot of public names
 	$(BIN)/python -m tests.generated.operators_page
@@ -202,6 +203,11 @@ clean: ## Remove .venv and all that was built
 .venv/dev: pyproject.toml | .venv/built
 	@echo "Installing the development tools."
 	@$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/docs: pyproject.toml | .venv/dev
+	@echo "Installing the documentation tools."
+	@$(INSTALL) '.[docs]'
 	@touch $@
 
 .venv/cuda .venv/cuda-test: pyproject.toml | .venv/dev

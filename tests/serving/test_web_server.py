@@ -65,14 +65,14 @@ def post(address, inputs):
         headers = {"Content-Type": "application/json"}
         connection.request("POST", "/predict", json.dumps(inputs), headers)
         response = connection.getresponse()
-        return response.status, json.load(response)
+        return response.status, response.read().decode()
 
 
 def test_a_request_gets_the_models_outputs(server):
     _, address = server
-    status, outputs = post(address, {"x": np.eye(3, 256).tolist()})
+    status, answer = post(address, {"x": np.eye(3, 256).tolist()})
     assert status == 200
-    np.testing.assert_array_equal(outputs["y"], WEIGHT[:3])
+    np.testing.assert_array_equal(json.loads(answer)["y"], WEIGHT[:3])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,13 @@ def test_a_bad_request_is_told_which_input_is_wrong(server, inputs):
     _, address = server
     status, answer = post(address, inputs)
     assert status == 422
-    assert "'x'" in answer["detail"]
+    assert "'x'" in json.loads(answer)["detail"]
+
+
+def test_an_output_that_json_cannot_hold_is_an_error(server):
+    _, address = server
+    status, _ = post(address, {"x": [[3e38] * 256]})
+    assert status == 500
 
 
 def test_workers_that_start_together_map_one_copy_of_the_weights(server, folder):
