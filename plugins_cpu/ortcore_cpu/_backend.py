@@ -1,12 +1,13 @@
-"""Turns a partition into one native plan."""
+"""The backend, which compiles a partition to one native plan, and the program that runs it."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
-from ortcore_cpu import _native
-from ortcore_cpu._lowering import lower_partition
-from ortcore_cpu._table import load_table
+from ortcore_cpu import _native, _table
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._passes import fuse
 from ortcore_providers import (
     ArenaConfig,
     Backend,
@@ -15,8 +16,13 @@ from ortcore_providers import (
     Fail,
     Graph,
     Node,
+    OptionalType,
     Program,
     RunContext,
+    SequenceType,
+    TensorType,
+    Value,
+    widen_halves,
 )
 
 
@@ -24,13 +30,32 @@ class CpuBackend(Backend):
     def __init__(self, arena: ArenaConfig | None = None) -> None:
         _native.instruction_set()  # A wrong ORTCORE_CPU_ISA fails here, not in the first run.
         self.arena = arena
-        self._table = load_table(whole=False)
 
     def decline(self, node: Node) -> str | None:
-        return self._table.decline(node)
+        return _table.decline(node)
 
     def compile(self, partition: Graph, context: CompileContext) -> Program:
-        return CpuProgram(lower_partition(partition, self._table, context))
+        flush_denormals = context.config.get("session.set_denormal_as_zero") == "1"
+        plan = _native.Plan(context.threads, flush_denormals)
+        emit = Emitter(plan, context, _table.lower_node)
+        graph = fuse(partition) if context.optimize else partition
+        graph = _with_lists(widen_halves(graph, _table.widens, emit.widen), partition)
+        emit.finish(emit.body(graph).outputs)
+        return CpuProgram(plan)
+
+
+def _with_lists(graph: Graph, partition: Graph) -> Graph:
+    """Make each output that may be a `SequenceVersion` the list that the contract asks for."""
+    nodes, outputs = list(graph.nodes), list(graph.outputs)
+    for index, value in enumerate(partition.outputs):
+        content = value.type.element if isinstance(value.type, OptionalType) else value.type
+        if isinstance(content, SequenceType) and isinstance(content.element, TensorType):
+            source, outputs[index] = outputs[index], Value(value.name, value.type)
+            origin = partition.producer(value) or partition.nodes[-1]
+            nodes.append(
+                Node("ToList", (source,), (outputs[index],), {}, "ortcore_cpu", origins=(origin,))
+            )
+    return dataclasses.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
 
 
 class CpuProgram(Program):

@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import fuse, load_table, operator
+from ortcore_cpu._table import decline, operator
 from ortcore_cpu._types import FLOATS, Types
 from ortcore_providers import (
     Array,
     Constant,
     ElementType,
     Node,
+    Rewrite,
     RewriteContext,
     Tensor,
     TensorType,
@@ -83,6 +84,13 @@ def _trimmed(values: Sequence[Value | None]) -> tuple[Value | None, ...]:
 Expansion: TypeAlias = Callable[[Node, Parts], None]
 
 
+_REWRITES: list[Rewrite] = []
+
+
+def rewrites() -> list[Rewrite]:
+    return list(_REWRITES)
+
+
 def composite(
     *names: str, type_rule: TypeRule, types: Types = FLOATS
 ) -> Callable[[Expansion], Expansion]:
@@ -98,7 +106,7 @@ def composite(
 
         def guard(node: Node) -> str | None:
             try:
-                return next(filter(None, map(load_table().decline, nodes(node))), None)
+                return next(filter(None, map(decline, nodes(node))), None)
             except Unfit as reason:
                 return str(reason)
 
@@ -114,7 +122,7 @@ def composite(
                 return None
             return nodes(node, context.new_value)
 
-        fuse(take_apart, stage=-10)
+        _REWRITES.append(take_apart)
         return expand
 
     return register

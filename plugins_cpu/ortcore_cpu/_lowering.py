@@ -1,34 +1,30 @@
-"""From nodes to native steps."""
+"""The emitter, through which nodes are lowered to the steps of a native plan."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ortcore_cpu import _native
 from ortcore_cpu._numpy_step import NumpyStep
-from ortcore_cpu._table import Table
 from ortcore_cpu._types import HALVES
 from ortcore_providers import (
     Array,
     Buffer,
     CompileContext,
     Constant,
+    DerivedConstant,
     ElementType,
-    Fail,
     Graph,
     Node,
-    OptionalType,
     Profiler,
-    SequenceType,
     Tensor,
     TensorType,
     Value,
-    apply_rewrites,
-    widen_halves,
 )
 
 if TYPE_CHECKING:
@@ -48,19 +44,20 @@ class Body:
 
 
 class Emitter:
-    """What a lowering function writes its node's steps to.
+    """Collects the steps that lowering functions emit.
 
     A constant becomes a weight only when a step reads it, so one that is packed is not also kept.
     """
 
-    def __init__(self, plan: _native.Plan, table: Table, context: CompileContext) -> None:
+    def __init__(
+        self, plan: _native.Plan, context: CompileContext, lower: Callable[[Node, Emitter], None]
+    ) -> None:
         self.context = context
         self._plan = plan
-        self._table = table
+        self._lower = lower
         self._slots: dict[Value, int] = {}
         self._sources: dict[int, list[int]] = {}  # The slots whose bytes a slot may share.
         self._widened: dict[Value, Value] = {}
-        self._halves: dict[Value, Value] = {}  # The reverse of that.
         self._steps: list[_Step] = []
         self._records: list[tuple[str, Sequence[Node]]] = []
         self._node = Node("", (), ())
@@ -92,7 +89,7 @@ class Emitter:
     def numpy(self, kernel: Callable[..., Any], inputs: Operands, outputs: Operands) -> None:
         """Add a step that calls `kernel(*inputs)` with the GIL.
 
-        A tensor comes as a read-only array, good only during the call; a sequence as a list or
+        A tensor comes as a read-only array, valid only during the call; a sequence as a list or
         `SequenceVersion` of `Tensor`; an omitted input or empty optional as None. Return a result,
         or a tuple of them. Arrays are converted to the output's type and copied, and a list may mix
         them with tensors.
@@ -103,22 +100,7 @@ class Emitter:
 
     def lower(self, node: Node) -> None:
         """Add the steps of another node, as part of the current one."""
-        entry = self._table.find(node)
-        if isinstance(entry, str):
-            raise Fail(f"The CPU provider cannot lower {node}: {entry}.")
-        # `widen_halves` has done this for the graph's own nodes, but not for a lowering's parts.
-        if entry.widen and any(v.element_type in HALVES for v in node.reads + node.writes):
-            inputs = tuple(value and self._widen(value) for value in node.inputs)
-            outputs = tuple(
-                self.temporary(ElementType.FLOAT) if v and v.element_type in HALVES else v
-                for v in node.outputs
-            )
-            entry.lower(dataclasses.replace(node, inputs=inputs, outputs=outputs), self)
-            for wide, narrow in zip(outputs, node.outputs, strict=True):
-                if narrow is not None and wide is not narrow:
-                    self.step("Cast", [wide], [narrow], {"to": narrow.element_type})
-        else:
-            entry.lower(node, self)
+        self._lower(node, self)
 
     def cast(self, value: Value, element_type: ElementType) -> Value:
         """Return a tensor in another element type, converting it if it is not in that one."""
@@ -169,20 +151,39 @@ class Emitter:
         nbytes: int,
         pack: Callable[[Sequence[Array], Array], None],
     ) -> Buffer:
-        """As `CompileContext.packed_weight`, but a widened source goes by the model's own.
+        """As `CompileContext.packed_weight`, but key a derived source by its own sources.
 
-        A cache knows that one's digest, and so need not read it.
+        The cache knows the digests of the model's weights, so on a hit nothing is read or computed.
         """
-        stored = [self._halves.get(value, value) for value in sources]
+        derived = [_with_recipe(value) for value in sources]
+        stored: list[Value] = []
+        for index, (value, constant) in enumerate(zip(sources, derived, strict=True)):
+            stored += constant.sources if constant else [value]
+            layout += f"; source {index}: {constant.recipe}" if constant else ""
 
-        def widen_and_pack(arrays: Sequence[Array], target: Array) -> None:
-            pairs = zip(sources, arrays, strict=True)
-            pack([x.astype(np.float32) if v in self._halves else x for v, x in pairs], target)
+        def derive_and_pack(arrays: Sequence[Array], target: Array) -> None:
+            rest = iter(arrays)
+            pack(
+                [c.compute(*islice(rest, len(c.sources))) if c else next(rest) for c in derived],
+                target,
+            )
 
-        return self.context.packed_weight(stored, layout, nbytes, widen_and_pack)
+        return self.context.packed_weight(stored, layout, nbytes, derive_and_pack)
+
+    def widen(self, value: Value) -> Value:
+        """Return a float16 or bfloat16 tensor as float32, and any other as it is."""
+        if value.element_type not in HALVES:
+            return value
+        if value.constant is None:
+            return self.cast(value, ElementType.FLOAT)
+        if value not in self._widened:
+            shape = value.constant.shape
+            wide = DerivedConstant(ElementType.FLOAT, shape, np.asarray, [value], "as float32")
+            self._widened[value] = wide.named(value.name)
+        return self._widened[value]
 
     def shares(self, result: Value | None, source: Value | None) -> None:
-        """Say that `result` may be all the bytes of `source`. It only ever saves a copy."""
+        """Say that `result` may be all the bytes of `source`. This is a hint, to save a copy."""
         if result is not None and source is not None:
             self._sources.setdefault(self._slot_of(result), []).append(self._slot_of(source))
 
@@ -219,59 +220,17 @@ class Emitter:
     def _weight(self, value: Value, constant: Constant) -> Tensor:
         if constant.element_type is ElementType.STRING:
             return constant.read()
-        if value not in self._halves or not constant.size:
+        if _with_recipe(value) is None or not constant.size:
             return self.context.weight(value)
 
         def copy(sources: Sequence[Array], target: Array) -> None:
-            target.view(np.float32)[:] = sources[0].ravel()
+            target.view(constant.element_type.dtype)[:] = sources[0].ravel()
 
-        buffer = self.packed_bytes([value], "as float32", constant.nbytes, copy)
-        return Tensor(buffer, ElementType.FLOAT, constant.shape)
+        buffer = self.packed_bytes([value], "dense", constant.nbytes, copy)
+        return Tensor(buffer, constant.element_type, constant.shape)
 
-    def _widen(self, value: Value) -> Value:
-        if value.element_type not in HALVES:
-            return value
-        narrow = value.constant
-        if narrow is None:
-            return self.cast(value, ElementType.FLOAT)
-        if value not in self._widened:
-            constant = Constant(
-                ElementType.FLOAT,
-                narrow.shape,
-                lambda: Tensor.from_numpy(narrow.numpy().astype(np.float32)),
-            )
-            self._widened[value] = Value(
-                value.name, TensorType(ElementType.FLOAT, narrow.shape), constant
-            )
-            self._halves[self._widened[value]] = value
-        return self._widened[value]
-
-    def _prepare(self, partition: Graph) -> Graph:
-        """Return the graph to lower, with its bodies: fused, and with float32 arithmetic."""
-        graph = self._fuse(partition) if self.context.optimize else partition
-        return _with_lists(widen_halves(graph, self._computes, self._widen), partition)
-
-    def _computes(self, node: Node) -> bool:
-        entry = self._table.find(node)
-        return not isinstance(entry, str) and entry.widen
-
-    def _fuse(self, graph: Graph) -> Graph:
-        for rules in self._table.fusion_passes():
-            graph = apply_rewrites(graph, rules, lambda node: not self._table.decline(node))
-        if not any(node.subgraphs for node in graph.nodes):
-            return graph
-        return dataclasses.replace(graph, nodes=tuple(map(self._fuse_bodies, graph.nodes)))
-
-    def _fuse_bodies(self, node: Node) -> Node:
-        if not node.subgraphs:
-            return node
-        attributes = {
-            name: self._fuse(value) if isinstance(value, Graph) else value
-            for name, value in node.attributes.items()
-        }
-        return dataclasses.replace(node, attributes=attributes, origins=node.origins or (node,))
-
-    def _finish(self, outputs: Sequence[Value]) -> None:
+    def finish(self, outputs: Sequence[Value]) -> None:
+        """Complete the plan, telling it which slots can be written straight to which output."""
         pending = list(enumerate(self._slots_of(outputs)))[::-1]
         destinations = [_OMITTED] * len(self._slots)
         while pending:
@@ -282,18 +241,9 @@ class Emitter:
         self._plan.finish(destinations, _Reporter(self._records))
 
 
-def _with_lists(graph: Graph, partition: Graph) -> Graph:
-    """Make each output that may be a `SequenceVersion` the list that the contract asks for."""
-    nodes, outputs = list(graph.nodes), list(graph.outputs)
-    for index, value in enumerate(partition.outputs):
-        content = value.type.element if isinstance(value.type, OptionalType) else value.type
-        if isinstance(content, SequenceType) and isinstance(content.element, TensorType):
-            source, outputs[index] = outputs[index], Value(value.name, value.type)
-            origin = partition.producer(value) or partition.nodes[-1]
-            nodes.append(
-                Node("ToList", (source,), (outputs[index],), {}, "ortcore_cpu", origins=(origin,))
-            )
-    return dataclasses.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
+def _with_recipe(value: Value) -> DerivedConstant | None:
+    constant = value.constant
+    return constant if isinstance(constant, DerivedConstant) and constant.recipe else None
 
 
 class _Reporter:
@@ -302,11 +252,3 @@ class _Reporter:
 
     def __call__(self, profiler: Profiler, step: int, start_ns: int, end_ns: int) -> None:
         profiler.record(*self._records[step], start_ns, end_ns)
-
-
-def lower_partition(partition: Graph, table: Table, context: CompileContext) -> _native.Plan:
-    flush = context.config.get("session.set_denormal_as_zero") == "1"
-    plan = _native.Plan(context.threads, flush)
-    emit = Emitter(plan, table, context)
-    emit._finish(emit.body(emit._prepare(partition)).outputs)
-    return plan

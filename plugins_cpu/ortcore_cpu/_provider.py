@@ -22,7 +22,7 @@ from ortcore_providers import (
 @dataclass(frozen=True, slots=True)
 class CpuOptions:
     arena_extend_strategy: Literal["kNextPowerOfTwo", "kSameAsRequested"] = "kNextPowerOfTwo"
-    """With the second, the session has an arena of its own, which grows only by what it needs."""
+    """With `kSameAsRequested`, the session has its own arena, which grows only as needed."""
 
 
 class CpuProvider(Provider):
@@ -43,15 +43,15 @@ class CpuProvider(Provider):
 
     def type_rules(self) -> Mapping[str, TypeRule]:
         import_atomically("ortcore_cpu._table")
-        from ortcore_cpu._table import load_table
+        from ortcore_cpu._table import type_rules
 
-        return load_table().type_rules
+        return type_rules()
 
 
 class CpuDevice(Device):
     def __init__(self) -> None:
         self.name = _processor_name()
-        # Apart, so that weights can be sealed and what a caller keeps never pins workspace.
+        # Separate, so that weights can be sealed, and a kept result never pins workspace.
         self.allocators = {kind: HostAllocator() for kind in MemoryKind}
 
     def open(self, options: CpuOptions) -> Backend:

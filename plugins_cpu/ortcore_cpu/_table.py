@@ -1,26 +1,41 @@
-"""The operators and fusions of the CPU provider. Each module of `_operators` adds its own."""
+"""The table that says which nodes the CPU runs, and how. The modules of `_operators` fill it."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._types import HALVES, Types
-from ortcore_providers import ElementType, Node, Rewrite, TypeRule, import_atomically
-
-if TYPE_CHECKING:
-    from ortcore_cpu._lowering import Emitter
+from ortcore_providers import ElementType, Fail, Node, TypeRule, import_atomically
 
 Guard: TypeAlias = Callable[[Node], str | None]
 """Says why a node cannot run, as a phrase that can follow "declined: ", or returns None."""
-Lowering: TypeAlias = Callable[[Node, "Emitter"], None]
+Lowering: TypeAlias = Callable[[Node, Emitter], None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_USUAL_DOMAINS = frozenset({"", "ortcore", "ortcore_cpu"})
-_FOR_OTHER_DOMAINS = ("block_", "contrib_", "ml_")  # How the names of such modules start.
+FAMILIES = {
+    "common": (
+        *("attention", "casts", "channel_normalization", "control_flow", "convolution"),
+        *("elementwise", "integer_convolution", "integer_products", "lookup_tables", "matmul"),
+        *("movement", "ngrams", "normalization", "pooling", "quantization", "recurrent"),
+        *("reductions", "resizing", "views"),
+    ),
+    "less common": (
+        *("algebra", "bit_packing", "randomness", "regions", "sampling", "selection"),
+        *("sequences", "signal", "strings"),
+    ),
+    "com.microsoft": (
+        *("block_gather", "block_weights", "bnb_weights", "contrib_attention"),
+        *("contrib_channels_last", "contrib_layers", "contrib_legacy", "contrib_quantized"),
+        *("contrib_rare", "contrib_windows", "experts"),
+    ),
+    "ai.onnx.ml": ("ml_features", "ml_linear", "ml_trees"),
+}
+"""The modules of `_operators`, in groups. A group is imported when a model has an operator that
+the groups before it lack, so all of an operator's entries must be in one group."""
 
 
 class Entry(NamedTuple):
@@ -50,53 +65,79 @@ class Entry(NamedTuple):
         return self.guard(node) if self.guard else None
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class Table:
-    entries: dict[str, list[Entry]] = field(default_factory=dict)
-    """By `Node.operator`, native ones first. The first that accepts a node runs it."""
-    type_rules: dict[str, TypeRule] = field(default_factory=dict)
-    fusions: dict[int, list[Rewrite]] = field(default_factory=dict)
-    """By stage."""
-
-    def fusion_passes(self) -> list[list[Rewrite]]:
-        return [self.fusions[stage] for stage in sorted(self.fusions)]
-
-    def find(self, node: Node) -> Entry | str:
-        """Return the entry that runs `node`, or why none does."""
-        if node.domain not in _USUAL_DOMAINS or node.operator not in self.entries:
-            load_table()
-        reasons = []
-        for entry in self.entries.get(node.operator, ()):
-            reason = entry.decline(node)
-            if reason is None:
-                return entry
-            reasons.append(reason)
-        return "; ".join(dict.fromkeys(reasons)) or f"there is no CPU kernel for {node.operator}"
-
-    def decline(self, node: Node) -> str | None:
-        """Say why `node`, or any node of its bodies, cannot run."""
-        found = self.find(node)
-        if isinstance(found, str):
-            return found
-        for body in node.subgraphs:
-            for inner in body.nodes:
-                if (reason := self.decline(inner)) is not None:
-                    return f"its body holds {inner}, and {reason}"
-        return None
+_ENTRIES: dict[str, list[Entry]] = {}  # By `Node.operator`, with the native ones first.
+_TYPE_RULES: dict[str, TypeRule] = {}
+# The operators that were registered once each group had been imported. Lookups go by these, since
+# another thread may be halfway through registering an operator of the next group.
+_REGISTERED: dict[str, frozenset[str]] = {}
 
 
-_TABLE = Table()
+def _import_group(group: str) -> frozenset[str]:
+    if group not in _REGISTERED:
+        for family in FAMILIES[group]:
+            import_atomically(f"ortcore_cpu._operators.{family}")
+        _REGISTERED.setdefault(group, frozenset(_ENTRIES))
+    return _REGISTERED[group]
 
 
-@functools.cache
-def load_table(*, whole: bool = True) -> Table:
-    """Unless `whole`, the modules for other domains wait until the table is asked about one."""
-    package = import_atomically("ortcore_cpu._operators")
-    names = sorted({module.name for module in pkgutil.iter_modules(package.__path__)})
-    later = [name for name in names if name.startswith(_FOR_OTHER_DOMAINS)]
-    for name in [name for name in names if name not in later] + later * whole:
-        import_atomically(f"{package.__name__}.{name}")
-    return _TABLE
+def all_entries() -> Mapping[str, Sequence[Entry]]:
+    """Import every family, and return the entries of each operator."""
+    for group in FAMILIES:
+        _import_group(group)
+    return _ENTRIES
+
+
+def type_rules() -> Mapping[str, TypeRule]:
+    all_entries()
+    return _TYPE_RULES
+
+
+def find(node: Node) -> Entry | str:
+    """Return the first entry that accepts `node`, or the reason why none does."""
+    for group in FAMILIES:
+        if node.operator in _import_group(group):
+            break
+    reasons = []
+    for entry in _ENTRIES.get(node.operator, ()):
+        if (reason := entry.decline(node)) is None:
+            return entry
+        reasons.append(reason)
+    return "; ".join(dict.fromkeys(reasons)) or f"there is no CPU kernel for {node.operator}"
+
+
+def decline(node: Node) -> str | None:
+    """Say why `node`, or any node of its bodies, cannot run."""
+    if isinstance(found := find(node), str):
+        return found
+    for body in node.subgraphs:
+        for inner in body.nodes:
+            if (reason := decline(inner)) is not None:
+                return f"its body holds {inner}, and {reason}"
+    return None
+
+
+def widens(node: Node) -> bool:
+    """Whether `node` computes float16 and bfloat16 in float32."""
+    return not isinstance(entry := find(node), str) and entry.widen
+
+
+def lower_node(node: Node, emit: Emitter) -> None:
+    """Emit the steps of `node`."""
+    if isinstance(entry := find(node), str):
+        raise Fail(f"The CPU provider cannot lower {node}: {entry}.")
+    if not entry.widen or not any(v.element_type in HALVES for v in node.reads + node.writes):
+        entry.lower(node, emit)
+        return
+    # `widen_halves` has done this for the graph's own nodes, but not for those a lowering makes.
+    inputs = tuple(value and emit.widen(value) for value in node.inputs)
+    outputs = tuple(
+        emit.temporary(ElementType.FLOAT) if value and value.element_type in HALVES else value
+        for value in node.outputs
+    )
+    entry.lower(dataclasses.replace(node, inputs=inputs, outputs=outputs), emit)
+    for wide, narrow in zip(outputs, node.outputs, strict=True):
+        if narrow is not None and wide is not narrow:
+            emit.step("Cast", [wide], [narrow], {"to": narrow.element_type})
 
 
 def operator(
@@ -118,11 +159,11 @@ def operator(
 
     def register(lower: Lowering) -> Lowering:
         for name in names:
-            entries = _TABLE.entries.setdefault(name, [])
+            entries = _ENTRIES.setdefault(name, [])
             entries.append(Entry(lower, types, guard, widen, typed_input, numpy))
             entries.sort(key=lambda entry: entry.numpy)
             if type_rule is not None:
-                _TABLE.type_rules[name] = type_rule
+                _TYPE_RULES[name] = type_rule
         return lower
 
     return register
@@ -150,12 +191,3 @@ def numpy_kernel(*names: str, **acceptance: Any) -> Callable[[_Function], _Funct
         return kernel
 
     return register
-
-
-def fuse(*rules: Rewrite, stage: int = 0) -> None:
-    """Add rewrites, to be applied when the session optimises.
-
-    Each stage is one pass over the graph, lowest first. Within one, a node is offered to the rules
-    in the order in which they were added. A replacement that the table declines is not used.
-    """
-    _TABLE.fusions.setdefault(stage, []).extend(rules)

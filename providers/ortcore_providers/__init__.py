@@ -56,10 +56,14 @@ from ortcore_providers._native import (
     uninterruptible,
 )
 from ortcore_providers._passes import (
+    DECODER_REWRITES,
+    MOVEMENT_REWRITES,
     STANDARD_REWRITES,
+    Epilogue,
     Rewrite,
     RewriteContext,
     apply_rewrites,
+    fold_into_convolution,
     rewrite,
 )
 from ortcore_providers._passes.half_precision import widen_halves
@@ -83,6 +87,8 @@ else:
 
 __all__ = [
     "CONTRACT_VERSION",
+    "DECODER_REWRITES",
+    "MOVEMENT_REWRITES",
     "OPSET",
     "STANDARD_REWRITES",
     "Allocator",
@@ -106,6 +112,7 @@ __all__ = [
     "DeviceType",
     "DiskCache",
     "ElementType",
+    "Epilogue",
     "ExternalAllocator",
     "Fail",
     "Graph",
@@ -142,6 +149,7 @@ __all__ = [
     "apply_rewrites",
     "call_importing",
     "finalizer",
+    "fold_into_convolution",
     "get_include",
     "hookimpl",
     "import_atomically",

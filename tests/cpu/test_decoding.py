@@ -41,12 +41,16 @@ def layer(rotate=ROTATE, repeat=REPEAT):
     return parse(LAYER.format(**parts), **numbers, **lists)
 
 
-def check(proto, batch, tokens, past, angles):
+def layer_feed(batch, tokens, past, angles):
     shapes = {"q": (batch, tokens, 6, 10), "k": (batch, tokens, 2, 10), "v": (batch, 2, tokens, 10)}
     shapes |= dict.fromkeys(["past_k", "past_v"], (batch, 2, past, 10))
     shapes |= dict.fromkeys(["cos", "sin"], (angles, 1, tokens, 10))
     shapes["masks"] = (batch, 1, tokens, past + tokens + 2)
-    feed = {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    return {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+def check(proto, *sizes):
+    feed = layer_feed(*sizes)
     for optimize in (False, True):
         got = cpu_session(proto, optimize=optimize).run(None, feed)
         assert max(map(relative_error, got, run_onnxruntime(proto, feed))) < 2e-6
@@ -55,7 +59,7 @@ def check(proto, batch, tokens, past, angles):
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 70, 1), (3, 1, 5, 3), (2, 67, 0, 1), (2, 4, 9, 2)], ids=str
 )
-def test_a_layer_turns_and_shares_its_heads_in_place(sizes):
+def test_a_layer_rotates_and_shares_its_heads_in_place(sizes):
     steps = Counter(step_names(layer()))
     assert (steps["RotateHalves"], steps["FusedAttention"]) == (2, 1)
     assert not steps.keys() & {"Expand", "Transpose", "Neg"}

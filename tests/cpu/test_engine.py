@@ -1,5 +1,6 @@
 """What a program promises about memory, threads and modes, whatever its operators."""
 
+import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,9 @@ import pytest
 from onnx import TensorProto, helper
 
 import ortcore
-from ortcore_cpu import _native
+from ortcore_cpu import _native, _operators
 from ortcore_cpu._numpy_step import NumpyStep
+from ortcore_cpu._table import FAMILIES
 from ortcore_providers import (
     Arena,
     ArenaConfig,
@@ -169,23 +171,25 @@ def test_the_arena_option_is_accepted():
     assert session.run(None, {"x": ramp(2)})[0].tolist() == [-1, -2]
 
 
-def test_the_operator_modules_that_wait_change_nothing_for_the_usual_operators():
+def test_every_family_is_in_the_index():
+    modules = [module.name for module in pkgutil.iter_modules(_operators.__path__)]
+    listed = [family for group in FAMILIES.values() for family in group]
+    assert sorted([*listed, "integer_fusions"]) == sorted(modules)  # That one has only rewrites.
+
+
+def test_a_group_of_families_is_imported_on_demand_and_adds_only_new_operators():
     script = """
-from ortcore_cpu._table import _USUAL_DOMAINS, load_table
+import sys
+from ortcore_cpu import _backend, _table
+from ortcore_providers import Node
 
-def is_usual(operator):
-    return operator.rpartition(".")[0] in _USUAL_DOMAINS and operator in known
-
-def usual(table):
-    stages = table.fusion_passes()
-    rules = [[rule for rule in stage if any(map(is_usual, rule._operators))] for stage in stages]
-    entries = {name: list(each) for name, each in table.entries.items() if is_usual(name)}
-    return entries, list(filter(None, rules))
-
-early = load_table(whole=False)
-known = set(early.entries)
-before = usual(early)
-assert usual(load_table()) == before
-assert len(load_table().entries) > len(known)
+assert _table.decline(Node("Relu", (), ())) is None
+known = {}
+for group, families in _table.FAMILIES.items():
+    if known:
+        assert not any(f"ortcore_cpu._operators.{name}" in sys.modules for name in families)
+    names = _table._import_group(group)
+    assert {name: _table._ENTRIES[name] for name in known} == known
+    known = {name: list(_table._ENTRIES[name]) for name in names}
 """
     subprocess.run([sys.executable, "-c", script], check=True)

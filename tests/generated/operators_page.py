@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 
 from ortcore_cpu import _types
-from ortcore_cpu._table import load_table
+from ortcore_cpu._table import all_entries
 from ortcore_providers import OPSET
 from ortcore_providers._simulated.backend import known_operators
 
@@ -60,7 +60,7 @@ def describe_cpu(entries, schema):
 
 
 def render():
-    entries, devices = load_table().entries, device_operators()
+    entries, devices = all_entries(), device_operators()
     schemas = {
         f"{schema.domain}.{schema.name}".lstrip("."): schema
         for schema in onnx.defs.get_all_schemas()

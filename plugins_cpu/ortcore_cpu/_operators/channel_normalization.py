@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
-from ortcore_cpu._activations import ACTIVATIONS, activation_attributes
+from ortcore_cpu._epilogues import ACTIVATIONS, activation_attributes
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import fuse, numpy_kernel, operator
+from ortcore_cpu._table import numpy_kernel, operator
 from ortcore_cpu._types import FLOATS
-from ortcore_providers import Array, ElementType, Node, RewriteContext, rewrite
+from ortcore_providers import Array, ElementType, Epilogue, Node
 
 _NORMALIZATIONS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization")
 
 
-def _infers(node: Node) -> str | None:
+def _inference_only(node: Node) -> str | None:
     if node.attributes.get("training_mode"):
         return "training_mode is set"
     return "only training gives running statistics" if len(node.outputs) > 1 else None
 
 
-def _trains(node: Node) -> str | None:
+def _training_only(node: Node) -> str | None:
     return None if node.attributes["training_mode"] else "training_mode is not set"
 
 
-@operator(*_NORMALIZATIONS, types=FLOATS, widen=True, guard=_infers)
+@operator(*_NORMALIZATIONS, types=FLOATS, widen=True, guard=_inference_only)
 def normalize(node: Node, emit: Emitter) -> None:
     element_type = node.reads[0].element_type or ElementType.FLOAT
     inputs = [value and emit.cast(value, element_type) for value in node.inputs]
@@ -33,7 +31,7 @@ def normalize(node: Node, emit: Emitter) -> None:
     emit.step(name, inputs, node.outputs, node.attributes)
 
 
-@numpy_kernel("BatchNormalization", types=FLOATS, widen=True, guard=_trains)
+@numpy_kernel("BatchNormalization", types=FLOATS, widen=True, guard=_training_only)
 def train(
     x: Array, *parameters: Array, epsilon: float, momentum: float, **_: int
 ) -> tuple[Array, ...]:
@@ -53,17 +51,8 @@ def train(
     )
 
 
-@rewrite(*ACTIVATIONS)
-def activate_normalization(node: Node, context: RewriteContext) -> Node | None:
-    """f(BatchNormalization(x)) -> one step, and likewise for the others."""
-    norm = context.private_producer(node.inputs[0], *_NORMALIZATIONS)
-    if norm is None or _infers(norm) or "activation" in norm.attributes:
-        return None
-    activation = activation_attributes(node)
-    if activation is None or norm.reads[0].element_type is not ElementType.FLOAT:
-        return None
-    attributes = {**norm.attributes, **activation}
-    return dataclasses.replace(norm, outputs=node.outputs, attributes=attributes)
+def _can_fuse(norm: Node) -> bool:
+    return not _inference_only(norm) and norm.reads[0].element_type is ElementType.FLOAT
 
 
-fuse(activate_normalization, stage=20)
+EPILOGUE = Epilogue(_NORMALIZATIONS, ACTIVATIONS, activation_attributes, accepts=_can_fuse)

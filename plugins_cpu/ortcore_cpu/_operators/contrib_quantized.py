@@ -8,7 +8,7 @@ from ortcore_cpu._composites import Attributes, Inputs, Parts, Unfit, composite,
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.contrib_layers import expand_embedding
 from ortcore_cpu._quantized import BYTES
-from ortcore_cpu._table import load_table, operator
+from ortcore_cpu._table import decline, operator
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import (
     Array,
@@ -185,7 +185,7 @@ def _as_lstm(node: Node, *weights: Value | None) -> Node:
 def _lstm_guard(node: Node) -> str | None:
     if not all(map(node.input, (0, 1, 2, 8, 9, 10, 11))):
         return "it needs X, W and R, and the scales and zero points of both"
-    return load_table().decline(_as_lstm(node, *node.inputs[1:3]))
+    return decline(_as_lstm(node, *node.inputs[1:3]))
 
 
 def _lstm_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:

@@ -31,7 +31,7 @@ _INPUTS = (
     *("a", "a_scale", "a_zero", "y_scale", "y_zero", "residual"),
     *("b", "b_scale", "b_zero", "bias"),
 )
-FIRST_B = _INPUTS.index("b")
+RESIDUAL, FIRST_B, BIAS = map(_INPUTS.index, ("residual", "b", "bias"))
 _FLOAT = ElementType.FLOAT
 
 

@@ -6,7 +6,7 @@ import dataclasses
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._patterns import simple_tokens
-from ortcore_cpu._table import fuse, native, operator
+from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import STRING
 from ortcore_providers import ElementType, Node, RewriteContext, TensorType, Value, rewrite
 
@@ -55,6 +55,3 @@ def number_tokens(node: Node, context: RewriteContext) -> list[Node] | None:
     counter, vocabulary = _over_numbers(node, rest[0].writes[0] if rest else tokens[0])
     settings["vocabulary"] = vocabulary
     return [Node("TokenNumbers", tokenizer.inputs, tokens, settings, "ortcore_cpu"), *rest, counter]
-
-
-fuse(number_tokens, stage=20)

@@ -11,15 +11,14 @@ import numpy as np
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._quantized import BYTES, dequantized, element_type_of, saturated, spread
-from ortcore_cpu._table import fuse, native, operator
+from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import FLOAT32, HALVES
 from ortcore_providers import (
     Array,
-    Constant,
+    DerivedConstant,
     ElementType,
     Node,
     RewriteContext,
-    Tensor,
     TensorType,
     Value,
     ValueType,
@@ -96,23 +95,6 @@ def dequantize(node: Node, emit: Emitter) -> None:
         emit.numpy(functools.partial(dequantized, **_granularity(node)), node.inputs, node.outputs)
 
 
-def _is_one_number(value: Value | None) -> bool:
-    return value is None or value.shape in ((), (1,))
-
-
-@rewrite("Gather")
-def gather_before_dequantizing(gather: Node, context: RewriteContext) -> list[Node] | None:
-    """Gather(DequantizeLinear(x), i) -> DequantizeLinear(Gather(x, i)), for one scale. Exact."""
-    node = context.private_producer(gather.inputs[0], *_DEQUANTIZE)
-    if node is None or not all(map(_is_one_number, node.inputs[1:])):
-        return None
-    codes = context.new_value(node.reads[0])
-    return [
-        dataclasses.replace(gather, inputs=(node.inputs[0], gather.inputs[1]), outputs=(codes,)),
-        dataclasses.replace(node, inputs=(codes, *node.inputs[1:]), outputs=gather.outputs),
-    ]
-
-
 def _as_constant(value: Value | None, context: RewriteContext) -> Value | None:
     """Return what a DequantizeLinear of constants writes, as a constant that is made when read."""
     node = context.producer(value, *_DEQUANTIZE)
@@ -128,12 +110,9 @@ def _as_constant(value: Value | None, context: RewriteContext) -> Value | None:
     except ValueError:
         return value  # The node will report it, under its own name.
 
-    def read() -> Tensor:
-        with np.errstate(all="ignore"):
-            return Tensor.from_numpy(dequantized(*(c.numpy() for c in constants), **granularity))
-
-    type_ = TensorType(ElementType.FLOAT, shape)
-    return Value(context.new_value(value).name, type_, Constant(ElementType.FLOAT, shape, read))
+    compute = functools.partial(dequantized, **granularity)
+    weights = DerivedConstant(ElementType.FLOAT, shape, compute, list(filter(None, node.inputs)))
+    return weights.named(context.new_value(value).name)
 
 
 @rewrite("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -141,7 +120,3 @@ def dequantize_weights_once(node: Node, context: RewriteContext) -> Node | None:
     """f(x, DequantizeLinear(constants)) -> f(x, a constant), which can then be packed. Exact."""
     inputs = (node.inputs[0], *(_as_constant(value, context) for value in node.inputs[1:]))
     return None if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
-
-
-# Before the rules that pack constant weights.
-fuse(gather_before_dequantizing, dequantize_weights_once, stage=15)

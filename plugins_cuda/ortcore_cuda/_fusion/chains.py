@@ -14,7 +14,7 @@ _MAX_FORMULAS = 32
 
 
 def chain_rule(graph: Graph) -> Rewrite:
-    """Return the rule for `graph`, whose shape arithmetic it leaves for the host to evaluate."""
+    """Return the rule for `graph`. It skips shape arithmetic, which the host evaluates."""
     derived: set[Value] = set()
     for node in graph.nodes:
         known = all(value in derived or value.constant is not None for value in node.reads)

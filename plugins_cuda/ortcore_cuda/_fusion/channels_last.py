@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 
-import numpy as np
-
 from ortcore_cuda._kernels.formulas import OPERATORS
 from ortcore_providers import ElementType, Node, Rewrite, RewriteContext, Value, rewrite
 
@@ -23,6 +21,7 @@ def _source(value: Value | None, context: RewriteContext) -> Value | None:
 
 
 def _sink(node: Node, context: RewriteContext, **changes: object) -> list[Node]:
+    """Return `node` with `changes`, working channels-last, and the Transpose of its result."""
     y = context.new_value(node.writes[0])
     moved = dataclasses.replace(node, outputs=(y,), origins=(), **changes)  # type: ignore[arg-type]
     return [moved, Node("Transpose", (y,), node.writes, {"perm": _TO_FIRST})]
@@ -34,8 +33,8 @@ def _convolve(use_tf32: bool, node: Node, context: RewriteContext) -> list[Node]
         return None
     pads = node.attributes.get("pads") or (0,) * 4
     if node.attributes["auto_pad"].startswith("SAME") or pads[:2] != pads[2:]:
-        return None  # The plain kernel pads unevenly.
-    # Only tensor cores gain by it: cuDNN's quick engines for exact float32 want channels first.
+        return None  # Only the unfused kernel can pad unevenly.
+    # Only tensor cores gain from it. cuDNN's fast engines for exact float32 want channels first.
     is_last = use_tf32 or x.element_type is not ElementType.FLOAT
     attributes = {**node.attributes, "activation": "", "channels_last": is_last}
     if not is_last:
@@ -81,18 +80,17 @@ def sink_through_concat(node: Node, context: RewriteContext) -> list[Node] | Non
 def average_channels_last(node: Node, context: RewriteContext) -> list[Node] | None:
     if (source := _source(node.inputs[0], context)) is None:
         return None
-    mean = context.new_value(source)
-    reduced, restored = (context.new_constant("axes", np.array(a)) for a in ([1, 2], [2, 3]))
-    return [
-        Node("ReduceMean", (source, reduced), (mean,), {"keepdims": 0, "noop_with_empty_axes": 0}),
-        Node("Unsqueeze", (mean, restored), node.outputs),
-    ]
+    build = context.builder(node)
+    mean = build.add("ReduceMean", source, [1, 2], keepdims=0, noop_with_empty_axes=0)
+    build.become("Unsqueeze", mean, [2, 3])
+    return build.nodes
 
 
-def rules(use_tf32: bool) -> list[Rewrite]:
+def convolution_rule(use_tf32: bool) -> Rewrite:
+    """Return the rule that turns a 2-D Conv with constant weights into `ortcore_cuda.Conv`."""
+
     @rewrite("Conv")
     def convolve(node: Node, context: RewriteContext) -> list[Node] | None:
         return _convolve(use_tf32, node, context)
 
-    sinks = sink_through_elementwise, sink_through_pool, sink_through_concat
-    return [convolve, *sinks, average_channels_last]
+    return convolve

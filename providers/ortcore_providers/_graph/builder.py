@@ -222,13 +222,17 @@ class DerivedConstant(Constant):
         sources: Sequence[Value] = (),
         recipe: str = "",
     ) -> None:
-        def read() -> Tensor:
+        def converted(*arrays: Array) -> Array:
             with np.errstate(all="ignore"):
-                array = compute(*(value.constant.numpy() for value in sources if value.constant))
-                return Tensor.from_numpy(np.asarray(array, element_type.dtype, "C"))
+                return np.asarray(compute(*arrays), element_type.dtype, "C")
+
+        def read() -> Tensor:
+            return Tensor.from_numpy(
+                converted(*(v.constant.numpy() for v in sources if v.constant))
+            )
 
         super().__init__(element_type, shape, read)
-        self.compute = compute
+        self.compute = converted
         self.sources = tuple(sources)
         self.recipe = recipe
 

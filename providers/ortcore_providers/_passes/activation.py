@@ -1,4 +1,4 @@
-"""GELU and Swish, however their arithmetic is spelled.
+"""Fuses GELU and Swish, however the exporter wrote their arithmetic.
 
 Exporters order and group the factors in many ways, so the arithmetic is expanded to a polynomial,
 and its coefficients are compared.
@@ -22,7 +22,7 @@ _Polynomial: TypeAlias = dict[tuple[int, int], float]
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow")
 _GATES = ("Erf", "Tanh", "Sigmoid")
-_DEPTH = 5  # The longest spelling is c * (x + k * x * x * x).
+_DEPTH = 5  # The deepest form is c * (x + k * x * x * x).
 _ARGUMENTS: dict[str, _Polynomial] = {
     "Erf": {(1, 0): math.sqrt(0.5)},
     "Tanh": {(1, 0): math.sqrt(2 / math.pi), (3, 0): 0.044715 * math.sqrt(2 / math.pi)},
@@ -60,11 +60,11 @@ def fuse_gated_activation(node: Node, context: RewriteContext) -> Replacement:
                     return Declined("Swish's alpha is a float32, which cannot hold the factor")
                 return Node("Swish", (x,), node.outputs, {"alpha": alpha})
             continue
-        # Both gates are odd, and a spelling through erfc negates the argument.
+        # Both gates are odd, and the form that uses erfc negates the argument.
         sign = math.copysign(1, argument.get((1, 0), 1))
         if not _is_close(whole, {(1, 0): 0.5, (1, 1): 0.5 * sign}, tolerance):
             continue
-        if not _is_close(_product(argument, {(0, 0): sign}), _ARGUMENTS[gate.op_type], tolerance):
+        if not _is_close(_multiply(argument, {(0, 0): sign}), _ARGUMENTS[gate.op_type], tolerance):
             return Declined(f"the argument of {gate.op_type} is not GELU's")
         approximate = "tanh" if gate.op_type == "Tanh" else "none"
         return Node("Gelu", (x,), node.outputs, {"approximate": approximate})
@@ -112,15 +112,15 @@ class _Expansion:
                 sign = 1 if node.op_type == "Add" else -1
                 return {term: a.get(term, 0) + sign * b.get(term, 0) for term in a | b}
             case "Mul" | "Neg":
-                return _product(a, b)
+                return _multiply(a, b)
             case "Div" if number:
-                return _product(a, {(0, 0): 1 / number})
+                return _multiply(a, {(0, 0): 1 / number})
             case "Pow" if number in (2, 3):
-                return _product(a, a) if number == 2 else _product(a, _product(a, a))
+                return _multiply(a, a) if number == 2 else _multiply(a, _multiply(a, a))
         return None
 
 
-def _product(a: _Polynomial, b: _Polynomial) -> _Polynomial:
+def _multiply(a: _Polynomial, b: _Polynomial) -> _Polynomial:
     result: _Polynomial = defaultdict(float)
     for (i, j), first in a.items():
         for (k, m), second in b.items():

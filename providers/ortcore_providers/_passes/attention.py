@@ -25,17 +25,14 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from ortcore_providers._contract.roles import Declined
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._operators.symbolic import Sizes, broadcast, static
 from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
-from ortcore_providers._passes.layout import permutation, reshape
+from ortcore_providers._passes.matching import SWAP_HEADS, permutation
 
 _TYPES = (ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16)
-_SWAP_HEADS = (0, 2, 1, 3)
 
 
 @rewrite("MatMul")
@@ -51,9 +48,9 @@ def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
     scores = None if softmax is None else _scores(softmax.inputs[0], context)
     if softmax is None or scores is None:
         return None
-    product, scale, masks = scores
-    q, q_scale = _unscaled(product.inputs[0], context)
-    transposed, k_scale = _unscaled(product.inputs[1], context)
+    matmul, scale, masks = scores
+    q, q_scale = _unscaled(matmul.inputs[0], context)
+    transposed, k_scale = _unscaled(matmul.inputs[1], context)
     scale *= q_scale * k_scale
     shapes = [context.shape(value) or () for value in (q, transposed, v)]
     rank = len(shapes[0])
@@ -69,26 +66,20 @@ def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
     if head_sizes is None or (rank == 3 and 0 in head_sizes):
         return Declined("the size of the single head is not known")
 
+    build = context.builder(node)
     # If K is itself a Transpose, as it usually is, the two merge.
-    k = context.new_value(transposed)
-    perm = (*range(rank - 2), rank - 1, rank - 2)
-    nodes = [Node("Transpose", (transposed,), (k,), {"perm": perm})]
-    mask = masks[0] if masks else None
-    if len(masks) == 2:
-        mask = context.new_value(masks[0])
-        nodes.append(Node("Add", masks, (mask,)))
-    if mask is not None and rank == max(len(context.shape(part) or ()) for part in masks) == 3:
-        axes = context.new_constant(f"{mask.name}.axes", np.array([1], np.int64))
-        nodes.append(Node("Unsqueeze", (mask, axes), (context.new_value(mask),)))
-        mask = nodes[-1].outputs[0]
+    k = build.add("Transpose", transposed, perm=(*range(rank - 2), rank - 1, rank - 2))
+    mask = build.add("Add", *masks) if len(masks) == 2 else next(iter(masks), None)
+    if masks and rank == max(len(context.shape(part) or ()) for part in masks) == 3:
+        mask = build.add("Unsqueeze", mask, [1])
     attributes = {
         "scale": scale,
         "zero_nan": int(zero_nan),
         "head_size": head_sizes[0],
         "value_head_size": head_sizes[1],
     }
-    inputs = (q, k, v) if mask is None else (q, k, v, mask)
-    return [*nodes, Node("Attention", inputs, node.outputs, attributes, "ortcore")]
+    build.become("ortcore.Attention", q, k, v, mask, **attributes)
+    return build.nodes
 
 
 @rewrite("Transpose")
@@ -99,32 +90,29 @@ def absorb_head_transposes(merge: Node, context: RewriteContext) -> Replacement:
     which the model splits and joins its heads, wherever that can be proved.
     """
     attention = context.private_producer(merge.inputs[0], "ortcore.Attention")
-    if attention is None or permutation(merge, context) != _SWAP_HEADS:
+    if attention is None or permutation(merge, context) != SWAP_HEADS:
         return None
-    nodes, head_sizes = [], []
+    build, operands, head_sizes = context.builder(merge), [], []
     for value in attention.inputs[:3]:
         split = context.producer(value, "Transpose")
-        if split is None or permutation(split, context) != _SWAP_HEADS:
+        if split is None or permutation(split, context) != SWAP_HEADS:
             return Declined("Q, K or V does not come straight from splitting heads")
         source = split.reads[0]
         heads, size = (context.shape(source) or (None, None))[-2:]
         if not isinstance(size, int) or size == 0:
             return Declined("the size of a head is not known")
         width = heads * size if isinstance(heads, int) and heads else -1
-        nodes.append(reshape(source, [0, 0, width], context.new_value(source), context))
+        operands.append(build.add("Reshape", source, [0, 0, width], allowzero=0))
         head_sizes.append(size)
     if head_sizes[0] != head_sizes[1]:
         return Declined("the heads of Q and K differ in size")
-    inputs = (*(node.outputs[0] for node in nodes), *attention.inputs[3:])
-    joined = context.new_value(merge.writes[0])
     sizes = {"head_size": head_sizes[0], "value_head_size": head_sizes[2]}
     heads = (context.shape(merge.outputs[0]) or (None,) * 4)[2]
     shape = [0, 0, heads if isinstance(heads, int) and heads else -1, head_sizes[2]]
-    return [
-        *nodes,
-        Node("Attention", inputs, (joined,), {**attention.attributes, **sizes}, "ortcore"),
-        reshape(joined, shape, merge.writes[0], context),
-    ]
+    attributes = {**attention.attributes, **sizes}
+    joined = build.add("ortcore.Attention", *operands, *attention.inputs[3:], **attributes)
+    build.become("Reshape", joined, shape, allowzero=0)
+    return build.nodes
 
 
 def _softmax(weights: Value | None, context: RewriteContext) -> tuple[Node | None, bool]:
@@ -140,18 +128,18 @@ def _softmax(weights: Value | None, context: RewriteContext) -> tuple[Node | Non
 
 
 def _scores(
-    value: Value | None, context: RewriteContext, most_masks: int = 2
+    value: Value | None, context: RewriteContext, max_masks: int = 2
 ) -> tuple[Node, float, tuple[Value, ...]] | None:
     """Return the MatMul, the scale and the masks, from MatMul * scale + mask + mask."""
-    product, scale = _unscaled(value, context)
-    if matmul := context.private_producer(product, "MatMul"):
+    unscaled, scale = _unscaled(value, context)
+    if matmul := context.private_producer(unscaled, "MatMul"):
         return matmul, scale, ()
     add = context.private_producer(value, "Add")
-    if add is None or len(add.reads) != 2 or not most_masks:
+    if add is None or len(add.reads) != 2 or not max_masks:
         return None
-    for most in range(most_masks):  # A mask may be a MatMul too, so the nearest one is taken.
+    for limit in range(max_masks):  # A mask may be a MatMul too, so the nearest one is taken.
         for rest, mask in (add.reads, add.reads[::-1]):
-            if found := _scores(rest, context, most):
+            if found := _scores(rest, context, limit):
                 return found[0], found[1], (*found[2], mask)
     return None
 
@@ -169,7 +157,7 @@ def _unscaled(value: Value | None, context: RewriteContext) -> tuple[Value | Non
 
 
 def _mask_fits(mask: Sizes | None, q: Sizes, transposed: Sizes) -> bool:
-    """Whether the mask adds no axis to the scores, and is not known to stretch their last two."""
+    """Whether the mask adds no axis to the scores, and is not known to enlarge their last two."""
     if mask is None or len(mask) > len(q):
         return False
     scores = [q[-2], transposed[-1]]

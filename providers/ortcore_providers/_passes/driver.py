@@ -1,4 +1,4 @@
-"""Rules say what could replace a node. This one driver makes the edits, in linear time."""
+"""The rewrite driver. Rules only propose replacements, and it makes the edits in linear time."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from ortcore_providers._contract.roles import Declined
 from ortcore_providers._errors import Fail
+from ortcore_providers._graph.builder import NodeBuilder
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Graph, Node, Value, cached_property
 from ortcore_providers._graph.value_types import TensorType
@@ -25,7 +26,7 @@ _MAX_STEPS = 1000  # For one of the graph's nodes. Only rules that undo each oth
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Rewrite:
-    """What `rewrite` makes, and `apply_rewrites` and `KernelBackend.rewrites` take."""
+    """A rule for `apply_rewrites` or `KernelBackend.rewrites`. Make one with `rewrite`."""
 
     _operators: tuple[str, ...]
     _function: _Function
@@ -93,6 +94,10 @@ class RewriteContext:
         fits = len(constant.shape) <= len(self.shape(beside) or ())
         return float(constant.numpy().item()) if fits else None
 
+    def builder(self, node: Node) -> NodeBuilder:
+        """Return a builder for the nodes that replace `node`. The rule returns its `nodes`."""
+        return NodeBuilder(node, self._new_name)
+
     def new_value(self, like: Value) -> Value:
         """Make a value for a new node to write, with the element type of `like`."""
         element_type = like.element_type
@@ -114,7 +119,7 @@ class RewriteContext:
 
 
 class _Editor:
-    """Keeps reader counts exact as it goes, so that a node is removed the moment that it dies."""
+    """Applies the rules. It keeps exact reader counts, to remove a node as soon as it is dead."""
 
     def __init__(
         self, graph: Graph, rules: Iterable[Rewrite], accept: Callable[[Node], bool] | None
@@ -129,14 +134,14 @@ class _Editor:
         self._readers = self._context._readers
         self._producers = self._context._producers
         self._placed: dict[Node, None] = {}
-        self._anchors: dict[Node, Node] = {}  # The graph's node whose turn it was.
+        self._anchors: dict[Node, Node] = {}  # The original node at which each one was made.
         self._aliases: dict[Value, Value] = {}  # What to read in place of a dropped node's output.
         self._renames: dict[Value, Value] = {}  # What to write, where that output must stay.
         # Outputs and captures must stay the values that they are.
         self._pinned = {v for n in graph.nodes for body in n.subgraphs for v in body.captures}
         self._pinned.update(graph.outputs)
-        # By position in the graph: what each live node stands for, and what the reader of a value
-        # will, because the nodes that wrote it were dropped.
+        # The positions of the original nodes that each live node replaces. Those of a dropped
+        # Identity wait in `_dropped`, and go to the next reader of its output.
         self._origins: dict[Node, list[int]] = {}
         self._dropped: dict[Value, list[int]] = {}
 
@@ -210,9 +215,9 @@ class _Editor:
                     self._count(new.reads, 1)
                     self._origins[new] = []
                 main = max(reversed(nodes), key=lambda new: new.operator != "Reshape")
-                # A side node that takes the place of others of its own kind stands for those.
-                heirs = {new.operator: new for new in nodes if new.operator != main.operator}
-                self._origins[main] = self._release(node, heirs)
+                # The other new nodes inherit the origins of removed nodes with the same operator.
+                successors = {new.operator: new for new in nodes if new.operator != main.operator}
+                self._origins[main] = self._release(node, successors)
                 return nodes
         self._placed[node] = None
         self._producers.update(dict.fromkeys(node.writes, node))
@@ -262,13 +267,15 @@ class _Editor:
         else:
             self._dropped[result] = origins
 
-    def _release(self, last: Node, heirs: Mapping[str, Node] | None = None) -> list[int]:
-        """Remove a node and all that only it needed. Return the origins that no heir takes."""
+    def _release(self, last: Node, successors: Mapping[str, Node] | None = None) -> list[int]:
+        """Remove a node and all that only it needed. Return the origins that are not inherited."""
         dying, origins = [last], []
         while dying:
             node = dying.pop()
-            if heirs and node is not last and (heir := heirs.get(node.operator)):
-                self._origins[heir] = _merge([self._origins[heir], self._origins.pop(node)])
+            if successors and node is not last and (successor := successors.get(node.operator)):
+                self._origins[successor] = _merge(
+                    [self._origins[successor], self._origins.pop(node)]
+                )
             else:
                 origins.append(self._origins.pop(node))
             for value in node.reads:

@@ -1,4 +1,4 @@
-"""Keeps float16 and bfloat16 values in float32 between operators, for devices that compute so.
+"""Keeps float16 and bfloat16 values in float32 between operators that compute in float32.
 
 Rounding after each operator would overflow float16 in the middle of an L2 normalisation or a
 variance. So the result of arithmetic stays in float32 for as long as other arithmetic may read it.
@@ -90,7 +90,7 @@ def _flows(node: Node) -> Iterator[tuple[Value | None, Value | None]]:
     elif node.operator in _CASTS and not _converts(node):
         yield node.reads[0], node.writes[0]
     elif node.operator in MOVEMENT:
-        # Every result goes by the first, so that the pairs are as few as the operands.
+        # Link everything through the first result, to keep the number of pairs linear.
         yield from ((value, node.writes[0]) for value in node.reads)
         for other in node.writes[1:]:
             yield from ((node.writes[0], other), (other, node.writes[0]))
@@ -107,7 +107,7 @@ def _reachable(starts: Iterable[Value], edges: dict[Value, list[Value]]) -> set[
 
 
 def _needing_float32(graph: Graph, arithmetic: set[Node]) -> set[Value]:
-    """Return the values that lie on a way from one computation to another."""
+    """Return the values on a path from one arithmetic node to another."""
     forwards: dict[Value, list[Value]] = defaultdict(list)
     backwards: dict[Value, list[Value]] = defaultdict(list)
     for node in graph.walk():
@@ -146,7 +146,7 @@ class _Rewriter:
         self._widen_constant = widen_constant
         self._written_wide: dict[Value, Value] = {}
         self._rounded: set[Value] = set()  # The results of RoundToFloat16.
-        # A value in the width that it was not written in. A body's own end with the body.
+        # Each value's copy in the other width. A copy made in a body is only visible there.
         self._converted: ChainMap[Value, Value] = ChainMap()
         self._nodes: list[Node] = []
         self._origin = graph.nodes[0]

@@ -1,28 +1,11 @@
-"""Rules for Transpose and Reshape. They only move elements, so all are exact."""
+"""Rules for Transpose and Reshape. They only move elements, so all of them are exact."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from ortcore_providers._graph.graph import Node, Value
+from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators.symbolic import Size, Sizes
 from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
-
-
-def permutation(node: Node | None, context: RewriteContext) -> tuple[int, ...] | None:
-    """Return the order of axes of a valid Transpose."""
-    if node is None:
-        return None
-    shape, perm = context.shape(node.inputs[0]), node.attributes.get("perm")
-    if perm is None:
-        return None if shape is None else tuple(reversed(range(len(shape))))
-    return tuple(perm) if sorted(perm) == list(range(len(shape or perm))) else None
-
-
-def reshape(x: Value | None, sizes: list[int], y: Value, context: RewriteContext) -> Node:
-    """Make y = Reshape(x, sizes), where 0 copies a size."""
-    shape = context.new_constant(f"{y.name}.shape", np.array(sizes, np.int64))
-    return Node("Reshape", (x, shape), (y,), {"allowzero": 0})
+from ortcore_providers._passes.matching import permutation
 
 
 @rewrite("Transpose")
@@ -75,7 +58,9 @@ def simplify_reshape(node: Node, context: RewriteContext) -> Replacement:
             if _changes_nothing(target, context.shape(source)):
                 return Node("Identity", (source,), node.outputs)
             if source is not x or (shape is not None and shape.constant is None):
-                return reshape(source, sizes, node.writes[0], context)
+                build = context.builder(node)
+                build.become("Reshape", source, sizes, allowzero=0)
+                return build.nodes
     if inner is not None and node.attributes["allowzero"]:
         return Node("Reshape", (inner.inputs[0], shape), node.outputs, node.attributes)
     return None
@@ -86,7 +71,7 @@ def _is_valid(asked: tuple[Size | None, ...]) -> bool:
 
 
 def _relative(target: list[Size], source: Sizes) -> list[int] | None:
-    """Write sizes as Reshape takes them, if each is a number or the source's own on that axis."""
+    """Return a constant shape for Reshape, if each size is a number or equals the source's."""
     sizes = []
     for axis, size in enumerate(target):
         if isinstance(size, int) and size != 0:

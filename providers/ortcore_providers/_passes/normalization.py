@@ -1,4 +1,4 @@
-"""Layer and RMS normalisation. The core is fused first, and then takes in its scale and bias.
+"""Layer and RMS normalisation. The norm is fused first, and then absorbs its scale and bias.
 
 A fused node's scale and bias are constants with exactly the shape of the normalised axes.
 """
@@ -6,18 +6,19 @@ A fused node's scale and bias are constants with exactly the shape of the normal
 from __future__ import annotations
 
 import math
+from operator import methodcaller
 
 import numpy as np
 
 from ortcore_providers._contract.roles import Declined
-from ortcore_providers._graph.constant import Constant
+from ortcore_providers._graph.builder import DerivedConstant
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
-from ortcore_providers._graph.value_types import TensorType
 from ortcore_providers._operators.symbolic import static
 from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
+from ortcore_providers._passes.matching import operand_orders
 
-# The operators take their statistics in float32, which would cost float64 its precision.
+# The operators compute their statistics in float32, so float64 would lose precision.
 _TYPES = (ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16)
 _MAX_ONES = 1 << 20  # A scale of ones has to be stored, whatever size the model declares.
 
@@ -25,7 +26,7 @@ _MAX_ONES = 1 << 20  # A scale of ones has to be stored, whatever size the model
 @rewrite("Div", "Mul")
 def fuse_normalization(node: Node, context: RewriteContext) -> Replacement:
     """d / Sqrt(Mean(d * d) + e) -> RMSNormalization(d), or layer norm if d = x - Mean(x)."""
-    for d, other in _orders(node):
+    for d, other in operand_orders(node):
         if node.op_type == "Div":
             variance = _under_root(other, context)
         else:
@@ -37,30 +38,32 @@ def fuse_normalization(node: Node, context: RewriteContext) -> Replacement:
     mean, epsilon = found
     count = _trailing_axes(mean, context)
     if count is None:
-        return Declined("the mean is not over the last axes, kept")
+        return Declined("the mean is not over the last axes with keepdims")
     if context.readers(d) == 2 and (centring := _centring(d, count, context)):
         x, centre = centring
         if context.readers(centre) == 1:
-            return _plain("LayerNormalization", x, node.writes[0], count, epsilon, context)
-    return _plain("RMSNormalization", d, node.writes[0], count, epsilon, context)
+            return _unscaled_norm("LayerNormalization", x, node.writes[0], count, epsilon, context)
+    return _unscaled_norm("RMSNormalization", d, node.writes[0], count, epsilon, context)
 
 
 @rewrite("Add")
 def fuse_tensorflow_layer_norm(node: Node, context: RewriteContext) -> Replacement:
     """x * k + (b - Mean(x) * k), where k = w / Sqrt(variance + e) -> LayerNormalization(x) * w + b.
 
-    `absorb_scale_or_bias` then takes in w and b.
+    `absorb_scale_or_bias` then absorbs w and b.
     """
-    for scaled, shift in _orders(node):
-        product = context.private_producer(scaled, "Mul")
+    for scaled, shift in operand_orders(node):
+        multiply = context.private_producer(scaled, "Mul")
         difference = context.private_producer(shift, "Sub")
         offset = difference and context.private_producer(difference.inputs[1], "Mul")
-        if product is None or difference is None or offset is None:
+        if multiply is None or difference is None or offset is None:
             continue
-        for x, k in _orders(product):
-            centre = next((other for other, own in _orders(offset) if own is k), None)
+        for x, k in operand_orders(multiply):
+            centre = next((other for other, own in operand_orders(offset) if own is k), None)
             factor = context.producer(k, "Mul") if context.readers(k) == 2 else None
-            for inverse, w in _orders(factor) if factor and context.readers(centre) == 2 else ():
+            for inverse, w in (
+                operand_orders(factor) if factor and context.readers(centre) == 2 else ()
+            ):
                 found = _mean_square(_under_inverse_root(inverse, context), None, context)
                 count = found and _trailing_axes(found[0], context)
                 square = found and context.producer(found[0].inputs[0])
@@ -69,7 +72,7 @@ def fuse_tensorflow_layer_norm(node: Node, context: RewriteContext) -> Replaceme
                 if _centring(square.reads[0], count, context) != (x, centre):
                     continue
                 unit, weighted = context.new_value(x), context.new_value(x)
-                norm = _plain("LayerNormalization", x, unit, count, found[1], context)
+                norm = _unscaled_norm("LayerNormalization", x, unit, count, found[1], context)
                 if isinstance(norm, Declined):
                     return norm
                 bias = Node("Add", (weighted, difference.inputs[0]), node.outputs)
@@ -77,7 +80,7 @@ def fuse_tensorflow_layer_norm(node: Node, context: RewriteContext) -> Replaceme
     return None
 
 
-def _plain(
+def _unscaled_norm(
     op_type: str, x: Value, y: Value, count: int, epsilon: float, context: RewriteContext
 ) -> Node | Declined:
     """Make a normalisation of the last `count` axes, with a scale of ones."""
@@ -95,7 +98,7 @@ def _plain(
 def absorb_scale_or_bias(node: Node, context: RewriteContext) -> Replacement:
     """Norm(x, ones) * w -> Norm(x, w), and LayerNormalization(x, w) + b -> one node."""
     operators = ["LayerNormalization"] + ["RMSNormalization"] * (node.op_type == "Mul")
-    for y, weight in _orders(node):
+    for y, weight in operand_orders(node):
         norm = context.private_producer(y, *operators)
         if norm is None or norm.writes != (y,) or norm.input(2) or weight.constant is None:
             continue
@@ -110,27 +113,15 @@ def absorb_scale_or_bias(node: Node, context: RewriteContext) -> Replacement:
         if weight.constant.shape != (1,) * padding + shape or padding > len(sizes) - len(shape):
             return Declined(f"{weight.name!r} does not have the shape of the normalised axes")
         if padding:
-            weight = _reshaped(weight, weight.constant, shape, context)
+            flat = DerivedConstant(
+                weight.constant.element_type, shape, methodcaller("reshape", shape), [weight]
+            )
+            weight = flat.named(context.new_value(weight).name)
         if node.op_type == "Add":
             return Node(norm.op_type, (x, scale, weight), node.outputs, norm.attributes)
         if (scale.constant.numpy() == 1).all():
             return Node(norm.op_type, (x, weight), node.outputs, norm.attributes)
     return None
-
-
-def _reshaped(
-    value: Value, constant: Constant, shape: tuple[int, ...], context: RewriteContext
-) -> Value:
-    view = Constant(constant.element_type, shape, lambda: constant.read().reshape(shape))
-    return Value(context.new_value(value).name, TensorType(view.element_type, shape), view)
-
-
-def _orders(node: Node) -> list[tuple[Value, Value]]:
-    """Return a binary node's operands, in both orders if it commutes."""
-    a, b = node.inputs
-    if a is None or b is None:
-        return []
-    return [(a, b), (b, a)] if node.op_type in ("Add", "Mul") else [(a, b)]
 
 
 def _under_root(value: Value | None, context: RewriteContext) -> Value | None:
@@ -162,7 +153,7 @@ def _mean_square(
 ) -> tuple[Node, float] | None:
     """Return the ReduceMean and e, from Mean(d * d) + e. If `d` is None, any value will do."""
     add = context.private_producer(value, "Add")
-    for variance, addend in _orders(add) if add else ():
+    for variance, addend in operand_orders(add):
         mean = context.private_producer(variance, "ReduceMean")
         square = mean and context.private_producer(mean.inputs[0], "Pow", "Mul")
         if mean is None or square is None or d not in (None, square.inputs[0]):
@@ -186,7 +177,7 @@ def _trailing_axes(mean: Node, context: RewriteContext) -> int | None:
 def _centring(d: Value, count: int, context: RewriteContext) -> tuple[Value, Value] | None:
     """Return x and its mean, from d = x - Mean(x)."""
     difference = context.producer(d, "Sub")
-    for x, centre in _orders(difference) if difference else ():
+    for x, centre in operand_orders(difference):
         mean = context.producer(centre, "ReduceMean")
         if mean and mean.inputs[0] is x and _trailing_axes(mean, context) == count:
             return x, centre

@@ -4,8 +4,16 @@ import onnxruntime
 import pytest
 
 from benchmarks.gpu import networks
-from tests.cuda.support import ON_STANDINS, assert_close, counting, normal, session, standins_only
-from tests.support.models import minilm_feed, minilm_path
+from tests.cuda.support import (
+    ON_STANDINS,
+    assert_close,
+    counting,
+    graph,
+    normal,
+    session,
+    standins_only,
+)
+from tests.support.models import minilm_feed, minilm_path, node
 
 SMALL = {
     "encoder": {"layers": 2, "width": 32, "heads": 4, "vocabulary": 50},
@@ -72,6 +80,14 @@ def test_epilogues_that_a_library_refuses_run_as_our_kernels(name, tf32, monkeyp
     proto, feed = network(name)
     (y,) = session(proto, use_tf32=tf32).run(None, feed)
     assert_close(y, oracle(proto, feed), 1e-2 if tf32 else None)
+
+
+def test_batch_normalization_is_not_folded_into_weights_that_float16_cannot_hold():
+    nodes = [node("Conv", ["x", "w"], ["c"]), node("BatchNormalization", ["c", *"gsmv"], ["y"])]
+    vectors = dict(zip("gsmv", np.float16([[300], [0], [0], [1]]), strict=True))
+    feed = {"x": np.full((1, 1, 2, 2), 2**-10, np.float16)}
+    proto = graph(nodes, feed, w=np.full((1, 1, 1, 1), 256, np.float16), **vectors)
+    assert_close(session(proto).run(None, feed)[0], np.full((1, 1, 2, 2), 75.0))
 
 
 @standins_only

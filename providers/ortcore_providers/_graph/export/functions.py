@@ -96,6 +96,27 @@ def attention(node: Downgrader) -> None:
     node.become("Reshape", heads, [0, 0, -1])
 
 
+@conversion("ortcore.GroupedAttention")
+def grouped_attention(node: Downgrader) -> None:
+    group = node.attributes.pop("group")
+    for index in (1, 2):
+        x = node.required(index)
+        copies = node.add("Expand", node.add("Unsqueeze", x, [2]), [group, 1, 1])
+        shape = node.add("Mul", node.add("Shape", x), [1, group, 1, 1])
+        node.inputs[index] = node.add("Reshape", copies, shape, allowzero=1)
+    node.become("ortcore.Attention", *node.inputs, **node.attributes)
+
+
+@conversion("ortcore.RotateHalves")
+def rotate_halves(node: Downgrader) -> None:
+    x, cosines, sines = node.inputs
+    if node.attributes.get("swapped"):
+        x = node.add("Transpose", x, perm=_SWAP_HEADS)
+    first, second = node.add_many(2, "Split", x, axis=3, num_outputs=2)
+    rotated = node.add("Concat", node.add("Neg", second), first, axis=3)
+    node.become("Add", node.add("Mul", x, cosines), node.add("Mul", rotated, sines))
+
+
 def _split_heads(node: Downgrader, x: Value, size: int) -> Value:
     width = x.shape[-1] if x.shape else None
     heads = width // size if isinstance(width, int) and width else -1

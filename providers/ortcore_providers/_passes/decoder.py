@@ -1,28 +1,16 @@
-"""Fusions for the decoders that PyTorch exports: rotary embedding, and heads that share K and V."""
+"""Fuses rotary embedding and grouped-query attention, as PyTorch exports them.
+
+`DECODER_REWRITES` describes the fused nodes.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
-from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import fuse, native, operator
-from ortcore_cpu._types import FLOAT32
-from ortcore_providers import Node, RewriteContext, Value, rewrite
-
-native("ortcore_cpu.RotateHalves", types=FLOAT32)
-
-
-@operator("ortcore_cpu.GroupedAttention", types=FLOAT32, widen=True)
-def lower_grouped(node: Node, emit: Emitter) -> None:
-    """As `ortcore.Attention`, with each head of K and V repeated `group` times."""
-    emit.step("FusedAttention", node.inputs, node.outputs, node.attributes)
-
-
-def _orders(node: Node | None) -> list[tuple[Value | None, ...]]:
-    return [node.inputs, node.inputs[::-1]] if node and len(node.inputs) == 2 else []
+from ortcore_providers._graph.graph import Node, Value
+from ortcore_providers._passes.driver import RewriteContext, rewrite
+from ortcore_providers._passes.matching import SWAP_HEADS, operand_orders, permutation
 
 
 def _last_axis_part(value: Value | None, context: RewriteContext) -> tuple[Value, range] | None:
@@ -40,7 +28,7 @@ def _last_axis_part(value: Value | None, context: RewriteContext) -> tuple[Value
     return None
 
 
-def _half_turned(value: Value | None, context: RewriteContext) -> Value | None:
+def _rotated_input(value: Value | None, context: RewriteContext) -> Value | None:
     """Return x, if `value` is Concat(-second half of x, first half of x)."""
     concat = context.private_producer(value, "Concat")
     if concat is None or len(concat.inputs) != 2 or concat.attributes["axis"] not in (3, -1):
@@ -56,29 +44,29 @@ def _half_turned(value: Value | None, context: RewriteContext) -> Value | None:
 
 
 @rewrite("Add")
-def fuse_rotation(add: Node, context: RewriteContext) -> Node | None:
+def fuse_rotary_embedding(add: Node, context: RewriteContext) -> Node | None:
     """x * cos + Concat(-x[..., half:], x[..., :half]) * sin -> RotateHalves(x, cos, sin)."""
-    for plain, turned in _orders(add):
-        for x, cosines in _orders(context.private_producer(plain, "Mul")):
-            for halves, sines in _orders(context.private_producer(turned, "Mul")):
-                if x is None or _half_turned(halves, context) is not x:
+    for plain, rotated in operand_orders(add):
+        for x, cosines in operand_orders(context.private_producer(plain, "Mul")):
+            for halves, sines in operand_orders(context.private_producer(rotated, "Mul")):
+                if _rotated_input(halves, context) is not x:
                     continue
                 if len({(context.shape(value) or ())[3:] for value in (x, cosines, sines)}) == 1:
-                    return Node("RotateHalves", (x, cosines, sines), add.outputs, {}, "ortcore_cpu")
+                    return Node("RotateHalves", (x, cosines, sines), add.outputs, {}, "ortcore")
     return None
 
 
-@rewrite("ortcore_cpu.RotateHalves")
+@rewrite("ortcore.RotateHalves")
 def absorb_head_split(node: Node, context: RewriteContext) -> Node | None:
     """RotateHalves(Transpose(x, [0, 2, 1, 3]), ...) -> one that reads x in place."""
     swap = context.private_producer(node.inputs[0], "Transpose")
-    if swap is None or node.attributes or tuple(swap.attributes.get("perm", ())) != (0, 2, 1, 3):
+    if swap is None or node.attributes or permutation(swap, context) != SWAP_HEADS:
         return None
     inputs = (swap.inputs[0], *node.inputs[1:])
     return dataclasses.replace(node, inputs=inputs, attributes={"swapped": 1})
 
 
-def _expansion(target: Value | None, context: RewriteContext) -> Sequence[object]:
+def _expanded_shape(target: Value | None, context: RewriteContext) -> Sequence[object]:
     """Return Expand's sizes, seeing through the Where(sizes == -1, 1, sizes) of older exports."""
     if where := context.producer(target, "Where"):
         test = context.producer(where.inputs[0], "Equal")
@@ -94,10 +82,18 @@ def _repeated_heads(value: Value | None, context: RewriteContext) -> tuple[Value
     """Return x and n, if `value` is x, of four axes, with each head repeated n times."""
     merge = context.producer(value, "Reshape")
     expand = merge and context.producer(merge.inputs[0], "Expand")
-    lift = expand and context.producer(expand.inputs[0], "Unsqueeze")
-    if not merge or not expand or not lift or context.contents(lift.inputs[1]) not in [(2,), (-3,)]:
+    unsqueeze = expand and context.producer(expand.inputs[0], "Unsqueeze")
+    if (
+        not merge
+        or not expand
+        or not unsqueeze
+        or context.contents(unsqueeze.inputs[1]) not in [(2,), (-3,)]
+    ):
         return None
-    shape, target = context.shape(lift.inputs[0]) or (), _expansion(expand.inputs[1], context)
+    shape, target = (
+        context.shape(unsqueeze.inputs[0]) or (),
+        _expanded_shape(expand.inputs[1], context),
+    )
     if len(shape) != 4 or len(target) != 5:
         return None
     (batch, heads, tokens, depth), group = shape, target[2]
@@ -111,36 +107,26 @@ def _repeated_heads(value: Value | None, context: RewriteContext) -> tuple[Value
     copied = () if merge.attributes["allowzero"] else (0,)
     allowed = [(batch, -1, *copied), (heads * group, -1), (tokens, -1), (depth, -1)]
     fits = all(size in choices for size, choices in zip(asked, allowed, strict=True))
-    return (lift.reads[0], group) if fits else None
+    return (unsqueeze.reads[0], group) if fits else None
 
 
 @rewrite("ortcore.Attention")
-def share_heads(node: Node, context: RewriteContext) -> Node | None:
+def fuse_grouped_attention(node: Node, context: RewriteContext) -> Node | None:
     """Attention(q, repeat(k, n), repeat(v, n)) -> GroupedAttention(q, k, v) with a group of n."""
     k, v = (_repeated_heads(value, context) for value in node.inputs[1:3])
     if node.attributes["head_size"] or k is None or v is None or k[1] != v[1]:
         return None
     inputs = (node.inputs[0], k[0], v[0], *node.inputs[3:])
     attributes = {**node.attributes, "group": k[1]}
-    return Node("GroupedAttention", inputs, node.outputs, attributes, "ortcore_cpu")
+    return Node("GroupedAttention", inputs, node.outputs, attributes, "ortcore")
 
 
 @rewrite("Shape")
-def measure_shared_heads(node: Node, context: RewriteContext) -> list[Node] | None:
+def bypass_repeated_heads(node: Node, context: RewriteContext) -> list[Node] | None:
     """Shape(repeat(x, n)) -> Shape(x) * [1, n, 1, 1], so that nothing needs the repeats."""
     found = _repeated_heads(node.inputs[0], context)
     if found is None:
         return None
-    sizes, part = (
-        context.new_value(node.writes[0]),
-        slice(*map(node.attributes.get, ["start", "end"])),
-    )
-    factors = context.new_constant(sizes.name, np.array([1, found[1], 1, 1], np.int64)[part])
-    return [
-        Node("Shape", found[:1], (sizes,), node.attributes),
-        Node("Mul", (sizes, factors), node.outputs),
-    ]
-
-
-# After attention has been found, and while MatMul is still there for shapes to be followed through.
-fuse(fuse_rotation, absorb_head_split, share_heads, measure_shared_heads, stage=10)
+    build, part = context.builder(node), slice(*map(node.attributes.get, ["start", "end"]))
+    build.become("Mul", build.add("Shape", found[0], **node.attributes), [1, found[1], 1, 1][part])
+    return build.nodes

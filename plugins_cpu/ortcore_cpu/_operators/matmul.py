@@ -1,6 +1,6 @@
 """MatMul and Gemm, and what fuses with them.
 
-A float32 product with a constant matrix becomes the node `ortcore_cpu.Linear`:
+A float32 matmul with a constant matrix becomes the node `ortcore_cpu.Linear`:
 
     y = activation(alpha * (x @ weights) + bias + residual)
 
@@ -10,39 +10,40 @@ one output has a residual, which broadcasts as in Add.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ortcore_cpu import _native
-from ortcore_cpu._activations import ACTIVATIONS, activation_attributes
+from ortcore_cpu._bfloat16 import fit_bfloat16
+from ortcore_cpu._epilogues import ACTIVATIONS, activation_attributes, projection_rule
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._narrow import fit_bfloat16
-from ortcore_cpu._table import fuse, operator
+from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32, FLOATS
-from ortcore_providers import Array, ElementType, Node, RewriteContext, Value, rewrite
+from ortcore_providers import Array, ElementType, Epilogue, Node, RewriteContext, Value, rewrite
 
-LINEAR = "ortcore_cpu.Linear"
+_LINEAR = "ortcore_cpu.Linear"
+_RESIDUAL, _WEIGHTS, _BIAS = 1, 2, 3  # The positions of its inputs.
 _TYPES = FLOATS | {ElementType.INT32, ElementType.INT64, ElementType.UINT32, ElementType.UINT64}
 
 
 @operator("MatMul", "Gemm", types=_TYPES, widen=True)
-def lower_product(node: Node, emit: Emitter) -> None:
+def lower_matmul(node: Node, emit: Emitter) -> None:
     if linear := _as_linear(node, rank=len(node.reads[0].shape or ())):
         emit.lower(linear)
     else:
         emit.step("MatMul", node.inputs, node.outputs, node.attributes)
 
 
-@operator(LINEAR, types=FLOAT32)
+@operator(_LINEAR, types=FLOAT32)
 def lower_linear(node: Node, emit: Emitter) -> None:
     inputs, attributes = list(node.inputs), node.attributes
-    narrow = fit_bfloat16(inputs[2::2], emit)
+    narrow = fit_bfloat16(inputs[_WEIGHTS::2], emit)
     for index, columns in enumerate(attributes["columns"]):
-        weights, transposed = inputs[2 + 2 * index], attributes["transposed"][index]
+        weights, transposed = inputs[_WEIGHTS + 2 * index], attributes["transposed"][index]
         assert weights is not None
-        inputs[2 + 2 * index] = _packed(
+        inputs[_WEIGHTS + 2 * index] = _packed(
             weights, attributes["depth"], columns, transposed, narrow, emit
         )
     emit.step("Linear", inputs, node.outputs, {**attributes, "narrow": int(narrow)})
@@ -95,70 +96,31 @@ def _as_linear(node: Node, rank: int) -> Node | None:
     return Node("Linear", (x, None, weights, bias), node.outputs, settings, "ortcore_cpu")
 
 
-def _open_linear(value: Value | None, context: RewriteContext) -> Node | None:
-    """Return the Linear node that writes only `value`, for one reader, with no activation yet."""
-    linear = context.private_producer(value, LINEAR)
-    if linear is None or len(linear.outputs) != 1 or "activation" in linear.attributes:
-        return None
-    return linear
-
-
 @rewrite("MatMul", "Gemm")
 def make_linear(node: Node, context: RewriteContext) -> Node | None:
+    """MatMul or Gemm with a constant float32 matrix -> Linear."""
     return _as_linear(node, rank=len(context.shape(node.inputs[0]) or ()))
 
 
-@rewrite("Add")
-def absorb_addend(add: Node, context: RewriteContext) -> Node | None:
-    """Linear(x) + z -> Linear(x) with z as its bias if it is a constant row, or its residual."""
-    for product, addend in (add.inputs, add.inputs[::-1]):
-        linear = _open_linear(product, context)
-        if linear is None or addend is None or addend is product:
-            continue
-        x, residual, weights, bias = map(linear.input, range(4))
-        (columns,) = linear.attributes["columns"]
-        if bias is None and _is_bias(addend, columns, len(context.shape(x) or ())):
-            bias = addend
-        elif residual is None and addend.constant is None:
-            residual = addend
-        else:
-            continue
-        return dataclasses.replace(linear, inputs=(x, residual, weights, bias), outputs=add.outputs)
-    return None
+def _addend_input(linear: Node, addend: Value, context: RewriteContext) -> int | None:
+    """A constant row becomes the bias, and a tensor that is not constant the residual."""
+    (columns,), rank = linear.attributes["columns"], len(context.shape(linear.inputs[0]) or ())
+    if addend.constant is None:
+        return _RESIDUAL
+    return _BIAS if _is_bias(addend, columns, rank) else None
 
 
-@rewrite(*ACTIVATIONS)
-def absorb_activation(node: Node, context: RewriteContext) -> Node | None:
-    """f(Linear(x)) -> Linear(x) with the activation f."""
-    linear = _open_linear(node.inputs[0], context)
-    if linear is None or (activation := activation_attributes(node)) is None:
+def _merged_attributes(linears: Sequence[Node]) -> dict[str, Any] | None:
+    if len({(node.attributes["alpha"], node.attributes["depth"]) for node in linears}) != 1:
         return None
-    attributes = {**linear.attributes, **activation}
-    return dataclasses.replace(linear, outputs=node.outputs, attributes=attributes)
-
-
-@rewrite("ortcore.Attention")
-def merge_projections(attention: Node, context: RewriteContext) -> list[Node] | None:
-    """Attention(Linear(x), Linear(x), Linear(x)) -> Attention of one Linear's three outputs."""
-    old = attention.reads[:3]
-    linears = [linear for value in old if (linear := _open_linear(value, context))]
-    if len(linears) != 3 or old != attention.inputs[:3]:
-        return None
-    first = linears[0]
-    kinds = {
-        (n.input(0), n.input(1), n.attributes["alpha"], n.attributes["depth"]) for n in linears
-    }
-    if len(kinds) != 1 or first.input(1) is not None:
-        return None
-    operands = [linear.input(index) for linear in linears for index in (2, 3)]
-    new = tuple(context.new_value(value) for value in old)
-    attributes = dict(first.attributes)
+    attributes = dict(linears[0].attributes)
     for key in ("columns", "transposed"):
-        attributes[key] = tuple(linear.attributes[key][0] for linear in linears)
-    return [
-        Node("Linear", (*first.inputs[:2], *operands), new, attributes, first.domain, first.name),
-        dataclasses.replace(attention, inputs=(*new, *attention.inputs[3:])),
-    ]
+        attributes[key] = tuple(node.attributes[key][0] for node in linears)
+    return attributes
+
+
+EPILOGUE = Epilogue([_LINEAR], ACTIVATIONS, activation_attributes, _addend_input)
+MERGE_PROJECTIONS = projection_rule(EPILOGUE, _WEIGHTS, _RESIDUAL, _merged_attributes)
 
 
 @rewrite("MatMul")
@@ -179,7 +141,3 @@ def absorb_transposes(node: Node, context: RewriteContext) -> Node | None:
 @operator("ortcore_cpu.TransposedMatMul", types=_TYPES, widen=True)
 def lower_transposed(node: Node, emit: Emitter) -> None:
     emit.step("MatMul", node.inputs, node.outputs, node.attributes)
-
-
-# After the shared rewrites, which look for plain MatMul, Add and activation nodes.
-fuse(make_linear, absorb_addend, absorb_activation, merge_projections, absorb_transposes, stage=20)

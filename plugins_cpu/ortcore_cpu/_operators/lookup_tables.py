@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from ortcore_cpu._quantized import BYTES
-from ortcore_cpu._table import fuse, native
+from ortcore_cpu._table import native
 from ortcore_providers import Node, RewriteContext, TensorType, Value, rewrite
 
 _LOOK_UP = "ortcore_cpu.LookUpCodes"
@@ -52,6 +52,3 @@ def absorb_into_table(node: Node, context: RewriteContext) -> list[Node] | None:
         if _are_scalars(node.inputs[1:3] + node.inputs[4:], x):
             return _tabulated(node, x, {other: look_up.reads[1]}, context)
     return None
-
-
-fuse(tabulate, absorb_into_table, stage=20)
