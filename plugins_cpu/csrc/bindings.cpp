@@ -81,7 +81,7 @@ class PythonCaller final : public Caller {
     });
   }
 
-  // Keeps a string alive until the run ends, each distinct one once, and returns its handle.
+  // Keeps one copy of each distinct string alive until the run ends, and returns its handle.
   PyObject* handle_for(py::handle text) {
     if (!strings_) strings_ = py::dict();
     PyObject* kept = PyDict_SetDefault(strings_.ptr(), text.ptr(), text.ptr());
@@ -98,7 +98,7 @@ class PythonCaller final : public Caller {
 
 PythonCaller& caller_of(Frame& frame) { return static_cast<PythonCaller&>(frame.caller()); }
 
-// Null if `data` is something else.
+// Returns null if `data` is of another kind.
 const Tensor* as_tensor(py::handle data) {
   static const py::handle type = py::type::handle_of<Tensor>();
   return py::type::handle_of(data).is(type) ? &data.cast<const Tensor&>() : nullptr;
@@ -160,7 +160,7 @@ void store_object(Call& call, size_t index, const py::object& data) {
   call.pass(index, slot);
 }
 
-// Its result is a list of dicts.
+// ZipMap's result is a list of dicts, so it is built here.
 class ZipMap final : public Step {
  public:
   explicit ZipMap(const Attributes& attributes) {

@@ -21,11 +21,11 @@ Matrix view(const std::vector<float>& data, int64_t rows, int64_t columns, bool 
   return transposed ? Matrix{data.data(), 1, rows} : Matrix{data.data(), columns, 1};
 }
 
-double exact_element(const Product& product, int64_t i, int64_t j) {
-  const Epilogue& epilogue = product.epilogue;
+double exact_element(const Gemm& gemm, int64_t i, int64_t j) {
+  const Epilogue& epilogue = gemm.epilogue;
   double sum = 0;
-  for (int64_t k = 0; k < product.depth; ++k) {
-    sum += double{*product.a.from(i, k).data} * *product.b.from(k, j).data;
+  for (int64_t k = 0; k < gemm.depth; ++k) {
+    sum += double{*gemm.a.from(i, k).data} * *gemm.b.from(k, j).data;
   }
   sum *= epilogue.alpha;
   if (epilogue.bias) sum += epilogue.bias[j];
@@ -40,32 +40,32 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int variant) {
   if (variant & kNotFinite && !a.empty() && !b.empty()) a.back() = kNan, b.front() = kInf;
   const int64_t stride = columns + 1;
   std::vector<float> c(rows * stride, 7);
-  Product product = {rows,
-                     columns,
-                     depth,
-                     view(a, rows, depth, variant & kTransposedA),
-                     view(b, depth, columns, variant & kTransposedB),
-                     c.data(),
-                     stride};
-  product.epilogue = {variant & kScaledRelu ? -0.5f : 1,
-                      variant & kBias ? bias.data() : nullptr,
-                      variant & kAddend ? addend.data() : nullptr,
-                      columns,
-                      {variant & kScaledRelu ? UnaryKind::Relu : UnaryKind::Identity}};
+  Gemm gemm = {rows,
+               columns,
+               depth,
+               view(a, rows, depth, variant & kTransposedA),
+               view(b, depth, columns, variant & kTransposedB),
+               c.data(),
+               stride};
+  gemm.epilogue = {variant & kScaledRelu ? -0.5f : 1,
+                   variant & kBias ? bias.data() : nullptr,
+                   variant & kAddend ? addend.data() : nullptr,
+                   columns,
+                   {variant & kScaledRelu ? UnaryKind::Relu : UnaryKind::Identity}};
 
   if (variant & kPacked) {
     std::vector<float> packed(packed_size(depth, columns), kNan);
-    pack_matrix(product.b, depth, columns, packed.data(), 0);
+    pack_matrix(gemm.b, depth, columns, packed.data(), 0);
     CHECK(std::none_of(packed.begin(), packed.end(), [](float x) { return std::isnan(x); }));
-    Product from_packed = product;
+    Gemm from_packed = gemm;
     from_packed.b = {packed.data()};
     multiply_packed(from_packed, 0);
   } else {
-    multiply(product, 0);
+    multiply(gemm, 0);
   }
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns; ++j) {
-      check_near(c[i * stride + j], exact_element(product, i, j), 1e-6 + 1e-7 * depth);
+      check_near(c[i * stride + j], exact_element(gemm, i, j), 1e-6 + 1e-7 * depth);
     }
     CHECK(c[i * stride + columns] == 7);
   }
@@ -103,19 +103,19 @@ TEST(kernels, each_product_of_a_batch_uses_its_own_operands) {
   const auto a = random_floats(kCount * kRows * kDepth),
              b = random_floats(kCount * kDepth * kColumns);
   std::vector<float> c(kCount * kRows * kColumns);
-  const Product first = {kRows,    kColumns, kDepth, {a.data(), kDepth}, {b.data(), kColumns},
-                         c.data(), kColumns};
-  const auto locate = [](int64_t index, Product& product) {
-    product.a.data += index * kRows * kDepth;
-    product.b.data += index / 2 * kDepth * kColumns;
-    product.c += index * kRows * kColumns;
+  const Gemm first = {kRows,    kColumns, kDepth, {a.data(), kDepth}, {b.data(), kColumns},
+                      c.data(), kColumns};
+  const auto locate = [](int64_t index, Gemm& gemm) {
+    gemm.a.data += index * kRows * kDepth;
+    gemm.b.data += index / 2 * kDepth * kColumns;
+    gemm.c += index * kRows * kColumns;
   };
   multiply_batch(first, kCount, locate, 0);
   for (int64_t index = 0; index < kCount; ++index) {
-    Product product = first;
-    locate(index, product);
+    Gemm gemm = first;
+    locate(index, gemm);
     for (int64_t i = 0; i < kRows * kColumns; ++i) {
-      check_near(product.c[i], exact_element(product, i / kColumns, i % kColumns), 1e-5);
+      check_near(gemm.c[i], exact_element(gemm, i / kColumns, i % kColumns), 1e-5);
     }
   }
 }

@@ -38,18 +38,18 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool
     row_sums.push_back(integer_gemm_kernels().copy_row(a.data() + i * stride, 0, nullptr, depth));
   }
   std::vector<float> reals(rows * columns);
-  std::vector<int8_t> codes(rows * columns);
+  std::vector<int8_t> quantized(rows * columns);
 
-  IntegerProduct product;
-  product.rows = rows, product.y_stride = product.columns = columns, product.depth = depth;
-  product.a = a.data(), product.a_stride = stride, product.row_sums = row_sums.data();
-  product.b = packed.data(), product.y = sums.data();
-  product.a_zero = {a_zero.data(), rows % 2}, product.b_zero = {b_zero.data(), 1};
-  product.b_scale = {scales.data(), 1};
-  IntegerProduct all[] = {product, product, product};
+  IntegerGemm gemm;
+  gemm.rows = rows, gemm.y_stride = gemm.columns = columns, gemm.depth = depth;
+  gemm.a = a.data(), gemm.a_stride = stride, gemm.row_sums = row_sums.data();
+  gemm.b = packed.data(), gemm.y = sums.data();
+  gemm.a_zero = {a_zero.data(), rows % 2}, gemm.b_zero = {b_zero.data(), 1};
+  gemm.b_scale = {scales.data(), 1};
+  IntegerGemm all[] = {gemm, gemm, gemm};
   all[1].result = IntegerResult::Float32, all[1].y = reals.data();
   all[1].residual = residual.data();
-  all[2].result = IntegerResult::Int8, all[2].y = codes.data();
+  all[2].result = IntegerResult::Int8, all[2].y = quantized.data();
   all[2].y_scale = 512, all[2].y_zero = -3;
   multiply_integers(all, 2, fused_dot);
 
@@ -57,12 +57,12 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool
     const int64_t i = at / columns, j = at % columns;
     int64_t sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
-      sum += (a[i * stride + k] - product.a_zero.at(i, 0)) * (b[k * columns + j] - b_zero[j]);
+      sum += (a[i * stride + k] - gemm.a_zero.at(i, 0)) * (b[k * columns + j] - b_zero[j]);
     }
     const volatile float scaled = float(sum) * scales[j];  // Never fused with what is added.
     CHECK(sums[at] == sum);
     CHECK(reals[at] == scaled + residual[at]);
-    CHECK(codes[at] == std::clamp(std::nearbyint(scaled / 512) - 3, -128.0f, 127.0f));
+    CHECK(quantized[at] == std::clamp(std::nearbyint(scaled / 512) - 3, -128.0f, 127.0f));
   }
 }
 
@@ -99,14 +99,14 @@ TEST(kernels, depthwise_sums_are_exact) {
 
 TEST(kernels, quantisation_rounds_to_even_and_saturates) {
   const std::vector<float> cases = {-kInf, kInf, kNan, 1e10f, -1, 1, 3, 5, -3, 400};
-  const int codes[] = {-128, 127, -128, 127, 1, 1, 3, 3, -1, 127};
+  const int quantized[] = {-128, 127, -128, 127, 1, 1, 3, 3, -1, 127};
   for (int64_t count = 0; count < 40; ++count) {
     std::vector<float> x(count), back(count);
     for (int64_t i = 0; i < count; ++i) x[i] = cases[i % cases.size()];
     std::vector<uint8_t> y(count);
     quantization_kernels().quantize(x.data(), 2, 1, true, y.data(), count);
     quantization_kernels().dequantize(y.data(), true, 2, 1, back.data(), count);
-    for (int64_t i = 0; i < count; ++i) CHECK(back[i] == (codes[i % cases.size()] - 1) * 2);
+    for (int64_t i = 0; i < count; ++i) CHECK(back[i] == (quantized[i % cases.size()] - 1) * 2);
 
     x = random_floats(count + 1);
     const auto [low, high] = std::ranges::minmax(x);
@@ -145,7 +145,7 @@ TEST(kernels, block_weights_are_decoded_at_every_width) {
   const int64_t width = integer_gemm_kernels().panel_width, blocks = 3, size = 32;
   const int64_t depth = blocks * size;
   for (int bits : {2, 4, 8}) {
-    const auto codes = random_integers<uint32_t>(depth * width, 0, (1 << bits) - 1);
+    const auto quantized = random_integers<uint32_t>(depth * width, 0, (1 << bits) - 1);
     const auto scales = random_floats(blocks * width), zeros = random_floats(blocks * width);
     const auto a = random_floats(depth);
     std::vector<uint32_t> words(depth * bits / 32 * width);
@@ -153,7 +153,7 @@ TEST(kernels, block_weights_are_decoded_at_every_width) {
     for (int64_t k = 0; k < depth; ++k) {
       sums[k / size] += a[k];
       for (int64_t j = 0; j < width; ++j) {
-        words[k * bits / 32 * width + j] |= codes[k * width + j] << k * bits % 32;
+        words[k * bits / 32 * width + j] |= quantized[k * width + j] << k * bits % 32;
       }
     }
     const BlockPanel panel = {words.data(), scales.data(), zeros.data(), bits, size};
@@ -163,7 +163,7 @@ TEST(kernels, block_weights_are_decoded_at_every_width) {
       double sum = 0;
       for (int64_t k = 0; k < depth; ++k) {
         const int64_t at = k / size * width + j;
-        CHECK(expanded[k * width + j] == (codes[k * width + j] - zeros[at]) * scales[at]);
+        CHECK(expanded[k * width + j] == (quantized[k * width + j] - zeros[at]) * scales[at]);
         sum += double{a[k]} * expanded[k * width + j];
       }
       check_near(y[j], sum, 1e-5 * (1 << bits));

@@ -1,4 +1,4 @@
-// Functions of two numbers that are defined for all of them: integers wrap, and NaN spreads.
+// Binary functions that are defined for every input: integers wrap around, and NaN propagates.
 #pragma once
 
 #include <limits>

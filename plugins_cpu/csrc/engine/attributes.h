@@ -32,13 +32,13 @@ class Attributes {
   double real(std::string_view name) const;
   double real(std::string_view name, double otherwise) const;
   const std::string& text(std::string_view name) const;
-  // The position of the attribute's text among `choices`.
+  // Returns the index of the attribute's value in `choices`.
   int choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
   // The lists are empty if the attribute is missing.
   const std::vector<int64_t>& integers(std::string_view name) const;
   const std::vector<double>& reals(std::string_view name) const;
   const std::vector<std::string>& texts(std::string_view name) const;
-  // It lives as long as the step does.
+  // The result lives as long as the step does.
   const StepList& body(std::string_view name) const;
 
   const std::vector<Entry>& entries() const { return entries_; }

@@ -4,7 +4,7 @@
 
 namespace ortcore::cpu {
 
-std::string Phrase::str() const {
+std::string MessagePart::str() const {
   if (kind_ == Kind::Text) return std::string(text_);
   if (kind_ == Kind::Integer) return std::to_string(integer_);
   if (kind_ == Kind::List) return to_string(list_);
@@ -13,9 +13,9 @@ std::string Phrase::str() const {
   return digits;
 }
 
-void refuse_with(std::initializer_list<Phrase> phrases) {
+void refuse_with(std::initializer_list<MessagePart> phrases) {
   std::string message;
-  for (const Phrase& phrase : phrases) message += phrase.str();
+  for (const MessagePart& phrase : phrases) message += phrase.str();
   throw Error(ErrorKind::InvalidArgument, message);
 }
 

@@ -1,4 +1,4 @@
-// How a step refuses its operands, and the checked arithmetic that steps share.
+// Error reporting for invalid operands, and the overflow-checked arithmetic that steps share.
 #pragma once
 
 #include <concepts>
@@ -11,16 +11,16 @@
 namespace ortcore::cpu {
 
 // A part of a message. It is formatted only once there is an error.
-class Phrase {
+class MessagePart {
  public:
-  Phrase(const char* text) : kind_(Kind::Text), text_(text) {}
-  Phrase(std::string_view text) : kind_(Kind::Text), text_(text) {}
-  Phrase(const std::string& text) : kind_(Kind::Text), text_(text) {}
-  Phrase(ElementType type) : Phrase(name_of(type)) {}
-  Phrase(std::integral auto number) : kind_(Kind::Integer), integer_(number) {}
-  Phrase(double number) : kind_(Kind::Real), real_(number) {}
-  Phrase(Dimensions list) : kind_(Kind::List), list_(list) {}
-  Phrase(const Shape& list) : Phrase(Dimensions(list)) {}
+  MessagePart(const char* text) : kind_(Kind::Text), text_(text) {}
+  MessagePart(std::string_view text) : kind_(Kind::Text), text_(text) {}
+  MessagePart(const std::string& text) : kind_(Kind::Text), text_(text) {}
+  MessagePart(ElementType type) : MessagePart(name_of(type)) {}
+  MessagePart(std::integral auto number) : kind_(Kind::Integer), integer_(number) {}
+  MessagePart(double number) : kind_(Kind::Real), real_(number) {}
+  MessagePart(Dimensions list) : kind_(Kind::List), list_(list) {}
+  MessagePart(const Shape& list) : MessagePart(Dimensions(list)) {}
 
   std::string str() const;
 
@@ -34,13 +34,13 @@ class Phrase {
   };
 };
 
-[[noreturn]] void refuse_with(std::initializer_list<Phrase> phrases);
+[[noreturn]] void refuse_with(std::initializer_list<MessagePart> phrases);
 
 // Throws InvalidArgument. Say what came and what was expected, in lower case and with no full
 // stop: the engine adds the node, and its inputs' types and shapes.
 template <typename... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
-  refuse_with({Phrase(parts)...});
+  refuse_with({MessagePart(parts)...});
 }
 
 inline int64_t checked_add(int64_t a, int64_t b) {
@@ -55,17 +55,17 @@ inline int64_t checked_multiply(int64_t a, int64_t b) {
   return product;
 }
 
-// An axis counted from the front, given one that may count from the back.
+// Normalises an axis that may be negative, and checks its range.
 inline size_t checked_axis(int64_t axis, size_t rank) {
   const auto count = static_cast<int64_t>(rank);
   if (axis < -count || axis >= count) refuse("axis ", +axis, " is out of range for rank ", +rank);
   return axis < 0 ? axis + count : axis;
 }
 
-// The same for several axes, none of which may repeat.
+// Normalises several axes, and checks that none repeats.
 Shape checked_axes(Dimensions axes, size_t rank);
 
-// A position along an axis of `size` elements, given one that may count from the back.
+// Normalises an index into an axis of `size` elements, which may be negative.
 inline int64_t checked_index(int64_t index, int64_t size) {
   if (index < -size || index >= size) {
     refuse("index ", +index, " is out of range for an axis of size ", +size);
@@ -73,14 +73,14 @@ inline int64_t checked_index(int64_t index, int64_t size) {
   return index < 0 ? index + size : index;
 }
 
-// For any part of a slot's shape, whose products are known not to overflow.
+// Multiplies some of a slot's dimensions without a check, since they are known not to overflow.
 inline int64_t product(Dimensions sizes) {
   int64_t result = 1;
   for (int64_t size : sizes) result *= size;
   return result;
 }
 
-// Row-major, in elements.
+// Returns row-major strides, in elements.
 Shape strides_of(Dimensions shape);
 
 // The shape that NumPy's broadcasting gives.

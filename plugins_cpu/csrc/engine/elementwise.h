@@ -1,15 +1,15 @@
-// The loops around elementwise steps: broadcasting, layouts, threads, and reuse of a dying input.
+// The loops around elementwise steps: broadcasting, layouts, threads, and in-place reuse of inputs.
 #pragma once
 
 #include "engine/step.h"
 
 namespace ortcore::cpu {
 
-// The elements that a thread should take at a time, by how much work each is.
+// How many elements a thread should take at a time, according to the cost of each.
 inline constexpr int64_t kCheapGrain = 8192;
 inline constexpr int64_t kCostlyGrain = 2048;
 
-// One run of results. An operand that does not advance has one element for the whole run.
+// A contiguous run of results. An operand that does not advance is broadcast over the whole run.
 struct Row {
   const void* settings;
   const std::byte* operands[3];
@@ -38,7 +38,7 @@ struct Elementwise {
 // The kernel is given raw bytes, so check the inputs' types first.
 void run_elementwise(Call& call, size_t count, const Elementwise& operation);
 
-// Kernels for a function of one element, and of two. It is `*row.settings`, unless it has no state.
+// Kernels for unary and binary functions. A function that has state is passed in `*row.settings`.
 template <typename Function>
 Function function_of(const Row& row) {
   if constexpr (std::is_empty_v<Function>) {
@@ -78,7 +78,7 @@ void binary_row(const Row& row) {
   }
 }
 
-// One loop in place of three, for a function that no compiler could vectorise.
+// Compiles one loop and not three, for a function that no compiler could vectorise.
 template <typename Function, typename A, typename B, typename Y>
 void costly_binary_row(const Row& row) {
   const Function function = function_of<Function>(row);

@@ -74,7 +74,7 @@ void Frame::poll() {
   next_signal_check_ns_ = coarse_now_ns() + kSignalIntervalNs;
 }
 
-// A step whose result reaches an output through views knows its size, but not its last shape.
+// A step whose result reaches an output through views knows its size, but not its final shape.
 Storage* Frame::allocate_output(int index, ElementType type, Dimensions shape, bool exact) {
   const size_t nbytes = byte_count(type, shape);
   const Tensor* bound = caller_->bound_outputs.empty() ? nullptr : caller_->bound_outputs[index];

@@ -1,4 +1,4 @@
-// The state of one run. A program keeps one frame for each run that it has had in progress at once.
+// The state of one run. A program keeps as many frames as it has had concurrent runs.
 #pragma once
 
 #include <deque>
@@ -21,7 +21,7 @@ struct StepTiming {
 struct Caller {
   // Runs the process's pending signal handlers, and throws what they raise.
   virtual void handle_signals() = 0;
-  // The bytes may be put in `spare`, and are good until that is next used.
+  // The result may be stored in `spare`, and is then valid until `spare` is next used.
   virtual std::string_view utf8(Text text, std::string& spare) const = 0;
   // Replaces each string with one in upper or lower case, by Unicode's default rules.
   virtual void change_case(std::span<Text> texts, bool to_upper) = 0;
@@ -37,11 +37,11 @@ struct Caller {
 
 class Frame final : public StopCheck {
  public:
-  // `destinations` gives, for each slot, the partition's output that its bytes will end as.
+  // `destinations` gives, for each slot, the partition's output that its bytes will become.
   Frame(const std::vector<int>& destinations, size_t output_count, int threads);
 
   void open(Caller& caller);
-  // Gives all workspace back. After a failure, slots may hold anything, and are swept.
+  // Returns all workspace to the arena. After a failure, it first clears every slot.
   void close(bool failed);
 
   Caller& caller() { return *caller_; }
@@ -49,7 +49,7 @@ class Frame final : public StopCheck {
   Slot* slots() { return slots_.data(); }
   int destination(int slot) const { return destinations_[slot]; }
 
-  // These fill a slot that holds nothing.
+  // These fill an empty slot.
   void allocate(Slot& slot, ElementType type, Dimensions shape, Layout layout,
                 int destination = kOmitted);
   void share(Slot& slot, const Slot& source, Dimensions shape) {
@@ -70,10 +70,10 @@ class Frame final : public StopCheck {
     workspace_.release(slot.storage);
     slot.storage = nullptr;
   }
-  // Gives `to` what `from` holds, in place of what it held.
+  // Replaces the content of `to` with that of `from`.
   void move(Slot& from, Slot& to);
 
-  // A slot that holds nothing yet, and is released when the current step ends.
+  // Returns an empty slot that is released when the current step ends.
   Slot& temporary();
   size_t temporary_count() const { return temporary_count_; }
   void release_temporaries(size_t kept) {
@@ -81,7 +81,7 @@ class Frame final : public StopCheck {
   }
   const Slot& reordered(const Slot& slot, Layout layout);
 
-  // Makes a tensor of numbers row-major, and the whole of a buffer that is not workspace.
+  // Makes a numeric tensor row-major, in a buffer of its own that is not workspace.
   void settle_output(Slot& slot, int index);
   Opaque keeper(const Slot& slot) const;
 

@@ -12,7 +12,7 @@ struct Storage;
 enum class Layout : uint8_t {
   Plain,         // Row-major.
   ChannelsLast,  // A shape [N, C, spatial...] lies in memory as [N, spatial..., C].
-  Opaque,        // No tensor: a sequence, a map, a sparse tensor or an empty optional.
+  Opaque,        // Not a tensor: a sequence, a map, a sparse tensor or an empty optional.
 };
 
 struct Slot {
@@ -26,10 +26,10 @@ struct Slot {
   size_t rank() const { return shape.size(); }
   size_t nbytes() const { return (static_cast<size_t>(size) * slot_bits(type) + 7) / 8; }
 
-  // For each axis of `shape`, how many elements apart its neighbours lie in this layout.
+  // Returns the stride of each axis of `shape` in this layout, in elements.
   Shape strides() const;
 
-  // Of one element, in bytes. Refuses the types that are packed several to a byte.
+  // Returns the size of one element in bytes. Refuses types that are packed several to a byte.
   size_t width() const {
     if (slot_bits(type) < 8) refuse("it does not take ", type);
     return slot_bits(type) / 8;

@@ -1,4 +1,4 @@
-// A vector of plain values that touches the heap only past eight of them.
+// A vector of trivially copyable values that uses the heap only for more than eight of them.
 #pragma once
 
 #include <cstddef>

@@ -60,10 +60,10 @@ Slot& Call::output_over(std::initializer_list<const Slot*> inputs, size_t index,
     return output(index, type, shape, layout);
   }
   for (const Slot* input : inputs) {
-    const auto is_input = [&](int dying) { return slots_ + dying == input; };
+    const auto is_input = [&](int last_uses) { return slots_ + last_uses == input; };
     if (input->storage && input->storage->is_sole_workspace() &&
         slot_bits(input->type) == slot_bits(type) && input->size == element_count(shape) &&
-        std::any_of(wiring_.dying.begin(), wiring_.dying.end(), is_input)) {
+        std::any_of(wiring_.last_uses.begin(), wiring_.last_uses.end(), is_input)) {
       Slot& slot = target(index);
       frame_.share(slot, *input, shape);
       slot.type = type;

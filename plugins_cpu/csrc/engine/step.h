@@ -1,4 +1,4 @@
-// All that a step's file includes. docs/cpu.md shows how to add one.
+// The one header that a step's file includes. docs/cpu.md shows how to add a step.
 #pragma once
 
 #include "engine/attributes.h"
@@ -15,11 +15,11 @@ inline constexpr int kOmitted = -1;
 // Which slots a step reads and writes.
 struct Wiring {
   std::vector<int> inputs, outputs;
-  std::vector<int> dying;  // Those that no later step reads.
+  std::vector<int> last_uses;  // The slots that no later step reads.
 };
 
-// One run of one step. Only the thread that was given it may call it, and never from inside a
-// `parallel_for`. The references that it returns are good until the step ends.
+// One invocation of one step. Only the thread that received it may use it, and never from inside a
+// `parallel_for`. The references that it returns are valid until the step ends.
 class Call {
  public:
   Call(Frame& frame, Slot* slots, const Wiring& wiring, int threads)
@@ -34,35 +34,36 @@ class Call {
     return index < output_count() && wiring_.outputs[index] != kOmitted;
   }
 
-  // A tensor in `layout`, reordered into workspace if it came in another.
+  // Returns a tensor in `layout`, reordering it into workspace if it has another layout.
   const Slot& input(size_t index, Layout layout = Layout::Plain) {
     const Slot& slot = input_as_is(index);
     return slot.layout == layout ? slot : reordered(slot, layout);
   }
   const Slot* optional_input(size_t index) { return has_input(index) ? &input(index) : nullptr; }
-  // A tensor in whatever layout it has.
+  // Returns a tensor in whatever layout it has.
   const Slot& input_in_any_layout(size_t index) {
     const Slot& slot = input_as_is(index);
     return slot.layout == Layout::Opaque ? input(index) : slot;
   }
-  // In whatever layout it has, and perhaps not a tensor.
+  // Returns the input as it is, which need not be a tensor.
   const Slot& input_as_is(size_t index) const {
     if (!has_input(index)) refuse("input ", +index, " is missing");
     return slots_[wiring_.inputs[index]];
   }
 
-  // Uninitialised elements. The shape is checked. An omitted output is given scratch.
+  // Allocates an uninitialised output, after checking its shape. An omitted output gets scratch.
   Slot& output(size_t index, ElementType type, Dimensions shape, Layout layout = Layout::Plain);
-  // The same, but over the bytes of one of `inputs` if it has this size and element width, and
-  // nothing reads it later. Keep to steps that read an element before they write its place.
+  // The same, but reuses the memory of one of `inputs` if it has the same size and element width,
+  // and nothing reads it later. Use it only in steps that read each element before they overwrite
+  // it.
   Slot& output_over(std::initializer_list<const Slot*> inputs, size_t index, ElementType type,
                     Dimensions shape, Layout layout = Layout::Plain);
-  // Makes a row-major output of a tensor's bytes, from `offset` elements on.
+  // Makes an output a row-major view of a tensor, starting at element `offset`.
   void view(size_t index, const Slot& source, Dimensions shape, int64_t offset = 0);
-  // Makes an output the same as `source`, whatever that holds.
+  // Makes an output an alias of `source`, whatever that holds.
   void pass(size_t index, const Slot& source);
 
-  // Uninitialised workspace, aligned to 64 bytes, until the step ends.
+  // Returns uninitialised workspace, aligned to 64 bytes, that lasts until the step ends.
   Slot& temporary(ElementType type, Dimensions shape, Layout layout = Layout::Plain);
   template <typename T>
   T* scratch(int64_t count) {
@@ -70,7 +71,7 @@ class Call {
     return reinterpret_cast<T*>(temporary(ElementType::UInt8, shape).bytes);
   }
 
-  // What to give `parallel_for`.
+  // The thread count to pass to `parallel_for`.
   int threads() const { return threads_; }
   // Throws if the run is to stop. The engine does this between steps, and `parallel_for` between
   // items. Any other long loop should too.
@@ -88,7 +89,7 @@ class Call {
   int threads_;
 };
 
-// Made once from its attributes, and then run by any number of threads at once.
+// A step is constructed once from its attributes, and then run by any number of threads at once.
 class Step {
  public:
   virtual ~Step() = default;

@@ -40,16 +40,16 @@ StepList::StepList(std::vector<Entry> entries, std::vector<int> inputs, std::vec
   for (const Entry& entry : entries_) {
     own.insert(entry.wiring.outputs.begin(), entry.wiring.outputs.end());
   }
-  const auto note_last_uses = [&](const std::vector<int>& slots, std::vector<int>& dying) {
+  const auto note_last_uses = [&](const std::vector<int>& slots, std::vector<int>& last_uses) {
     for (int slot : slots) {
-      if (seen.insert(slot).second) (own.contains(slot) ? dying : captures_).push_back(slot);
+      if (seen.insert(slot).second) (own.contains(slot) ? last_uses : captures_).push_back(slot);
     }
   };
   note_last_uses(outputs_, own_outputs_);
   for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-    note_last_uses(entry->wiring.outputs, entry->wiring.dying);
-    note_last_uses(entry->wiring.inputs, entry->wiring.dying);
-    note_last_uses(entry->captures, entry->wiring.dying);
+    note_last_uses(entry->wiring.outputs, entry->wiring.last_uses);
+    note_last_uses(entry->wiring.inputs, entry->wiring.last_uses);
+    note_last_uses(entry->captures, entry->wiring.last_uses);
   }
   note_last_uses(inputs_, unread_inputs_);
 }
@@ -71,7 +71,7 @@ void StepList::run(Frame& frame) const {
       blame(entry, slots, error);
     }
     frame.release_temporaries(outer_temporaries);
-    for (int slot : entry.wiring.dying) frame.release(slots[slot]);
+    for (int slot : entry.wiring.last_uses) frame.release(slots[slot]);
     if (timings) timings->push_back({entry.id, start_ns, now_ns()});
   }
 }

@@ -10,7 +10,7 @@
 
 namespace ortcore::cpu {
 
-// A body numbers its slots along with the lists around it, and so reads their values in place.
+// A body shares its slot numbering with the enclosing lists, so it reads their values in place.
 class StepList {
  public:
   struct Entry {
@@ -21,7 +21,7 @@ class StepList {
     std::string label;          // For errors, such as "Add node 'residual'".
   };
 
-  // Works out where each slot dies.
+  // Finds the last use of each slot.
   StepList(std::vector<Entry> entries, std::vector<int> inputs, std::vector<int> outputs);
 
   const std::vector<int>& inputs() const { return inputs_; }

@@ -54,7 +54,7 @@ void copy_tiles(T* to, const T* from, const Walk<2>& walk, size_t across, int th
   const auto& axes = walk.axes();
   const int64_t rows = axes[across].size, to_stride = axes[across].strides[0];
   const int64_t columns = axes.back().size, from_stride = axes.back().strides[1];
-  // Beside the two offsets, the walk over tiles tracks each one's first row and column.
+  // Besides the two offsets, the walk over tiles tracks each tile's first row and column.
   Shape shape, strides[4];
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     const bool is_last = axis + 1 == axes.size();

@@ -5,10 +5,10 @@
 
 namespace ortcore::cpu {
 
-// How many bytes a thread should move at a time for sharing the work to pay.
+// The fewest bytes that are worth giving to a thread.
 inline constexpr int64_t kGrainNbytes = 32 << 10;
 
-// How many items of `nbytes` each make up that much.
+// Returns how many items of `nbytes` each add up to that size.
 inline int64_t grain_for(int64_t nbytes) { return kGrainNbytes / (nbytes ? nbytes : 1) + 1; }
 
 void copy_bytes(std::byte* to, const std::byte* from, size_t nbytes, int threads);

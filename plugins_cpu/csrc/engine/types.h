@@ -1,4 +1,4 @@
-// The C++ type of each element type, and the way from the one to the other.
+// The C++ type of each element type, and dispatch from element types to C++ types.
 #pragma once
 
 #include "engine/checks.h"
@@ -14,7 +14,7 @@ struct Bool {
   operator bool() const { return byte != 0; }
 };
 
-// Bits only. Steps leave arithmetic on these to float32, through `widen=True` in the table.
+// Storage only. Arithmetic on these is done in float32, through `widen=True` in the kernel table.
 struct Float16 {
   uint16_t bits;
 };

@@ -12,7 +12,7 @@ class Walk {
  public:
   using Offsets = std::array<int64_t, N>;
 
-  // Drops axes of size one, and merges neighbours that every tensor steps through evenly.
+  // Drops axes of size one, and merges adjacent axes that are contiguous in every tensor.
   Walk(Dimensions shape, const std::array<Dimensions, N>& strides) : count_(product(shape)) {
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis] == 1) continue;
@@ -37,7 +37,7 @@ class Walk {
   };
   const SmallVector<Axis>& axes() const { return axes_; }
   int64_t count() const { return count_; }
-  // From one element of a row to the next.
+  // The strides between consecutive elements of a row.
   const Offsets& steps() const { return axes_.back().strides; }
 
   // Calls `row(position, length, offsets)` for the runs along the last axis in [begin, end).

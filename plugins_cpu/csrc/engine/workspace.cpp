@@ -89,7 +89,7 @@ Storage* Workspace::allocate_large(size_t nbytes) {
     storage->users = 1;
     return storage;
   }
-  // Idle blocks never raise the peak: the oldest go back first, for the arena to merge.
+  // Idle blocks must not raise the peak, so the oldest are returned first, for the arena to merge.
   const size_t live = live_nbytes_ + nbytes;
   peak_nbytes_ = std::max(peak_nbytes_, live);
   auto oldest = idle_large_.begin();

@@ -40,7 +40,7 @@ class Workspace {
   // Every storage must have been released.
   void close();
 
-  // Each has one user.
+  // Each returns a storage whose reference count is one.
   Storage* allocate(size_t nbytes);
   Storage* adopt(Storage::Kind kind, std::shared_ptr<Buffer> buffer, int index = 0);
   Storage* adopt(Opaque object);
@@ -49,7 +49,7 @@ class Workspace {
     if (--storage->users == 0) recycle(storage);
   }
 
-  // What keeps a storage's bytes mapped, for an array that may outlive the run.
+  // Returns the owner that keeps a storage's bytes mapped, for an array that may outlive the run.
   Opaque keeper(const Storage& storage) const;
 
  private:
@@ -57,7 +57,7 @@ class Workspace {
   static constexpr int kSizeClasses = 7;
   static constexpr size_t kLargestPiece = kSmallestPiece << (kSizeClasses - 1);
   static constexpr size_t kChunk = 4 * kLargestPiece;
-  // Below this, idle blocks cost less than going back to the arena for them does.
+  // Below this size, keeping idle blocks costs less than asking the arena for them again.
   static constexpr size_t kAlwaysKept = 1 << 20;
 
   Storage* fresh(Storage::Kind kind);

@@ -22,7 +22,7 @@ struct Head {
   // If causal, query i sees the keys up to i + past.
   bool causal = false;
   int64_t past = 0;
-  // Scores with a NaN or +infinity, or all -infinity, make NaN weights. This makes them zero.
+  // Scores with a NaN or +infinity, or all -infinity, give NaN weights. If set, those become zero.
   bool zero_nan = false;
 };
 

@@ -62,17 +62,18 @@ void multiply_row_of(const BlockPanel& panel, const float* a, int64_t blocks, fl
     for (int64_t word = 0; word < words_per_block; ++word, words += kPanelWidth) {
       ORTCORE_UNROLL
       for (int line = 0; line < kPanelWidth; line += 16) __builtin_prefetch(words + line + 512);
-      Bits codes[kTileVectors];
+      Bits quantized[kTileVectors];
       ORTCORE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) codes[v] = load_words(words + v * kLanes);
+      for (int v = 0; v < kTileVectors; ++v) quantized[v] = load_words(words + v * kLanes);
       ORTCORE_UNROLL
       for (int k = 0; k < 32 / Width; ++k) {
         const int position = k % kGroup;
         const Floats element = splat(*a++);
         ORTCORE_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
-          if (k > 0 && position == 0) codes[v] >>= kGroup * Width;
-          add_product(sums[k % 2][v], element, Values::decode(codes[v], position, minus_zeros[v]));
+          if (k > 0 && position == 0) quantized[v] >>= kGroup * Width;
+          add_product(sums[k % 2][v], element,
+                      Values::decode(quantized[v], position, minus_zeros[v]));
         }
       }
     }
@@ -97,8 +98,8 @@ void expand_of(const BlockPanel& panel, int64_t first, int64_t count, float* y) 
       ORTCORE_UNROLL
       for (int i = 0; i < 16; ++i) {
         const Bits word = load_words(words + i / kPerWord * kPanelWidth);
-        const Bits codes = word >> i % kPerWord * Width & ((1u << Width) - 1);
-        store(y + (k + i) * kPanelWidth + column, (to_floats(codes) - zeros) * scales);
+        const Bits quantized = word >> i % kPerWord * Width & ((1u << Width) - 1);
+        store(y + (k + i) * kPanelWidth + column, (to_floats(quantized) - zeros) * scales);
       }
     }
   }

@@ -7,26 +7,27 @@
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-// Finishes and stores rows of sums, `width` apart, whose last vector is not all columns.
-[[gnu::noinline]] void finish_ragged(const GatheredProduct& product, float* sums, int64_t width,
+// Applies the epilogue to rows of sums, `width` apart, whose last vector is partial, and stores
+// them.
+[[gnu::noinline]] void finish_ragged(const IndirectGemm& gemm, float* sums, int64_t width,
                                      const int64_t* targets, int64_t rows) {
-  const int64_t columns = product.columns;
+  const int64_t columns = gemm.columns;
   const auto read = [=](const float* row, int64_t j) {
     return j + kLanes <= columns ? load(row + j) : load_first(row + j, columns - j);
   };
   for (int64_t j = 0; j < width; j += kLanes) {
-    const Floats bias = product.bias ? read(product.bias, j) : Floats{};
+    const Floats bias = gemm.bias ? read(gemm.bias, j) : Floats{};
     for (int64_t r = 0; r < rows; ++r) {
       Floats sum = load(sums + r * width + j) + bias;
-      if (product.addend) sum += read(product.addend + targets[r], j);
+      if (gemm.addend) sum += read(gemm.addend + targets[r], j);
       store(sums + r * width + j, sum);
     }
   }
-  if (product.activation.kind != UnaryKind::Identity) {
-    elementwise_kernels.unary(product.activation, sums, sums, rows * width);
+  if (gemm.activation.kind != UnaryKind::Identity) {
+    elementwise_kernels.unary(gemm.activation, sums, sums, rows * width);
   }
   for (int64_t r = 0; r < rows; ++r) {
-    float* y = product.y + targets[r];
+    float* y = gemm.y + targets[r];
     const float* row = sums + r * width;
     const int64_t last = width - kLanes;
     for (int64_t j = 0; j < last; j += kLanes) store(y + j, load(row + j));
@@ -39,110 +40,109 @@ namespace {
 }
 
 template <int Rows, int Vectors>
-ORTCORE_INLINE void finish(const GatheredProduct& product, const SplitActivation& activation,
+ORTCORE_INLINE void finish(const IndirectGemm& gemm, const SplitActivation& activation,
                            Tile<Rows, Vectors>& tile, const int64_t* targets) {
   constexpr int kWidth = Vectors * kLanes;
   alignas(Floats) float sums[Rows * kWidth];
   const auto spill = [&](Floats& sum, int i, int j) { store(sums + i * kWidth + j, sum); };
-  if (product.columns < kWidth) {
+  if (gemm.columns < kWidth) {
     tile.for_each(spill);
-    return finish_ragged(product, sums, kWidth, targets, Rows);
+    return finish_ragged(gemm, sums, kWidth, targets, Rows);
   }
-  if (const float* bias = product.bias) {
+  if (const float* bias = gemm.bias) {
     tile.for_each([=](Floats& sum, int, int j) { sum += load(bias + j); });
   }
-  if (const float* addend = product.addend) {
+  if (const float* addend = gemm.addend) {
     tile.for_each([=](Floats& sum, int i, int j) { sum += load(addend + targets[i] + j); });
   }
   if (activation.has_rest()) {
     tile.for_each(spill);
     activation.apply_rest(sums, Rows * kWidth);
     tile.for_each([&](Floats& sum, int i, int j) { sum = load(sums + i * kWidth + j); });
-  } else if (product.activation.kind != UnaryKind::Identity) {
+  } else if (gemm.activation.kind != UnaryKind::Identity) {
     tile.for_each(
         [&](Floats& sum, int, int) { sum = clamp(sum, activation.low, activation.high); });
   }
-  float* y = product.y;
+  float* y = gemm.y;
   tile.for_each([=](Floats& sum, int i, int j) { store(y + targets[i] + j, sum); });
 }
 
 // Computes rows [top, bottom), which are a whole number of tiles.
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiply_tiles(const GatheredProduct& product, int64_t top, int64_t bottom,
+[[gnu::noinline]] void multiply_tiles(const IndirectGemm& gemm, int64_t top, int64_t bottom,
                                       Prefetcher& shared_prefetcher) {
   constexpr int kWidth = Vectors * kLanes;
-  const SplitActivation activation(product.activation);
+  const SplitActivation activation(gemm.activation);
   Prefetcher prefetcher = shared_prefetcher;
-  const bool may_skip = kSkipsZeros && product.b_is_finite && product.run_length >= 32;
+  const bool may_skip = kSkipsZeros && gemm.b_is_finite && gemm.run_length >= 32;
   int64_t next_search = may_skip ? top : bottom;  // The next row whose tile looks for zeros.
   for (; top < bottom; top += Rows) {
-    const int64_t* targets = product.targets + top;
+    const int64_t* targets = gemm.targets + top;
     ORTCORE_UNROLL
     for (int r = 0; r < Rows; ++r) {
       for (int j = 0; j < kWidth; j += kCacheLine / sizeof(float)) {
-        __builtin_prefetch(product.y + targets[r] + j, 1);
-        if (product.addend) __builtin_prefetch(product.addend + targets[r] + j);
+        __builtin_prefetch(gemm.y + targets[r] + j, 1);
+        if (gemm.addend) __builtin_prefetch(gemm.addend + targets[r] + j);
       }
     }
     Tile<Rows, Vectors> tile;
-    const float* const* sources = product.sources + top;
+    const float* const* sources = gemm.sources + top;
     const auto for_each_run = [&](auto accumulate) __attribute__((always_inline)) {
-      for (int64_t run = 0; run < product.runs; ++run) {
+      for (int64_t run = 0; run < gemm.runs; ++run) {
         const float* a[Rows];
         ORTCORE_UNROLL
-        for (int r = 0; r < Rows; ++r)
-          a[r] = sources[run * product.rows + r] + product.source_offset;
-        accumulate(a, product.b + product.run_starts[run] * kWidth);
+        for (int r = 0; r < Rows; ++r) a[r] = sources[run * gemm.rows + r] + gemm.source_offset;
+        accumulate(a, gemm.b + gemm.run_starts[run] * kWidth);
       }
     };
     if (kSkipsZeros && top >= next_search) {
       int64_t taken = 0;
       for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
-        taken += accumulate_nonzero(tile, a, b, product.run_length, prefetcher);
+        taken += accumulate_nonzero(tile, a, b, gemm.run_length, prefetcher);
       });
       // Looking for zeros costs a few percent, so it is done seldom while there are few.
-      if (16 * taken > 15 * product.runs * product.run_length) next_search = top + 8 * Rows;
+      if (16 * taken > 15 * gemm.runs * gemm.run_length) next_search = top + 8 * Rows;
     } else {
       for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
-        tile.accumulate(a, 1, b, kWidth, product.run_length, prefetcher);
+        tile.accumulate(a, 1, b, kWidth, gemm.run_length, prefetcher);
       });
     }
-    finish(product, activation, tile, targets);
+    finish(gemm, activation, tile, targets);
   }
   shared_prefetcher = prefetcher;
 }
 
 template <int Vectors>
-void multiply_panel(const GatheredProduct& product) {
+void multiply_panel(const IndirectGemm& gemm) {
   // A tile with an extra vector has room in the registers for fewer rows.
   constexpr int kRows = Vectors > kTileVectors ? 4 : kTileRows;
-  const int64_t rows = product.rows, tiles = (rows + kRows - 1) / kRows;
+  const int64_t rows = gemm.rows, tiles = (rows + kRows - 1) / kRows;
 
-  Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(product.b), 0};
-  const int64_t advances = tiles * product.runs * (product.run_length / 4) * kPrefetchesPerFour;
-  if (product.upcoming_bytes > 0 && advances > 0) {
-    prefetcher = {product.upcoming,
-                  smaller(kCacheLine, (product.upcoming_bytes + advances - 1) / advances)};
+  Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(gemm.b), 0};
+  const int64_t advances = tiles * gemm.runs * (gemm.run_length / 4) * kPrefetchesPerFour;
+  if (gemm.upcoming_bytes > 0 && advances > 0) {
+    prefetcher = {gemm.upcoming,
+                  smaller(kCacheLine, (gemm.upcoming_bytes + advances - 1) / advances)};
   }
 
-  // A tile of few rows cannot hide the latency of its sums, so 16 rows are cut as 6 + 5 + 5.
+  // A tile of few rows cannot hide the latency of its sums, so 16 rows are split as 6 + 5 + 5.
   const int64_t height = tiles >= kRows ? kRows : (rows + tiles - 1) / tiles;
   const int64_t tall_rows = (rows - tiles * (height - 1)) * height;
   with_constant<kRows>(height, [&]<int Rows>() {
-    multiply_tiles<Rows, Vectors>(product, 0, tall_rows, prefetcher);
+    multiply_tiles<Rows, Vectors>(gemm, 0, tall_rows, prefetcher);
     if constexpr (Rows > 1) {
-      if (tall_rows < rows) multiply_tiles<Rows - 1, Vectors>(product, tall_rows, rows, prefetcher);
+      if (tall_rows < rows) multiply_tiles<Rows - 1, Vectors>(gemm, tall_rows, rows, prefetcher);
     }
   });
 }
 
-void multiply(const GatheredProduct& product) {
-  if (product.rows == 0 || product.columns == 0) return;
-  with_constant<kTileVectors + 1>((product.columns + kLanes - 1) / kLanes,
-                                  [&]<int Vectors>() { multiply_panel<Vectors>(product); });
+void multiply(const IndirectGemm& gemm) {
+  if (gemm.rows == 0 || gemm.columns == 0) return;
+  with_constant<kTileVectors + 1>((gemm.columns + kLanes - 1) / kLanes,
+                                  [&]<int Vectors>() { multiply_panel<Vectors>(gemm); });
 }
 
-// Lane i of the result is the sum of the lanes of `vectors[i]`, which are used up.
+// Lane i of the result is the sum of the lanes of `vectors[i]`. It overwrites `vectors`.
 ORTCORE_INLINE Floats sums_of_lanes(Floats (&vectors)[kLanes]) {
   const Integers even = 2 * lane_numbers();
   ORTCORE_UNROLL
@@ -156,16 +156,16 @@ ORTCORE_INLINE Floats sums_of_lanes(Floats (&vectors)[kLanes]) {
   return vectors[0];
 }
 
-// The products of a vector's worth of rows from `top`. Past the end, the last row repeats.
-ORTCORE_INLINE Floats dot_products(const GatheredProduct& product, int64_t top) {
-  const int64_t length = product.run_length, last = product.rows - 1;
+// Returns the dot products of kLanes rows, starting at `top`. Past the end, the last row repeats.
+ORTCORE_INLINE Floats dot_products(const IndirectGemm& gemm, int64_t top) {
+  const int64_t length = gemm.run_length, last = gemm.rows - 1;
   Floats sums[kLanes] = {};
-  for (int64_t run = 0; run < product.runs; ++run) {
-    const float* const* sources = product.sources + run * product.rows;
-    const float* b = product.b + product.run_starts[run];
+  for (int64_t run = 0; run < gemm.runs; ++run) {
+    const float* const* sources = gemm.sources + run * gemm.rows;
+    const float* b = gemm.b + gemm.run_starts[run];
     const float* a[kLanes];
     ORTCORE_UNROLL
-    for (int r = 0; r < kLanes; ++r) a[r] = sources[smaller(top + r, last)] + product.source_offset;
+    for (int r = 0; r < kLanes; ++r) a[r] = sources[smaller(top + r, last)] + gemm.source_offset;
     const auto add = [&](int64_t k, auto read) __attribute__((always_inline)) {
       const Floats weights = read(b + k);
       ORTCORE_UNROLL
@@ -178,18 +178,17 @@ ORTCORE_INLINE Floats dot_products(const GatheredProduct& product, int64_t top) 
   return sums_of_lanes(sums);
 }
 
-void multiply_column(const GatheredProduct& product) {
+void multiply_column(const IndirectGemm& gemm) {
   constexpr int64_t kBlock = 64;
-  const float bias = product.bias ? *product.bias : 0;
+  const float bias = gemm.bias ? *gemm.bias : 0;
   alignas(Floats) float sums[kBlock];
-  for (int64_t top = 0; top < product.rows; top += kBlock) {
-    const int64_t rows = smaller(kBlock, product.rows - top);
-    const int64_t* targets = product.targets + top;
-    for (int64_t r = 0; r < rows; r += kLanes)
-      store(sums + r, dot_products(product, top + r) + bias);
-    for (int64_t r = 0; product.addend && r < rows; ++r) sums[r] += product.addend[targets[r]];
-    elementwise_kernels.unary(product.activation, sums, sums, rows);
-    for (int64_t r = 0; r < rows; ++r) product.y[targets[r]] = sums[r];
+  for (int64_t top = 0; top < gemm.rows; top += kBlock) {
+    const int64_t rows = smaller(kBlock, gemm.rows - top);
+    const int64_t* targets = gemm.targets + top;
+    for (int64_t r = 0; r < rows; r += kLanes) store(sums + r, dot_products(gemm, top + r) + bias);
+    for (int64_t r = 0; gemm.addend && r < rows; ++r) sums[r] += gemm.addend[targets[r]];
+    elementwise_kernels.unary(gemm.activation, sums, sums, rows);
+    for (int64_t r = 0; r < rows; ++r) gemm.y[targets[r]] = sums[r];
   }
 }
 

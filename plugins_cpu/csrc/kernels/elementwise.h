@@ -44,7 +44,7 @@ struct ElementwiseKernels {
   void (*vector_vector)(BinaryKind kind, const float* a, const float* b, float* y, int64_t count);
   void (*vector_scalar)(BinaryKind kind, const float* a, float b, float* y, int64_t count);
   void (*scalar_vector)(BinaryKind kind, float a, const float* b, float* y, int64_t count);
-  // Of no elements, these give 0, -infinity and infinity.
+  // For an empty input, these return 0, -infinity and infinity.
   float (*sum)(const float* x, int64_t count);
   float (*max)(const float* x, int64_t count);
   float (*min)(const float* x, int64_t count);

@@ -6,7 +6,7 @@
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-// From 2^23 up, every float is whole.
+// From 2^23 up, every float is an integer.
 ORTCORE_INLINE Floats nearest_whole(Floats x) {
   const Floats size = absolute(x);
   return with_sign_of(size < 0x1p23f ? size + 0x1p23f - 0x1p23f : size, x);
@@ -17,16 +17,16 @@ ORTCORE_INLINE Floats floor(Floats x) {
   return nearest > x ? nearest - 1 : nearest;
 }
 
-// Near zero, where exp(x) - 1 would cancel, Taylor's series is within a rounding.
+// Near zero, where exp(x) - 1 would cancel, the Taylor series is accurate to one rounding error.
 ORTCORE_INLINE Floats exp_minus_one(Floats x) {
   const Floats series =
       x * polynomial(x, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
   return absolute(x) < 0.35f ? series : exp(x) - 1;
 }
 
-// sin(x + quarter_turns * pi / 2), to an absolute error of about a rounding of 1.
+// Computes sin(x + quarter_turns * pi / 2), with an absolute error of about one ulp of 1.
 ORTCORE_INLINE Floats sine(Floats x, uint32_t quarter_turns) {
-  // Pi / 2 is split so that its first two parts times any count of turns below this are exact.
+  // Pi / 2 is split so that its first two parts, times any quadrant number below this, are exact.
   constexpr float kLargest = 8192;
   const Floats shifted = x * 0.636619772f + kRounder, turns = shifted - kRounder;
   const Floats rest = x - turns * 0x1.92p0f - turns * 0x1.fb4p-12f - turns * 0x1.4442d2p-24f;

@@ -22,7 +22,8 @@ enum class FunctionKind : int32_t {
 struct FunctionKernels {
   void (*apply)(FunctionKind kind, float alpha, float beta, const float* x, float* y,
                 int64_t count);
-  // These convert whole vectors, where the set has an instruction, and return how many elements.
+  // These convert whole vectors, if there is an instruction for it, and return the number
+  // converted.
   int64_t (*from_float16)(const uint16_t* x, float* y, int64_t count);
   int64_t (*to_float16)(const float* x, uint16_t* y, int64_t count);
 };

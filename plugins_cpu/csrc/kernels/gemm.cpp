@@ -8,9 +8,9 @@ namespace {
 
 // Applies the epilogue to a block of sums whose rows are `stride` apart, and stores it in `c` at
 // (top, left). `stride` is a multiple of kLanes, and the block is initialised up to it.
-[[gnu::noinline]] void finish(const Product& product, float* sums, int64_t stride, int64_t top,
+[[gnu::noinline]] void finish(const Gemm& gemm, float* sums, int64_t stride, int64_t top,
                               int64_t left, int64_t rows, int64_t columns) {
-  const Epilogue& epilogue = product.epilogue;
+  const Epilogue& epilogue = gemm.epilogue;
   const float alpha = epilogue.alpha;
   const auto add = [](Floats a, Floats b) { return a + b; };
   for (int64_t r = 0; r < rows; ++r) {
@@ -27,16 +27,16 @@ namespace {
   }
   for (int64_t r = 0; r < rows; ++r) {
     transform(
-        product.c + (top + r) * product.c_stride + left, columns, [](Floats v) { return v; },
+        gemm.c + (top + r) * gemm.c_stride + left, columns, [](Floats v) { return v; },
         sums + r * stride);
   }
 }
 
-// The same for a tile whose every lane is a column of `c`, from the registers.
+// The same, straight from the registers, for a tile that lies wholly inside `c`.
 template <int Rows, int Vectors>
-ORTCORE_INLINE void finish_whole(const Product& product, Tile<Rows, Vectors>& tile, int64_t top) {
+ORTCORE_INLINE void finish_whole(const Gemm& gemm, Tile<Rows, Vectors>& tile, int64_t top) {
   constexpr int kWidth = Vectors * kLanes;
-  const Epilogue& epilogue = product.epilogue;
+  const Epilogue& epilogue = gemm.epilogue;
   if (const float alpha = epilogue.alpha; alpha != 1) {
     tile.for_each([=](Floats& sum, int, int) { sum *= alpha; });
   }
@@ -54,65 +54,64 @@ ORTCORE_INLINE void finish_whole(const Product& product, Tile<Rows, Vectors>& ti
     elementwise_kernels.unary(epilogue.activation, sums, sums, Rows * kWidth);
     tile.for_each([&](Floats& sum, int i, int j) { sum = load(sums + i * kWidth + j); });
   }
-  const int64_t stride = product.c_stride;
-  float* c = product.c + top * stride;
+  const int64_t stride = gemm.c_stride;
+  float* c = gemm.c + top * stride;
   tile.for_each([=](Floats& sum, int i, int j) { store(c + i * stride + j, sum); });
 }
 
 // Computes rows [top, bottom) of a panel, which is a whole number of tiles.
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiply_tiles(const Product& product, int64_t top, int64_t bottom,
+[[gnu::noinline]] void multiply_tiles(const Gemm& gemm, int64_t top, int64_t bottom,
                                       Prefetcher& shared_prefetcher) {
   constexpr int kWidth = Vectors * kLanes;
   Prefetcher prefetcher = shared_prefetcher;
   for (; top < bottom; top += Rows) {
     const float* a[Rows];
     ORTCORE_UNROLL
-    for (int r = 0; r < Rows; ++r) a[r] = product.a.from(top + r, 0).data;
+    for (int r = 0; r < Rows; ++r) a[r] = gemm.a.from(top + r, 0).data;
     if (prefetcher.step != 0) {
-      const Epilogue& epilogue = product.epilogue;
+      const Epilogue& epilogue = gemm.epilogue;
       for (int64_t r = top; r < top + Rows; ++r) {
         for (int j = 0; j < kWidth; j += kCacheLine / sizeof(float)) {
-          __builtin_prefetch(product.c + r * product.c_stride + j, 1);
+          __builtin_prefetch(gemm.c + r * gemm.c_stride + j, 1);
           if (epilogue.addend) __builtin_prefetch(epilogue.addend + r * epilogue.addend_stride + j);
         }
       }
     }
     Tile<Rows, Vectors> tile;
-    tile.accumulate(a, product.a.column_stride, product.b.data, product.b.row_stride, product.depth,
+    tile.accumulate(a, gemm.a.column_stride, gemm.b.data, gemm.b.row_stride, gemm.depth,
                     prefetcher);
-    if (product.columns == kWidth) {
-      finish_whole(product, tile, top);
+    if (gemm.columns == kWidth) {
+      finish_whole(gemm, tile, top);
     } else {
       alignas(Floats) float sums[Rows * kWidth];
       tile.for_each([&](Floats& sum, int i, int j) { store(sums + i * kWidth + j, sum); });
-      finish(product, sums, kWidth, top, 0, Rows, product.columns);
+      finish(gemm, sums, kWidth, top, 0, Rows, gemm.columns);
     }
   }
   shared_prefetcher = prefetcher;
 }
 
-void multiply_panel(const Product& product, const void* upcoming, int64_t upcoming_bytes) {
-  const int64_t rows = product.rows;
-  if (rows == 0 || product.columns == 0) return;
+void multiply_panel(const Gemm& gemm, const void* upcoming, int64_t upcoming_bytes) {
+  const int64_t rows = gemm.rows;
+  if (rows == 0 || gemm.columns == 0) return;
   const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
 
-  Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(product.b.data), 0};
-  if (upcoming_bytes > 0 && product.depth >= 4) {
-    const int64_t advances = tiles * (product.depth / 4) * kPrefetchesPerFour;
+  Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(gemm.b.data), 0};
+  if (upcoming_bytes > 0 && gemm.depth >= 4) {
+    const int64_t advances = tiles * (gemm.depth / 4) * kPrefetchesPerFour;
     prefetcher = {reinterpret_cast<uintptr_t>(upcoming),
                   smaller(kCacheLine, (upcoming_bytes + advances - 1) / advances)};
   }
 
-  // A tile of few rows cannot hide the latency of its sums, so 16 rows are cut as 6 + 5 + 5.
+  // A tile of few rows cannot hide the latency of its sums, so 16 rows are split as 6 + 5 + 5.
   const int64_t height = tiles >= kTileRows ? kTileRows : (rows + tiles - 1) / tiles;
   const int64_t tall_rows = (rows - tiles * (height - 1)) * height;
-  with_constant<kTileVectors>((product.columns + kLanes - 1) / kLanes, [&]<int Vectors>() {
+  with_constant<kTileVectors>((gemm.columns + kLanes - 1) / kLanes, [&]<int Vectors>() {
     with_constant<kTileRows>(height, [&]<int Rows>() {
-      multiply_tiles<Rows, Vectors>(product, 0, tall_rows, prefetcher);
+      multiply_tiles<Rows, Vectors>(gemm, 0, tall_rows, prefetcher);
       if constexpr (Rows > 1) {
-        if (tall_rows < rows)
-          multiply_tiles<Rows - 1, Vectors>(product, tall_rows, rows, prefetcher);
+        if (tall_rows < rows) multiply_tiles<Rows - 1, Vectors>(gemm, tall_rows, rows, prefetcher);
       }
     });
   });
@@ -126,11 +125,11 @@ ORTCORE_INLINE Floats load_weights(const float* row, int j) {
   return Floats(j < kPanelWidth / 2 ? words << 16 : words & 0xffff0000u);
 }
 
-void widen_panel(const float* narrow, int64_t depth, float* panel) {
+void widen_panel(const float* packed, int64_t depth, float* panel) {
   for (int64_t k = 0; k < depth; ++k) {
     Tile<1, kTileVectors> row;
     row.for_each(
-        [=](Floats& v, int, int j) { v = load_weights<true>(narrow + k * (kPanelWidth / 2), j); });
+        [=](Floats& v, int, int j) { v = load_weights<true>(packed + k * (kPanelWidth / 2), j); });
     row.for_each([=](Floats& v, int, int j) { store(panel + k * kPanelWidth + j, v); });
   }
 }
@@ -139,19 +138,19 @@ void widen_panel(const float* narrow, int64_t depth, float* panel) {
 constexpr int kPanels = 8 / kTileVectors;
 
 template <bool kNarrow>
-void multiply_row_of(const Product& product) {
+void multiply_row_of(const Gemm& gemm) {
   constexpr int kShare = kNarrow ? 2 : 1;
-  const int64_t depth = product.depth;
-  for (int64_t left = 0; left < product.columns; left += kPanels * kPanelWidth) {
-    const int64_t columns = smaller(kPanels * kPanelWidth, product.columns - left);
+  const int64_t depth = gemm.depth;
+  for (int64_t left = 0; left < gemm.columns; left += kPanels * kPanelWidth) {
+    const int64_t columns = smaller(kPanels * kPanelWidth, gemm.columns - left);
     const float* panels[kPanels];
     for (int p = 0; p < kPanels; ++p) {
-      panels[p] = product.b.data +
-                  (left + (p * kPanelWidth < columns ? p * kPanelWidth : 0)) / kShare * depth;
+      panels[p] =
+          gemm.b.data + (left + (p * kPanelWidth < columns ? p * kPanelWidth : 0)) / kShare * depth;
     }
     Tile<kPanels, kTileVectors> tile;
     for (int64_t k = 0; k < depth; ++k) {
-      const Floats element = splat(*product.a.from(0, k).data);
+      const Floats element = splat(*gemm.a.from(0, k).data);
       tile.for_each([&](Floats& sum, int p, int j) {
         sum = multiply_add(element,
                            load_weights<kNarrow>(panels[p] + k * (kPanelWidth / kShare), j), sum);
@@ -159,12 +158,12 @@ void multiply_row_of(const Product& product) {
     }
     alignas(Floats) float sums[kPanels * kPanelWidth];
     tile.for_each([&](Floats& sum, int p, int j) { store(sums + p * kPanelWidth + j, sum); });
-    finish(product, sums, kPanels * kPanelWidth, 0, left, 1, columns);
+    finish(gemm, sums, kPanels * kPanelWidth, 0, left, 1, columns);
   }
 }
 
-void multiply_row(const Product& product) {
-  product.narrow ? multiply_row_of<true>(product) : multiply_row_of<false>(product);
+void multiply_row(const Gemm& gemm) {
+  gemm.is_bfloat16 ? multiply_row_of<true>(gemm) : multiply_row_of<false>(gemm);
 }
 
 ORTCORE_INLINE float dot(const float* a, const float* b, int64_t count) {
@@ -184,22 +183,22 @@ ORTCORE_INLINE float dot(const float* a, const float* b, int64_t count) {
   return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-void multiply_by_dots(const Product& product) {
+void multiply_by_dots(const Gemm& gemm) {
   constexpr int kHeight = 8, kWidth = 64;
   alignas(Floats) float sums[kHeight * kWidth];
-  for (int64_t top = 0; top < product.rows; top += kHeight) {
-    const int64_t rows = smaller(kHeight, product.rows - top);
-    for (int64_t left = 0; left < product.columns; left += kWidth) {
-      const int64_t columns = smaller(kWidth, product.columns - left);
+  for (int64_t top = 0; top < gemm.rows; top += kHeight) {
+    const int64_t rows = smaller(kHeight, gemm.rows - top);
+    for (int64_t left = 0; left < gemm.columns; left += kWidth) {
+      const int64_t columns = smaller(kWidth, gemm.columns - left);
       const int64_t stride = (columns + kLanes - 1) / kLanes * kLanes;
       for (int64_t i = 1; i <= rows; ++i) store(sums + i * stride - kLanes, Floats{});
       for (int64_t j = 0; j < columns; ++j) {
         for (int64_t i = 0; i < rows; ++i) {
           sums[i * stride + j] =
-              dot(product.a.from(top + i, 0).data, product.b.from(0, left + j).data, product.depth);
+              dot(gemm.a.from(top + i, 0).data, gemm.b.from(0, left + j).data, gemm.depth);
         }
       }
-      finish(product, sums, stride, top, left, rows, columns);
+      finish(gemm, sums, stride, top, left, rows, columns);
     }
   }
 }

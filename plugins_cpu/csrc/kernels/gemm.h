@@ -1,4 +1,5 @@
-// Float32 matrix products on the calling thread. math/gemm.h cuts whole products into these.
+// Float32 GEMM kernels, on the calling thread. math/gemm.h splits a whole matmul into calls of
+// these.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -17,7 +18,7 @@ struct Epilogue {
 };
 
 // `a` is rows x depth, `b` is depth x columns, and `c` is row-major.
-struct Product {
+struct Gemm {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
@@ -28,7 +29,7 @@ struct Product {
   Epilogue epilogue = {};
   // Whether `b` is packed in half the bytes, as bfloat16. Each row of a panel is then words whose
   // low halves are its first columns, and whose high halves are the rest.
-  bool narrow = false;
+  bool is_bfloat16 = false;
 };
 
 struct GemmKernels {
@@ -38,17 +39,17 @@ struct GemmKernels {
 
   // For at most `panel_width` columns. The rows of `b` are contiguous, and are read up to the next
   // whole vector. Meanwhile, `upcoming_bytes` at `upcoming` are prefetched.
-  void (*multiply_panel)(const Product& product, const void* upcoming, int64_t upcoming_bytes);
+  void (*multiply_panel)(const Gemm& gemm, const void* upcoming, int64_t upcoming_bytes);
 
   // For one row. `b.data` is the first of as many packed panels as the columns need.
-  void (*multiply_row)(const Product& product);
+  void (*multiply_row)(const Gemm& gemm);
 
-  // By dot products, which suits few rows or columns. The rows of `a` and the columns of `b` are
+  // Uses dot products, which suits few rows or columns. The rows of `a` and the columns of `b` are
   // contiguous.
-  void (*multiply_by_dots)(const Product& product);
+  void (*multiply_by_dots)(const Gemm& gemm);
 
-  // Makes float32 of `depth` rows of a narrow panel, exactly.
-  void (*widen_panel)(const float* narrow, int64_t depth, float* panel);
+  // Converts `depth` rows of a bfloat16 panel to float32, exactly.
+  void (*widen_panel)(const float* packed, int64_t depth, float* panel);
 };
 
 ORTCORE_KERNEL_FAMILY(GemmKernels, gemm_kernels)

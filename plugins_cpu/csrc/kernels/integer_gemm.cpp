@@ -91,7 +91,7 @@ void multiply_panel(DotMethod method, const uint8_t* a, int64_t a_stride, int64_
   multiply(a, a_stride, rows, quads, panel, sums);
 }
 
-// A strip's share of `values`, followed by `otherwise`.
+// Copies the part of `values` that belongs to a strip, and pads it with `otherwise`.
 template <typename T>
 struct Columns {
   ORTCORE_INLINE Columns(PerLine<T> values, const Strip& strip, T otherwise) {
@@ -104,8 +104,8 @@ struct Columns {
   alignas(64) T data[kStripWidth];
 };
 
-// Brings in the zero points and the integer bias.
-void correct(const IntegerProduct& p, const Strip& strip) {
+// Applies the zero points and the integer bias.
+void correct(const IntegerGemm& p, const Strip& strip) {
   Columns<int32_t> offsets(p.integer_bias, strip, 0);
   const Columns<int32_t> b_zero(p.b_zero, strip, 0);
   const auto take_a_zero = [&](int32_t* sums, uint32_t a_zero) {
@@ -129,8 +129,8 @@ void correct(const IntegerProduct& p, const Strip& strip) {
   }
 }
 
-// What a quantised convolution needs, in one pass: all but the sums is the same for every row.
-void requantize(const IntegerProduct& p, const Strip& strip, const float* factors) {
+// A one-pass epilogue for quantised convolutions, where only the sums differ from row to row.
+void requantize(const IntegerGemm& p, const Strip& strip, const float* factors) {
   const Columns<int32_t> bias(p.integer_bias, strip, 0);
   const uint32_t a_zero = p.a_zero.at(0, 0);
   const int32_t low = p.result == IntegerResult::Int8 ? -128 : 0, y_zero = p.y_zero;
@@ -145,15 +145,15 @@ void requantize(const IntegerProduct& p, const Strip& strip, const float* factor
       for (int64_t r = 0; r < rows; ++r) {
         const Integers total = Integers(load_bits(sums + r * kStripWidth) + offset);
         const Floats steps = __builtin_convertvector(total, Floats) * factor;
-        store_bytes(y + r * y_stride, to_codes(steps, y_zero, low, low + 255), count);
+        store_bytes(y + r * y_stride, to_quantized(steps, y_zero, low, low + 255), count);
       }
     };
     strip.columns - j >= kLanes ? write(kLanes) : write(strip.columns - j);
   }
 }
 
-void finish(const IntegerProduct& product, const Strip& strip) {
-  const IntegerProduct p = product;  // A copy cannot be changed by the stores below.
+void finish(const IntegerGemm& gemm, const Strip& strip) {
+  const IntegerGemm p = gemm;  // The stores below cannot alias a local copy.
   Columns<float> factors(p.b_scale, strip, 1);
   const float common = p.alpha * (p.a_scale.step ? 1 : p.a_scale.at(0, 1));
   for (float& factor : factors.data) factor = common * factor / p.y_scale;
@@ -193,7 +193,8 @@ void finish(const IntegerProduct& product, const Strip& strip) {
     } else {
       for (int64_t j = 0; j < columns; j += kLanes) {
         store_bytes(static_cast<uint8_t*>(p.y) + at + j,
-                    to_codes(scaled(j), p.y_zero, low, low + 255), smaller(kLanes, columns - j));
+                    to_quantized(scaled(j), p.y_zero, low, low + 255),
+                    smaller(kLanes, columns - j));
       }
     }
   }
@@ -221,7 +222,7 @@ ORTCORE_INLINE Bits load_bytes(const uint8_t* x) {
 #endif
 }
 
-// Goes on from channel `i` while `Vectors` whole vectors remain, and returns where it stopped.
+// Continues from channel `i` while `Vectors` whole vectors remain, and returns where it stopped.
 template <int Vectors>
 ORTCORE_INLINE int64_t sum_vectors(const uint8_t* const* x, const uint32_t* weights, int64_t taps,
                                    int64_t first, int64_t i, int64_t count, uint32_t flip,

@@ -1,4 +1,4 @@
-// Exact products of 8-bit matrices, on the calling thread. math/integer_gemm.h drives these.
+// Exact 8-bit GEMM kernels, on the calling thread. math/integer_gemm.h calls them.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -24,7 +24,7 @@ enum class IntegerResult { Int32, Float32, Int8, UInt8 };
 //   int32    sum
 //   float32  activation(sum * (alpha * a_scale * b_scale) + bias + residual)
 //   8 bits   saturate(round(sum * (alpha * a_scale * b_scale / y_scale)) + y_zero)
-struct IntegerProduct {
+struct IntegerGemm {
   int64_t rows = 0, columns = 0, depth = 0;
   const uint8_t* a = nullptr;  // Rows are read up to the next multiple of four.
   int64_t a_stride = 0;
@@ -41,19 +41,19 @@ struct IntegerProduct {
   int64_t y_stride = 0;
 };
 
-// Raw sums are gathered this many columns at a time, which is whole panels in every set.
+// Raw sums are accumulated this many columns at a time: whole panels, in every instruction set.
 inline constexpr int64_t kStripWidth = 64;
 
-// A panel is this header, and then for each quad, or four steps of depth, those four bytes of each
-// column. Last come the quads' numbers as uint16, the narrow ones first.
+// A quad is four consecutive steps of depth. A panel holds this header, then each column's four
+// bytes for each quad, and last the quads' indices as uint16, with the narrow quads first.
 struct PanelHeader {
   int32_t column_sums[kStripWidth];
-  alignas(64) int64_t narrow_quads;  // In those, no two neighbouring products overflow 16 bits.
+  alignas(64) int64_t narrow_quads;  // In a narrow quad, no pair of products overflows 16 bits.
 };
 
 inline constexpr int64_t kMostNumberedQuads = 1 << 16;
 
-// The ways of simd/dot.h. `Mixed` is the narrow one for the quads that allow it, else the wide one.
+// The methods of simd/dot.h. `Mixed` uses the narrow one where a quad allows it, else the wide one.
 enum class DotMethod { Wide, Narrow, Mixed, Fused };
 
 struct Strip {
@@ -68,9 +68,9 @@ struct IntegerGemmKernels {
   // Writes `panel_width` sums for each row, and prefetches what follows the panel.
   void (*multiply_panel)(DotMethod method, const uint8_t* a, int64_t a_stride, int64_t rows,
                          int64_t quads, const PanelHeader* panel, int32_t* sums);
-  // Turns raw sums into their part of `product.y`.
-  void (*finish)(const IntegerProduct& product, const Strip& strip);
-  // y[i] = x[i] ^ flip, unless `y` is null. Returns the sum of those.
+  // Applies the epilogue to raw sums, and stores them in their part of `gemm.y`.
+  void (*finish)(const IntegerGemm& gemm, const Strip& strip);
+  // Writes y[i] = x[i] ^ flip, unless `y` is null, and returns the sum of those values.
   int32_t (*copy_row)(const uint8_t* x, uint8_t flip, uint8_t* y, int64_t count);
   // For depthwise filters: sums[i] is the sum over t of (x[t][first + i] ^ flip) times a weight.
   // Those are `kStripWidth` to a tap, each an int16 in the low half of a word whose rest is zero.

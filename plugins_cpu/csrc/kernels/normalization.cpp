@@ -6,7 +6,7 @@
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-// The peak's weight of 1 is summed apart, or it would swamp the digits of a logarithm near zero.
+// The maximum's weight of 1 is summed separately, or it would swamp a logarithm near zero.
 ORTCORE_INLINE Floats is_peak(Floats shifted) { return shifted == 0 ? splat(1) : Floats{}; }
 
 [[gnu::flatten]] void softmax_row(const float* x, float* y, int64_t count, bool logarithm) {
@@ -35,7 +35,7 @@ ORTCORE_INLINE void softmax_lanes(const float* x, float* y, int64_t count, int64
   Floats peak = splat(-kInfinity);
   for (int64_t i = 0; i < count; ++i) peak = at_least(peak, read(x, i));
 
-  // Kahan's summation, as a column can be long.
+  // Kahan summation, because a column can be long.
   Floats peaks = {}, total = {}, excess = {};
   for (int64_t i = 0; i < count; ++i) {
     const Floats shifted = read(x, i) - peak, weight = exp(shifted);

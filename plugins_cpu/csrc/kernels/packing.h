@@ -1,4 +1,4 @@
-// Copies of matrices into the layouts that products read.
+// Packs matrices into the layouts that the GEMM kernels read.
 #pragma once
 
 #include "kernels/matrix.h"

@@ -27,16 +27,16 @@ Range widen_range(Range range, const float* x, int64_t count) {
   return range;
 }
 
-// It divides: a product with the reciprocal would round some ties the other way.
+// This divides, because multiplying by the reciprocal would round some ties the other way.
 void quantize(const float* x, float scale, int32_t zero, bool is_signed, uint8_t* y,
               int64_t count) {
   const int32_t low = is_signed ? -128 : 0;
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    store_bytes(y + i, to_codes(load(x + i) / scale, zero, low, low + 255), kLanes);
+    store_bytes(y + i, to_quantized(load(x + i) / scale, zero, low, low + 255), kLanes);
   }
   if (const int64_t rest = count - i) {
-    store_bytes(y + i, to_codes(load_first(x + i, rest) / scale, zero, low, low + 255), rest);
+    store_bytes(y + i, to_quantized(load_first(x + i, rest) / scale, zero, low, low + 255), rest);
   }
 }
 
@@ -47,7 +47,7 @@ void dequantize(const uint8_t* __restrict x, bool is_signed, float scale, int32_
 }
 
 template <bool Signed>
-ORTCORE_INLINE Integers load_codes(const uint8_t* x) {
+ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
 #if defined(ORTCORE_ISA_AVX512)
   const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x));
   return Integers(Signed ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
@@ -56,9 +56,9 @@ ORTCORE_INLINE Integers load_codes(const uint8_t* x) {
   const __m128i bytes = _mm_loadu_si64(x);
   return Integers(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #else
-  Integers codes = {};
-  for (int lane = 0; lane < kLanes; ++lane) codes[lane] = Signed ? int8_t(x[lane]) : x[lane];
-  return codes;
+  Integers quantized = {};
+  for (int lane = 0; lane < kLanes; ++lane) quantized[lane] = Signed ? int8_t(x[lane]) : x[lane];
+  return quantized;
 #endif
 }
 
@@ -67,14 +67,15 @@ void combine_as(const QuantizedArithmetic how, const uint8_t* a, bool a_advances
                 bool b_advances, uint8_t* y, int64_t count) {
   constexpr int32_t kLow = Signed ? -128 : 0;
   const auto real = [&](const uint8_t* x, int n) {
-    return __builtin_convertvector(load_codes<Signed>(x) - how.zeros[n], Floats) * how.scales[n];
+    return __builtin_convertvector(load_quantized<Signed>(x) - how.zeros[n], Floats) *
+           how.scales[n];
   };
   const auto result = [&](const uint8_t* left, const uint8_t* right) {
     const Floats p = real(left, 0), q = real(right, 1);
-    return to_codes((how.multiplies ? p * q : p + q) / how.scales[2], how.zeros[2], kLow,
-                    kLow + 255);
+    return to_quantized((how.multiplies ? p * q : p + q) / how.scales[2], how.zeros[2], kLow,
+                        kLow + 255);
   };
-  // These hold an operand that does not advance, or else the end of one that does.
+  // These buffers hold a broadcast operand, or else the tail of a contiguous one.
   uint8_t spare_a[kLanes], spare_b[kLanes];
   __builtin_memset(spare_a, *a, kLanes);
   __builtin_memset(spare_b, *b, kLanes);
@@ -84,11 +85,11 @@ void combine_as(const QuantizedArithmetic how, const uint8_t* a, bool a_advances
 #if defined(ORTCORE_ISA_AVX2)
   // Four vectors at a time hide the division's latency, and are narrowed together.
   for (; count >= 4 * kLanes; count -= 4 * kLanes, y += 4 * kLanes) {
-    __m256i codes[4];
+    __m256i quantized[4];
     ORTCORE_UNROLL
-    for (int v = 0; v < 4; ++v, a += a_step, b += b_step) codes[v] = __m256i(result(a, b));
-    const __m256i first = _mm256_packs_epi32(codes[0], codes[1]);
-    const __m256i second = _mm256_packs_epi32(codes[2], codes[3]);
+    for (int v = 0; v < 4; ++v, a += a_step, b += b_step) quantized[v] = __m256i(result(a, b));
+    const __m256i first = _mm256_packs_epi32(quantized[0], quantized[1]);
+    const __m256i second = _mm256_packs_epi32(quantized[2], quantized[3]);
     const __m256i bytes =
         Signed ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second);
     _mm256_storeu_si256(
@@ -113,16 +114,16 @@ void combine(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances, 
 void look_up(const uint8_t* table, const uint8_t* x, uint8_t* y, int64_t count) {
   int64_t i = 0;
 #if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
-  // A shuffle picks among 16 bytes, and gives 0 for an index of 128 or more. Adding 112, with
-  // saturation, makes such an index of every code that lies in another sixteenth of the table.
+  // A shuffle selects among 16 bytes, and gives 0 for an index of 128 or more. A saturating add of
+  // 112 makes such an index of every value that belongs to another sixteenth of the table.
   for (; i + 32 <= count; i += 32) {
-    __m256i codes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x + i)), found = {};
+    __m256i quantized = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x + i)), found = {};
     ORTCORE_UNROLL
     for (int part = 0; part < 16; ++part) {
       const __m128i some = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table) + part);
       found |= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(some),
-                                   _mm256_adds_epu8(codes, _mm256_set1_epi8(112)));
-      codes = _mm256_sub_epi8(codes, _mm256_set1_epi8(16));
+                                   _mm256_adds_epu8(quantized, _mm256_set1_epi8(112)));
+      quantized = _mm256_sub_epi8(quantized, _mm256_set1_epi8(16));
     }
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(y + i), found);
   }

@@ -20,7 +20,7 @@ struct QuantizedArithmetic {
 struct QuantizationKernels {
   // Widens `range` to hold the elements. NaN only sets `has_nan`.
   Range (*widen_range)(Range range, const float* x, int64_t count);
-  // y = saturate(round(x / scale) + zero), rounding half to even. NaN gives the lowest code.
+  // y = saturate(round(x / scale) + zero), rounding half to even. NaN gives the lowest value.
   void (*quantize)(const float* x, float scale, int32_t zero, bool is_signed, uint8_t* y,
                    int64_t count);
   void (*dequantize)(const uint8_t* x, bool is_signed, float scale, int32_t zero, float* y,

@@ -30,7 +30,7 @@ ORTCORE_INLINE void slide_tile(const SlidingLine& line, const SplitActivation& a
     if constexpr (K == Kind::Depthwise) weights += taps.begin * channels + channel;
     ORTCORE_DO_NOT_UNROLL
     for (int64_t left = taps.size(); left > 0; --left, x += tap_step) {
-      // Hides the strides' pattern, or each pixel would get a pointer of its own to advance.
+      // Hides the stride from the compiler, which would otherwise keep a pointer for each pixel.
       asm("" : "+r"(x));
       if constexpr (K == Kind::Depthwise) {
         Floats weight[Vectors];
@@ -51,16 +51,7 @@ ORTCORE_INLINE void slide_tile(const SlidingLine& line, const SplitActivation& a
 
   const int64_t at = pixel * channels + channel;
   if constexpr (K == Kind::Depthwise) {
-    if (const float* bias = line.bias) {
-      tile.for_each([&](Floats& sum, int, int j) { sum += read(bias + channel + j); });
-    }
-    if (const float* addend = line.addend) {
-      tile.for_each(
-          [&](Floats& sum, int p, int j) { sum += read(addend + at + p * channels + j); });
-    }
-    if (line.activation.kind != activation.rest.kind) {
-      tile.for_each([&](Floats& v, int, int) { v = clamp(v, activation.low, activation.high); });
-    }
+    apply_epilogue(tile, line, activation, at, channel, Pixels, read);
   } else if constexpr (K == Kind::Average) {
     const float count = line.padded_source_count
                             ? line.padded_source_count * axis.padded_tap_count(pixel)

@@ -1,5 +1,5 @@
-// Windows that keep each channel apart: depthwise convolutions and pools. Tensors are
-// channels-last, and a call computes part of one line of output, on the calling thread.
+// Sliding windows that work on each channel separately: depthwise convolutions and pools. Tensors
+// are channels-last, and a call computes part of one line of output, on the calling thread.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -22,7 +22,7 @@ struct SlidingLine {
   int64_t source_count = 0;
   float* y = nullptr;  // At pixel 0, as `addend` is. It may overlap nothing that is read.
 
-  // Where as many bytes as this call writes are worth prefetching. It may point anywhere.
+  // Memory to prefetch, as many bytes as this call writes. It may point anywhere.
   uintptr_t upcoming = 0;
 
   // For `depthwise`: y = activation(sum + bias + addend). The pointers may be null.
@@ -30,7 +30,7 @@ struct SlidingLine {
   const float* addend = nullptr;
   Unary activation = {};
 
-  // For `average`: how many lines there are with those of the padding, or 0 if it does not count.
+  // For `average`: the number of lines including padding, or 0 if padding does not count.
   double padded_source_count = 0;
 };
 

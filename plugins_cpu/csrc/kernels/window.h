@@ -36,7 +36,7 @@ struct WindowAxis {
   [[gnu::always_inline]] Interval taps(int64_t i) const {
     return steps_within(source(i, 0), dilation, kernel, input);
   }
-  // How many there are with the padding. The last window may reach beyond even that.
+  // The number of taps including padding. The last window may reach beyond the padding too.
   [[gnu::always_inline]] int64_t padded_tap_count(int64_t i) const {
     return steps_within(i * stride, dilation, kernel, before + input + after).size();
   }

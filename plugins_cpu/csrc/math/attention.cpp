@@ -12,11 +12,11 @@
 namespace ortcore::cpu {
 namespace {
 
-// Multiply-adds below which a task is not worth handing over.
+// The fewest multiply-adds that are worth giving to a thread.
 constexpr int64_t kTaskWork = 1 << 15;
 constexpr int64_t kMaxCompactSize = 1 << 20;
 
-// One query would leave the kernel's other lanes idle. It is what a decoder has at every token.
+// A single query, which a decoder has at every token, would leave the kernel's other lanes idle.
 bool is_decoding(const Attention& attention) {
   const Head& head = attention.first;
   return head.queries == 1 && head.q.column_stride == 1 && head.k.column_stride == 1 &&
@@ -56,7 +56,7 @@ Head head_at(const Attention& attention, int64_t index) {
   return head;
 }
 
-// The heads of a group are the rows of both products, so K and V are read once.
+// The heads of a group are the rows of both matmuls, so K and V are read once.
 void decode_group(const Attention& attention, const Head& head, float* scores) {
   const int64_t rows = attention.group;
   const int64_t keys = head.causal ? std::min(head.keys, head.past + 1) : head.keys;
@@ -77,7 +77,7 @@ void decode_group(const Attention& attention, const Head& head, float* scores) {
       1);
 }
 
-// Makes `head` read K and V from `copy`, which already has them unless `fresh`.
+// Makes `head` read K and V from `copy`, filling the copy first if `fresh` is set.
 void read_compactly(Head& head, float* copy, bool fresh) {
   float* values = copy + head.keys * head.depth;
   if (fresh) {
@@ -93,7 +93,7 @@ void attend_in_blocks(const Attention& attention, float* scratch, int64_t grain,
   const Head& first = attention.first;
   const int64_t width = kernels.max_queries, blocks = (first.queries + width - 1) / width;
   const int64_t per_thread = scratch_per_thread(attention);
-  // If K and V are copied, which head's each thread holds.
+  // If K and V are copied, this records which head each thread has copied.
   std::vector<int64_t> held(compact_size(first) ? thread_count(threads) : 0, -1);
 
   const auto run = [&](int64_t begin, int64_t end, int slot) {

@@ -1,4 +1,4 @@
-// Whole float32 attention, shared among threads. The matrix of scores is never stored.
+// Multithreaded float32 attention. The matrix of scores is never stored.
 #pragma once
 
 #include "kernels/attention.h"

@@ -11,7 +11,7 @@ namespace ortcore::cpu {
 namespace {
 
 constexpr int64_t kFloat = sizeof(float);
-// Multiply-adds that take a microsecond or two, below which a task is not worth handing over.
+// The fewest multiply-adds that are worth giving to a thread: a microsecond or two.
 constexpr int64_t kTaskWork = 1 << 16;
 
 // A task is one panel of filters over one block of a phase's pixels. Panels vary fastest, so that
@@ -29,8 +29,8 @@ class Schedule {
 
     const int64_t tile = convolution_kernels().tile_rows, level2 = cache_sizes().level2;
     filters_stay_ = filters.groups * cut_.padded * depth_ * kFloat <= level2 / 2;
-    // Filters that have to be fetched for each block need a taller one to pay for that. Windows
-    // overlap, so a pixel brings fewer new inputs than it reads.
+    // Filters that are fetched again for each block need a taller block to amortise that. Windows
+    // overlap, so a pixel brings in fewer new inputs than it reads.
     int64_t fresh = filters.inputs;
     for (const PhaseAxis& axis : phases_[0]) {
       fresh *= std::max<int64_t>(std::min(axis.window.kernel, axis.window.stride), 1);
@@ -64,8 +64,8 @@ class Schedule {
     Worker(const Convolution& convolution, int64_t height) : patches(convolution, height) {}
 
     Patches patches;
-    int64_t block = -1;  // Which one `product` describes.
-    GatheredProduct product;
+    int64_t block = -1;  // The block that `gemm` describes.
+    IndirectGemm gemm;
   };
 
   void compute(int64_t task, Worker& worker) const {
@@ -73,47 +73,46 @@ class Schedule {
     const int64_t block = task / panels_, panel = task % panels_;
     if (worker.block != block) {
       const int64_t phases = std::ssize(phases_);
-      worker.product = worker.patches.gather(phases_[block % phases], block / phases * height_);
+      worker.gemm = worker.patches.gather(phases_[block % phases], block / phases * height_);
       worker.block = block;
     }
-    GatheredProduct& product = worker.product;
-    if (product.rows == 0) return;
+    IndirectGemm& gemm = worker.gemm;
+    if (gemm.rows == 0) return;
     const int64_t group = panel / cut_.count, left = cut_.left(panel % cut_.count);
     const int64_t channel = group * filters.outputs + left;
-    product.columns = cut_.columns(panel % cut_.count);
-    product.source_offset = group * filters.inputs;
-    product.b = convolution_.weights + (group * cut_.padded + left) * depth_;
-    product.y = convolution_.y + channel;
-    product.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
-    product.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
-    product.activation = convolution_.activation;
-    product.b_is_finite = finite_;
-    choose_prefetch(product, panel, block);
-    cut_.multiply(product);
+    gemm.columns = cut_.columns(panel % cut_.count);
+    gemm.source_offset = group * filters.inputs;
+    gemm.b = convolution_.weights + (group * cut_.padded + left) * depth_;
+    gemm.y = convolution_.y + channel;
+    gemm.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
+    gemm.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
+    gemm.activation = convolution_.activation;
+    gemm.b_is_finite = finite_;
+    choose_prefetch(gemm, panel, block);
+    cut_.multiply(gemm);
   }
 
   // The next panel; or, if all of them stay in cache, this one's share of the next block's input.
-  void choose_prefetch(GatheredProduct& product, int64_t panel, int64_t block) const {
+  void choose_prefetch(IndirectGemm& gemm, int64_t panel, int64_t block) const {
     const FilterShape& filters = convolution_.filters;
     if (!filters_stay_ || block == 0) {
       const int64_t size = cut_.padded_columns(panel % cut_.count) * depth_;
-      const float* next = panel + 1 < panels_ ? product.b + size : convolution_.weights;
-      product.upcoming = reinterpret_cast<uintptr_t>(next);
-      product.upcoming_bytes = size * kFloat;
-    } else if (product.runs > 0) {
+      const float* next = panel + 1 < panels_ ? gemm.b + size : convolution_.weights;
+      gemm.upcoming = reinterpret_cast<uintptr_t>(next);
+      gemm.upcoming_bytes = size * kFloat;
+    } else if (gemm.runs > 0) {
       const int64_t step = std::min<int64_t>(phases_[0][2].window.stride, 2);
-      const int64_t share =
-          product.rows * step * filters.groups * filters.inputs * kFloat / panels_;
-      const float* last = product.sources[product.runs * product.rows - 1];
-      product.upcoming = reinterpret_cast<uintptr_t>(last + product.run_length) + panel * share;
-      product.upcoming_bytes = share;
+      const int64_t share = gemm.rows * step * filters.groups * filters.inputs * kFloat / panels_;
+      const float* last = gemm.sources[gemm.runs * gemm.rows - 1];
+      gemm.upcoming = reinterpret_cast<uintptr_t>(last + gemm.run_length) + panel * share;
+      gemm.upcoming_bytes = share;
     }
   }
 
   const Convolution& convolution_;
   Panels cut_;
   std::vector<Phase> phases_;  // The first has the most pixels.
-  bool filters_stay_;          // In the level 2 cache.
+  bool filters_stay_;          // Whether the filters fit in the level 2 cache.
   bool finite_;
   int64_t depth_, panels_, height_, count_;
 };

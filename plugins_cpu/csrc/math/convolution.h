@@ -1,4 +1,4 @@
-// Whole float32 convolutions and pools of channels-last tensors, shared among threads.
+// Multithreaded float32 convolutions and pools of channels-last tensors.
 #pragma once
 
 #include <array>
@@ -8,7 +8,7 @@
 
 namespace ortcore::cpu {
 
-// A tensor of fewer spatial axes leaves the first ones as they are.
+// A tensor with fewer spatial axes leaves the leading ones at their defaults.
 using Volume = std::array<WindowAxis, 3>;
 
 // Weights as ONNX orders them: [group, output, input, tap], or [group, input, output, tap] if
@@ -52,7 +52,7 @@ const float* winograd_filters(const FilterShape& shape, const float* packed);
 // Neither `x` nor `y` may be empty.
 int64_t scratch_size(const Convolution& convolution, int threads);
 void convolve(const Convolution& convolution, int threads);
-// What `convolve` does with such filters.
+// The implementation of `convolve` for Winograd filters.
 bool uses_winograd(const Convolution& convolution);
 void convolve_winograd(const Convolution& convolution, int threads);
 void convolve_depthwise(const Convolution& convolution, int threads);

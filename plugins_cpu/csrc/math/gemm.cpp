@@ -10,47 +10,47 @@ namespace ortcore::cpu {
 namespace {
 
 constexpr int64_t kFloat = sizeof(float);
-// Multiply-adds that take a microsecond or two, below which a task is not worth handing over.
+// The fewest multiply-adds that are worth giving to a thread: a microsecond or two.
 constexpr int64_t kTaskWork = 1 << 16;
-// The piece of a run-time B that is packed at once, on the stack.
+// The size of the block of a non-constant B that is packed at once, on the stack.
 constexpr int64_t kScratchFloats = 8192;
 // With no more rows or columns than this, packing or padding B costs more than it saves.
 constexpr int64_t kThin = 3;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// The size of the parts when `total` is cut evenly, in multiples of `unit`, into parts of about
-// `limit` at most.
+// Returns the part size that splits `total` evenly, in multiples of `unit`, into parts of at most
+// about `limit`.
 int64_t even_part(int64_t total, int64_t limit, int64_t unit) {
   if (total <= limit) return std::max<int64_t>(total, 1);
   return divide_up(divide_up(total, divide_up(total, limit)), unit) * unit;
 }
 
-Product part_of(Product product, int64_t top, int64_t rows, int64_t left, int64_t columns) {
-  product.rows = std::min(rows, product.rows - top);
-  product.columns = std::min(columns, product.columns - left);
-  product.a = product.a.from(top, 0);
-  product.c += top * product.c_stride + left;
-  Epilogue& epilogue = product.epilogue;
+Gemm part_of(Gemm gemm, int64_t top, int64_t rows, int64_t left, int64_t columns) {
+  gemm.rows = std::min(rows, gemm.rows - top);
+  gemm.columns = std::min(columns, gemm.columns - left);
+  gemm.a = gemm.a.from(top, 0);
+  gemm.c += top * gemm.c_stride + left;
+  Epilogue& epilogue = gemm.epilogue;
   if (epilogue.bias) epilogue.bias += left;
   if (epilogue.addend) epilogue.addend += top * epilogue.addend_stride + left;
-  return product;
+  return gemm;
 }
 
 // Calls compute(slice, k) on successive slices of the depth, each adding to the one before.
 template <typename Compute>
-void for_each_depth_slice(const Product& product, int64_t slice_depth, Compute compute) {
-  Product slice = product;
+void for_each_depth_slice(const Gemm& gemm, int64_t slice_depth, Compute compute) {
+  Gemm slice = gemm;
   int64_t k = 0;
   do {
-    slice.depth = std::min(slice_depth, product.depth - k);
-    slice.a = product.a.from(0, k);
-    const bool last = k + slice.depth == product.depth;
-    slice.epilogue.activation = last ? product.epilogue.activation : Unary{};
+    slice.depth = std::min(slice_depth, gemm.depth - k);
+    slice.a = gemm.a.from(0, k);
+    const bool last = k + slice.depth == gemm.depth;
+    slice.epilogue.activation = last ? gemm.epilogue.activation : Unary{};
     compute(slice, k);
-    slice.epilogue = {product.epilogue.alpha, nullptr, product.c, product.c_stride};
+    slice.epilogue = {gemm.epilogue.alpha, nullptr, gemm.c, gemm.c_stride};
     k += slice_depth;
-  } while (k < product.depth);
+  } while (k < gemm.depth);
 }
 
 // A task is one block of rows by one strip of columns. Strips vary fastest, so a block of A stays
@@ -60,37 +60,37 @@ void for_each_depth_slice(const Product& product, int64_t slice_depth, Compute c
 // Strassen's algorithm would save an eighth of the multiplications, but it mixes rows, so a NaN in
 // one item of a batch would reach another.
 struct Tasks {
-  Tasks(const Product& product, int64_t strip_width, int64_t count, int threads)
-      : width(strip_width), strips(divide_up(product.columns, width)) {
+  Tasks(const Gemm& gemm, int64_t strip_width, int64_t count, int threads)
+      : width(strip_width), strips(divide_up(gemm.columns, width)) {
     const int64_t tile_rows = gemm_kernels().tile_rows;
-    const int64_t depth = std::max<int64_t>(product.depth, 1);
+    const int64_t depth = std::max<int64_t>(gemm.depth, 1);
     int64_t limit = cache_sizes().level2 / 2 / kFloat / depth;
     // Fewer rows would not pay for fetching B, and more would spread C over too many pages.
     limit = std::clamp(limit, 8 * tile_rows, 40 * tile_rows);
-    // A narrow product has to be cut by rows, for each thread to have a few tasks.
+    // A matmul with few columns is split by rows, so that each thread has a few tasks.
     if (const int workers = thread_count(threads); workers > 1 && count * strips < 4 * workers) {
       const int64_t wanted = divide_up(4 * workers, count * strips);
-      limit = std::clamp(divide_up(product.rows, wanted), 2 * tile_rows, limit);
+      limit = std::clamp(divide_up(gemm.rows, wanted), 2 * tile_rows, limit);
     }
-    height = even_part(product.rows, limit, tile_rows);
-    per_product = divide_up(product.rows, height) * strips;
+    height = even_part(gemm.rows, limit, tile_rows);
+    per_gemm = divide_up(gemm.rows, height) * strips;
     // Reading B costs as much as several rows of arithmetic.
-    grain = divide_up(divide_up(kTaskWork, depth), (height + 4) * std::min(width, product.columns));
+    grain = divide_up(divide_up(kTaskWork, depth), (height + 4) * std::min(width, gemm.columns));
   }
 
   int64_t top(int64_t task) const { return task / strips * height; }
   int64_t left(int64_t task) const { return task % strips * width; }
 
-  int64_t width, strips, height, per_product, grain;
+  int64_t width, strips, height, per_gemm, grain;
 };
 
-bool suits_dots(const Product& product) {
-  return product.a.column_stride == 1 && product.b.row_stride == 1 && product.depth >= 16 &&
-         std::min(product.rows, product.columns) <= kThin;
+bool suits_dots(const Gemm& gemm) {
+  return gemm.a.column_stride == 1 && gemm.b.row_stride == 1 && gemm.depth >= 16 &&
+         std::min(gemm.rows, gemm.columns) <= kThin;
 }
 
 // Computes at most one panel's columns, from a B of any strides.
-void multiply_strip(const Product& strip) {
+void multiply_strip(const Gemm& strip) {
   const GemmKernels& kernels = gemm_kernels();
   const int64_t width = kernels.panel_width;
   if (strip.b.column_stride == 1 && strip.columns == width && strip.rows <= 2 * kernels.tile_rows) {
@@ -98,18 +98,18 @@ void multiply_strip(const Product& strip) {
   }
   alignas(64) float panel[kScratchFloats];
   const int64_t slice_depth = even_part(strip.depth, kScratchFloats / width, 16);
-  for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
+  for_each_depth_slice(strip, slice_depth, [&](Gemm& slice, int64_t k) {
     packing_kernels().pack(strip.b.from(k, 0), slice.depth, slice.columns, panel);
     slice.b = {panel, width};
     kernels.multiply_panel(slice, nullptr, 0);
   });
 }
 
-// How many of a packed B's weights lie in the place of one float.
-int64_t density(const Product& product) { return product.narrow ? 2 : 1; }
+// Returns how many weights of a packed B take the space of one float.
+int64_t density(const Gemm& gemm) { return gemm.is_bfloat16 ? 2 : 1; }
 
-// How many panels make a task of a product with one row: as many as the kernel reads at once, or
-// fewer if that shares them more evenly.
+// Returns how many panels make one task of a matmul with a single row: as many as the kernel reads
+// at once, or fewer if that balances the threads better.
 int64_t panels_per_task(int64_t panels, int threads) {
   const int64_t most = gemm_kernels().row_panels, workers = thread_count(threads);
   const auto busiest = [&](int64_t size) {
@@ -118,13 +118,13 @@ int64_t panels_per_task(int64_t panels, int threads) {
   return most > 2 && 16 * busiest(most - 1) < 15 * busiest(most) ? most - 1 : most;
 }
 
-// Computes at most one panel's columns, from a narrow B.
-void multiply_narrow_strip(const Product& strip, const float* next_panel) {
+// Computes at most one panel's columns, from a bfloat16 B.
+void multiply_bfloat16_strip(const Gemm& strip, const float* next_panel) {
   const GemmKernels& kernels = gemm_kernels();
   const int64_t width = kernels.panel_width;
   alignas(64) float panel[kScratchFloats];
   const int64_t slice_depth = even_part(strip.depth, kScratchFloats / width, 16);
-  for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
+  for_each_depth_slice(strip, slice_depth, [&](Gemm& slice, int64_t k) {
     kernels.widen_panel(strip.b.from(k, 0).data, slice.depth, panel);
     slice.b = {panel, width};
     const int64_t next_k = k + slice.depth;
@@ -134,16 +134,16 @@ void multiply_narrow_strip(const Product& strip, const float* next_panel) {
 }
 
 // Only the first row fetches B from memory; the others find it in the cache.
-void multiply_packed_rows(const Product& product, int threads) {
+void multiply_packed_rows(const Gemm& gemm, int threads) {
   const GemmKernels& kernels = gemm_kernels();
-  const int64_t panels = divide_up(product.columns, kernels.panel_width);
+  const int64_t panels = divide_up(gemm.columns, kernels.panel_width);
   const int64_t width = kernels.panel_width * panels_per_task(panels, threads);
-  const int64_t grain = width * divide_up(kTaskWork / 4 / width, product.depth + 1);
-  parallel_for(threads, product.columns, grain, [&](int64_t left, int64_t right) {
+  const int64_t grain = width * divide_up(kTaskWork / 4 / width, gemm.depth + 1);
+  parallel_for(threads, gemm.columns, grain, [&](int64_t left, int64_t right) {
     for (; left < right; left += width) {
-      for (int64_t row = 0; row < product.rows; ++row) {
-        Product part = part_of(product, row, 1, left, width);
-        part.b.data += left / density(product) * product.depth;
+      for (int64_t row = 0; row < gemm.rows; ++row) {
+        Gemm part = part_of(gemm, row, 1, left, width);
+        part.b.data += left / density(gemm) * gemm.depth;
         kernels.multiply_row(part);
       }
     }
@@ -166,7 +166,7 @@ void pack_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int th
   });
 }
 
-void pack_narrow_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int threads) {
+void pack_bfloat16_matrix(Matrix b, int64_t depth, int64_t columns, float* packed, int threads) {
   constexpr int64_t kStrip = 128, kSlice = kScratchFloats / kStrip;
   const PackingKernels& kernels = packing_kernels();
   const int64_t width = kernels.panel_width, half = width / 2;
@@ -192,43 +192,43 @@ void pack_narrow_matrix(Matrix b, int64_t depth, int64_t columns, float* packed,
   });
 }
 
-void multiply_packed(const Product& product, int threads) {
-  multiply_packed(std::span(&product, 1), threads);
+void multiply_packed(const Gemm& gemm, int threads) {
+  multiply_packed(std::span(&gemm, 1), threads);
 }
 
-void multiply_packed(std::span<const Product> products, int threads) {
+void multiply_packed(std::span<const Gemm> gemms, int threads) {
   const GemmKernels& kernels = gemm_kernels();
   const int64_t width = kernels.panel_width;
-  const auto padded_columns = [=](const Product& p) { return divide_up(p.columns, width) * width; };
-  Product whole = products.front();
+  const auto padded_columns = [=](const Gemm& p) { return divide_up(p.columns, width) * width; };
+  Gemm whole = gemms.front();
   whole.columns = 0;
-  for (const Product& product : products) whole.columns += padded_columns(product);
+  for (const Gemm& gemm : gemms) whole.columns += padded_columns(gemm);
   if (whole.rows == 0 || whole.columns == 0) return;
-  if (whole.rows <= (whole.narrow ? kThin : 1)) {
-    for (const Product& product : products) multiply_packed_rows(product, threads);
+  if (whole.rows <= (whole.is_bfloat16 ? kThin : 1)) {
+    for (const Gemm& gemm : gemms) multiply_packed_rows(gemm, threads);
     return;
   }
 
   const auto strip_at = [&](int64_t top, int64_t rows, int64_t left) {
-    const Product* product = products.data();
-    while (left >= product->columns) left -= padded_columns(*product++);
-    Product strip = part_of(*product, top, rows, left, width);
-    strip.b = {product->b.data + left / density(strip) * strip.depth, width / density(strip)};
+    const Gemm* gemm = gemms.data();
+    while (left >= gemm->columns) left -= padded_columns(*gemm++);
+    Gemm strip = part_of(*gemm, top, rows, left, width);
+    strip.b = {gemm->b.data + left / density(strip) * strip.depth, width / density(strip)};
     return strip;
   };
   const Tasks tasks(whole, width, 1, threads);
   // A slice of a panel, and the next one being prefetched, share the level 2 cache with A.
   const int64_t slice_depth = even_part(whole.depth, cache_sizes().level2 / 8 / kFloat / width, 16);
 
-  parallel_for(threads, tasks.per_product, tasks.grain, [&](int64_t begin, int64_t end) {
+  parallel_for(threads, tasks.per_gemm, tasks.grain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const Product strip = strip_at(tasks.top(task), tasks.height, tasks.left(task));
+      const Gemm strip = strip_at(tasks.top(task), tasks.height, tasks.left(task));
       const float* next_panel = strip_at(0, 0, tasks.left(task + 1)).b.data;
-      if (strip.narrow) {
-        multiply_narrow_strip(strip, next_panel);
+      if (strip.is_bfloat16) {
+        multiply_bfloat16_strip(strip, next_panel);
         continue;
       }
-      for_each_depth_slice(strip, slice_depth, [&](Product& slice, int64_t k) {
+      for_each_depth_slice(strip, slice_depth, [&](Gemm& slice, int64_t k) {
         slice.b = strip.b.from(k, 0);
         const int64_t next_k = k + slice.depth;
         kernels.multiply_panel(slice,
@@ -239,24 +239,24 @@ void multiply_packed(std::span<const Product> products, int threads) {
   });
 }
 
-void multiply(const Product& product, int threads) {
-  multiply_batch(product, 1, [](int64_t, Product&) {}, threads);
+void multiply(const Gemm& gemm, int threads) {
+  multiply_batch(gemm, 1, [](int64_t, Gemm&) {}, threads);
 }
 
-void multiply_batch(const Product& first, int64_t count,
-                    const std::function<void(int64_t, Product&)>& locate, int threads) {
+void multiply_batch(const Gemm& first, int64_t count,
+                    const std::function<void(int64_t, Gemm&)>& locate, int threads) {
   if (count == 0 || first.rows == 0 || first.columns == 0) return;
   const GemmKernels& kernels = gemm_kernels();
   const auto compute = suits_dots(first) ? kernels.multiply_by_dots : multiply_strip;
   const Tasks tasks(first, kernels.panel_width, count, threads);
 
-  parallel_for(threads, count * tasks.per_product, tasks.grain, [&](int64_t begin, int64_t end) {
-    Product product;
+  parallel_for(threads, count * tasks.per_gemm, tasks.grain, [&](int64_t begin, int64_t end) {
+    Gemm gemm;
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t task = index % tasks.per_product, left = tasks.left(task);
-      if (index == begin || task == 0) locate(index / tasks.per_product, product = first);
-      Product strip = part_of(product, tasks.top(task), tasks.height, left, tasks.width);
-      strip.b = product.b.from(0, left);
+      const int64_t task = index % tasks.per_gemm, left = tasks.left(task);
+      if (index == begin || task == 0) locate(index / tasks.per_gemm, gemm = first);
+      Gemm strip = part_of(gemm, tasks.top(task), tasks.height, left, tasks.width);
+      strip.b = gemm.b.from(0, left);
       compute(strip);
     }
   });

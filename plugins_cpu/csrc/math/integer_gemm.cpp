@@ -45,9 +45,9 @@ const Isa kFusedDotSets[] = {find_set_with_fused_dot(Isa::Avx512),
                              find_set_with_fused_dot(Isa::Avx2),
                              find_set_with_fused_dot(Isa::Neon)};
 
-// Fills in the header and the order. A byte of A is at most 255, and 255 * 128 fits in 16 bits, so
-// two products can overflow only if their weights have one sign, and add up to more than 128 in
-// size.
+// Fills in the header and the order of the quads. A byte of A is at most 255, and 255 * 128 fits in
+// 16 bits, so a pair of products can overflow only if its weights have the same sign, and their
+// magnitudes add up to more than 128.
 void describe_panel(PanelHeader& panel, int64_t quads, int64_t width) {
   const auto* values = reinterpret_cast<const int8_t*>(&panel + 1);
   auto* order =
@@ -74,22 +74,22 @@ DotMethod unfused_method(const PanelHeader& panel, int64_t quads) {
   return pays ? DotMethod::Mixed : DotMethod::Wide;
 }
 
-void multiply_strip(const IntegerProduct& product, int64_t top, int64_t rows, int64_t left,
+void multiply_strip(const IntegerGemm& gemm, int64_t top, int64_t rows, int64_t left,
                     bool fused_dot) {
   const IntegerGemmKernels& kernels = integer_gemm_kernels();
-  const int64_t width = kernels.panel_width, nbytes = panel_bytes(product.depth);
-  const int64_t columns = std::min(kStripWidth, product.columns - left);
-  const int64_t quads = divide_up(product.depth, 4);
+  const int64_t width = kernels.panel_width, nbytes = panel_bytes(gemm.depth);
+  const int64_t columns = std::min(kStripWidth, gemm.columns - left);
+  const int64_t quads = divide_up(gemm.depth, 4);
   alignas(64) int32_t sums[kMostRows * kStripWidth], column_sums[kStripWidth];
-  const std::byte* next = static_cast<const std::byte*>(product.b) + left / width * nbytes;
+  const std::byte* next = static_cast<const std::byte*>(gemm.b) + left / width * nbytes;
   for (int64_t j = 0; j < columns; j += width, next += nbytes) {
     const auto* panel = reinterpret_cast<const PanelHeader*>(next);
     const DotMethod method = fused_dot ? DotMethod::Fused : unfused_method(*panel, quads);
-    kernels.multiply_panel(method, product.a + top * product.a_stride, product.a_stride, rows,
-                           quads, panel, sums + j);
+    kernels.multiply_panel(method, gemm.a + top * gemm.a_stride, gemm.a_stride, rows, quads, panel,
+                           sums + j);
     std::copy_n(panel->column_sums, width, column_sums + j);
   }
-  kernels.finish(product, {top, rows, left, columns, sums, column_sums});
+  kernels.finish(gemm, {top, rows, left, columns, sums, column_sums});
 }
 
 }  // namespace
@@ -123,22 +123,22 @@ void pack_integers(const uint8_t* b, int64_t row_stride, int64_t column_stride, 
 }
 
 // Strips vary fastest, so a thread keeps to its own rows of A and Y while B streams past.
-void multiply_integers(std::span<const IntegerProduct> products, int threads, bool fused_dot) {
-  const auto strips_of = [](const IntegerProduct& p) { return divide_up(p.columns, kStripWidth); };
-  const int64_t rows = products.front().rows;
+void multiply_integers(std::span<const IntegerGemm> gemms, int threads, bool fused_dot) {
+  const auto strips_of = [](const IntegerGemm& p) { return divide_up(p.columns, kStripWidth); };
+  const int64_t rows = gemms.front().rows;
   int64_t strips = 0;
-  for (const IntegerProduct& product : products) strips += strips_of(product);
+  for (const IntegerGemm& gemm : gemms) strips += strips_of(gemm);
   if (rows == 0 || strips == 0) return;
   const int64_t height = divide_up(divide_up(rows, divide_up(rows, kMostRows)), 4) * 4;
-  const int64_t grain = divide_up(kTaskWork / kStripWidth, height * (products.front().depth + 16));
+  const int64_t grain = divide_up(kTaskWork / kStripWidth, height * (gemms.front().depth + 16));
 
   parallel_for(threads, divide_up(rows, height) * strips, grain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const IntegerProduct* product = products.data();
+      const IntegerGemm* gemm = gemms.data();
       int64_t strip = task % strips;
-      while (strip >= strips_of(*product)) strip -= strips_of(*product++);
+      while (strip >= strips_of(*gemm)) strip -= strips_of(*gemm++);
       const int64_t top = task / strips * height;
-      multiply_strip(*product, top, std::min(height, rows - top), strip * kStripWidth, fused_dot);
+      multiply_strip(*gemm, top, std::min(height, rows - top), strip * kStripWidth, fused_dot);
     }
   });
 }

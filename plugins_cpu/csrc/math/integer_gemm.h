@@ -1,4 +1,4 @@
-// Whole products of 8-bit matrices, shared among threads. Every way of computing them is exact.
+// Multithreaded 8-bit matmuls. Every method of computing them is exact.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +19,8 @@ int64_t packed_integer_bytes(int64_t depth, int64_t columns);
 void pack_integers(const uint8_t* b, int64_t row_stride, int64_t column_stride, uint8_t flip,
                    int64_t depth, int64_t columns, void* packed, int threads);
 
-// The products have the same rows and depth.
-void multiply_integers(std::span<const IntegerProduct> products, int threads,
+// The matmuls have the same rows and depth.
+void multiply_integers(std::span<const IntegerGemm> gemms, int threads,
                        bool fused_dot = has_fused_dot());
 
 }  // namespace ortcore::cpu

@@ -10,14 +10,14 @@ class Panels {
  public:
   explicit Panels(const FilterShape& filters) : outputs_(filters.outputs) {
     const ConvolutionKernels& kernels = convolution_kernels();
-    // With so few outputs, vectors are better filled with inputs.
+    // With so few output channels, it is faster to vectorise over the input channels.
     const bool thin = 4 * outputs_ <= kernels.lanes && filters.inputs >= 8;
     multiply = thin ? kernels.multiply_column : kernels.multiply;
     unit_ = thin ? 1 : kernels.lanes;
     width = thin ? 1 : kernels.panel_width;
     padded = round_up(outputs_, unit_);
     count = divide_rounding_up(padded, width);
-    // A panel of one vector would be slow, so the one before takes it.
+    // A last panel of one vector would be slow, so it is merged into the panel before.
     if (count > 1 && padded % width == unit_) --count;
   }
 
@@ -27,10 +27,10 @@ class Panels {
   }
   int64_t padded_columns(int64_t panel) const { return round_up(columns(panel), unit_); }
 
-  void (*multiply)(const GatheredProduct& product);
+  void (*multiply)(const IndirectGemm& gemm);
   int64_t count;
-  int64_t width;   // Of all but the last.
-  int64_t padded;  // The columns of all together.
+  int64_t width;   // The width of every panel but the last.
+  int64_t padded;  // The total width of the panels.
 
  private:
   int64_t outputs_, unit_;

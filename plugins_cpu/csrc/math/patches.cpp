@@ -60,7 +60,7 @@ Patches::Patches(const Convolution& convolution, int64_t capacity)
   if (joined_) copies_.reset(new float[runs * capacity * run_length_]);
 }
 
-GatheredProduct Patches::gather(const Phase& phase, int64_t first) {
+IndirectGemm Patches::gather(const Phase& phase, int64_t first) {
   const auto& [depth, height, width] = phase;
   const WindowAxis &d = depth.window, &h = height.window, &w = width.window;
   const Volume& whole = convolution_.axes;

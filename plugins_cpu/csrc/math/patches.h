@@ -1,4 +1,4 @@
-// Where the patches of a convolution lie in its input, as the tables of a `GatheredProduct`.
+// Finds where a convolution's patches lie in its input, and builds the tables of an `IndirectGemm`.
 #pragma once
 
 #include <memory>
@@ -26,7 +26,7 @@ class Patches {
   Patches(const Convolution& convolution, int64_t capacity);
 
   // Describes as many of a phase's pixels as fit, from `first` on, counted through the batch.
-  GatheredProduct gather(const Phase& phase, int64_t first);
+  IndirectGemm gather(const Phase& phase, int64_t first);
 
  private:
   void gather_line(const WindowAxis& axis, const float* line, int64_t first, int64_t count,
@@ -40,7 +40,7 @@ class Patches {
   std::unique_ptr<const float*[]> sources_;
   std::unique_ptr<int64_t[]> run_starts_, targets_;
   std::vector<float> zeros_;
-  std::unique_ptr<float[]> copies_;  // Of the joined runs that are partly padding.
+  std::unique_ptr<float[]> copies_;  // Copies of the joined runs that are partly padding.
   float* next_copy_ = nullptr;
 };
 

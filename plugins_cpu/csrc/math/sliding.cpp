@@ -10,7 +10,7 @@
 namespace ortcore::cpu {
 namespace {
 
-// Elements of output that are worth handing to a thread.
+// The fewest output elements that are worth giving to a thread.
 constexpr int64_t kGrain = 4096;
 
 // `whole` has the pointers of the first line, and all that is the same for every line.

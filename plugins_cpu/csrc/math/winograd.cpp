@@ -1,4 +1,4 @@
-// A 3 x 3 convolution as one matrix product for each position of a transformed tile.
+// A 3 x 3 convolution as one matmul for each position of a transformed tile.
 #include "kernels/winograd.h"
 
 #include <algorithm>
@@ -73,7 +73,7 @@ class Winograd {
 
   void run_block(int64_t first, float* inputs, int threads) const {
     const int64_t count = std::min(height_, tiles_ - first);
-    float* products = inputs + kWinogradPositions * input_stride_;
+    float* gemms = inputs + kWinogradPositions * input_stride_;
     parallel_for(threads, count, 2, [&](int64_t begin, int64_t end) {
       for (int64_t t = begin; t < end; ++t) {
         winograd_kernels().input(pixels_of(first + t).data(), inputs_, inputs + t * inputs_,
@@ -87,7 +87,7 @@ class Winograd {
       targets[t] = t * padded_outputs_;
     }
     const int64_t start = 0;
-    const GatheredProduct product = {
+    const IndirectGemm gemm = {
         .rows = count,
         .runs = 1,
         .run_length = inputs_,
@@ -97,11 +97,11 @@ class Winograd {
         .b_is_finite = are_finite(convolution_.filters, convolution_.weights)};
     parallel_for(threads, kWinogradPositions, 1, [&](int64_t begin, int64_t end) {
       for (int64_t position = begin; position < end; ++position) {
-        multiply(product, position, products + position * output_stride_);
+        multiply(gemm, position, gemms + position * output_stride_);
       }
     });
     parallel_for(threads, count, 2, [&](int64_t begin, int64_t end) {
-      for (int64_t t = begin; t < end; ++t) write_tile(first + t, products + targets[t]);
+      for (int64_t t = begin; t < end; ++t) write_tile(first + t, gemms + targets[t]);
     });
   }
 
@@ -120,16 +120,16 @@ class Winograd {
     return pixels;
   }
 
-  void multiply(GatheredProduct product, int64_t position, float* products) const {
-    product.source_offset = position * input_stride_;
+  void multiply(IndirectGemm gemm, int64_t position, float* gemms) const {
+    gemm.source_offset = position * input_stride_;
     for (int64_t panel = 0; panel < panels_.count; ++panel) {
       const int64_t left = panels_.left(panel);
-      product.columns = panels_.padded_columns(panel);
-      product.b = filters_ + (position * padded_outputs_ + left) * inputs_;
-      product.y = products + left;
-      product.upcoming = reinterpret_cast<uintptr_t>(product.b + product.columns * inputs_);
-      product.upcoming_bytes = product.columns * inputs_ * kFloat;
-      panels_.multiply(product);
+      gemm.columns = panels_.padded_columns(panel);
+      gemm.b = filters_ + (position * padded_outputs_ + left) * inputs_;
+      gemm.y = gemms + left;
+      gemm.upcoming = reinterpret_cast<uintptr_t>(gemm.b + gemm.columns * inputs_);
+      gemm.upcoming_bytes = gemm.columns * inputs_ * kFloat;
+      panels_.multiply(gemm);
     }
   }
 
@@ -149,7 +149,7 @@ class Winograd {
                              convolution_.activation};
     if (winograd_kernels().output(output)) return;
     // The transforms add and subtract pixels, which turns an infinity into NaN, and can overflow.
-    // Only the sums that were spoiled are replaced, so that no other depends on those pixels.
+    // Only the non-finite sums are recomputed, so that no other output depends on those pixels.
     const std::vector<float> sums = direct_sums(tile);
     output.direct_sums = sums.data();
     winograd_kernels().output(output);
@@ -189,7 +189,7 @@ class Winograd {
   int64_t inputs_, outputs_, padded_outputs_, down_, across_, tiles_;
   int threads_;
   float* zeros_ = nullptr;  // A pixel of padding.
-  bool shares_blocks_;      // Whether all threads work on one block at a time, for want of blocks.
+  bool shares_blocks_;      // Whether threads share each block, because there are too few.
   int64_t height_, blocks_, input_stride_, output_stride_;
 };
 

@@ -8,8 +8,8 @@
 
 namespace ortcore::cpu {
 
-// A grain may take a microsecond or a millisecond, so the size of a piece is found by trial: it
-// doubles while the coarse clock stands still, and halves when the clock moves.
+// A grain may take a microsecond or a millisecond, so the size of a piece adapts: it doubles while
+// the coarse clock has not ticked, and halves when it has.
 class PacedLoop {
  public:
   PacedLoop(LoopBody body, int64_t grain, int slot)

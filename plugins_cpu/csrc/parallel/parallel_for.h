@@ -1,4 +1,4 @@
-// Loops shared among the threads of the process's one pool.
+// Parallel loops on the process's single thread pool.
 #pragma once
 
 #include <cstdint>

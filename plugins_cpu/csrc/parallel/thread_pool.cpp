@@ -49,7 +49,7 @@ bool spin_until(Condition condition) {
   }
 }
 
-// Returns a chunk's index, or -1. The owner takes from the front, and helpers from the back.
+// Returns a chunk's index, or -1. The owner takes from the front, and others steal from the back.
 int64_t take_chunk(std::atomic<uint64_t>& share, bool owner) {
   uint64_t seen = share.load(std::memory_order_relaxed);
   while (true) {

@@ -23,7 +23,7 @@ struct SplitActivation {
     if (has_rest()) elementwise_kernels.unary(rest, values, values, count);
   }
 
-  float low = -kInfinity, high = kInfinity;  // To clamp to, first.
+  float low = -kInfinity, high = kInfinity;  // The bounds to clamp to, before `rest` is applied.
   Unary rest;
 };
 

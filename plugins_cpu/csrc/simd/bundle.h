@@ -1,4 +1,4 @@
-// Several vectors that go through a long calculation in step.
+// Several vectors whose operations are interleaved through a long calculation.
 //
 // A processor does not look far enough ahead to overlap two long chains of dependent operations
 // that follow one another, so a function such as GELU waits on latency unless they alternate.

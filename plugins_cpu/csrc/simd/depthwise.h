@@ -10,6 +10,25 @@ namespace ortcore::cpu::ORTCORE_ISA {
 // Enough independent sums to hide the latency of two multiply-add units.
 inline constexpr int kPixels = 8;
 
+// Adds the bias and the addend to a tile of sums, and clamps them. `at` is the tile's offset in the
+// output, only its first `count` pixels exist, and `read` loads one vector.
+template <int Pixels, int Vectors, typename Read>
+ORTCORE_INLINE void apply_epilogue(Tile<Pixels, Vectors>& tile, const SlidingLine& line,
+                                   const SplitActivation& activation, int64_t at, int64_t channel,
+                                   int64_t count, Read read) {
+  if (const float* bias = line.bias) {
+    tile.for_each([&](Floats& sum, int, int j) { sum += read(bias + channel + j); });
+  }
+  if (const float* addend = line.addend) {
+    tile.for_each([&](Floats& sum, int p, int j) {
+      if (p < count) sum += read(addend + at + p * line.channels + j);
+    });
+  }
+  if (line.activation.kind != activation.rest.kind) {
+    tile.for_each([&](Floats& v, int, int) { v = clamp(v, activation.low, activation.high); });
+  }
+}
+
 // Adds one line's share to adjacent pixels, loading each input once. `x` is the address of the
 // tile's first column, of which only `columns` lie in the input.
 template <int Taps, int Stride, bool Inside>
@@ -42,7 +61,6 @@ template <int Taps, int Stride, bool Inside>
                                            int64_t count) {
   const int64_t channels = line.channels, first = line.axis.source(pixel, 0);
   const Interval columns = {-first, line.axis.input - first};
-  const bool clamps = line.activation.kind != activation.rest.kind;
   Prefetcher prefetcher = {
       line.upcoming + (pixel - line.pixels.begin) * Stride * channels * sizeof(float), kCacheLine};
   for (int64_t next = 0; next < channels; next += kLanes) {
@@ -55,24 +73,15 @@ template <int Taps, int Stride, bool Inside>
       const uintptr_t x = uintptr_t(source.x + channel) + first * channels * sizeof(float);
       add_dense_taps<Taps, Stride, Inside>(tile, x, columns, source.weights + channel, channels);
     }
-    if (line.bias) {
-      tile.for_each([bias = load(line.bias + channel)](Floats& sum, int, int) { sum += bias; });
-    }
-    if (const float* addend = line.addend) {
-      tile.for_each([=](Floats& sum, int p, int) {
-        if (Inside || p < count) sum += load(addend + at + p * channels);
-      });
-    }
-    if (clamps) {
-      tile.for_each([&](Floats& v, int, int) { v = clamp(v, activation.low, activation.high); });
-    }
+    apply_epilogue(tile, line, activation, at, channel, Inside ? kPixels : count,
+                   [](const float* x) { return load(x); });
     tile.for_each([=, y = line.y + at](Floats& sum, int p, int) {
       if (Inside || p < count) store(y + p * channels, sum);
     });
   }
 }
 
-// The line has a vector of channels at least, no dilation, and fewer pads before it than taps.
+// Needs at least one vector of channels, no dilation, and less leading padding than there are taps.
 template <int Taps, int Stride>
 void convolve_dense(const SlidingLine& line) {
   const SplitActivation activation(line.activation);

@@ -1,5 +1,5 @@
-// Three exact ways to add, to each 32-bit lane, the dot product of its four unsigned bytes of A
-// with its four signed bytes of B. Each prepares its operands once, for use in many sums.
+// Three exact methods of adding, to each 32-bit lane, the dot product of its four unsigned bytes of
+// A with its four signed bytes of B. Each prepares its operands once, for use in many sums.
 #pragma once
 
 #include "simd/vector.h"
@@ -43,7 +43,7 @@ ORTCORE_INLINE void add_in_place(Bits& sum, Bits term) {
 // For any bytes, by widening them to 16 bits.
 struct WideDot {
   static constexpr int kRows = 4;
-  static constexpr uint32_t kOffset = 0;  // What `left` takes from each byte of A.
+  static constexpr uint32_t kOffset = 0;  // What `left` subtracts from each byte of A.
 
   struct Operand {
     Shorts even, odd;

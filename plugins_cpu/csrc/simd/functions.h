@@ -36,7 +36,7 @@ ORTCORE_INLINE V exp2_in_range(V x) {
 }
 
 // e^x for x <= 0, as softmax needs it. The absolute error is below 3e-7. Results under 2^-100 are
-// flushed to zero, so that no subnormal slows the products that follow.
+// flushed to zero, so that no subnormal slows the matmul that follows.
 template <typename V>
 ORTCORE_INLINE V exp_of_nonpositive(V x) {
   // This bound rounds to the exponent that stands for zero.

@@ -8,7 +8,7 @@
 
 namespace ortcore::cpu::ORTCORE_ISA {
 
-// Only these sets turn a vector into a mask of bits with one or two instructions.
+// Only these instruction sets turn a vector into a bit mask in one or two instructions.
 #if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
 inline constexpr bool kSkipsZeros = true;
 #else
@@ -47,7 +47,7 @@ ORTCORE_INLINE uint64_t nonzero_steps(const float* const (&a)[Rows], int64_t fir
   } else {
     ORTCORE_DO_NOT_UNROLL
     for (int64_t k = 0; k + kLanes <= count; k += kLanes) mask |= lanes_from(k);
-    // Steps that do not fill a vector are taken unseen.
+    // Steps that do not fill a vector are computed without looking for zeros.
     if (count > 0) mask |= ((uint64_t{1} << count % kLanes) - 1) << (count - count % kLanes);
   }
   return mask;
@@ -65,7 +65,7 @@ ORTCORE_INLINE int64_t accumulate_nonzero(Tile<Rows, Vectors>& tile, const float
     next = nonzero_steps(a, first + kStepsPerMask, depth);
     const int steps = __builtin_popcountll(mask);
     taken += steps;
-    // The steps that are taken prefetch the share of those that are not.
+    // The steps that are computed also prefetch on behalf of those that are skipped.
     const uint32_t nbytes =
         prefetcher.step * smaller(kStepsPerMask, depth - first) * kPrefetchesPerFour / 4;
     Prefetcher own = {prefetcher.address,

@@ -1,4 +1,4 @@
-// The register tile at the heart of every matrix product.
+// The register tile that every matmul kernel accumulates into.
 #pragma once
 
 #include "simd/vector.h"
@@ -12,7 +12,7 @@ inline constexpr int kPanelWidth = kTileVectors * kLanes;
 
 inline constexpr int kCacheLine = 64;
 
-// A walk over memory that will soon be wanted in the level 2 cache. It may point anywhere.
+// Prefetches memory into the level 2 cache, a step at a time. It may point anywhere.
 struct Prefetcher {
   uintptr_t address;
   int64_t step;
@@ -51,7 +51,7 @@ struct Tile {
       add_outer_product(a, offset, b);
       offset += a_step;
       b += b_step;
-      // Hides the strides' pattern, or each unrolled step would get its own pointers.
+      // Hides the strides from the compiler, or each unrolled step would get its own pointers.
       asm("" : "+r"(offset), "+r"(b));
     };
     for (int64_t fours = depth / 4; fours > 0; --fours) {

@@ -82,7 +82,7 @@ ORTCORE_INLINE Floats keep_first(Floats v, int64_t count, float fill) {
   return lane_numbers() < static_cast<int32_t>(count) ? v : splat(fill);
 }
 
-// a * b + c, rounded once where the set can.
+// a * b + c, rounded once where the instruction set has a fused multiply-add.
 ORTCORE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(ORTCORE_ISA_AVX512)
   return _mm512_fmadd_ps(a, b, c);

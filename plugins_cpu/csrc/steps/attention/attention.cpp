@@ -33,7 +33,7 @@ struct Heads {
   HeadStrides strides;
 };
 
-// The mask's axis number `back`, from its last, stretches the scores of a single query or key.
+// A mask's axis `back`, counted from the last, may broadcast the scores of a single query or key.
 const Slot& stretched(Call& call, size_t index, size_t back) {
   const Slot &x = call.input(index), *mask = call.optional_input(3);
   if (!mask || mask->rank() <= back || x.rank() < 2 || x.shape[x.rank() - 2] != 1) return x;
@@ -48,7 +48,7 @@ const Slot& stretched(Call& call, size_t index, size_t back) {
   return y;
 }
 
-// Inputs: Q, K, V, and an optional additive mask. Each head of K and V stands for `group` heads.
+// Inputs: Q, K, V, and an optional additive mask. Each head of K and V serves `group` query heads.
 class FusedAttention : public Step {
  public:
   explicit FusedAttention(const Attributes& attributes)

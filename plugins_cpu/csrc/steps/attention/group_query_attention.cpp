@@ -71,13 +71,13 @@ class GroupQueryAttention final : public Step {
     auto [q, k, v] = operands(call);
     const int64_t total = call.input(kTotalLength).integer();
     const Shape lengths = key_counts(call, q, total);
-    const std::vector<Growth> growths = growths_of(call, lengths, q.tokens, total);
+    const std::vector<CacheGrowth> growths = growths_of(call, lengths, q.tokens, total);
     if (call.has_input(kQueryNorm) || call.has_input(kKeyNorm)) {
       q = normalized(call, q, call.input(kQueryNorm), query_epsilon_);
       k = normalized(call, k, call.input(kKeyNorm), key_epsilon_);
     }
     if (rotary_ && !q.empty()) rotate(call, q, k, growths, total);
-    std::vector<Growth> stored = growths;
+    std::vector<CacheGrowth> stored = growths;
     if (k.tokens == 0) {  // A layer that shares another's cache finds all its keys there.
       for (size_t item = 0; item < stored.size(); ++item) stored[item] = {lengths[item], 0};
     }
@@ -154,13 +154,13 @@ class GroupQueryAttention final : public Step {
   }
 
   // Unless their lengths are given, only the queries of a first prompt can be padded.
-  static std::vector<Growth> growths_of(Call& call, const Shape& lengths, int64_t tokens,
-                                        int64_t total) {
+  static std::vector<CacheGrowth> growths_of(Call& call, const Shape& lengths, int64_t tokens,
+                                             int64_t total) {
     const bool padded = call.has_input(kQueryLengths);
     const Shape counts =
         padded ? call.input(kQueryLengths).integers() : Shape(lengths.size(), tokens);
     if (counts.size() != lengths.size()) refuse("query_seqlens and seqlens_k differ in size");
-    std::vector<Growth> growths;
+    std::vector<CacheGrowth> growths;
     for (size_t item = 0; item < lengths.size(); ++item) {
       const int64_t count = counts[item];
       if (count < 0 || count > (padded ? std::min(tokens, lengths[item]) : total)) {
@@ -171,7 +171,7 @@ class GroupQueryAttention final : public Step {
     return growths;
   }
 
-  void rotate(Call& call, HeadView& q, HeadView& k, std::span<const Growth> growths,
+  void rotate(Call& call, HeadView& q, HeadView& k, std::span<const CacheGrowth> growths,
               int64_t total) const {
     const Slot &cosines = call.input(kCosines), &sines = call.input(kSines);
     if (cosines.rank() != 2 || !(cosines.shape == sines.shape)) {
@@ -196,14 +196,14 @@ class GroupQueryAttention final : public Step {
     const Rotation rotation = {cosines.data<float>(), sines.data<float>(), cosines.shape[0],
                                cosines.shape[1],      cosines.shape[1],    interleaved_};
     for (HeadView* x : {&q, &k}) {
-      const HeadView turned = like(call, *x);
-      rotation.apply(call, *x, positions, turned);
-      *x = turned;
+      const HeadView rotated = like(call, *x);
+      rotation.apply(call, *x, positions, rotated);
+      *x = rotated;
     }
   }
 
   static HeadView extended(Call& call, Input index, const HeadView& fresh,
-                           std::span<const Growth> growths, int64_t total, size_t output) {
+                           std::span<const CacheGrowth> growths, int64_t total, size_t output) {
     const HeadView past =
         call.has_input(index) ? HeadView::of("the cache", call.input(index)) : HeadView{};
     const Shape shape = {fresh.batch, fresh.heads, std::max(total, past.tokens), fresh.depth};

@@ -40,7 +40,7 @@ bool suits_fused_kernel(const HeadAttention& task) {
   return true;
 }
 
-// For `count` batch items of one extent.
+// Handles `count` batch items that have the same extent.
 void attend_fused(Call& call, const HeadAttention& task, int64_t item, int64_t count) {
   const auto strides = [](const HeadView& view) {
     return HeadStrides{view.batch_stride, view.head_stride};

@@ -7,17 +7,18 @@
 
 namespace ortcore::cpu {
 
-// How far the scores have got when they are written out. The numbers are ONNX's.
+// The stage at which the scores are written out. The numbers are ONNX's.
 enum class ScoreStage { Scaled, Capped, Biased, Weights };
 
 struct HeadAttention {
-  // Of one batch item: how many keys count, and the position among them of its first query.
+  // For one batch item: how many keys are valid, and the position among them of its first query.
   struct Extent {
     int64_t keys, past;
     bool operator==(const Extent&) const = default;
   };
 
-  // Checks that the three fit. At first every query sees every key. A scale of 0 is the usual one.
+  // Checks that Q, K and V match. At first every query sees every key. A scale of 0 means the
+  // default.
   HeadAttention(const HeadView& q, const HeadView& k, const HeadView& v, double scale,
                 int64_t past);
 

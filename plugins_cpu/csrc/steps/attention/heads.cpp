@@ -50,7 +50,7 @@ HeadView HeadView::some_heads(int64_t first, int64_t count) const {
 }
 
 void extend_cache(Call& call, const HeadView& past, const HeadView& fresh, const HeadView& present,
-                  std::span<const Growth> growths) {
+                  std::span<const CacheGrowth> growths) {
   if (past.data &&
       (past.batch != fresh.batch || past.heads != fresh.heads || past.depth != fresh.depth)) {
     refuse("a cache of shape ", past.shape(), " cannot take heads of shape ", fresh.shape());
@@ -92,14 +92,14 @@ HeadView concatenated_cache(Call& call, const Slot* past, const HeadView& fresh,
                        fresh.depth};
   const HeadView present =
       HeadView::of("the cache", call.output(output, ElementType::Float32, shape));
-  const Growth growth = {old.tokens, fresh.tokens};
+  const CacheGrowth growth = {old.tokens, fresh.tokens};
   extend_cache(call, old, fresh, present, {&growth, 1});
   return present;
 }
 
 void Rotation::apply(Call& call, const HeadView& x, const int64_t* rows, const HeadView& y) const {
   if (pairs > row_stride || pairs > x.depth / 2) {
-    refuse(pairs, " pairs cannot be turned in heads of size ", x.depth, " with ", row_stride,
+    refuse(pairs, " pairs cannot be rotated in heads of size ", x.depth, " with ", row_stride,
            " angles");
   }
   if (x.empty()) return;
@@ -112,15 +112,15 @@ void Rotation::apply(Call& call, const HeadView& x, const int64_t* rows, const H
     const int64_t offset = rows[item * x.tokens + token] * row_stride;
     const float *from = x.row(item, head, token), *c = cosines + offset, *s = sines + offset;
     float* to = y.row(item, head, token);
-    const auto turn = [&](int64_t i, int64_t first, int64_t second) {
+    const auto rotate = [&](int64_t i, int64_t first, int64_t second) {
       const float a = from[first], b = from[second];
       to[first] = a * c[i] - b * s[i];
       to[second] = b * c[i] + a * s[i];
     };
     if (interleaved) {
-      for (int64_t i = 0; i < pairs; ++i) turn(i, 2 * i, 2 * i + 1);
+      for (int64_t i = 0; i < pairs; ++i) rotate(i, 2 * i, 2 * i + 1);
     } else {
-      for (int64_t i = 0; i < pairs; ++i) turn(i, i, pairs + i);
+      for (int64_t i = 0; i < pairs; ++i) rotate(i, i, pairs + i);
     }
     if (to != from) std::copy(from + 2 * pairs, from + x.depth, to + 2 * pairs);
   });

@@ -15,10 +15,10 @@ struct HeadView {
   int64_t batch = 0, heads = 0, tokens = 0, depth = 0;
   int64_t batch_stride = 0, head_stride = 0, token_stride = 0;
 
-  // Of a tensor with those four axes, or of [batch, tokens, heads * depth]. `heads` may be 0 for
-  // the former.
+  // Views a tensor that has those four axes, or [batch, tokens, heads * depth]. `heads` may be 0
+  // for the former.
   static HeadView of(const char* name, const Slot& slot, int64_t heads = 0);
-  // Of row-major elements with the four axes of `shape`.
+  // Views row-major elements with the four axes of `shape`.
   static HeadView dense(const float* data, Dimensions shape);
 
   Shape shape() const { return {batch, heads, tokens, depth}; }
@@ -44,8 +44,8 @@ void for_each_row(Call& call, const HeadView& view, const Function& function) {
                visit);
 }
 
-// Of one batch item's cache: how many tokens stay, and how many new ones follow them.
-struct Growth {
+// For one batch item's cache: how many tokens are kept, and how many new ones follow them.
+struct CacheGrowth {
   int64_t kept, added;
 };
 
@@ -54,16 +54,16 @@ struct Growth {
 // zeros. `past` has no data if there is none. `growths` has one element for each batch item, or one
 // for all.
 void extend_cache(Call& call, const HeadView& past, const HeadView& fresh, const HeadView& present,
-                  std::span<const Growth> growths);
+                  std::span<const CacheGrowth> growths);
 
 // Returns `fresh` after all of `past`, as the call's output number `output` if that is wanted.
 HeadView concatenated_cache(Call& call, const Slot* past, const HeadView& fresh, size_t output);
 
-// Rotary position embedding, which turns the first `pairs` pairs of each head's elements.
+// Rotary position embedding, which rotates the first `pairs` pairs of each head's elements.
 struct Rotation {
   const float *cosines, *sines;  // Tables of `positions` rows, which are `row_stride` apart.
   int64_t positions, row_stride, pairs;
-  bool interleaved;  // Whether the two of a pair are neighbours, and not `pairs` apart.
+  bool interleaved;  // Whether a pair's elements are adjacent, and not `pairs` apart.
 
   // `positions` has one element for each batch item and token. `y` may be `x`.
   void apply(Call& call, const HeadView& x, const int64_t* positions, const HeadView& y) const;

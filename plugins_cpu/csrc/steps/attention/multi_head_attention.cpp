@@ -1,4 +1,4 @@
-// onnxruntime's MultiHeadAttention, which its other attention operators also end in.
+// onnxruntime's MultiHeadAttention, to which its other attention operators are also lowered.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -71,7 +71,7 @@ HeadView follow_beams(Call& call, const HeadView& cache, int64_t past, const Slo
 void rotate(Call& call, HeadView& q, HeadView& k, int64_t past, int64_t width) {
   const int64_t pairs = (width ? width : q.depth) / 2;
   if (width < 0 || width > q.depth || width % 2 || q.tokens != k.tokens || q.batch != k.batch) {
-    refuse(width, " elements cannot be turned in Q and K, as ", q.shape(), " and ", k.shape());
+    refuse(width, " elements cannot be rotated in Q and K, as ", q.shape(), " and ", k.shape());
   }
   if (q.empty()) return;
   float* cosines = call.scratch<float>(2 * q.tokens * pairs);
@@ -176,7 +176,8 @@ class MultiHeadAttention final : public Step {
       if (bias->size != size) refuse("the bias has ", bias->size, " elements, not ", size);
       const float* terms = bias->data<float>();
       q = with_bias(call, q, terms);
-      if (!key || key->rank() != 4) {  // Otherwise they are an earlier call's, and have had theirs.
+      // Otherwise they come from an earlier call, which added the bias.
+      if (!key || key->rank() != 4) {
         k = with_bias(call, k, terms + heads_ * q.depth);
         v = with_bias(call, v, terms + heads_ * (q.depth + k.depth));
       }
@@ -209,7 +210,8 @@ class MultiHeadAttention final : public Step {
       return 0;
     }
     const bool has_room = past_k.data && call.has_input(kPastLength);
-    const Growth growth = {has_room ? call.input(kPastLength).integer() : past_k.tokens, k.tokens};
+    const CacheGrowth growth = {has_room ? call.input(kPastLength).integer() : past_k.tokens,
+                                k.tokens};
     const int64_t tokens = checked_add(past_k.tokens, has_room ? 0 : k.tokens);
     const Shape k_shape = {k.batch, heads_, tokens, k.depth};
     const Shape v_shape = {k.batch, heads_, tokens, v.depth};

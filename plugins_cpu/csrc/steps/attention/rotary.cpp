@@ -10,11 +10,11 @@ class RotaryEmbedding final : public Step {
  public:
   explicit RotaryEmbedding(const Attributes& attributes)
       : heads_(attributes.integer("num_heads", 0)),
-        turned_(attributes.integer("rotary_embedding_dim", 0)),
+        rotated_(attributes.integer("rotary_embedding_dim", 0)),
         interleaved_(attributes.flag("interleaved")),
         contrib_(attributes.flag("contrib")) {
-    if (turned_ < 0 || turned_ % 2)
-      refuse("rotary_embedding_dim is ", turned_, ", not an even size");
+    if (rotated_ < 0 || rotated_ % 2)
+      refuse("rotary_embedding_dim is ", rotated_, ", not an even size");
   }
 
   void run(Call& call) const override {
@@ -27,18 +27,15 @@ class RotaryEmbedding final : public Step {
     int64_t heads = input.rank() == 3 ? heads_ : 0;
     if (contrib_ && input.rank() == 3 && !heads && angles) heads = input.shape[2] / 2 / angles;
     const HeadView x = HeadView::of("X", input, heads);
-    const int64_t turned = turned_ ? turned_ : contrib_ ? 2 * angles : x.depth;
-    if (!contrib_ && turned != 2 * angles) {
-      refuse("there are ", angles, " angles to turn ", turned, " elements of a head");
+    const int64_t rotated = rotated_ ? rotated_ : contrib_ ? 2 * angles : x.depth;
+    if (!contrib_ && rotated != 2 * angles) {
+      refuse("there are ", angles, " angles to rotate ", rotated, " elements of a head");
     }
     const Slot& y = call.output_over({&input}, 0, input.type, input.shape);
     if (x.empty()) return;
-    const Rotation rotation = {cosines.data<float>(),
-                               sines.data<float>(),
-                               product(cosines.shape.first(rank - 1)),
-                               angles,
-                               turned / 2,
-                               interleaved_};
+    const Rotation rotation = {
+        cosines.data<float>(), sines.data<float>(), product(cosines.shape.first(rank - 1)), angles,
+        rotated / 2,           interleaved_};
     rotation.apply(call, x, positions(call, x), HeadView::of("Y", y, heads));
   }
 
@@ -64,7 +61,7 @@ class RotaryEmbedding final : public Step {
     return result;
   }
 
-  int64_t heads_, turned_;
+  int64_t heads_, rotated_;
   bool interleaved_, contrib_;
 };
 

@@ -29,7 +29,7 @@ class If final : public Step {
   const StepList &then_, &else_;
 };
 
-// The values that each turn of a body hands to the next.
+// The loop-carried values, which each iteration hands to the next.
 class State {
  public:
   State(Call& call, size_t first_input, size_t count) : frame_(call.frame()) {
@@ -74,7 +74,7 @@ std::vector<ItemType> read_item_types(const Attributes& attributes) {
   return items;
 }
 
-// One scan output: the items so far, one after another in workspace that doubles.
+// One scan output: the items so far, stored consecutively in a buffer that grows by doubling.
 class Stack {
  public:
   Stack(Frame& frame, const ItemType& declared)
@@ -84,7 +84,7 @@ class Stack {
     if (count_ == 0) item_.shape = item.shape;
     item.require(item_.type);
     if (item.shape != item_.shape) {
-      refuse("a scan output has the shape ", item.shape, " in turn ", count_, ", but had ",
+      refuse("a scan output has the shape ", item.shape, " in iteration ", count_, ", but had ",
              item_.shape, " before");
     }
     const size_t nbytes = item.size * item.width();
@@ -138,7 +138,7 @@ class Repetition : public Step {
     if (body_.outputs().size() < leading + items_.size()) refuse("the body has too few outputs");
   }
 
-  // `others` counts the inputs that are not state. A Loop may leave those off.
+  // `others` counts the inputs that are not state. A Loop may omit those.
   void check_arity(const Call& call, size_t others) const {
     const size_t expected = others + state_count_;
     if (body_.inputs().size() != expected || call.input_count() > expected ||
@@ -154,11 +154,11 @@ class Repetition : public Step {
     return stacks;
   }
 
-  void collect(Frame& frame, State& state, std::vector<Stack>& stacks, int64_t turns) const {
+  void collect(Frame& frame, State& state, std::vector<Stack>& stacks, int64_t iterations) const {
     const int* output = body_.outputs().data() + body_.outputs().size() - items_.size();
     state.take(output - state_count_);
     for (Stack& stack : stacks) {
-      stack.push(frame.reordered(frame.slots()[*output++], Layout::Plain), turns);
+      stack.push(frame.reordered(frame.slots()[*output++], Layout::Plain), iterations);
     }
     body_.release_outputs(frame);
   }
@@ -188,11 +188,11 @@ class Loop final : public Repetition {
     State state(call, 2, state_count_);
     std::vector<Stack> stacks = make_stacks(frame);
     const size_t lasting = frame.temporary_count();
-    for (int64_t turn = 0; turn < limit && condition.scalar<Bool>(); ++turn) {
+    for (int64_t iteration = 0; iteration < limit && condition.scalar<Bool>(); ++iteration) {
       call.poll();
       Slot& number = frame.slots()[body_.inputs()[0]];
       frame.allocate(number, ElementType::Int64, {}, Layout::Plain);
-      *number.data<int64_t>() = turn;
+      *number.data<int64_t>() = iteration;
       frame.move(condition, frame.slots()[body_.inputs()[1]]);
       state.give(body_.inputs().data() + 2);
       body_.run(frame);
@@ -233,20 +233,20 @@ class Scan final : public Repetition {
                scanned[index]->shape[axes[index]]);
       }
     }
-    const int64_t turns = scanned[0]->shape[axes[0]];
+    const int64_t iterations = scanned[0]->shape[axes[0]];
     State state(call, 0, state_count_);
     std::vector<Stack> stacks = make_stacks(frame);
     const size_t lasting = frame.temporary_count();
-    for (int64_t turn = 0; turn < turns; ++turn) {
+    for (int64_t iteration = 0; iteration < iterations; ++iteration) {
       call.poll();
       state.give(body_.inputs().data());
       for (size_t index = 0; index < scanned_count_; ++index) {
         take_item(frame, *scanned[index], axes[index],
-                  input_reversed_[index] ? turns - 1 - turn : turn,
+                  input_reversed_[index] ? iterations - 1 - iteration : iteration,
                   frame.slots()[body_.inputs()[state_count_ + index]]);
       }
       body_.run(frame);
-      collect(frame, state, stacks, turns);
+      collect(frame, state, stacks, iterations);
       frame.release_temporaries(lasting);
     }
     state.finish(call);

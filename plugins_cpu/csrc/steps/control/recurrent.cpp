@@ -1,4 +1,5 @@
-// RNN, GRU and LSTM. One product covers every step's input; each step then adds its state's.
+// RNN, GRU and LSTM. One matmul projects the inputs of all time steps, and each time step then adds
+// the projection of its state.
 #include "steps/control/recurrent_parts.h"
 
 namespace ortcore::cpu {
@@ -82,7 +83,7 @@ class Run {
     Projection<T>(call_, w_ + direction * width_ * x_.shape[2], input_bias, width_, x_.shape[2],
                   steps_ * batch_, 1)(x_.data<T>(), inputs);
 
-    // A GRU that resets before its last product must compute that product apart.
+    // A GRU that applies its reset gate before its last matmul must compute that matmul separately.
     const int64_t late = s_.cell == Cell::GRU && !s_.linear_before_reset ? h_ : 0;
     const int64_t early = width_ - late;
     const Projection<T> from_state(call_, r, state_bias, early, h_, batch_, steps_);

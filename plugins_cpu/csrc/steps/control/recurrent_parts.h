@@ -1,4 +1,4 @@
-// The products and gate functions of RNN, GRU and LSTM. Float32 uses the vector kernels.
+// The matmuls and gate functions of RNN, GRU and LSTM. Float32 uses the vector kernels.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace ortcore::cpu {
 template <typename T>
 class Projection {
  public:
-  // Packing pays only when several rows meet the matrix at each of several `uses`.
+  // Packing is worthwhile only if the matrix multiplies several rows in each of several `uses`.
   Projection(Call& call, const T* weights, const T* bias, int64_t columns, int64_t depth,
              int64_t rows, int64_t uses)
       : weights_(weights),
@@ -31,11 +31,11 @@ class Projection {
 
   void operator()(const T* x, T* y) const {
     if constexpr (std::is_same_v<T, float>) {
-      Product product{rows_, columns_, depth_, {x, depth_}, {weights_, 1, depth_}, y, columns_};
-      product.epilogue.bias = bias_;
-      if (!packed_) return multiply(product, threads_);
-      product.b = {packed_};
-      multiply_packed(product, threads_);
+      Gemm gemm{rows_, columns_, depth_, {x, depth_}, {weights_, 1, depth_}, y, columns_};
+      gemm.epilogue.bias = bias_;
+      if (!packed_) return multiply(gemm, threads_);
+      gemm.b = {packed_};
+      multiply_packed(gemm, threads_);
     } else {
       for (int64_t row = 0; row < rows_; ++row) {
         for (int64_t column = 0; column < columns_; ++column) {

@@ -57,8 +57,8 @@ void convolve_plainly(const Window& window, const FilterShape& filters, const Sl
   });
 }
 
-// Input 0, channels-last. The engine's reordering works in squares, which an image's few channels
-// do not fill.
+// Returns input 0 as channels-last. The engine transposes in square tiles, which an image's few
+// channels do not fill.
 const Slot& interleaved_input(Call& call) {
   const Slot& x = call.input_in_any_layout(0);
   const int64_t channels = x.shape[1], pixels = product(x.shape.from(2));

@@ -57,7 +57,7 @@ void for_each_tap(const Window& window, bool transposed, int64_t index, Visit&& 
         if (from < 0 || from % axis.stride || from / axis.stride >= axis.input) continue;
         from /= axis.stride;
       }
-      // A pool's kernel may be too large to number, but it has no use for the number.
+      // A pool's tap index may overflow, because its kernel can be huge, but pools do not use it.
       next(next, n + 1, source * axis.input + from, uint64_t(tap) * axis.kernel + j);
     }
   };

@@ -34,7 +34,7 @@ BFloat16 narrow(float value, BFloat16) {
 Float16 narrow(float value, Float16) {
   const uint32_t bits = std::bit_cast<uint32_t>(value);
   const int32_t magnitude = bits & 0x7fffffff;
-  // Beside one half, a float's last bit is worth 2^-24, as a subnormal float16's is.
+  // Once 0.5 is added, a float's last bit is worth 2^-24, as a subnormal float16's is.
   const uint32_t subnormal =
       std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5f) - 0x3f000000;
   const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;

@@ -106,7 +106,7 @@ class BitShift final : public Step {
   Shifted shifted_;
 };
 
-// Says which kinds of value are true: IsNaN and IsInf are both this.
+// Implements both IsNaN and IsInf. Its flags say which kinds of value give true.
 struct Classified {
   template <typename T>
   uint8_t operator()(T x) const {

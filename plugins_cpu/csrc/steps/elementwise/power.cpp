@@ -30,7 +30,7 @@ struct Cube {
   float operator()(float x) const { return x * x * x; }
 };
 
-// Norms square, and the tanh form of GELU cubes.
+// Norms use the square, and the tanh form of GELU uses the cube.
 template <typename Exponent>
 void float32_power_row(const Row& row) {
   const Exponent exponent = *row.operand<Exponent>(1);

@@ -1,4 +1,4 @@
-// Functions of one number. Where there is a vector kernel, float32 goes to it.
+// Unary elementwise functions. Float32 uses a vector kernel where there is one.
 #include <algorithm>
 #include <cmath>
 
@@ -10,7 +10,7 @@
 namespace ortcore::cpu {
 namespace {
 
-// What a function is told beside its argument. The table maps each operator's attributes to these.
+// A function's extra parameters. The kernel table maps each operator's attributes to these.
 struct Parameters {
   double alpha, beta;
 };

@@ -8,7 +8,7 @@
 namespace ortcore::cpu {
 namespace {
 
-constexpr int64_t kBlockTaps = 8192;  // Found at a time, and then used for every channel.
+constexpr int64_t kBlockTaps = 8192;  // Computed per block, and reused for every channel.
 
 template <typename T>
 struct Tap {
@@ -96,7 +96,7 @@ class GridSample final : public Step {
     });
   }
 
-  // Lists the pixels that one point reads, but for those outside the image, and counts them.
+  // Lists the pixels inside the image that one point reads, and returns their number.
   template <typename T>
   int64_t find_taps(const T* place, Dimensions sizes, Tap<T>* taps) const {
     taps[0] = {0, 1};

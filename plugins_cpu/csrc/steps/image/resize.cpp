@@ -100,8 +100,8 @@ class Resize final : public Step {
     });
   }
 
-  // One axis at a time: those that shrink first, so that no stage is larger than both ends, and
-  // inner ones while there is least of them.
+  // Resizes one axis at a time. Shrinking axes go first, so that no intermediate is larger than
+  // both the input and the output, and inner axes are resized while the tensor is smallest.
   template <typename T>
   void interpolate(Call& call, const T* x, T* y, const Axes& axes) const {
     Shape shape, order;

@@ -9,8 +9,8 @@ namespace {
 
 constexpr double kExactInSingle = 1 << 24;
 
-// A float32 scale such as 0.7 stands for a number that it cannot hold. Rounding what is computed
-// from it, as exporters do, makes 10 x 0.7 come to 7 and not to just below.
+// A float32 scale such as 0.7 stands for a number that it cannot hold exactly. Rounding the result,
+// as exporters do, makes 10 x 0.7 equal 7 and not slightly less.
 double as_single(double value) { return std::abs(value) < kExactInSingle ? float(value) : value; }
 
 int64_t checked_size(double size) {

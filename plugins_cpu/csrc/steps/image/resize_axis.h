@@ -1,4 +1,4 @@
-// Resize's attributes, and where they make each output of one axis look in the input.
+// Resize's attributes, and the input positions that each output reads along one axis.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,8 @@ namespace ortcore::cpu {
 
 struct ResizeAxis {
   int64_t input, output;
-  // The scale is `numerator / denominator`: kept apart, sizes give exact coordinates.
+  // The scale is `numerator / denominator`. Keeping both makes coordinates exact when sizes are
+  // given.
   double numerator = 1, denominator = 1;
   bool is_single = false;  // Whether the scale was given as a float32.
   double start = 0, end = 1;

@@ -15,14 +15,14 @@ constexpr int64_t kMostSamples = 1 << 16;  // Along one side of a cell.
 // What one cell reads along one axis.
 template <typename T>
 struct Reach {
-  // The sum of the weights that the samples give a pixel, and the least and most of them.
+  // The sum, the minimum and the maximum of the weights that the samples give a pixel.
   struct Tap {
     int64_t pixel;
     T total, least, most;
   };
 
   void add(int64_t pixel, T weight) {
-    // Samples move one way, so a pixel that has been met is among the last.
+    // Sample positions are monotonic, so a pixel that was already seen is among the last.
     for (size_t back = 1; back <= std::min<size_t>(taps.size(), 3); ++back) {
       if (Tap& tap = taps[taps.size() - back]; tap.pixel == pixel) {
         tap = {pixel, tap.total + weight, std::min(tap.least, weight), std::max(tap.most, weight)};

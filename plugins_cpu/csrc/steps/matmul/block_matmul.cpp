@@ -9,7 +9,7 @@
 namespace ortcore::cpu {
 namespace {
 
-// Up to here, decoding the weights again for each row costs less than writing them out.
+// Up to this many rows, decoding the weights for each row costs less than expanding them once.
 constexpr int64_t kFewRows = 2;
 constexpr int64_t kScratchFloats = 4096, kMostRows = 192, kWidestPanel = 64;
 
@@ -55,11 +55,11 @@ class BlockMatMul : public Step {
     }
     const BlockPanel weights = {words.data<uint32_t>(), scales.data<float>(),
                                 zeros ? zeros->data<float>() : nullptr, int(bits_), block_size_};
-    const Product whole = {.rows = a.size / depth_,
-                           .a = {a.data<float>(), depth_},
-                           .c = call.output(0, a.type, shape).data<float>(),
-                           .c_stride = columns_,
-                           .epilogue = {.bias = bias ? bias->data<float>() : nullptr}};
+    const Gemm whole = {.rows = a.size / depth_,
+                        .a = {a.data<float>(), depth_},
+                        .c = call.output(0, a.type, shape).data<float>(),
+                        .c_stride = columns_,
+                        .epilogue = {.bias = bias ? bias->data<float>() : nullptr}};
     if (whole.rows > kFewRows) return run_expanded(whole, weights, call.threads());
     run_rows(call, whole, weights);
   }
@@ -78,7 +78,7 @@ class BlockMatMul : public Step {
     return weights;
   }
 
-  void run_rows(Call& call, const Product& whole, const BlockPanel& weights) const {
+  void run_rows(Call& call, const Gemm& whole, const BlockPanel& weights) const {
     const int64_t padded = blocks_ * block_size_;
     float* a = call.scratch<float>(whole.rows * padded);
     for (int64_t row = 0; row < whole.rows; ++row) {
@@ -102,14 +102,14 @@ class BlockMatMul : public Step {
     });
   }
 
-  void run_expanded(const Product& whole, const BlockPanel& weights, int threads) const {
+  void run_expanded(const Gemm& whole, const BlockPanel& weights, int threads) const {
     const int64_t row_blocks = divide_up(whole.rows, kMostRows);
     const int64_t height = divide_up(whole.rows, row_blocks), slice = kScratchFloats / width_;
     parallel_for(threads, row_blocks * panels_, 1, [&](int64_t begin, int64_t end) {
       alignas(64) float expanded[kScratchFloats];
       for (int64_t task = begin; task < end; ++task) {
         const int64_t top = task / panels_ * height, left = task % panels_ * width_;
-        Product part = whole;
+        Gemm part = whole;
         part.rows = std::min(height, whole.rows - top);
         part.columns = std::min(width_, columns_ - left);
         part.b = {expanded, width_};

@@ -1,4 +1,4 @@
-// Einsum in float32, as a series of batched matrix products over strided views.
+// Einsum in float32, as a series of batched matmuls over strided views.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -12,7 +12,8 @@
 namespace ortcore::cpu {
 namespace {
 
-// Labels number the capitals, the small letters, and then an ellipsis's axes from its last.
+// Labels are numbered: upper-case letters, lower-case letters, then an ellipsis's axes from the
+// last.
 constexpr int64_t kLetters = 52, kLabels = 64, kEllipsis = -1;
 using LabelSet = uint64_t;
 
@@ -123,7 +124,7 @@ class Contraction {
     return needed;
   }
 
-  // Among the first few, so that the search stays cheap however many there are.
+  // Only the first few operands are searched, so that this stays cheap however many there are.
   std::pair<size_t, size_t> smallest_pair() const {
     std::pair<size_t, size_t> best = {0, 1};
     double least = HUGE_VAL;
@@ -153,7 +154,7 @@ class Contraction {
     return operand;
   }
 
-  // The stride at which some labels run as one axis, or 0 if they do not.
+  // Returns the stride at which some labels can be merged into one axis, or 0 if they cannot.
   int64_t merged_stride(const Operand& x, const Shape& labels) const {
     for (size_t n = 1; n < labels.size(); ++n) {
       if (x.strides[labels[n - 1]] != x.strides[labels[n]] * sizes_[labels[n]]) return 0;
@@ -161,7 +162,7 @@ class Contraction {
     return labels.empty() ? 1 : x.strides[labels.back()];
   }
 
-  // Replaces `x` with a copy, unless it is a stack of such matrices as it is.
+  // Replaces `x` with a copy, unless it can already be read as a batch of such matrices.
   Matrix as_matrices(Operand& x, Shape batch, const Shape& rows, const Shape& columns) const {
     const Matrix view = {x.data, merged_stride(x, rows), merged_stride(x, columns)};
     if (std::min(view.row_stride, view.column_stride) == 1) return view;
@@ -188,12 +189,12 @@ class Contraction {
     if (!target || !(labels == listed((a.labels | b.labels) & kept))) {
       target = call_.scratch<float>(count(labels));
     }
-    Product first = {count(rows), count(columns), count(depth)};
+    Gemm first = {count(rows), count(columns), count(depth)};
     first.a = a.labels ? as_matrices(a, batch, rows, depth) : Matrix{a.data, 0, 0};
     first.b = b.labels ? as_matrices(b, batch, depth, columns) : Matrix{b.data, 0, 0};
     first.c = target;
     first.c_stride = first.columns;
-    const auto locate = [&](int64_t index, Product& one) {
+    const auto locate = [&](int64_t index, Gemm& one) {
       one.c += index * one.rows * one.columns;
       for (size_t n = batch.size(); n-- > 0; index /= sizes_[batch[n]]) {
         one.a.data += index % sizes_[batch[n]] * a.strides[batch[n]];
@@ -203,7 +204,7 @@ class Contraction {
     if (first.rows * first.columns == 1) {
       const auto dots = [&](int64_t begin, int64_t end) {
         for (int64_t index = begin; index < end; ++index) {
-          Product one = first;
+          Gemm one = first;
           locate(index, one);
           *one.c = dot(one);
         }
@@ -217,7 +218,7 @@ class Contraction {
     return dense(target, labels);
   }
 
-  static float dot(const Product& one) {
+  static float dot(const Gemm& one) {
     double sums[4] = {};
     const auto term = [&](int64_t k) {
       return one.a.data[k * one.a.column_stride] * one.b.data[k * one.b.row_stride];

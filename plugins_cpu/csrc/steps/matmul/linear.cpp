@@ -1,4 +1,4 @@
-// Float32 products with packed weights: y = activation(alpha * (x @ w) + bias + residual).
+// Float32 matmuls with packed weights: y = activation(alpha * (x @ w) + bias + residual).
 #include "engine/elementwise.h"
 #include "engine/helper.h"
 #include "engine/step.h"
@@ -10,9 +10,10 @@
 namespace ortcore::cpu {
 namespace {
 
-size_t packed_nbytes(int64_t depth, int64_t columns, bool narrow) {
+size_t packed_nbytes(int64_t depth, int64_t columns, bool is_bfloat16) {
   byte_count(ElementType::Float32, Shape{depth, columns});  // Refuses sizes that could overflow.
-  return byte_count(ElementType::Float32, Shape{depth, packed_size(1, columns)}) / (narrow ? 2 : 1);
+  return byte_count(ElementType::Float32, Shape{depth, packed_size(1, columns)}) /
+         (is_bfloat16 ? 2 : 1);
 }
 
 // Inputs: x, an optional residual, and then for each output its weights and an optional bias.
@@ -22,11 +23,12 @@ class Linear : public Step {
   explicit Linear(const Attributes& attributes)
       : depth_(attributes.integer("depth")),
         columns_(attributes.integers("columns")),
-        narrow_(attributes.flag("narrow")),
+        is_bfloat16_(attributes.flag("narrow")),
         alpha_(static_cast<float>(attributes.real("alpha"))),
         activation_(fused_activation(attributes)) {
     if (columns_.empty()) refuse("it has no weights");
-    for (int64_t columns : columns_) nbytes_.push_back(packed_nbytes(depth_, columns, narrow_));
+    for (int64_t columns : columns_)
+      nbytes_.push_back(packed_nbytes(depth_, columns, is_bfloat16_));
   }
 
   void run(Call& call) const override {
@@ -39,16 +41,16 @@ class Linear : public Step {
     const Slot* residual = call.optional_input(1);
     if (residual) return run_with_residual(call, x, *residual, shape);
 
-    SmallVector<Product> products;
+    SmallVector<Gemm> gemms;
     for (size_t index = 0; index < columns_.size(); ++index) {
       shape.back() = columns_[index];
-      products.push_back(plan(call, x, index, call.output(index, x.type, shape)));
+      gemms.push_back(plan(call, x, index, call.output(index, x.type, shape)));
     }
-    multiply_packed(products, call.threads());
+    multiply_packed(gemms, call.threads());
   }
 
  private:
-  Product plan(Call& call, const Slot& x, size_t index, Slot& y) const {
+  Gemm plan(Call& call, const Slot& x, size_t index, Slot& y) const {
     const int64_t columns = columns_[index];
     const Slot &weights = call.input(2 + 2 * index), *bias = call.optional_input(3 + 2 * index);
     if (weights.nbytes() != nbytes_[index] || (bias && bias->size != columns)) {
@@ -62,7 +64,7 @@ class Linear : public Step {
             y.data<float>(),
             columns,
             {alpha_, bias ? bias->data<float>() : nullptr, nullptr, 0, activation_},
-            narrow_};
+            is_bfloat16_};
   }
 
   void run_with_residual(Call& call, const Slot& x, const Slot& residual,
@@ -70,20 +72,20 @@ class Linear : public Step {
     const Shape result = broadcast_shapes(shape, residual.shape);
     if (element_count(result) != residual.size || element_count(shape) != residual.size) {
       Slot& partial = call.temporary(x.type, shape);
-      Product product = plan(call, x, 0, partial);
-      product.epilogue.activation = {};
-      multiply_packed(product, call.threads());
+      Gemm gemm = plan(call, x, 0, partial);
+      gemm.epilogue.activation = {};
+      multiply_packed(gemm, call.threads());
       return add_and_activate(partial, residual, call.output(0, x.type, result), call.threads());
     }
     Slot& y = residual.bytes == x.bytes ? call.output(0, x.type, result)
                                         : call.output_over({&residual}, 0, x.type, result);
-    Product product = plan(call, x, 0, y);
-    product.epilogue.addend = residual.data<float>();
-    product.epilogue.addend_stride = product.columns;
-    multiply_packed(product, call.threads());
+    Gemm gemm = plan(call, x, 0, y);
+    gemm.epilogue.addend = residual.data<float>();
+    gemm.epilogue.addend_stride = gemm.columns;
+    multiply_packed(gemm, call.threads());
   }
 
-  // For a residual that broadcasts, which often shows only at run time.
+  // Handles a residual that broadcasts, which is often known only at run time.
   void add_and_activate(const Slot& a, const Slot& b, Slot& y, int threads) const {
     const float *left = a.data<float>(), *right = b.data<float>();
     float* sums = y.data<float>();
@@ -108,7 +110,7 @@ class Linear : public Step {
   int64_t depth_;
   std::vector<int64_t> columns_;
   std::vector<size_t> nbytes_;
-  bool narrow_;
+  bool is_bfloat16_;
   float alpha_;
   Unary activation_;
 };
@@ -116,13 +118,13 @@ class Linear : public Step {
 // Packs the first array, a depth x columns matrix or its transpose, into the second.
 int64_t pack_weights(Helper::Arrays arrays, const Attributes& settings) {
   const int64_t depth = settings.integer("depth"), columns = settings.integer("columns");
-  const bool narrow = settings.flag("narrow");
-  if (arrays.size() != 2 || arrays[1].size() != packed_nbytes(depth, columns, narrow) ||
+  const bool is_bfloat16 = settings.flag("narrow");
+  if (arrays.size() != 2 || arrays[1].size() != packed_nbytes(depth, columns, is_bfloat16) ||
       arrays[0].size() != depth * columns * sizeof(float)) {
     refuse("the arrays do not fit a matrix of ", depth, " x ", columns);
   }
   const auto* source = reinterpret_cast<const float*>(arrays[0].data());
-  const auto pack = narrow ? pack_narrow_matrix : pack_matrix;
+  const auto pack = is_bfloat16 ? pack_bfloat16_matrix : pack_matrix;
   pack(settings.flag("transposed") ? Matrix{source, 1, depth} : Matrix{source, columns, 1}, depth,
        columns, reinterpret_cast<float*>(arrays[1].data()),
        static_cast<int>(settings.integer("threads")));

@@ -22,7 +22,7 @@ struct Stack {
     if (transposed && rank > 1) std::swap(rows, columns), std::swap(row_stride, column_stride);
   }
 
-  // Where the matrix lies that position `index` of the broadcast batch reads.
+  // Returns the offset of the matrix for position `index` of the broadcast batch.
   int64_t offset(Dimensions whole_batch, int64_t index) const {
     int64_t result = 0, stride = rows * columns;
     for (size_t back = 1; back <= batch.size(); ++back) {
@@ -96,19 +96,19 @@ class MatMul : public Step {
       elementwise_kernels().vector_scalar(BinaryKind::Mul, c, static_cast<float>(beta_), c, y.size);
     }
     const int64_t columns = right.columns;
-    Product first = {left.rows,
-                     columns,
-                     left.columns,
-                     {a.data<float>(), left.row_stride, left.column_stride},
-                     {b.data<float>(), right.row_stride, right.column_stride},
-                     c,
-                     columns,
-                     {static_cast<float>(alpha_), nullptr, has_addend ? c : nullptr, columns}};
+    Gemm first = {left.rows,
+                  columns,
+                  left.columns,
+                  {a.data<float>(), left.row_stride, left.column_stride},
+                  {b.data<float>(), right.row_stride, right.column_stride},
+                  c,
+                  columns,
+                  {static_cast<float>(alpha_), nullptr, has_addend ? c : nullptr, columns}};
     if (product(right.batch) == 1 && !transpose_a_) {
       first.rows *= product(batch);
       return multiply(first, threads);
     }
-    const auto locate = [&](int64_t index, Product& one) {
+    const auto locate = [&](int64_t index, Gemm& one) {
       one.a.data += left.offset(batch, index);
       one.b.data += right.offset(batch, index);
       one.c += index * one.rows * columns;

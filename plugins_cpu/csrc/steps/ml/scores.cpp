@@ -1,4 +1,4 @@
-// What lies before and after the models of ai.onnx.ml: scaling features, and finishing scores.
+// Pre- and post-processing for the models of ai.onnx.ml: scaling features, and transforming scores.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -56,7 +56,7 @@ class Normalizer final : public Step {
     float* y = call.output(0, ElementType::Float32, x.shape).data<float>();
     dispatch(kFloats, x.type, [&]<typename T>(T) {
       for (const T *row = x.data<T>(), *end = row + x.size; row < end; row += width) {
-        const double size = measure(std::span(row, width)), divisor = size == 0 ? 1 : size;
+        const double size = norm_of(std::span(row, width)), divisor = size == 0 ? 1 : size;
         for (int64_t i = 0; i < width; ++i) *y++ = row[i] / divisor;
       }
     });
@@ -66,7 +66,7 @@ class Normalizer final : public Step {
   enum class Norm { Max, L1, L2 };
 
   template <typename T>
-  double measure(std::span<const T> row) const {
+  double norm_of(std::span<const T> row) const {
     double size = norm_ == Norm::Max ? -kInfinity : 0;
     for (const double value : row) {
       if (norm_ != Norm::Max) {
@@ -81,7 +81,7 @@ class Normalizer final : public Step {
   Norm norm_;
 };
 
-// From raw float64 scores to the transformed ones, and to the number of each row's best class.
+// Transforms raw float64 scores, and finds the index of each row's best class.
 // ortcore_cpu/_scores.py describes the attributes.
 class Scores final : public Step {
  public:

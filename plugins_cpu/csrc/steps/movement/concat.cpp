@@ -123,7 +123,7 @@ class Split final : public Step {
   }
 
  private:
-  // Only for the outputs that are there, since the last ones may have been left off.
+  // Only for the outputs that are present, since trailing ones may be omitted.
   Shape sizes_of_parts(Call& call, int64_t total) const {
     const int64_t outputs = call.output_count();
     Shape sizes;

@@ -46,7 +46,8 @@ class Transpose final : public Step {
       shape.push_back(x.shape[source]);
       strides.push_back(from[source]);
     }
-    // Bringing an image's channels to the front moves nothing: a convolution wants them last.
+    // Moving an image's channels to the front only changes the layout tag, since convolutions read
+    // channels-last.
     Slot image = x;
     image.shape = shape;
     image.layout = Layout::ChannelsLast;

@@ -1,4 +1,4 @@
-// Operators that read a tensor's shape, or give its bytes another one.
+// Operators that read a tensor's shape, or reshape it without copying.
 #include <algorithm>
 
 #include "engine/step.h"

@@ -51,7 +51,7 @@ void write_output(Call& call, const Slot& input, Affine<T> affine, int64_t perio
   const T* x = input.data<T>();
   T* y = output.data<T>();
   const int64_t pixels = input.size / input.shape[0] / channels;
-  // A row-major tensor is so many images of one channel.
+  // A row-major tensor is treated as N x C images of one channel.
   const int64_t width = input.layout == Layout::Plain && pixels > 1 ? 1 : channels;
   const int64_t height = 1 + kBlock / width;
   parallel_for(call.threads(), input.size / width, 2 * height, [&](int64_t row, int64_t end) {
@@ -90,7 +90,7 @@ class BatchNormalization final : public Step {
       T* scale = call.scratch<T>(channels);
       for (int64_t c = 0; c < channels; ++c) scale[c] = gain[c] / std::sqrt(variance[c] + epsilon_);
       if (mean == x.data<T>() || shift == x.data<T>()) {
-        // The output may take the input's place, which these share.
+        // The output may reuse the input's memory, which these pointers then share.
         T* copies = call.scratch<T>(2 * channels);
         std::copy_n(shift, channels, std::copy_n(mean, channels, copies));
         mean = copies, shift = copies + channels;

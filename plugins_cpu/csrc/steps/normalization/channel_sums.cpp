@@ -37,7 +37,7 @@ double* channel_sums(Call& call, const Slot& input, const T* means) {
   std::fill_n(totals, count, 0);
   if (input.size == 0) return totals;
 
-  // A row-major tensor is so many images of one channel.
+  // A row-major tensor is treated as N x C images of one channel.
   const int64_t channels = input.layout == Layout::Plain ? 1 : input.shape[1];
   const int64_t height = std::max<int64_t>(kGrain / channels / 32 * 32, 128);
   const int64_t blocks = (pixels + height - 1) / height;

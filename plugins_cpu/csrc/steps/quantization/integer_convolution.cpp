@@ -1,4 +1,4 @@
-// ConvInteger and QLinearConv of any rank, channels-last: a product with patches, or depthwise.
+// ConvInteger and QLinearConv of any rank, channels-last: as im2col and a matmul, or depthwise.
 #include <algorithm>
 #include <cstring>
 
@@ -39,12 +39,12 @@ class IntegerConv : public Step {
 
   void run(Call& call) const override {
     const Shape shape = packed_shape_.empty() ? call.input(kW).shape : Shape(packed_shape_);
-    const IntegerGeometry geometry = measure(call.input_in_any_layout(kX).shape, shape);
+    const IntegerGeometry geometry = geometry_of(call.input_in_any_layout(kX).shape, shape);
     const Slot& x = call.input(kX, Layout::ChannelsLast);
     const auto each = [&](Input index, int64_t count, const char* name) {
       return one_or_each(call.optional_input(index), count, name);
     };
-    IntegerProduct all;
+    IntegerGemm all;
     all.y_stride = geometry.filters;
     all.a_scale = per_line<float>(each(kXScale, 1, "x_scale"));
     all.a_zero = zero_points(call, each(kXZero, 1, "x_zero_point"), ElementType::UInt8, x.type);
@@ -65,7 +65,7 @@ class IntegerConv : public Step {
   }
 
  private:
-  IntegerGeometry measure(const Shape& x, const Shape& weights) const {
+  IntegerGeometry geometry_of(const Shape& x, const Shape& weights) const {
     if (weights.size() < 3) refuse("the weights have the shape ", weights, ", with no kernel");
     IntegerGeometry geometry = {settings_.sliding(x, weights.from(2)), x[1], weights[0], groups_};
     if (groups_ < 1 || weights[0] % groups_ || checked_multiply(weights[1], groups_) != x[1]) {
@@ -112,7 +112,7 @@ class IntegerConv : public Step {
   }
 
   void run_patches(Call& call, const Slot& x, const IntegerGeometry& geometry,
-                   IntegerProduct all) const {
+                   IntegerGemm all) const {
     const int64_t width = geometry.channels / groups_;
     const int64_t depth = all.depth = checked_multiply(geometry.taps, width);
     all.columns = geometry.filters / groups_;
@@ -137,7 +137,7 @@ class IntegerConv : public Step {
     for (int64_t top = 0; top < all.rows; top += most) {
       call.poll();
       for (int64_t group = 0; group < groups_; ++group) {
-        IntegerProduct part = columns_from(all, group * all.columns);
+        IntegerGemm part = columns_from(all, group * all.columns);
         part.rows = std::min(most, all.rows - top);
         parallel_for(call.threads(), part.rows, kBlock, [&](int64_t begin, int64_t end, int slot) {
           const uint8_t** list = lists + slot * kBlock * taps;
@@ -160,7 +160,7 @@ class IntegerConv : public Step {
   }
 
   void run_depthwise(Call& call, const Slot& x, const IntegerGeometry& geometry,
-                     IntegerProduct all) const {
+                     IntegerGemm all) const {
     const Slot& given = call.input(kW);
     given.require(weight_type_);
     const int64_t channels = geometry.channels, taps = geometry.taps;

@@ -1,4 +1,4 @@
-// Products of 8-bit matrices, whose results are int32, float32 or quantised again.
+// 8-bit matmuls, whose results are int32, float32 or requantised.
 #include <algorithm>
 
 #include "engine/strided.h"
@@ -10,10 +10,10 @@ namespace ortcore::cpu {
 namespace {
 
 enum Input { kA, kAScale, kAZero, kYScale, kYZero, kResidual, kFirstB };
-// These follow, once for each output.
+// These inputs follow, once for each output.
 constexpr size_t kB = 0, kBScale = 1, kBZero = 2, kBias = 3, kInputsPerB = 4;
 
-// The last two axes of an operand, and those before. A vector is a row or a column.
+// An operand's last two axes, and its batch axes. A vector is a row or a column.
 struct Stack {
   Stack(const Shape& shape, bool on_left) {
     const size_t rank = shape.size();
@@ -80,7 +80,7 @@ class IntegerMatMul : public Step {
   void run(Call& call) const override {
     const Slot& a = call.input(kA);
     const Stack left(a.shape, true);
-    IntegerProduct common;
+    IntegerGemm common;
     common.rows = product(left.batch) * left.rows;
     common.depth = left.columns;
     common.a_scale = per_line<float>(parameter(call, kAScale, left, true));
@@ -90,7 +90,7 @@ class IntegerMatMul : public Step {
     set_result(common, to_, call.optional_input(kYScale), call.optional_input(kYZero));
     if (types_.empty()) return run_unpacked(call, a, left, common);
 
-    SmallVector<IntegerProduct> products;
+    SmallVector<IntegerGemm> gemms;
     const Slot *residual = call.optional_input(kResidual), *partial = nullptr;
     for (size_t index = 0; index < types_.size(); ++index) {
       const Stack right(Shape{shapes_[2 * index], shapes_[2 * index + 1]}, false);
@@ -99,59 +99,59 @@ class IntegerMatMul : public Step {
       if (int64_t(b.nbytes()) != checked_packed_bytes(right.rows, right.columns)) {
         refuse("the packed weights do not fit ", right.rows, " x ", right.columns);
       }
-      IntegerProduct product = with_columns(call, common, first, right, ElementType(types_[index]));
-      product.b = b.bytes;
+      IntegerGemm gemm = with_columns(call, common, first, right, ElementType(types_[index]));
+      gemm.b = b.bytes;
       Shape shape = a.shape;
       shape.back() = right.columns;
       if (!residual) {
-        product.y = call.output(index, to_, shape).bytes;
+        gemm.y = call.output(index, to_, shape).bytes;
       } else if (residual->shape == shape) {
-        product.residual = residual->data<float>();
-        product.y = call.output_over({residual}, index, to_, shape).bytes;
+        gemm.residual = residual->data<float>();
+        gemm.y = call.output_over({residual}, index, to_, shape).bytes;
       } else {
         partial = &call.temporary(to_, shape);
-        product.y = partial->bytes;
-        product.activation = {};
+        gemm.y = partial->bytes;
+        gemm.activation = {};
       }
-      products.push_back(product);
+      gemms.push_back(gemm);
     }
-    prepare_rows(call, a, products);
-    multiply_integers(products, call.threads());
+    prepare_rows(call, a, gemms);
+    multiply_integers(gemms, call.threads());
     if (partial) add_and_activate(call, *partial, *residual);
   }
 
  private:
   static constexpr ElementType kUnsignedByte = ElementType::UInt8, kSignedByte = ElementType::Int8;
 
-  static IntegerProduct with_columns(Call& call, IntegerProduct product, size_t first,
-                                     const Stack& right, ElementType type) {
-    if (product.depth != right.rows) {
-      refuse("A has ", product.depth, " columns, but B has ", right.rows, " rows");
+  static IntegerGemm with_columns(Call& call, IntegerGemm gemm, size_t first, const Stack& right,
+                                  ElementType type) {
+    if (gemm.depth != right.rows) {
+      refuse("A has ", gemm.depth, " columns, but B has ", right.rows, " rows");
     }
-    product.y_stride = product.columns = right.columns;
-    product.b_scale = per_line<float>(parameter(call, first + kBScale, right, false));
-    product.b_zero =
+    gemm.y_stride = gemm.columns = right.columns;
+    gemm.b_scale = per_line<float>(parameter(call, first + kBScale, right, false));
+    gemm.b_zero =
         zero_points(call, parameter(call, first + kBZero, right, false), kSignedByte, type);
     const Slot* bias = call.optional_input(first + kBias);
     // As in onnxruntime, a bias of [N, 1] has one value for each of the N columns.
     const bool is_upright = bias && right.batch.empty() && bias->shape == Shape{right.columns, 1};
     if (!is_upright) bias = parameter(call, first + kBias, right, false);
     if (bias && bias->type == ElementType::Int32) {
-      product.integer_bias = per_line<int32_t>(bias);
+      gemm.integer_bias = per_line<int32_t>(bias);
     } else {
-      product.bias = per_line<float>(bias);
+      gemm.bias = per_line<float>(bias);
     }
-    return product;
+    return gemm;
   }
 
-  // Gives the products an A that is unsigned and padded, with its row sums if any needs them.
-  static void prepare_rows(Call& call, const Slot& a, std::span<IntegerProduct> products) {
-    const int64_t rows = products[0].rows, depth = products[0].depth, stride = (depth + 3) / 4 * 4;
+  // Gives the matmuls an unsigned, padded A, with its row sums if any of them needs those.
+  static void prepare_rows(Call& call, const Slot& a, std::span<IntegerGemm> gemms) {
+    const int64_t rows = gemms[0].rows, depth = gemms[0].depth, stride = (depth + 3) / 4 * 4;
     const uint8_t flip = flip_to(kUnsignedByte, a.type);
     uint8_t* copy =
         flip || stride != depth ? call.scratch<uint8_t>(checked_multiply(rows, stride)) : nullptr;
     int32_t* sums = nullptr;
-    if (copy || std::ranges::any_of(products, [](auto& p) { return p.b_zero.data; })) {
+    if (copy || std::ranges::any_of(gemms, [](auto& p) { return p.b_zero.data; })) {
       sums = call.scratch<int32_t>(rows);
       parallel_for(call.threads(), rows, grain_for(depth), [&](int64_t begin, int64_t end) {
         for (int64_t row = begin; row < end; ++row) {
@@ -160,14 +160,14 @@ class IntegerMatMul : public Step {
         }
       });
     }
-    for (IntegerProduct& product : products) {
-      product.a = copy ? copy : bytes_of(a);
-      product.a_stride = stride;
-      product.row_sums = sums;
+    for (IntegerGemm& gemm : gemms) {
+      gemm.a = copy ? copy : bytes_of(a);
+      gemm.a_stride = stride;
+      gemm.row_sums = sums;
     }
   }
 
-  void run_unpacked(Call& call, const Slot& a, const Stack& left, IntegerProduct all) const {
+  void run_unpacked(Call& call, const Slot& a, const Stack& left, IntegerGemm all) const {
     const Slot& b = call.input(kFirstB + kB);
     const Stack right(b.shape, false);
     all = with_columns(call, all, kFirstB, right, b.type);
@@ -193,7 +193,7 @@ class IntegerMatMul : public Step {
         pack_integers(bytes_of(b) + first * right.rows, right.columns, 1,
                       flip_to(kSignedByte, b.type), right.rows, right.columns,
                       packed + slot * nbytes, threads);
-        IntegerProduct one = columns_from(all, first);
+        IntegerGemm one = columns_from(all, first);
         one.rows = rows;
         one.a += top * one.a_stride;
         if (one.row_sums) one.row_sums += top;
@@ -206,7 +206,7 @@ class IntegerMatMul : public Step {
     });
   }
 
-  // For a residual that broadcasts, which often shows only at run time.
+  // Handles a residual that broadcasts, which is often known only at run time.
   void add_and_activate(Call& call, const Slot& a, const Slot& b) const {
     const Shape shape = broadcast_shapes(a.shape, b.shape);
     const float* left = broadcast_to(call, a, a.shape, shape).data<float>();

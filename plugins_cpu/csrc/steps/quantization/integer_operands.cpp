@@ -32,15 +32,15 @@ const Slot* one_or_each(const Slot* parameter, int64_t count, const char* name) 
   return parameter;
 }
 
-void set_result(IntegerProduct& product, ElementType type, const Slot* scale, const Slot* zero) {
+void set_result(IntegerGemm& gemm, ElementType type, const Slot* scale, const Slot* zero) {
   if (type == ElementType::Int32 || type == ElementType::Float32) {
-    product.result = type == ElementType::Int32 ? IntegerResult::Int32 : IntegerResult::Float32;
+    gemm.result = type == ElementType::Int32 ? IntegerResult::Int32 : IntegerResult::Float32;
     return;
   }
   dispatch(Types<int8_t, uint8_t>(), type, [&]<typename T>(T) {
-    product.result = std::is_signed_v<T> ? IntegerResult::Int8 : IntegerResult::UInt8;
-    if (scale) product.y_scale = scale->scalar<float>();
-    if (zero) product.y_zero = zero->scalar<T>();
+    gemm.result = std::is_signed_v<T> ? IntegerResult::Int8 : IntegerResult::UInt8;
+    if (scale) gemm.y_scale = scale->scalar<float>();
+    if (zero) gemm.y_zero = zero->scalar<T>();
   });
 }
 

@@ -1,4 +1,4 @@
-// What the integer products and convolutions share: reading bytes, zero points and results.
+// What the integer matmuls and convolutions share: reading bytes, zero points and results.
 //
 // The kernels take an unsigned A and a signed B. The other types have their top bit flipped, which
 // moves every value by 128, and their zero points move with them.
@@ -29,15 +29,15 @@ PerLine<T> per_line(const Slot* values) {
 const Slot* one_or_each(const Slot* parameter, int64_t count, const char* name);
 
 // Sets the kind of result, with the scale and zero point of one that is quantised.
-void set_result(IntegerProduct& product, ElementType type, const Slot* scale, const Slot* zero);
+void set_result(IntegerGemm& gemm, ElementType type, const Slot* scale, const Slot* zero);
 
-// The same product, with what it has for each column taken from column `first` on.
-inline IntegerProduct columns_from(IntegerProduct product, int64_t first) {
-  product.b_zero = product.b_zero.from(first);
-  product.b_scale = product.b_scale.from(first);
-  product.integer_bias = product.integer_bias.from(first);
-  product.bias = product.bias.from(first);
-  return product;
+// Returns the same matmul, with its per-column parameters starting at column `first`.
+inline IntegerGemm columns_from(IntegerGemm gemm, int64_t first) {
+  gemm.b_zero = gemm.b_zero.from(first);
+  gemm.b_scale = gemm.b_scale.from(first);
+  gemm.integer_bias = gemm.integer_bias.from(first);
+  gemm.bias = gemm.bias.from(first);
+  return gemm;
 }
 
 // As `packed_integer_bytes`, but it refuses sizes that could overflow.

@@ -10,7 +10,7 @@
 namespace ortcore::cpu {
 namespace {
 
-constexpr Types<uint8_t, int8_t, uint16_t, int16_t> kCodes;
+constexpr Types<uint8_t, int8_t, uint16_t, int16_t> kQuantizedTypes;
 
 // Elements that are consecutive in memory, as are their parameters if `step` is 1.
 struct Run {
@@ -69,7 +69,7 @@ class Granularity {
 };
 
 template <typename T>
-T to_code(float steps, int32_t zero) {
+T to_quantized(float steps, int32_t zero) {
   using Limits = std::numeric_limits<T>;
   return T(std::fmin(std::fmax(std::nearbyint(steps) + float(zero), float(Limits::min())),
                      float(Limits::max())));
@@ -90,7 +90,7 @@ class Conversion : public Step {
     Slot& y = call.output(0, to_, x.shape, x.layout);
     const float* scales = scale.data<float>();
     if (to_ == ElementType::Float32) {
-      dispatch(kCodes + Types<int32_t>(), x.type, [&]<typename T>(T) {
+      dispatch(kQuantizedTypes + Types<int32_t>(), x.type, [&]<typename T>(T) {
         const T *from = x.data<T>(), *zeros = zero ? zero->data<T>() : nullptr;
         float* to = y.data<float>();
         granularity.for_each_run(call.threads(), [&](const Run& run) {
@@ -98,7 +98,7 @@ class Conversion : public Step {
         });
       });
     } else {
-      dispatch(kCodes, to_, [&]<typename T>(T) {
+      dispatch(kQuantizedTypes, to_, [&]<typename T>(T) {
         const float* from = x.data<float>();
         const T* zeros = zero ? zero->data<T>() : nullptr;
         T* to = y.data<T>();
@@ -119,7 +119,7 @@ class Conversion : public Step {
                                              run.count);
     }
     for (int64_t i = 0; i < run.count; ++i, at += run.step) {
-      y[i] = to_code<T>(x[i] / scales[at], zeros ? zeros[at] : 0);
+      y[i] = to_quantized<T>(x[i] / scales[at], zeros ? zeros[at] : 0);
     }
   }
 
@@ -155,11 +155,11 @@ void dynamic_quantize(Call& call) {
     range = {std::min(range.low, part.low), std::max(range.high, part.high),
              range.has_nan || part.has_nan};
   }
-  // Any scale suits a tensor of zeros, but for the zero that the formula gives.
+  // Any scale suits a tensor of zeros, except the scale of zero that the formula gives.
   float scale = range.high == range.low ? 1 : (range.high - range.low) / 255;
-  // No code stands for NaN, so the scale carries it on to whatever is computed from the codes.
+  // No quantised value stands for NaN, so the scale propagates it to whatever is computed next.
   if (range.has_nan) scale = std::numeric_limits<float>::quiet_NaN();
-  const uint8_t zero = to_code<uint8_t>(-range.low / scale, 0);
+  const uint8_t zero = to_quantized<uint8_t>(-range.low / scale, 0);
 
   uint8_t* to = call.output(0, ElementType::UInt8, x.shape, x.layout).data<uint8_t>();
   parallel_for(call.threads(), x.size, kCheapGrain, [&](int64_t begin, int64_t end) {

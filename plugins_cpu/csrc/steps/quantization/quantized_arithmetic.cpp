@@ -1,5 +1,5 @@
-// Elementwise steps on 8-bit codes, each one pass that gives what dequantising and quantising
-// would.
+// Elementwise steps on 8-bit quantised values. Each gives, in one pass, the result of dequantising,
+// computing and quantising.
 #include "engine/elementwise.h"
 #include "kernels/quantization.h"
 

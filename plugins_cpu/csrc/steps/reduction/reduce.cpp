@@ -132,7 +132,7 @@ template <typename Reducer, typename T>
   if constexpr (requires { Reducer::of_run(x, count); }) {
     return Reducer::of_run(x, count);
   } else {
-    // Float additions cannot be reordered by the compiler, so the lanes are spelled out.
+    // The compiler may not reorder float additions, so the vector lanes are written explicitly.
     constexpr int kLanes = std::is_integral_v<T> ? 1 : 8;
     typename Reducer::Total lanes[kLanes], total = Reducer::kEmpty;
     std::fill_n(lanes, kLanes, total);

@@ -26,7 +26,7 @@ class Pool {
   }
 
   size_t size() const { return size_; }
-  // Null if no n-gram starts so.
+  // Returns null if no n-gram has this prefix.
   const Prefix* extend(int64_t id, int64_t item) const {
     const auto found = longer_.find({id, item});
     return found == longer_.end() ? nullptr : &found->second;
@@ -103,7 +103,7 @@ class TfIdfVectorizer final : public Step {
   }
 
   void count(Call& call, Dimensions row, size_t step, float* y) const {
-    // Skipping changes nothing about a single item, so that is counted only once.
+    // Skips make no difference to a unigram, so it is counted only once.
     const int64_t shortest = std::max<int64_t>(shortest_, step > 1 ? 2 : 1);
     for (size_t first = 0; first < row.size(); ++first) {
       if (first % 256 == 0) call.poll();
