@@ -149,16 +149,15 @@ TEST(kernels, block_weights_are_decoded_at_every_width) {
     const auto scales = random_floats(blocks * width), zeros = random_floats(blocks * width);
     const auto a = random_floats(depth);
     std::vector<uint32_t> words(depth * bits / 32 * width);
-    std::vector<float> sums(blocks), expanded(depth * width), y(width);
+    std::vector<float> expanded(depth * width), y(width);
     for (int64_t k = 0; k < depth; ++k) {
-      sums[k / size] += a[k];
       for (int64_t j = 0; j < width; ++j) {
         words[k * bits / 32 * width + j] |= quantized[k * width + j] << k * bits % 32;
       }
     }
     const BlockPanel panel = {words.data(), scales.data(), zeros.data(), bits, size};
     block_weight_kernels().expand(panel, 0, depth, expanded.data());
-    block_weight_kernels().multiply_row(panel, a.data(), sums.data(), blocks, y.data());
+    block_weight_kernels().multiply_row(panel, a.data(), blocks, y.data());
     for (int64_t j = 0; j < width; ++j) {
       double sum = 0;
       for (int64_t k = 0; k < depth; ++k) {
