@@ -8,7 +8,7 @@ JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/dev \
-	-Ccmake.define.ORTCORE_WERROR=$(WERROR) --editable
+	-Ccmake.define.ORTCORE_WERROR=$(WERROR) -Ccmake.define.ORTCORE_TESTS=ON --editable
 BESIDE := $(CURDIR)/.venv-examples/bin/python
 EXAMPLE_PROVIDERS := ./examples/ortcore-openvino ./examples/ortcore-webgpu
 PACKAGES := ortcore providers pytest_ortcore $(wildcard plugins_*)
@@ -18,6 +18,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prune -o $(CXX_FILES) -print)
 LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py \
 	tests/core/test_session.py tests/core/values tests/cpu/test_text.py tests/cpu/test_quantization.py
+COMMA := ,
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 # CPython leaks at exit, so leaks are left to the allocators' own statistics.
 SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=512 \
@@ -28,6 +29,11 @@ SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocati
 overlay = $(BIN)/python -m venv --without-pip $(1) && \
 	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
 	> "$$($(1)/bin/python $(SITE))/ortcore.pth"
+
+# Builds the C++ tests alone, in build/$(1), with the CMake options $(2).
+build_native = cmake -S . -B build/$(1) -G Ninja -DORTCORE_PYTHON=OFF -DORTCORE_TESTS=ON \
+	-DORTCORE_WERROR=ON $(2) && cmake --build build/$(1) --target native_tests
+CTEST := ctest --output-on-failure --no-tests=error --test-dir
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
@@ -55,33 +61,29 @@ demo: build ## Run the built-in demo, then rank sentences with MiniLM
 test: dev test-native ## Run the tests
 	ORTCORE_CORPUS=build/corpus $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-test-native: .venv/tools ## Test the C++ kernels on each instruction set that this machine has
-	cmake -S tests/native -B build/native -G Ninja -DCMAKE_BUILD_TYPE=Release
-	cmake --build build/native
-	ctest --test-dir build/native --output-on-failure
+test-native: build ## Test the C++ kernels on each instruction set that this machine has
+	cmake --build build/dev --target native_tests
+	$(CTEST) build/dev
 
 test-neon: .venv/tools ## Cross-compile the NEON kernels, and test them under qemu-user
-	cmake -S tests/native -B build/neon -G Ninja -DCMAKE_BUILD_TYPE=Release \
-		--toolchain $(CURDIR)/tests/native/aarch64.cmake
-	cmake --build build/neon
-	ctest --test-dir build/neon --output-on-failure
+	$(call build_native,neon,-DCMAKE_BUILD_TYPE=Release -DORTCORE_EMULATED512=OFF \
+		--toolchain $(CURDIR)/tests/native/aarch64.cmake)
+	$(CTEST) build/neon
 
 test-avx512: .venv/tools ## Test the AVX-512 and VNNI kernels under Bochs (KERNEL=a Linux image)
-	cmake -S tests/native -B build/static -G Ninja -DCMAKE_BUILD_TYPE=Release \
-		-DCMAKE_EXE_LINKER_FLAGS=-static
-	cmake --build build/static
-	tests/native/bochs.sh build/static/native_tests $(KERNEL)
+	$(call build_native,static,-DCMAKE_BUILD_TYPE=Release -DORTCORE_EMULATED512=OFF \
+		-DCMAKE_EXE_LINKER_FLAGS=-static)
+	tests/native/bochs.sh build/static/tests/native/native_tests $(KERNEL)
 
 # The newer huggingface_hub in .venv declares a pytest plugin that the one in use lacks.
 test-clients: .venv-clients/installed ## Run programs written for onnxruntime on both runtimes (downloads models)
 	.venv-clients/bin/python -m pytest --disable-plugin-autoload -m clients tests/clients $(ARGS)
 
 test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan, UBSan and TSan
-	for kind in address,undefined thread; do \
-		folder=build/sanitize-$${kind%,*}; \
-		cmake -S tests/native -B $$folder -G Ninja -DORTCORE_SANITIZE=$$kind && \
-		cmake --build $$folder && ctest --test-dir $$folder --output-on-failure || exit 1; \
-	done
+	$(call build_native,sanitize-address,-DORTCORE_SANITIZE=address$(COMMA)undefined)
+	$(CTEST) build/sanitize-address
+	$(call build_native,sanitize-thread,-DORTCORE_SANITIZE=thread -DORTCORE_EMULATED512=OFF)
+	$(CTEST) build/sanitize-thread
 
 test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
 	@$(INSTALL) '.[ray]'

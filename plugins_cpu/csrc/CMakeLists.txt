@@ -1,10 +1,17 @@
-# The CPU provider's native module.
+# The CPU provider's kernels, and its Python module.
 include(${CMAKE_CURRENT_SOURCE_DIR}/kernels.cmake)
 
-ortcore_add_kernels(ortcore_kernels)
+ortcore_add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  ortcore_add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  ortcore_add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  ortcore_add_instruction_set(neon)
+endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS engine/*.cpp steps/*.cpp)
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/bindings.cpp)
+if(ORTCORE_PYTHON)
+  ortcore_add_kernels(ortcore_kernels)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS engine/*.cpp steps/*.cpp)
   pybind11_add_module(cpu_native bindings.cpp ${sources})
   set_target_properties(cpu_native PROPERTIES OUTPUT_NAME _native)
   target_link_libraries(cpu_native PRIVATE ortcore_kernels)

@@ -2,6 +2,10 @@ add_library(ortcore_headers INTERFACE)
 target_include_directories(ortcore_headers INTERFACE include)
 install(DIRECTORY include DESTINATION ortcore_providers)
 
+if(NOT ORTCORE_PYTHON)
+  return()
+endif()
+
 set(stub ${CMAKE_CURRENT_SOURCE_DIR}/../ortcore_providers/_native.pyi)
 set(script ${CMAKE_CURRENT_SOURCE_DIR}/write_docstrings.py)
 add_custom_command(
