@@ -82,7 +82,9 @@ def test_items_of_different_shapes_are_refused():
         [GO, tensor("twice"), tensor("a")],
     )
     nodes = [node("Loop", ["n", "", "x"], ["y", "items"], body=step, name="doubling")]
-    with pytest.raises(InvalidArgument, match=r"'doubling'.*shape \[6\] in iteration 1, but had \[3\]"):
+    with pytest.raises(
+        InvalidArgument, match=r"'doubling'.*shape \[6\] in iteration 1, but had \[3\]"
+    ):
         run_nodes(nodes, {"x": ramp(3), "n": 2}, ["items"])
 
 
