@@ -9,7 +9,7 @@ import pytest
 
 if TYPE_CHECKING:
     from ortcore import InferenceSession
-    from ortcore.testing._subject import Subject
+    from ortcore.testing._provider_under_test import ProviderUnderTest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,25 +43,25 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def _ortcore_subject(pytestconfig: pytest.Config) -> Subject:
+def _ortcore_under_test(pytestconfig: pytest.Config) -> ProviderUnderTest:
     if not pytestconfig.getoption("ortcore_provider"):
         pytest.skip("needs --ortcore-provider NAME")
+    from ortcore.testing._provider_under_test import ProviderUnderTest
     from ortcore.testing._pytest import read_job
-    from ortcore.testing._subject import Subject
 
     job = read_job(pytestconfig)
-    return Subject(job.target, job.settings)
+    return ProviderUnderTest(job.target, job.settings)
 
 
 @pytest.fixture(scope="session")
-def ortcore_provider(_ortcore_subject: Subject) -> str:
-    """The full name of the provider given with --ortcore-provider."""
-    return _ortcore_subject.name
+def ortcore_provider(_ortcore_under_test: ProviderUnderTest) -> str:
+    """Return the full name of the provider given with `--ortcore-provider`."""
+    return _ortcore_under_test.name
 
 
 @pytest.fixture
 def ortcore_session(
-    _ortcore_subject: Subject, request: pytest.FixtureRequest
+    _ortcore_under_test: ProviderUnderTest, request: pytest.FixtureRequest
 ) -> Iterator[Callable[..., InferenceSession]]:
     """`ortcore_session(model, fallback=False)` loads a model on that provider, under guards.
 
@@ -69,4 +69,4 @@ def ortcore_session(
     """
     from ortcore.testing._pytest import guarded_sessions
 
-    yield from guarded_sessions(_ortcore_subject, request)
+    yield from guarded_sessions(_ortcore_under_test, request)

@@ -1,4 +1,7 @@
-"""Assertions for your own tests. `ortcore check` and the pytest plugin run the suite."""
+"""Assertions about copies, allocations, leaks and placement, for use in your own tests.
+
+The conformance suite is run by `ortcore check`, or by pytest with `--ortcore-provider`.
+"""
 
 from ortcore.testing._assertions import (
     assert_no_allocations,

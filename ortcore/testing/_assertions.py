@@ -1,4 +1,4 @@
-"""Claims about what a piece of code does to memory, and about where a model runs."""
+"""The public assertions: what a block of code does to memory, and where a model runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ _MAX_LISTED = 10
 
 @contextlib.contextmanager
 def assert_no_copies() -> Iterator[None]:
-    """Fail if the core copies tensor data inside the block, on any thread."""
+    """Assert that ortcore copies no tensor data inside a `with` block, on any thread.
+
+    Raises:
+        AssertionError: With the number of copies and their total size.
+    """
     __tracebackhide__ = True
     with count_transfers() as count:
         yield
@@ -32,9 +36,14 @@ def assert_no_copies() -> Iterator[None]:
 def assert_no_allocations(
     manager: SessionManager | None = None, *, pooled: bool = False
 ) -> Iterator[None]:
-    """Fail if memory is taken from any device inside the block.
+    """Assert that no memory is allocated on any device inside a `with` block.
 
-    Reusing pooled memory is allowed, as a warm run does for its workspace, unless `pooled` is set.
+    Args:
+        manager: The manager whose devices are watched. By default, the default manager.
+        pooled: Whether reusing pooled memory, as a warm run does for its workspace, also fails.
+
+    Raises:
+        AssertionError: With the number of allocations in each memory.
     """
     __tracebackhide__ = True
     field, noun = (
@@ -48,7 +57,16 @@ def assert_no_allocations(
 
 @contextlib.contextmanager
 def assert_no_leaks(manager: SessionManager | None = None) -> Iterator[None]:
-    """Fail if more bytes are in use after the block than before, in any memory."""
+    """Assert that no memory has more bytes in use after a `with` block than before it.
+
+    Garbage is collected before each measurement.
+
+    Args:
+        manager: The manager whose devices are watched. By default, the default manager.
+
+    Raises:
+        AssertionError: With the growth of each memory, in bytes.
+    """
     __tracebackhide__ = True
     gc.collect()
     before = _readings(manager, "bytes_in_use")
@@ -62,12 +80,20 @@ def assert_no_leaks(manager: SessionManager | None = None) -> Iterator[None]:
 
 
 def assert_runs_on(session: InferenceSession, provider: str) -> None:
-    """Fail unless every node that a provider runs, in bodies too, is on `provider`."""
+    """Assert that one provider runs all of a session's nodes, including those in subgraphs.
+
+    Args:
+        session: The session to examine.
+        provider: The provider's full name, such as `"CPUExecutionProvider"`.
+
+    Raises:
+        AssertionError: With the nodes that run elsewhere, and why the provider declined them.
+    """
     __tracebackhide__ = True
     instance_of(str, provider, "provider")
     compiled = instance_of(InferenceSession, session, "session")._ortcore.executor.compiled
     steps = compiled.plan.program_steps()
-    strays = [
+    misplaced = [
         (node, step.backend.name)
         for step in steps
         for node in step.partition.nodes
@@ -75,10 +101,10 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
     ]
     if not steps:
         raise AssertionError(f"No node runs on {provider}: the model has none left to run.")
-    if not strays:
+    if not misplaced:
         return
-    lines = [f"Expected every node on {provider}, but {len(strays)} run elsewhere."]
-    for node, name in strays[:_MAX_LISTED]:
+    lines = [f"Expected every node on {provider}, but {len(misplaced)} run elsewhere."]
+    for node, name in misplaced[:_MAX_LISTED]:
         reasons = compiled.reasons.get(node, {})
         own = [reason for key, reason in reasons.items() if key.partition(":")[0] == provider]
         lines.append(f"  {node} is on {name}; " + (f"declined: {own[0]}" if own else "not offered"))
@@ -86,7 +112,7 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
 
 
 def _readings(manager: SessionManager | None, field: str) -> dict[Memory, int]:
-    """Look only at devices that are already in use, so that no driver is touched."""
+    """Read one statistic of each memory. Unused devices are skipped, so no driver is loaded."""
     registry = (optional(SessionManager, manager, "manager") or SessionManager.default())._registry
     return {
         memory: getattr(memory.stats(), field)

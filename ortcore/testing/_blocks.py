@@ -1,4 +1,4 @@
-"""Reading and writing a whole raw block, which every device can do whatever its limits."""
+"""Raw blocks of device memory. They are read and written whole, which every device supports."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def host_buffer(array: Array) -> Buffer:
     return Buffer.borrow(array.nbytes, address=address, host_address=address, owner=array)
 
 
-def noise(nbytes: int, seed: int = 0) -> Array:
+def random_bytes(nbytes: int, seed: int = 0) -> Array:
     return np.random.default_rng(seed).integers(1, 255, nbytes, np.uint8)
 
 
@@ -48,7 +48,7 @@ class RawBlock:
         if self.host_address:
             self.buffer.numpy()[:] = content
         else:
-            # The class's method, so that a fault injected on the object does not hit the suite.
+            # Call the class's method, to bypass any fault that a case injected on the object.
             device = self.memory.device.device
             type(device).upload(device, Tensor.from_numpy(content).buffer, self.buffer, None)
 
@@ -64,6 +64,7 @@ class RawBlock:
         self.allocator.free(self.handle)
 
     def misalignment(self) -> str | None:
+        """Describe how the block breaks its allocator's alignment, or return None."""
         alignment = self.allocator.alignment
         for method, address in (("address", self.address), ("host_address", self.host_address)):
             if address % alignment:
@@ -75,6 +76,7 @@ class RawBlock:
         return None
 
     def overlap(self, other: RawBlock) -> str | None:
+        """Describe how the block overlaps `other`, or return None."""
         pairs = [(self.host_address, other.host_address)]
         if self.memory.device is other.memory.device:
             pairs.append((self.address, other.address))

@@ -11,8 +11,8 @@ import numpy as np
 from ortcore.testing._guards import UNWRITTEN
 from ortcore_providers import Array
 
-# Some tens of roundings for the wide types, which leaves room for polynomial approximations. Four
-# for the narrow ones, which kernels are expected to accumulate in float32.
+# The wide types get room for polynomial approximations. The 16-bit types get four units in the
+# last place, since kernels are expected to accumulate them in float32.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 4e-3, "bfloat16": 3.2e-2}
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -39,20 +39,20 @@ def difference(got: Any, want: Any, tolerance: Tolerance) -> str | None:
     """Say how `got` is wrong, as a phrase that can follow its name, or return None."""
     if isinstance(want, list):
         if not isinstance(got, list) or len(got) != len(want):
-            return f"is {_sketch(got)}, where {_sketch(want)} is expected"
+            return f"is {_describe(got)}, where {_describe(want)} is expected"
         for index, (item, wanted) in enumerate(zip(got, want, strict=True)):
             if problem := difference(item, wanted, tolerance):
                 return f"has an item {index} that {problem}"
         return None
     if want is None and got is None:
         return None
-    if _sketch(got) != _sketch(want):
-        return f"is {_sketch(got)}, where {_sketch(want)} is expected"
+    if _describe(got) != _describe(want):
+        return f"is {_describe(got)}, where {_describe(want)} is expected"
     wrong = _wrong_elements(got, want, tolerance)
     return _explain(got, want, wrong, tolerance) if wrong.any() else None
 
 
-def _sketch(data: Any) -> str:
+def _describe(data: Any) -> str:
     if isinstance(data, np.ndarray):
         return f"{'string' if data.dtype.kind in 'OSU' else data.dtype}{list(data.shape)}"
     return f"a sequence of {len(data)}" if isinstance(data, list) else repr(data)
@@ -75,7 +75,7 @@ def _explain(got: Array, want: Array, wrong: Array, tolerance: Tolerance) -> str
     places = np.argwhere(np.atleast_1d(wrong))
     first = tuple(places[0])[: want.ndim]
     text = (
-        f"({_sketch(want)}) is wrong in {len(places)} of {want.size} elements: at "
+        f"({_describe(want)}) is wrong in {len(places)} of {want.size} elements: at "
         f"{[int(i) for i in first]} it is {got[first]!s}, where {want[first]!s} is expected"
     )
     if is_float(want.dtype):

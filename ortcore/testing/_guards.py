@@ -2,7 +2,7 @@
 
     | guard | the buffer, poisoned | guard, from the very next byte |
 
-The allocator is asked for each buffer separately, and the core is told of the middle only.
+Each buffer gets a block of its own from the allocator, and the core sees only the middle part.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from ortcore._memory.device import DeviceState, Memory
+from ortcore.testing._allocation_tracker import handle_key, provider_line
 from ortcore.testing._blocks import RawBlock, round_up
-from ortcore.testing._ledger import handle_key, provider_line
 from ortcore_providers import (
     Allocator,
     Arena,
@@ -34,7 +34,7 @@ GUARD_NBYTES = 256  # Four of the widest vector stores.
 # A device with no addresses, such as WebGPU, copies and stores whole 32-bit words.
 WORD_NBYTES = 4
 
-# Every pattern is a NaN in each float type, so that reading it spoils the result.
+# Every pattern is a NaN in each float type, so that reading it shows in the result.
 UNWRITTEN = 0xFF
 _FREED = (0xDD, 0x7F, 0xDD, 0x7F)
 
@@ -76,11 +76,12 @@ class Monitor:
         state.staging = state.memories.get(MemoryKind.HOST_ACCESSIBLE)
         return state
 
-    def admit(self, block: RawBlock, front: int, nbytes: int) -> _Guarded:
+    def track(self, block: RawBlock, front: int, nbytes: int) -> _Guarded:
+        """Fill a new block with guard bytes and poison, and start to track it."""
         others = [each.block for each in (*self._live.copy(), *self._quarantine.copy())]
         found = (block.misalignment(), *map(block.overlap, others))
         self.faults.extend(itertools.islice(filter(None, found), 1))
-        # Each buffer's guard is its own, or a loop that copies one element too many would pass.
+        # Each buffer has its own pattern, or a loop that copies one element too many would pass.
         pattern = np.array([0x81 + next(self._serial) % 0x50, 0x7F, 0xE5, 0x7F], np.uint8)
         guarded = _Guarded(block, front, nbytes, pattern, provider_line())
         content = _tiled(pattern, block.nbytes)
@@ -140,7 +141,7 @@ class Monitor:
             )
 
     def _attempt(self, action: Callable[[_Guarded], None], guarded: _Guarded) -> None:
-        """These run where a buffer is dropped, from which no error can be raised."""
+        """Record an error as a fault, since dropping a buffer cannot raise."""
         try:
             action(guarded)
         except Exception as error:
@@ -190,7 +191,7 @@ class _GuardedAllocator(Allocator):
                 f"Overlapping blocks: {type(self._inner).__name__}.allocate() returned a handle "
                 "that is still in use."
             )
-        self._blocks[handle_key(block.handle)] = self._monitor.admit(block, front, nbytes)
+        self._blocks[handle_key(block.handle)] = self._monitor.track(block, front, nbytes)
         return block.handle
 
     def free(self, handle: Any) -> None:
@@ -206,7 +207,7 @@ class _GuardedAllocator(Allocator):
         return address + self._front_nbytes if address else None
 
     def seal(self, handle: Any) -> bool:
-        # Left open, a write to a weight is reported by name and not as a crash.
+        # Host memory is left writable, so that a write to a weight is reported and is no crash.
         if type(self._inner).seal is HostAllocator.seal:
             return False
         self._blocks[handle_key(handle)].sealed = True

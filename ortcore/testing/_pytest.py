@@ -10,12 +10,12 @@ import pytest
 from ortcore._api.session.inference_session import InferenceSession
 from ortcore._reports.text import printable_lines
 from ortcore.errors import OrtError
-from ortcore.testing._cases import Unclaimed
+from ortcore.testing._outcomes import Unclaimed
 from ortcore.testing._results import CLAIMS_NOTHING, Job, Report, Result, Status, read_settings
 from ortcore.testing._runner import Worker
 
 if TYPE_CHECKING:
-    from ortcore.testing._subject import Subject
+    from ortcore.testing._provider_under_test import ProviderUnderTest
 
 _VERDICT = "verdict"
 
@@ -27,6 +27,8 @@ def read_job(config: pytest.Config) -> Job:
 
 
 class SuitePlugin:
+    """Adds the suite's items to a pytest session, and runs them in a worker process."""
+
     def __init__(self, config: pytest.Config) -> None:
         try:
             self._job = read_job(config)
@@ -118,19 +120,20 @@ class _Item(pytest.Item):
 
 
 def guarded_sessions(
-    subject: Subject, request: pytest.FixtureRequest
+    under_test: ProviderUnderTest, request: pytest.FixtureRequest
 ) -> Iterator[Callable[..., InferenceSession]]:
-    from ortcore.testing._rig import Rig
+    """Implement the `ortcore_session` fixture."""
+    from ortcore.testing._harness import Harness
 
-    rig, failed_before = Rig(subject), request.session.testsfailed
+    harness, failed_before = Harness(under_test), request.session.testsfailed
 
     def load(model: Any, *, fallback: bool = False) -> InferenceSession:
         try:
-            return rig.session(model, alone=not fallback)
+            return harness.session(model, alone=not fallback)
         except Unclaimed as refusal:
-            pytest.fail(f"{subject.name} declined the model: {refusal}", pytrace=False)
+            pytest.fail(f"{under_test.name} declined the model: {refusal}", pytrace=False)
 
     yield load
     # A failed test's traceback holds its results, which is no leak of the provider's.
-    if faults := rig.close(report_leaks=request.session.testsfailed == failed_before):
+    if faults := harness.close(report_leaks=request.session.testsfailed == failed_before):
         pytest.fail("\n".join(faults), pytrace=False)

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The job that `ortcore check` is given, and the results and report that it produces."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortcore.errors import InvalidArgument
-from ortcore.testing._cases import GROUPS, matches
+from ortcore.testing._selection import GROUPS, matches
 
 # These move no element, so a backend with no kernel at all can take them.
 _TRIVIAL = frozenset({"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"})
@@ -30,7 +30,7 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """What to check."""
+    """The provider to check, its options, and the patterns that select cases."""
 
     target: str
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -63,7 +63,7 @@ def read_settings(texts: Sequence[str]) -> dict[str, str]:
 
 @dataclass(frozen=True, slots=True)
 class Description:
-    """What a worker finds when it starts."""
+    """The provider, device and batches that a worker reports when it starts."""
 
     provider: str
     device: str
@@ -73,6 +73,8 @@ class Description:
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """The outcome of one case."""
+
     name: str
     status: Status
     message: str = ""
@@ -91,6 +93,8 @@ class Result:
 
 @dataclass(slots=True)
 class Report:
+    """The results of a check, and the summaries of them."""
+
     job: Job
     description: Description
     results: list[Result] = field(default_factory=list)
@@ -115,7 +119,7 @@ class Report:
         return dict(sorted(counts.items()))
 
     def by_reason(self, status: Status) -> list[tuple[str, str]]:
-        """Return each reason for skipping or for expecting a failure, after its cases."""
+        """Group the skipped or expected cases by reason, as pairs of (cases, reason)."""
         names = collections.defaultdict(list)
         for result in self.having(status):
             names[result.reason or result.message].append(result.name)
@@ -125,7 +129,7 @@ class Report:
         ]
 
     def coverage(self) -> dict[str, list[str]]:
-        """Sort the operators that had cases by what became of them."""
+        """Classify the operators that had cases as passing, failing, declined or run in parts."""
         native = {result.operator for result in self.having(Status.PASSED) if result.native}
         kinds: dict[str, list[str]] = {"passing": [], "in_parts": [], "failing": [], "declined": []}
         for operator, counts in self.by_operator().items():

@@ -1,4 +1,4 @@
-"""Handing batches to worker processes, so that a crash or a hang costs only its own case."""
+"""Runs batches in worker processes, so that a crash or a hang fails only its own case."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortcore.errors import Unavailable
-from ortcore.testing._cases import matches, may_hold
 from ortcore.testing._results import Description, Job, Report, Result, Status
+from ortcore.testing._selection import matches, may_hold
 
 EXIT_CASE = "contract/exit"
 
@@ -34,8 +34,8 @@ _BOOT = (
 )
 
 
-class _Death(Exception):
-    """The message says how the worker ended."""
+class _WorkerDied(Exception):
+    """A worker crashed or hung. The message says how."""
 
 
 class _Process:
@@ -68,7 +68,7 @@ class _Process:
                 raise self._hang(timeout_s)
             if not (chunk := os.read(self._events, 1 << 16)):
                 self.wait(timeout_s)
-                raise _Death(self._with_log("Crash: the process exited, with status 0."))
+                raise _WorkerDied(self._with_log("Crash: the process exited, with status 0."))
             self._pending += chunk
         line, _, self._pending = self._pending.partition(b"\n")
         event: dict[str, Any] = json.loads(line)
@@ -82,10 +82,10 @@ class _Process:
         except subprocess.TimeoutExpired:
             raise self._hang(timeout_s) from None
         if status > 0:
-            raise _Death(self._with_log(f"Crash: the process exited, with status {status}."))
+            raise _WorkerDied(self._with_log(f"Crash: the process exited, with status {status}."))
         if status < 0:
             cause = f"signal {-status} ({signal.strsignal(-status)})"
-            raise _Death(self._with_log(f"Crash: the process was killed by {cause}."))
+            raise _WorkerDied(self._with_log(f"Crash: the process was killed by {cause}."))
 
     def kill(self) -> None:
         self._process.kill()
@@ -97,18 +97,18 @@ class _Process:
         self._log.close()
         os.close(self._events)
 
-    def _hang(self, timeout_s: float) -> _Death:
+    def _hang(self, timeout_s: float) -> _WorkerDied:
         self._process.send_signal(signal.SIGUSR1)  # It prints each thread's stack, and ends.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_DUMP_TIMEOUT_S)
-        return _Death(self._with_log(f"Hang: there was no answer in {timeout_s:g} s."))
+        return _WorkerDied(self._with_log(f"Hang: there was no answer in {timeout_s:g} s."))
 
     def _with_log(self, headline: str) -> str:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - (1 << 16), 0))
         lines = self._log.read().decode(errors="replace").splitlines()
         core = os.path.dirname(os.path.dirname(__file__)) + os.sep
-        noise = ("Extension modules:", '  File "<string>"', f'  File "{core}')
-        kept = [line for line in lines if line.strip() and not line.startswith(noise)]
+        ignored = ("Extension modules:", '  File "<string>"', f'  File "{core}')
+        kept = [line for line in lines if line.strip() and not line.startswith(ignored)]
         return "\n".join([headline, *kept[-_LOG_LINES:]])
 
 
@@ -127,7 +127,7 @@ class Worker:
             self._process = _Process(self._job)
             try:
                 event = self._process.receive(_SETUP_TIMEOUT_S)
-            except _Death as death:
+            except _WorkerDied as death:
                 event = {"refused": f"Cannot load {self._job.target}. {death}"}
             if "refused" in event:
                 self.discard()
@@ -158,7 +158,7 @@ class Worker:
                         self.discard()
                     fields = event["result"] | {"status": Status(event["result"]["status"])}
                     yield _with_expectations(Result(**fields), expected)
-            except _Death as death:
+            except _WorkerDied as death:
                 self.discard()
                 name, operator = started.get("started", batch), started.get("operator", "")
                 result = Result(name, Status.FAILED, str(death), time.monotonic() - start, operator)
@@ -171,7 +171,7 @@ class Worker:
         try:
             if self._process is not None and not self._stopped:
                 self._process.wait(max(self._job.timeout_s, _DUMP_TIMEOUT_S))
-        except _Death as death:
+        except _WorkerDied as death:
             result = Result(EXIT_CASE, Status.FAILED, f"As the interpreter exited: {death}")
             return _with_expectations(result, self.describe().expected_failures)
         finally:
@@ -211,34 +211,34 @@ def check(
     `progress` is told how many batches are done, and of how many.
     """
     start = time.monotonic()
-    crew = [Worker(job) for _ in range(workers)]
-    report = Report(job, crew[0].describe())
+    pool = [Worker(job) for _ in range(workers)]
+    report = Report(job, pool[0].describe())
     order = [batch for batch in report.description.batches if may_hold(batch, job.patterns)]
     waiting = collections.deque(order)
-    news: queue.SimpleQueue[Result | str | Exception | None] = queue.SimpleQueue()
+    events: queue.SimpleQueue[Result | str | Exception | None] = queue.SimpleQueue()
 
     def work(worker: Worker) -> None:
         try:
             with contextlib.suppress(IndexError):
                 while batch := waiting.popleft():
                     for result in worker.run(batch):
-                        news.put(result)
-                    news.put(batch)
+                        events.put(result)
+                    events.put(batch)
             if failure := worker.finish():
-                news.put(failure)
+                events.put(failure)
         except Exception as error:
-            news.put(error)
+            events.put(error)
         finally:
             worker.discard()
-            news.put(None)
+            events.put(None)
 
-    threads = [threading.Thread(target=work, args=(w,)) for w in crew[: max(len(order), 1)]]
+    threads = [threading.Thread(target=work, args=(w,)) for w in pool[: max(len(order), 1)]]
     for thread in threads:
         thread.start()
     running, done = len(threads), 0
     try:
         while running and report.complete:
-            item = news.get()
+            item = events.get()
             if isinstance(item, Exception):
                 raise item
             if isinstance(item, Result):
@@ -251,7 +251,7 @@ def check(
         report.complete = False
     finally:
         waiting.clear()
-        for worker, thread in zip(crew, threads, strict=False):
+        for worker, thread in zip(pool, threads, strict=False):
             worker.stop()
             thread.join()
     report.results = _in_order(report.results, order)
@@ -260,7 +260,7 @@ def check(
 
 
 def _in_order(results: list[Result], batches: list[str]) -> list[Result]:
-    """Sort by batch. Each worker reports on its own exit, and the worst report stands."""
+    """Sort by batch, and keep one result for the exit case, which each worker may fail."""
     ranks = {batch: rank for rank, batch in enumerate(batches)}
 
     def rank(result: Result) -> int:

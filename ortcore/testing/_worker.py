@@ -20,40 +20,42 @@ from typing import Any, TextIO
 import numpy as np
 
 from ortcore.errors import OrtError
-from ortcore.testing._cases import Batch, Case, Failure, Skipped, Unclaimed, is_chosen
+from ortcore.testing._cases import Batch, Case
 from ortcore.testing._checks import batches
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Failure, Skipped, Unclaimed
+from ortcore.testing._provider_under_test import ProviderUnderTest
 from ortcore.testing._results import Description, Result, Status
-from ortcore.testing._rig import Rig
-from ortcore.testing._subject import Subject
+from ortcore.testing._selection import is_chosen
 
 _CORE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAMES_SHOWN = 4
 
 
-def run_case(subject: Subject, case: Case) -> tuple[Result, bool]:
-    """Return the result, and whether the process is fit for another case."""
+def run_case(under_test: ProviderUnderTest, case: Case) -> tuple[Result, bool]:
+    """Return the result, and whether the process can run another case."""
     start = time.monotonic()
-    rig = Rig(subject, case.pooled)
+    harness = Harness(under_test, case.pooled)
     status, messages = Status.PASSED, []
     try:
         with np.errstate(all="ignore"):
-            case.run(rig)
+            case.run(harness)
     except Skipped as skip:
         status = Status.DECLINED if isinstance(skip, Unclaimed) else Status.SKIPPED
         messages = [str(skip)]
     except Exception as error:
         status, messages = Status.FAILED, [_describe(error)]
     try:
-        faults = rig.close(report_leaks=status is not Status.FAILED)
+        faults = harness.close(report_leaks=status is not Status.FAILED)
     except Exception as error:
         faults = [f"Closing failed: {_describe(error)}"]
-    if faults and (status is Status.FAILED or not rig.tainted):
+    if faults and (status is Status.FAILED or not harness.needs_restart):
         messages = [*faults, *messages] if status is Status.FAILED else faults
         status = Status.FAILED
     seconds = time.monotonic() - start
-    native = case.operator in rig.ran
+    native = case.operator in harness.ran
     result = Result(case.name, status, "\n".join(messages), seconds, case.operator, native)
-    return result, not rig.tainted
+    return result, not harness.needs_restart
 
 
 def _describe(error: BaseException) -> str:
@@ -78,29 +80,31 @@ class _Server:
     def serve(self, requests: TextIO) -> None:
         job = json.loads(requests.readline())
         try:
-            subject = Subject(job["target"], job["settings"])
+            under_test = ProviderUnderTest(job["target"], job["settings"])
         except OrtError as error:
             self.send(refused=str(error))
             return
         suite = {batch.name: batch for batch in batches()}
-        device = subject.device
+        device = under_test.device
         description = Description(
-            subject.name,
+            under_test.name,
             device.name or f"{device.identity.type.name} {device.identity.device_id}",
             list(suite),
-            {str(k): str(v) for k, v in dict(subject.provider.expected_failures).items()},
+            {str(k): str(v) for k, v in dict(under_test.provider.expected_failures).items()},
         )
         gc.freeze()  # Leak checks collect often, and need not go through what was imported.
         self.send(ready=dataclasses.asdict(description))
         for line in requests:
             request = json.loads(line)
-            self._run(subject, suite[request["batch"]], job["patterns"], set(request["done"]))
+            self._run(under_test, suite[request["batch"]], job["patterns"], set(request["done"]))
 
-    def _run(self, subject: Subject, batch: Batch, patterns: list[str], done: set[str]) -> None:
+    def _run(
+        self, under_test: ProviderUnderTest, batch: Batch, patterns: list[str], done: set[str]
+    ) -> None:
         for case in batch.cases():
             if case.name not in done and is_chosen(case.name, patterns):
                 self.send(started=case.name, operator=case.operator)
-                result, fit = run_case(subject, case)
+                result, fit = run_case(under_test, case)
                 self.send(result=dataclasses.asdict(result), fit=fit)
                 if not fit:
                     os._exit(0)

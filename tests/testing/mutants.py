@@ -19,7 +19,7 @@ from ortcore_providers import (
     Tensor,
 )
 from ortcore_providers._simulated import SimulatedProvider
-from tests.testing.specimens import (
+from tests.testing.sample_providers import (
     Compiled,
     Compiler,
     Opaque,

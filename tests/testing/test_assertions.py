@@ -3,7 +3,7 @@ import pytest
 
 from ortcore import InferenceSession, SessionManager
 from ortcore.testing import assert_no_allocations, assert_no_copies, assert_no_leaks, assert_runs_on
-from ortcore.testing._checks.nets import Net
+from ortcore.testing._checks.model_builder import ModelBuilder
 
 CPU, SIMULATED = "CPUExecutionProvider", "SimulatedExecutionProvider"
 FEED = {"x": np.ones(5, np.float32)}
@@ -15,7 +15,7 @@ def manager():
 
 
 def load(manager, provider):
-    net = Net()
+    net = ModelBuilder()
     model = net.model([net("Tanh", net("Relu", net.input("x", np.float32, [5])))], np.float32)
     return InferenceSession(model, providers=[provider], manager=manager)
 

@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ortcore.testing._cases import GROUPS, matches, may_hold
 from ortcore.testing._checks import batches
 from ortcore.testing._results import CLAIMS_NOTHING, Description, Job, Report, Result, Status
 from ortcore.testing._runner import check
+from ortcore.testing._selection import GROUPS, matches, may_hold
 
-SPECIMENS = "tests.testing.specimens"
+SAMPLES = "tests.testing.sample_providers"
 RELU = "generated/Relu/float32/odd_sizes"
 SHORT = [*GROUPS[:-3], "models/branches", "generated/Relu", "generated/Add/float32/broadcast"]
 
@@ -37,7 +37,7 @@ def assert_passes(report):
 
 @pytest.mark.parametrize("name", ["Toy", "host", "Opaque", "Windowed", "compiler"])
 def test_every_shape_of_provider_passes(name):
-    report = check(Job(f"{SPECIMENS}:{name}", patterns=[*SHORT, "node/relu"]))
+    report = check(Job(f"{SAMPLES}:{name}", patterns=[*SHORT, "node/relu"]))
     assert_passes(report)
     assert "Relu" in report.coverage()["passing"]
     assert report.by_group()["runs"][Status.PASSED] >= 5
@@ -50,7 +50,7 @@ def test_a_built_in_provider_passes_all_but_the_operators(name):
 
 
 def test_a_failure_comes_with_a_command_that_repeats_it():
-    first = ortcore("check", f"{SPECIMENS}:Tunable", "-o", "bias=0.5", "-k", "generated/Relu", "-x")
+    first = ortcore("check", f"{SAMPLES}:Tunable", "-o", "bias=0.5", "-k", "generated/Relu", "-x")
     assert first.returncode == 1
     (line,) = [line for line in first.stdout.splitlines() if "Repeat:" in line]
     words = shlex.split(line.partition("Repeat: ortcore ")[2])
@@ -60,7 +60,7 @@ def test_a_failure_comes_with_a_command_that_repeats_it():
     assert [(c["name"], c["status"]) for c in json.loads(again.stdout)["cases"]] == [
         (RELU, "failed")
     ]
-    assert ortcore("check", f"{SPECIMENS}:Tunable", "-k", RELU).returncode == 0
+    assert ortcore("check", f"{SAMPLES}:Tunable", "-k", RELU).returncode == 0
 
 
 def test_the_command_keeps_the_limit_that_a_hang_was_judged_by():
@@ -80,7 +80,7 @@ def test_cases_go_on_after_a_crash():
 
 
 def test_an_expected_failure_is_strict_and_shown_as_text_in_every_format(tmp_path):
-    target = f"{SPECIMENS}:Confessing"
+    target = f"{SAMPLES}:Confessing"
     files = {kind: tmp_path / kind for kind in ("json", "junit", "html")}
     flags = [word for kind, path in files.items() for word in (f"--{kind}", path)]
     done = ortcore("check", target, "-o", "bias=1", "-k", RELU, "-k", "streams/order", *flags)
@@ -105,7 +105,7 @@ def test_an_expected_failure_is_strict_and_shown_as_text_in_every_format(tmp_pat
 
 
 def test_views_alone_and_stale_expectations_do_not_pass():
-    results = check(Job(f"{SPECIMENS}:idle", patterns=["node/reshape", "node/add"])).results
+    results = check(Job(f"{SAMPLES}:idle", patterns=["node/reshape", "node/add"])).results
     assert {result.status for result in results} == {Status.PASSED, Status.DECLINED}
     whole = Report(Job("idle"), Description("idle", "", [], {"node/add": "wrong"}), results)
     stale, nothing = whole.problems()

@@ -37,6 +37,6 @@ def test_the_whole_suite_catches(name):
 
 @pytest.mark.mutants
 def test_the_whole_suite_passes_the_provider_with_no_bug_planted():
-    report = check(Job("tests.testing.specimens:Toy"), 2)
+    report = check(Job("tests.testing.sample_providers:Toy"), 2)
     assert failures(report) == {}
     assert report.passed

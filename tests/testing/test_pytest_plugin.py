@@ -43,7 +43,7 @@ def test_needs_a_provider(ortcore_provider):
 
 def test_the_suite_runs_beside_a_users_tests(tmp_path):
     chosen = "mine or generated/Relu or generated/Conv or verdict"
-    target = "--ortcore-provider=tests.testing.specimens:Toy"
+    target = "--ortcore-provider=tests.testing.sample_providers:Toy"
     done = run_pytest(tmp_path, USERS_TEST, target, "-k", chosen)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 passed, 1 skipped" in done.stdout

@@ -11,15 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ortcore.errors import OrtError, OutOfMemory
-from ortcore.testing._blocks import RawBlock, host_buffer, noise
-from ortcore.testing._cases import Batch, Failure, Skipped, require, single
-from ortcore.testing._rig import Rig
+from ortcore.testing._blocks import RawBlock, host_buffer, random_bytes
+from ortcore.testing._cases import Batch, single
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Failure, Skipped, require
 from ortcore_providers import MemoryKind
 
 _SIZES = (1, 1, 100, 4096, 4097, 1, 65537, 100, (1 << 20) + 1)
 _IMPOSSIBLE_NBYTES = 1 << 56
-_THREADS, _TURNS = 4, 25
-_LEAK_NBYTES, _LEAK_TURNS = 4 << 20, 24
+_THREADS, _ITERATIONS = 4, 25
+_LEAK_NBYTES, _LEAK_ITERATIONS = 4 << 20, 24
 
 
 def batches() -> Iterator[Batch]:
@@ -31,57 +32,57 @@ def batches() -> Iterator[Batch]:
     yield single("allocators/read_only/sealing", sealing)
 
 
-def alignment(kind: MemoryKind, rig: Rig) -> None:
+def alignment(kind: MemoryKind, harness: Harness) -> None:
     for nbytes in _SIZES:
-        if fault := rig.block(rig.memory(kind), nbytes).misalignment():
+        if fault := harness.block(harness.memory(kind), nbytes).misalignment():
             raise Failure(fault)
 
 
-def overlap(kind: MemoryKind, rig: Rig) -> None:
-    memory = rig.memory(kind)
+def overlap(kind: MemoryKind, harness: Harness) -> None:
+    memory = harness.memory(kind)
     blocks: list[RawBlock] = []
     for index, nbytes in enumerate(_SIZES * 2):
         if index >= len(_SIZES):
             RawBlock(memory, nbytes // 2 + 1).free()  # A hole, for an allocator that reuses them.
-        block = rig.block(memory, nbytes)
+        block = harness.block(memory, nbytes)
         for fault in filter(None, map(block.overlap, blocks)):
             raise Failure(fault)
         blocks.append(block)
     for index, block in enumerate(blocks):
-        block.write(noise(block.nbytes, index))
+        block.write(random_bytes(block.nbytes, index))
     for index, block in enumerate(blocks):
         require(
-            np.array_equal(block.read(), noise(block.nbytes, index)),
+            np.array_equal(block.read(), random_bytes(block.nbytes, index)),
             f"A block of {block.nbytes} bytes of {memory} lost its content while others were "
             "filled. Either blocks overlap, or copies are wrong.",
         )
 
 
-def sizes(kind: MemoryKind, rig: Rig) -> None:
-    memory = rig.memory(kind)
+def sizes(kind: MemoryKind, harness: Harness) -> None:
+    memory = harness.memory(kind)
     empty = memory.arena.allocate(0)
     require(not empty.nbytes and not memory.stats().raw_allocations, "Zero bytes took a block.")
-    subject = f"{type(memory.allocator).__name__}.allocate({_IMPOSSIBLE_NBYTES})"
+    call = f"{type(memory.allocator).__name__}.allocate({_IMPOSSIBLE_NBYTES})"
     try:
         if memory.allocator.max_nbytes is None:
             RawBlock(memory, _IMPOSSIBLE_NBYTES).free()
         else:
             memory.arena.allocate(memory.allocator.max_nbytes + 1)
     except (OutOfMemory, MemoryError):
-        rig.block(memory, 1)
+        harness.block(memory, 1)
     except Exception as error:
-        raise Failure(f"{subject} must raise OutOfMemory, but raised {error!r}.") from None
+        raise Failure(f"{call} must raise OutOfMemory, but raised {error!r}.") from None
     else:
-        raise Failure(f"{subject} must raise OutOfMemory, but returned. Is the size cut short?")
+        raise Failure(f"{call} must raise OutOfMemory, but returned. Is the size cut short?")
 
 
-def threads(kind: MemoryKind, rig: Rig) -> None:
-    memory = rig.memory(kind)
+def threads(kind: MemoryKind, harness: Harness) -> None:
+    memory = harness.memory(kind)
 
     def work(seed: int) -> RawBlock:
-        for turn in range(_TURNS):
-            block = RawBlock(memory, 1000 + 500 * (turn % 5))
-            content = noise(block.nbytes, seed)
+        for iteration in range(_ITERATIONS):
+            block = RawBlock(memory, 1000 + 500 * (iteration % 5))
+            content = random_bytes(block.nbytes, seed)
             block.write(content)
             intact = np.array_equal(block.read(), content)
             block.free()
@@ -93,8 +94,8 @@ def threads(kind: MemoryKind, rig: Rig) -> None:
             block.free()  # On another thread than the one that allocated it.
 
 
-def statistics(kind: MemoryKind, rig: Rig) -> None:
-    memory = rig.memory(kind)
+def statistics(kind: MemoryKind, harness: Harness) -> None:
+    memory = harness.memory(kind)
     buffers = [memory.arena.allocate(nbytes) for nbytes in _SIZES]
     full, total = memory.stats(), sum(_SIZES)
     require(
@@ -111,26 +112,26 @@ def statistics(kind: MemoryKind, rig: Rig) -> None:
     )
 
 
-def leaks(kind: MemoryKind, rig: Rig) -> None:
-    """Sees memory that is resident in this process, which a discrete device's is not."""
-    memory = rig.memory(kind)
+def leaks(kind: MemoryKind, harness: Harness) -> None:
+    """Check the process's resident memory, which does not include a discrete device's."""
+    memory = harness.memory(kind)
     content = np.ones(min(_LEAK_NBYTES, memory.allocator.max_nbytes or _LEAK_NBYTES), np.uint8)
 
-    def resident_after(turns: int) -> int:
-        for _ in range(turns):
+    def resident_after(iterations: int) -> int:
+        for _ in range(iterations):
             block = RawBlock(memory, content.nbytes)
             block.write(
                 np.resize(content, block.nbytes) if block.nbytes > content.size else content
             )
             block.free()
-            rig.subject.ledger.forget_freed()
-        rig.device.synchronize()
+            harness.under_test.tracker.forget_freed()
+        harness.device.synchronize()
         memory.allocator.empty_cache()
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * mmap.PAGESIZE
 
     before = resident_after(3)
-    growth, total = resident_after(_LEAK_TURNS) - before, _LEAK_TURNS * content.nbytes
+    growth, total = resident_after(_LEAK_ITERATIONS) - before, _LEAK_ITERATIONS * content.nbytes
     require(
         growth < max(total * 3 // 4, _LEAK_NBYTES),
         f"Leak: {type(memory.allocator).__name__}.free() does not give memory back. After "
@@ -138,48 +139,52 @@ def leaks(kind: MemoryKind, rig: Rig) -> None:
     )
 
 
-def coherence(rig: Rig) -> None:
-    memory = rig.memory(MemoryKind.HOST_ACCESSIBLE)
-    shared = rig.block(memory, 4096)
+def coherence(harness: Harness) -> None:
+    memory = harness.memory(MemoryKind.HOST_ACCESSIBLE)
+    shared = harness.block(memory, 4096)
     if not shared.host_address:
         raise Skipped("the host has no lasting mapping of the host-accessible memory")
-    private = rig.block(rig.state.default, shared.nbytes)
-    for turn in range(2):
-        sent, returned = noise(shared.nbytes, turn), noise(private.nbytes, turn + 2)
+    private = harness.block(harness.state.default, shared.nbytes)
+    for iteration in range(2):
+        sent, returned = (
+            random_bytes(shared.nbytes, iteration),
+            random_bytes(private.nbytes, iteration + 2),
+        )
         shared.write(sent)
-        rig.device.copy(shared.buffer, private.buffer.slice(0, shared.nbytes), None)
+        harness.device.copy(shared.buffer, private.buffer.slice(0, shared.nbytes), None)
         require(
             np.array_equal(private.read()[: shared.nbytes], sent),
             f"Not coherent: the device does not see what the host wrote to {memory}.",
         )
         private.write(returned)
-        rig.device.copy(private.buffer.slice(0, shared.nbytes), shared.buffer, None)
+        harness.device.copy(private.buffer.slice(0, shared.nbytes), shared.buffer, None)
         require(
             np.array_equal(shared.read(), returned[: shared.nbytes]),
             f"Not coherent: the host does not see what the device wrote to {memory}.",
         )
 
 
-def sealing(rig: Rig) -> None:
-    memory = rig.memory(MemoryKind.READ_ONLY)
-    block, neighbour = rig.block(memory, 1000), rig.block(memory, 1000)
-    content = noise(block.nbytes)
+def sealing(harness: Harness) -> None:
+    memory = harness.memory(MemoryKind.READ_ONLY)
+    block, neighbour = harness.block(memory, 1000), harness.block(memory, 1000)
+    content = random_bytes(block.nbytes)
     block.write(content)
     enforced = memory.allocator.seal(block.handle)
     require(np.array_equal(block.read(), content), f"Sealing changed a block of {memory}.")
     require(
-        _accepts_writes(neighbour, rig), f"Sealing one block of {memory} sealed another one too."
+        _accepts_writes(neighbour, harness),
+        f"Sealing one block of {memory} sealed another one too.",
     )
     if not enforced:
         raise Skipped("the allocator says that its seal is not enforced")
     require(
-        not _accepts_writes(block, rig),
+        not _accepts_writes(block, harness),
         f"{type(memory.allocator).__name__}.seal() returned True, but the block can be written to.",
     )
 
 
-def _accepts_writes(block: RawBlock, rig: Rig) -> bool:
-    other = noise(block.nbytes, 1)
+def _accepts_writes(block: RawBlock, harness: Harness) -> bool:
+    other = random_bytes(block.nbytes, 1)
     if block.host_address:
         # Where the process would crash, the kernel returns an error.
         with open("/dev/zero", "rb", buffering=0) as zeros:
@@ -188,9 +193,9 @@ def _accepts_writes(block: RawBlock, rig: Rig) -> bool:
             except OSError:
                 return False
     try:
-        rig.device.upload(host_buffer(other), block.buffer, None)
+        harness.device.upload(host_buffer(other), block.buffer, None)
         return np.array_equal(block.read(), other)
     except OrtError:
-        rig.tainted = True  # On a real device, such a fault may be sticky.
-        rig.cleanup.pop_all()
+        harness.needs_restart = True  # On a real device, such a fault may be sticky.
+        harness.cleanup.pop_all()
         return False

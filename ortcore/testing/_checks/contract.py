@@ -1,4 +1,4 @@
-"""Registration, options, reasons for declining, and the lives of sessions."""
+"""Registration, options, reasons for declining, and the lifetimes of sessions."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from onnx import TensorProto, helper
 
 from ortcore._api.devices.manager import SessionManager
 from ortcore._discovery.options import options_as_text, parse_options
-from ortcore.testing._cases import Batch, Failure, Skipped, Unclaimed, blaming, require, single
-from ortcore.testing._checks import specimen
-from ortcore.testing._rig import Rig
-from ortcore.testing._trials import judge, run_all
+from ortcore.testing._cases import Batch, single
+from ortcore.testing._checks import sample_model
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Failure, Skipped, Unclaimed, failure_context, require
+from ortcore.testing._verification import verify_outputs, verify_runs
 from ortcore_providers import ElementType, Graph, Node, TensorType, Value
 
 _REOPENINGS = 4
@@ -26,8 +27,8 @@ def batches() -> Iterator[Batch]:
         yield single(f"contract/{check.__name__}", check)
 
 
-def registration(rig: Rig) -> None:
-    provider = rig.subject.provider
+def registration(harness: Harness) -> None:
+    provider = harness.under_test.provider
     SessionManager(discover=False).register(provider)
     require(
         provider.name.endswith("ExecutionProvider") and provider.name.isidentifier(),
@@ -37,7 +38,7 @@ def registration(rig: Rig) -> None:
         require(str(reason).strip(), f"The expected failure {pattern!r} has no reason.")
     for name, rule in provider.type_rules().items():
         require(callable(rule), f"The type rule for {name} is {rule!r}, not a function.")
-    for kind, allocator in rig.device.allocators.items():
+    for kind, allocator in harness.device.allocators.items():
         limit = allocator.max_nbytes
         require(
             limit is None or limit >= allocator.alignment,
@@ -45,20 +46,20 @@ def registration(rig: Rig) -> None:
         )
 
 
-def options(rig: Rig) -> None:
-    """What a session reports must open another with the same options, which stay its own."""
-    provider, chosen = rig.subject.provider, rig.subject.options
+def options(harness: Harness) -> None:
+    """Options must survive a round trip through text, and `open` must not change them."""
+    provider, chosen = harness.under_test.provider, harness.under_test.options
     text = options_as_text(chosen)
     again, _ = parse_options(provider, text)
     require(options_as_text(again) == text, f"The options {chosen} come back as {again}.")
     before = dataclasses.asdict(again)
-    rig.device.open(again).close()
+    harness.device.open(again).close()
     require(dataclasses.asdict(again) == before, f"open() changed its options, from {before}.")
 
 
-def reasons(rig: Rig) -> None:
-    backend = rig.device.open(rig.subject.options)
-    rig.cleanup.callback(backend.close)
+def reasons(harness: Harness) -> None:
+    backend = harness.device.open(harness.under_test.options)
+    harness.cleanup.callback(backend.close)
     x, y = (Value(name, TensorType(ElementType.FLOAT, (3,))) for name in "xy")
     node = Node("NoSuchOperator", (x,), (y,), domain="ortcore.check", name="unknown")
     graph = Graph((node,), (x,), (y,))
@@ -74,7 +75,7 @@ def reasons(rig: Rig) -> None:
     concat = helper.make_node("StringConcat", ["x", "x"], ["y"])
     model = helper.make_model(helper.make_graph([concat], "strings", info[:1], info[1:]))
     try:
-        rig.session(model)
+        harness.session(model)
     except Unclaimed as refusal:
         require(
             str(refusal).strip() not in ("", "it gave no reason"),
@@ -82,10 +83,10 @@ def reasons(rig: Rig) -> None:
         )
 
 
-def stable_claims(rig: Rig) -> None:
+def stable_claims(harness: Harness) -> None:
     """The core may offer a graph several times, and may offer only a part of it."""
-    _, session = specimen.load(rig)
-    graph, backend = rig.steps(session)[0].partition, rig.backend(session)
+    _, session = sample_model.load(harness)
+    graph, backend = harness.steps(session)[0].partition, harness.backend(session)
     first, second = (backend.claim(graph, graph.nodes).groups for _ in range(2))
     if [list(group) for group in first] != [list(group) for group in second]:
         raise Failure("claim() gave two different answers for one graph.")
@@ -94,29 +95,29 @@ def stable_claims(rig: Rig) -> None:
         require(node in offered, f"claim() took {node}, which it was not offered.")
 
 
-def closing(rig: Rig) -> None:
+def closing(harness: Harness) -> None:
     """Of two sessions either may close first. The other goes on, and results outlive both."""
-    sample = specimen.find(rig)
+    sample = sample_model.find(harness)
     for first in (0, 1):
-        sessions = [rig.session(sample.model) for _ in range(2)]
+        sessions = [harness.session(sample.model) for _ in range(2)]
         run = sample.run(first)
         results = [session.run(None, run.feed) for session in sessions]
         copies = [np.array(each[0]) for each in results]
         sessions.pop(first).close()
-        with blaming("After another session was closed"):
-            judge(rig, sessions[0], sessions[0].run(None, run.feed), run)
+        with failure_context("After another session was closed"):
+            verify_outputs(harness, sessions[0], sessions[0].run(None, run.feed), run)
         sessions[0].close()
         for result, copy in zip(results, copies, strict=True):
             require(result[0].tobytes() == copy.tobytes(), "Closing a session changed its result.")
 
 
-def reopening(rig: Rig) -> None:
-    sample, held = specimen.find(rig), []
-    for turn in range(_REOPENINGS):
-        with rig.session(sample.model) as session:
-            run_all(rig, session, [sample.run(turn)])
+def reopening(harness: Harness) -> None:
+    sample, held = sample_model.find(harness), []
+    for iteration in range(_REOPENINGS):
+        with harness.session(sample.model) as session:
+            verify_runs(harness, session, [sample.run(iteration)])
         gc.collect()
-        held.append(rig.subject.ledger.private())
+        held.append(harness.under_test.tracker.private())
     if all(len(before) < len(after) for before, after in itertools.pairwise(held)):
         last = held[-1][-1]
         raise Failure(
@@ -125,17 +126,17 @@ def reopening(rig: Rig) -> None:
         )
 
 
-def devices(rig: Rig) -> None:
+def devices(harness: Harness) -> None:
     """Each other device runs the model, also on an input that lies on the first."""
-    others = [state for state in rig.states if state is not rig.state]
+    others = [state for state in harness.states if state is not harness.state]
     if not others:
         raise Skipped("the provider has one device")
-    sample, first = specimen.load(rig)
+    sample, first = sample_model.load(harness)
     for state in others:
         try:
-            session = rig.session(sample.model, state=state)
+            session = harness.session(sample.model, state=state)
         except Unclaimed:
             continue
-        with blaming(f"With a session on {state} too"):
-            run_all(rig, session, [sample.run(0), sample.run(1)])
-            run_all(rig, first, [sample.run(2)])
+        with failure_context(f"With a session on {state} too"):
+            verify_runs(harness, session, [sample.run(0), sample.run(1)])
+            verify_runs(harness, first, [sample.run(2)])

@@ -11,9 +11,10 @@ import numpy as np
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.device import Memory
 from ortcore._memory.pending_work import PendingWork
-from ortcore.testing._blocks import host_buffer, noise
-from ortcore.testing._cases import Batch, Failure, Skipped, require, single
-from ortcore.testing._rig import Rig
+from ortcore.testing._blocks import host_buffer, random_bytes
+from ortcore.testing._cases import Batch, single
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Failure, Skipped, require
 from ortcore_providers import ArenaConfig, Array, Buffer, MemoryKind
 
 _SIZES = (4, 1, 3, 260, 1021, 4096, 65540, (1 << 20) + 4)
@@ -27,64 +28,64 @@ def batches() -> Iterator[Batch]:
     yield single("copies/pairs", pairs)
 
 
-def sizes(kind: MemoryKind, rig: Rig) -> None:
-    memory = rig.memory(kind)
+def sizes(kind: MemoryKind, harness: Harness) -> None:
+    memory = harness.memory(kind)
     for nbytes in _SIZES:
         buffer = memory.arena.allocate(nbytes)
-        source = noise(nbytes + 2 * _MARGIN, nbytes)
+        source = random_bytes(nbytes + 2 * _MARGIN, nbytes)
         target = np.zeros_like(source)
-        rig.device.upload(host_buffer(source[_MARGIN:-_MARGIN]), buffer, None)
-        rig.device.download(buffer, host_buffer(target[_MARGIN:-_MARGIN]), None)
+        harness.device.upload(host_buffer(source[_MARGIN:-_MARGIN]), buffer, None)
+        harness.device.download(buffer, host_buffer(target[_MARGIN:-_MARGIN]), None)
         source[:_MARGIN] = source[-_MARGIN:] = 0
         doing = f"upload() and download() of {nbytes} bytes of {memory}, with no stream"
         require_bytes(target, source, doing, _MARGIN)
 
 
-def offsets(kind: MemoryKind, rig: Rig) -> None:
-    memory = rig.memory(kind)
+def offsets(kind: MemoryKind, harness: Harness) -> None:
+    memory = harness.memory(kind)
     if not memory.allocator.splittable:
         raise Skipped("blocks cannot be split, so a buffer has no offset")
-    unit = max(memory.allocator.alignment, rig.state.default.allocator.alignment, 64)
-    block, nbytes = rig.block(memory, 8 * unit), unit + 4
-    model, fresh = noise(block.nbytes), noise(nbytes, 1)
+    unit = max(memory.allocator.alignment, harness.state.default.allocator.alignment, 64)
+    block, nbytes = harness.block(memory, 8 * unit), unit + 4
+    model, fresh = random_bytes(block.nbytes), random_bytes(nbytes, 1)
     block.write(model)
 
     part = np.zeros(nbytes, np.uint8)
-    rig.device.download(block.buffer.slice(unit, nbytes), host_buffer(part), None)
+    harness.device.download(block.buffer.slice(unit, nbytes), host_buffer(part), None)
     doing = f"download() from offset {unit} of a block of {memory}"
     require_bytes(part, model[unit:][:nbytes], doing)
 
-    rig.device.upload(host_buffer(fresh), block.buffer.slice(2 * unit, nbytes), None)
+    harness.device.upload(host_buffer(fresh), block.buffer.slice(2 * unit, nbytes), None)
     model[2 * unit :][:nbytes] = fresh
     require_bytes(block.read(), model, f"upload() to offset {2 * unit} of a block of {memory}")
 
     if kind is not MemoryKind.READ_ONLY:
         source, target = block.buffer.slice(unit, nbytes), block.buffer.slice(5 * unit, nbytes)
-        rig.device.copy(source, target, None)
+        harness.device.copy(source, target, None)
         model[5 * unit :][:nbytes] = model[unit:][:nbytes]
         doing = f"copy() from offset {unit} to offset {5 * unit} of a block of {memory}"
         require_bytes(block.read(), model, doing)
 
 
-def pairs(rig: Rig) -> None:
+def pairs(harness: Harness) -> None:
     """From every memory to every other: the caller's own, and all those of every device."""
-    memories = [None, *(memory for state in rig.states for memory in state.memories.values())]
+    memories = [None, *(memory for state in harness.states for memory in state.memories.values())]
     for index, (origin, destination) in enumerate(itertools.product(memories, repeat=2)):
-        content = noise(1028, index)
-        source = _filled(rig, origin, host_buffer(content))
-        target = _filled(rig, destination, source)
+        content = random_bytes(1028, index)
+        source = _filled(harness, origin, host_buffer(content))
+        target = _filled(harness, destination, source)
         doing = f"A copy from {origin or 'an array'} to {destination or 'an array'}"
-        require_bytes(rig.read_bytes(target), content, doing)
-        require_bytes(rig.read_bytes(source), content, f"{doing}, in its source,")
+        require_bytes(harness.read_bytes(target), content, doing)
+        require_bytes(harness.read_bytes(source), content, f"{doing}, in its source,")
 
 
-def _filled(rig: Rig, memory: Memory | None, source: Buffer) -> Buffer:
+def _filled(harness: Harness, memory: Memory | None, source: Buffer) -> Buffer:
     if memory is None:
         arena, buffer = None, host_buffer(np.zeros(source.nbytes, np.uint8))
     else:
         arena = memory.create_arena(ArenaConfig())
         buffer = arena.allocate(source.nbytes)
-    with PendingWork(rig.host) as work:
+    with PendingWork(harness.host) as work:
         copy_buffer(source, buffer, work)
     if arena is not None and memory is not None and memory.kind is MemoryKind.READ_ONLY:
         arena.seal()

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 
 from ortcore._memory.device import Memory
 from ortcore.errors import DeviceLost, OrtError, OutOfMemory
-from ortcore.testing._cases import Batch, Case, Failure, Skipped, blaming, require, single
-from ortcore.testing._checks import specimen
-from ortcore.testing._checks.streams import Ballast, open_stream
-from ortcore.testing._ledger import shadow
-from ortcore.testing._rig import Rig
-from ortcore.testing._trials import judge, run_all
+from ortcore.testing._allocation_tracker import intercept
+from ortcore.testing._cases import Batch, Case, single
+from ortcore.testing._checks import sample_model
+from ortcore.testing._checks.streams import StreamDelay, open_stream
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Failure, Skipped, failure_context, require
+from ortcore.testing._verification import verify_outputs, verify_runs
 from ortcore_providers import Buffer, Stream
 
 _MAX_ALLOCATIONS = 64
@@ -26,19 +27,19 @@ def batches() -> Iterator[Batch]:
     yield Batch("faults/device_lost", _losses)
 
 
-class _Trap:
+class _FailingAllocations:
     """Lets some allocations through, and fails all later ones, since the arena tries twice."""
 
-    def __init__(self, rig: Rig, allowed: int, error: type[OrtError]) -> None:
-        self._monitor = rig.monitor
+    def __init__(self, harness: Harness, allowed: int, error: type[OrtError]) -> None:
+        self._monitor = harness.monitor
         self._allowed = allowed
         self._error = error
         self._count = itertools.count()
-        self.sprung = False
+        self.triggered = False
 
     def _allocate(self, memory: Memory) -> None:
         if next(self._count) >= self._allowed:
-            self.sprung = True
+            self.triggered = True
             raise self._error("ortcore check made this allocation fail")
 
     def __enter__(self) -> None:
@@ -46,7 +47,7 @@ class _Trap:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._monitor.before_allocating = None
-        if error is None or not self.sprung or isinstance(error, Failure):
+        if error is None or not self.triggered or isinstance(error, Failure):
             return False
         require(
             isinstance(error, self._error),
@@ -55,55 +56,55 @@ class _Trap:
         return True
 
 
-def allocation_in_load(rig: Rig) -> None:
-    sample = specimen.find(rig, fixed=True)
+def allocation_in_load(harness: Harness) -> None:
+    sample = sample_model.find(harness, fixed=True)
     for allowed in range(_MAX_ALLOCATIONS):
-        trap = _Trap(rig, allowed, OutOfMemory)
-        with blaming(f"When allocation {allowed + 1} of a load fails"):
+        injection = _FailingAllocations(harness, allowed, OutOfMemory)
+        with failure_context(f"When allocation {allowed + 1} of a load fails"):
             session = None
-            with trap:
-                session = rig.session(sample.model)
-            with session or rig.session(sample.model) as session:
-                run_all(rig, session, [sample.run(allowed)])
-        if not trap.sprung:
+            with injection:
+                session = harness.session(sample.model)
+            with session or harness.session(sample.model) as session:
+                verify_runs(harness, session, [sample.run(allowed)])
+        if not injection.triggered:
             break
     if not allowed:
         raise Skipped("loading allocates nothing on the device")
 
 
-def allocation_in_run(rig: Rig) -> None:
-    """Each is the first run of its session, which is when programs allocate the most."""
-    sample = specimen.find(rig)
+def allocation_in_run(harness: Harness) -> None:
+    """Fail each allocation of a session's first run, which is when programs allocate the most."""
+    sample = sample_model.find(harness)
     for allowed in range(_MAX_ALLOCATIONS):
-        trap, run = _Trap(rig, allowed, OutOfMemory), sample.run(allowed)
-        with rig.session(sample.model) as session:
-            with blaming(f"When allocation {allowed + 1} of a run fails"), trap:
-                judge(rig, session, session.run(None, run.feed), run)
-            with blaming(f"In the run after one whose allocation {allowed + 1} failed"):
-                run_all(rig, session, [run])
-        if not trap.sprung:
+        injection, run = _FailingAllocations(harness, allowed, OutOfMemory), sample.run(allowed)
+        with harness.session(sample.model) as session:
+            with failure_context(f"When allocation {allowed + 1} of a run fails"), injection:
+                verify_outputs(harness, session, session.run(None, run.feed), run)
+            with failure_context(f"In the run after one whose allocation {allowed + 1} failed"):
+                verify_runs(harness, session, [run])
+        if not injection.triggered:
             break
     if not allowed:
         raise Skipped("a run allocates nothing on the device")
 
 
-def delayed_stream(rig: Rig) -> None:
-    """Inputs arrive late, over poison, so work that is not in the stream's order reads that."""
-    open_stream(rig)
-    sample, session = specimen.load(rig)
-    ballast = Ballast(rig)
+def delayed_stream(harness: Harness) -> None:
+    """Delay the uploads, so that work that does not wait for the stream reads poison."""
+    open_stream(harness)
+    sample, session = sample_model.load(harness)
+    delay = StreamDelay(harness)
 
     def late(
         upload: Callable[..., None], source: Buffer, target: Buffer, on: Stream | None
     ) -> None:
         if on is not None:
-            ballast.queue(on)
+            delay.queue(on)
         upload(source, target, on)
 
     circumstance = "With the stream delayed, so that a missing wait on RunContext.stream shows"
-    with shadow(rig.device, "upload", late), blaming(circumstance):
+    with intercept(harness.device, "upload", late), failure_context(circumstance):
         for run in map(sample.run, range(3)):
-            judge(rig, session, session.run(None, run.feed), run)
+            verify_outputs(harness, session, session.run(None, run.feed), run)
 
 
 def _losses() -> Iterator[Case]:
@@ -112,13 +113,16 @@ def _losses() -> Iterator[Case]:
         yield Case(name, functools.partial(_lose, allowed))
 
 
-def _lose(allowed: int, rig: Rig) -> None:
-    sample, session = specimen.load(rig)
-    run, trap = sample.run(0), _Trap(rig, allowed, DeviceLost)
-    with trap:
+def _lose(allowed: int, harness: Harness) -> None:
+    sample, session = sample_model.load(harness)
+    run, injection = sample.run(0), _FailingAllocations(harness, allowed, DeviceLost)
+    with injection:
         session.run(None, run.feed)
-        require(not trap.sprung, "The device was lost during a run, which hid that and returned.")
-    if not trap.sprung:
+        require(
+            not injection.triggered,
+            "The device was lost during a run, which hid that and returned.",
+        )
+    if not injection.triggered:
         raise Skipped("a run makes fewer allocations than that")
     try:
         session.run(None, run.feed)

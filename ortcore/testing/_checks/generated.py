@@ -1,4 +1,4 @@
-"""Each scenario as a case: with symbolic shapes, with fixed ones, and with weights."""
+"""Makes a case of each scenario, run with symbolic shapes, fixed shapes and constant weights."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ortcore.testing._cases import Batch, Case
-from ortcore.testing._checks.nets import Net, Numbers
+from ortcore.testing._checks.model_builder import ModelBuilder, RandomArrays
 from ortcore.testing._checks.scenarios import MAKERS, Scenario
 from ortcore.testing._compare import TOLERANCES, Tolerance
-from ortcore.testing._rig import Rig
-from ortcore.testing._trials import Run, Trial, try_all
+from ortcore.testing._harness import Harness
+from ortcore.testing._verification import ModelVariant, Run, verify_variants
 from ortcore_providers import Array
 
 _NAMES = "abcde"
@@ -31,21 +31,23 @@ def _cases(operator: str) -> Iterator[Case]:
     for dtype in dtypes:
         prefix = f"generated/{operator}/{dtype}"
         count = None if dtype == dtypes[0] or operator == "Cast" else 1
-        for scenario in itertools.islice(maker(Numbers(prefix, dtype)), count):
+        for scenario in itertools.islice(maker(RandomArrays(prefix, dtype)), count):
             run = functools.partial(_run, operator, dtype, scenario)
             yield Case(f"{prefix}/{scenario.name}", run, operator=operator)
 
 
-def _run(operator: str, dtype: str, scenario: Scenario, rig: Rig) -> None:
-    try_all(rig, _trials(operator, dtype, scenario))
+def _run(operator: str, dtype: str, scenario: Scenario, harness: Harness) -> None:
+    verify_variants(harness, _variants(operator, dtype, scenario))
 
 
-def _trials(operator: str, dtype: str, scenario: Scenario) -> Iterator[Trial]:
+def _variants(operator: str, dtype: str, scenario: Scenario) -> Iterator[ModelVariant]:
     least = TOLERANCES["float32"] if operator in _SINGLE_PRECISION else 0
     stated = Tolerance(least, least * scenario.scale)
 
-    def trial(form: str, runs: Sequence[Sequence[Array]], fed: int, symbolic: bool) -> Trial:
-        net = Net()
+    def variant(
+        form: str, runs: Sequence[Sequence[Array]], fed: int, symbolic: bool
+    ) -> ModelVariant:
+        net = ModelBuilder()
         names = _NAMES[: len(runs[0])]
         for name, array in zip(names[:fed], runs[0], strict=False):
             symbols = [f"{name}{axis}" for axis in range(array.ndim)]
@@ -57,16 +59,16 @@ def _trials(operator: str, dtype: str, scenario: Scenario) -> Iterator[Trial]:
         model = net.model(outputs, scenario.result or dtype)
         feeds = (dict(zip(names[:fed], operands, strict=False)) for operands in runs)
         settings = ", ".join(f"{key}={value}" for key, value in scenario.attributes.items())
-        return Trial(
+        return ModelVariant(
             f"{operator}{f'({settings})' if settings else ''} {form}",
             model,
             lambda: (Run(feed, net.evaluate(feed), scenario.scale, 1, stated) for feed in feeds),
         )
 
     first = scenario.operands[0]
-    # The same shapes with other values, for what a program remembers from one run to the next.
+    # The same shapes with other values, to catch a program that keeps state between runs.
     changed = [np.roll(first[0], 1), *first[1:]]
-    yield trial("with symbolic shapes", [*scenario.operands, changed], len(first), True)
+    yield variant("with symbolic shapes", [*scenario.operands, changed], len(first), True)
     if len(first) > 1:
-        yield trial("with weights", [first, changed], 1, False)
-    yield trial("with fixed shapes", [first], len(first), False)
+        yield variant("with weights", [first, changed], 1, False)
+    yield variant("with fixed shapes", [first], len(first), False)

@@ -1,4 +1,4 @@
-"""Small whole models. The provider takes what it can, or every other node; the CPU has the rest."""
+"""Small whole models. The provider runs all that it can, or a part, and the CPU runs the rest."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ortcore.testing._allocation_tracker import intercept
 from ortcore.testing._cases import Batch, Case
-from ortcore.testing._checks.nets import Net, Numbers
-from ortcore.testing._ledger import shadow
-from ortcore.testing._rig import Rig
-from ortcore.testing._trials import Run, Trial, try_all
+from ortcore.testing._checks.model_builder import ModelBuilder, RandomArrays
+from ortcore.testing._harness import Harness
+from ortcore.testing._verification import ModelVariant, Run, verify_variants
 from ortcore_providers import Array, Backend, Claims, Graph, Node
 
 Feeds = Callable[[int], dict[str, Array]]
-Builder = Callable[[Net, Numbers, int | str], tuple[list[str], Feeds]]
+Builder = Callable[[ModelBuilder, RandomArrays, int | str], tuple[list[str], Feeds]]
 
 _SIZES = (3, 1, 7, 3)
 _SLACK = 10  # Each of up to fifty operators adds its own rounding.
@@ -34,30 +34,32 @@ def _cases(build: Builder) -> Iterator[Case]:
         yield Case(f"{prefix}/split/{memory}", functools.partial(_split, build), pooled)
 
 
-def _whole(build: Builder, rig: Rig) -> None:
-    try_all(rig, [_trial(build, "n", True), _trial(build, 3, True), _trial(build, 3, False)])
+def _whole(build: Builder, harness: Harness) -> None:
+    verify_variants(
+        harness, [_variant(build, "n", True), _variant(build, 3, True), _variant(build, 3, False)]
+    )
 
 
-def _split(build: Builder, rig: Rig) -> None:
+def _split(build: Builder, harness: Harness) -> None:
     def claim(original: Callable[..., Claims], graph: Graph, nodes: Sequence[Node]) -> Claims:
         withheld = set(graph.nodes[1::2] if len(graph.nodes) < 8 else graph.nodes[3::4])
         return original(graph, [node for node in nodes if node not in withheld])
 
     def open_(original: Callable[[Any], Backend], options: Any) -> Backend:
         backend = original(options)
-        rig.cleanup.enter_context(shadow(backend, "claim", claim))
+        harness.cleanup.enter_context(intercept(backend, "claim", claim))
         return backend
 
-    with shadow(rig.device, "open", open_):
-        try_all(rig, [_trial(build, "n", True), _trial(build, 3, True)])
+    with intercept(harness.device, "open", open_):
+        verify_variants(harness, [_variant(build, "n", True), _variant(build, 3, True)])
 
 
-def _trial(build: Builder, size: int | str, optimize: bool) -> Trial:
-    net = Net()
-    outputs, feeds = build(net, Numbers(build.__name__), size)
+def _variant(build: Builder, size: int | str, optimize: bool) -> ModelVariant:
+    net = ModelBuilder()
+    outputs, feeds = build(net, RandomArrays(build.__name__), size)
     sizes = _SIZES if isinstance(size, str) else (size, size)
     form = f"With {'symbolic' if isinstance(size, str) else 'fixed'} shapes"
-    return Trial(
+    return ModelVariant(
         form if optimize else f"{form} and no optimisation",
         net.model(outputs, np.float32),
         lambda: (Run(feed, net.evaluate(feed), 1, _SLACK) for feed in map(feeds, sizes)),
@@ -66,17 +68,17 @@ def _trial(build: Builder, size: int | str, optimize: bool) -> Trial:
     )
 
 
-def _dense(net: Net, x: Numbers, y: str, inputs: int, outputs: int) -> str:
+def _dense(net: ModelBuilder, x: RandomArrays, y: str, inputs: int, outputs: int) -> str:
     return net("Add", net("MatMul", y, x(inputs, outputs, scale=inputs**-0.5)), x(outputs))
 
 
-def perceptron(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
+def perceptron(net: ModelBuilder, x: RandomArrays, n: int | str) -> tuple[list[str], Feeds]:
     y = net("Relu", _dense(net, x, net.input("x", np.float32, [n, 19]), 19, 33))
     y = net("Tanh", net("Gemm", y, x(21, 33, scale=0.2), x(21), transB=1))
     return [net("Softmax", _dense(net, x, y, 21, 10))], lambda size: {"x": x(size, 19)}
 
 
-def convolutional(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
+def convolutional(net: ModelBuilder, x: RandomArrays, n: int | str) -> tuple[list[str], Feeds]:
     def unit(y: str, inputs: int, outputs: int, side: int) -> str:
         w = x(outputs, inputs, side, side, scale=(inputs * side * side) ** -0.5)
         y = net("Conv", y, w, pads=[side // 2] * 4)
@@ -90,8 +92,8 @@ def convolutional(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]
     return [y, features], lambda size: {"x": x(size, 3, 13, 11)}
 
 
-def transformer(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
-    """As exporters write one, with GELU and a layer norm in pieces, and computed shapes."""
+def transformer(net: ModelBuilder, x: RandomArrays, n: int | str) -> tuple[list[str], Feeds]:
+    """Build a layer as exporters do, with GELU and a layer norm decomposed, and computed shapes."""
 
     def number(value: float) -> Array:
         return np.array(value, np.float32)
@@ -123,7 +125,7 @@ def transformer(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
     return [y], feeds
 
 
-def branches(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
+def branches(net: ModelBuilder, x: RandomArrays, n: int | str) -> tuple[list[str], Feeds]:
     """Values with several readers, which must not be fused away or overwritten in place."""
     a = net.input("x", np.float32, [n, 9])
     product = net("MatMul", a, x(9, 9, scale=0.3))
@@ -135,7 +137,7 @@ def branches(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
     return [total, biased, active, view], lambda size: {"x": x(size, 9)}
 
 
-def tied_weights(net: Net, x: Numbers, n: int | str) -> tuple[list[str], Feeds]:
+def tied_weights(net: ModelBuilder, x: RandomArrays, n: int | str) -> tuple[list[str], Feeds]:
     """One weight in several roles, so that each packed form needs a layout of its own."""
     a, w = net.input("x", np.float32, [n, 16]), net.weight(x(16, 16, scale=0.25))
     outputs = [net("MatMul", a, w), net("Gemm", a, w, transB=1), net("Gemm", a, w, alpha=2.0)]

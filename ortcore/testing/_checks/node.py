@@ -1,4 +1,4 @@
-"""ONNX's own node tests. The `onnx` package makes them as each of its modules is imported."""
+"""ONNX's own node tests. The `onnx` package generates them as each of its modules is imported."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node as package
 from onnx.backend.test.case.test_case import TestCase
 
-from ortcore.testing._cases import Batch, Case, Skipped
+from ortcore.testing._cases import Batch, Case
 from ortcore.testing._compare import Tolerance
-from ortcore.testing._rig import Rig
-from ortcore.testing._trials import Run, Trial, try_all
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Skipped
+from ortcore.testing._verification import ModelVariant, Run, verify_variants
 
 _RANDOM = frozenset(
     {
@@ -66,17 +67,17 @@ def _tests(module: str) -> list[TestCase]:
     return [test for test in package._NodeTestCases[start:] if "_expanded" not in test.name]
 
 
-def _skip(reason: str, rig: Rig) -> None:
+def _skip(reason: str, harness: Harness) -> None:
     raise Skipped(reason)
 
 
-def _run(test: TestCase, rig: Rig) -> None:
+def _run(test: TestCase, harness: Harness) -> None:
     if test.name in _RANDOM:
         raise Skipped("its stored result depends on NumPy's random numbers")
-    try_all(rig, _trials(test))
+    verify_variants(harness, _variants(test))
 
 
-def _trials(test: TestCase) -> Iterator[Trial]:
+def _variants(test: TestCase) -> Iterator[ModelVariant]:
     model = test.model
     assert model is not None
     assert test.data_sets is not None
@@ -84,7 +85,7 @@ def _trials(test: TestCase) -> Iterator[Trial]:
     feed = {info.name: data for info, data in zip(model.graph.input, inputs, strict=True)}
     stated = Tolerance(test.rtol, test.atol)
     run = Run(feed, outputs, stated=stated)
-    yield Trial("As ONNX gives it", model, lambda: [run, run], optimize=False)
+    yield ModelVariant("As ONNX gives it", model, lambda: [run, run], optimize=False)
 
     # Real models have constant operands, and many providers take or pack only those.
     constants = [name for name in list(feed)[1:] if isinstance(feed[name], np.ndarray)]
@@ -96,7 +97,7 @@ def _trials(test: TestCase) -> Iterator[Trial]:
         for info in [info for info in graph.input if info.name in constants]:
             graph.input.remove(info)
         rest = Run({k: v for k, v in feed.items() if k not in constants}, outputs, stated=stated)
-        yield Trial(f"With {', '.join(constants)} constant", weighted, lambda: [rest])
+        yield ModelVariant(f"With {', '.join(constants)} constant", weighted, lambda: [rest])
 
 
 def _array(data: Any) -> Any:

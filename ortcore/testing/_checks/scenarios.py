@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore.testing._checks.nets import Numbers
+from ortcore.testing._checks.model_builder import RandomArrays
 from ortcore.testing._compare import is_float
 from ortcore_providers import Array, ElementType
 
@@ -34,7 +34,7 @@ class Scenario:
 
 
 Pairs = Sequence[tuple[tuple[int, ...], tuple[int, ...]]]
-Maker = Callable[[Numbers], Iterator[Scenario]]
+Maker = Callable[[RandomArrays], Iterator[Scenario]]
 MAKERS: dict[str, tuple[Sequence[str], Maker]] = {}
 """By operator: the types to try, and its scenarios. Types after the first get one scenario."""
 
@@ -78,7 +78,7 @@ def scenarios(operators: str, dtypes: Sequence[str], **options: Any) -> Callable
 @scenarios("LeakyRelu Elu", FLOATS, variant={"alpha": 0.375})
 @scenarios("HardSigmoid", FLOATS, special=False, variant={"alpha": 0.375, "beta": 0.25})
 def _unary(
-    x: Numbers,
+    x: RandomArrays,
     positive: bool = False,
     special: bool = True,
     variant: Any = None,
@@ -102,7 +102,7 @@ def _unary(
 @scenarios("Pow", FLOATS, positive=0)
 @scenarios("Equal Less Greater LessOrEqual GreaterOrEqual", NUMBERS, result=bool)
 @scenarios("And Or Xor", ["bool"])
-def _binary(x: Numbers, positive: int | None = None, result: Any = None) -> Iterator[Scenario]:
+def _binary(x: RandomArrays, positive: int | None = None, result: Any = None) -> Iterator[Scenario]:
     def operands(*shapes: Sequence[int]) -> list[Array]:
         arrays = [x(*shape, positive=index == positive) for index, shape in enumerate(shapes)]
         # Comparisons need ties.
@@ -120,7 +120,7 @@ def _binary(x: Numbers, positive: int | None = None, result: Any = None) -> Iter
 
 
 @scenarios("Where", MOVED[:-1])
-def _where(x: Numbers) -> Iterator[Scenario]:
+def _where(x: RandomArrays) -> Iterator[Scenario]:
     yield Scenario("odd_sizes", [[x.flags(*s), x(*s), x(*s)] for s in _LENGTHS])
     yield Scenario(
         "broadcast", [[x.flags(3, 1, 5), x(4, 1), x()], [x.flags(1, 3, 3), x(3, 3), x()]]
@@ -130,18 +130,18 @@ def _where(x: Numbers) -> Iterator[Scenario]:
 
 
 @scenarios("PRelu", FLOATS)
-def _prelu(x: Numbers) -> Iterator[Scenario]:
+def _prelu(x: RandomArrays) -> Iterator[Scenario]:
     yield Scenario("channels", [[x(2, 3, 5, 7), x(3, 1, 1)], [x(1, 4, 4, 4), x(4, 1, 1)]])
 
 
 @scenarios("Clip", SIGNED)
-def _clip(x: Numbers) -> Iterator[Scenario]:
+def _clip(x: RandomArrays) -> Iterator[Scenario]:
     bounds = [np.array(-1, x.dtype), np.array(2, x.dtype)]
     yield Scenario("odd_sizes", [[x(*shape, scale=2), *bounds] for shape in _LENGTHS])
 
 
 @scenarios("Cast", [*MOVED, "int32", "float64"])
-def _cast(x: Numbers) -> Iterator[Scenario]:
+def _cast(x: RandomArrays) -> Iterator[Scenario]:
     for name in ("float16", "float32", "int32", "int64", "bool", "float64"):
         if name != x.dtype.name:
             operands = [[x(*shape, scale=9)] for shape in _LENGTHS[:3]]
@@ -151,7 +151,7 @@ def _cast(x: Numbers) -> Iterator[Scenario]:
 @scenarios("ReduceSum", WIDE, empty=True)
 @scenarios("ReduceMax ReduceMin", WIDE)
 @scenarios("ReduceMean ReduceL2", FLOATS)
-def _reduce(x: Numbers, empty: bool = False) -> Iterator[Scenario]:
+def _reduce(x: RandomArrays, empty: bool = False) -> Iterator[Scenario]:
     shapes = [(3, 5, 37), (1, 1, 1), (4, 4, 4), (2, 67, 9)]
     choices = {"last": [-1], "first": [0], "middle": [1], "outer": [2, 0], "inner": [1, 2]}
     for index, (name, axes) in enumerate(choices.items()):
@@ -166,7 +166,7 @@ def _reduce(x: Numbers, empty: bool = False) -> Iterator[Scenario]:
 
 
 @scenarios("ArgMax ArgMin", WIDE)
-def _position(x: Numbers) -> Iterator[Scenario]:
+def _position(x: RandomArrays) -> Iterator[Scenario]:
     for axis, last in ((-1, 0), (1, 1), (0, 0)):
         tied = [[np.round(x(*shape)).astype(x.dtype)] for shape in [(3, 5, 37), (2, 67, 1)]]
         attributes = {"axis": axis, "select_last_index": last, "keepdims": last}
@@ -174,7 +174,7 @@ def _position(x: Numbers) -> Iterator[Scenario]:
 
 
 @scenarios("CumSum", WIDE)
-def _cumulative(x: Numbers) -> Iterator[Scenario]:
+def _cumulative(x: RandomArrays) -> Iterator[Scenario]:
     for axis, flag in ((1, 0), (0, 1)):
         attributes = {"exclusive": flag, "reverse": flag}
         yield Scenario(f"axis_{axis}", [[x(3, 37)], [x(19, 1)]], attributes, [axis], scale=4)
@@ -182,7 +182,7 @@ def _cumulative(x: Numbers) -> Iterator[Scenario]:
 
 @scenarios("Softmax", FLOATS, scale=0.01)
 @scenarios("LogSoftmax", FLOATS, scale=1)
-def _softmax(x: Numbers, scale: float) -> Iterator[Scenario]:
+def _softmax(x: RandomArrays, scale: float) -> Iterator[Scenario]:
     make = functools.partial(Scenario, scale=scale)
     yield make("odd_sizes", [[x(*shape, scale=2)] for shape in _LENGTHS])
     for axis in (0, 1):
@@ -193,7 +193,7 @@ def _softmax(x: Numbers, scale: float) -> Iterator[Scenario]:
 
 
 @scenarios("MatMul", WIDE)
-def _matmul(x: Numbers) -> Iterator[Scenario]:
+def _matmul(x: RandomArrays) -> Iterator[Scenario]:
     sizes = [(7, 19, 13), (1, 1, 1), (1, 67, 33), (33, 3, 1), (16, 16, 16), (37, 131, 71)]
     groups: dict[str, Pairs] = {
         "odd_sizes": [((m, k), (k, n)) for m, k, n in sizes],
@@ -213,7 +213,7 @@ def _matmul(x: Numbers) -> Iterator[Scenario]:
 
 
 @scenarios("Gemm", FLOATS)
-def _gemm(x: Numbers) -> Iterator[Scenario]:
+def _gemm(x: RandomArrays) -> Iterator[Scenario]:
     for first, second in np.ndindex(2, 2):
         operands = [
             [x(*(m, k)[:: 1 - 2 * first]), x(*(k, n)[:: 1 - 2 * second]), x(*bias)]
@@ -227,7 +227,7 @@ def _gemm(x: Numbers) -> Iterator[Scenario]:
 
 
 @scenarios("Conv", FLOATS)
-def _conv(x: Numbers) -> Iterator[Scenario]:
+def _conv(x: RandomArrays) -> Iterator[Scenario]:
     table: dict[str, tuple[int, tuple[int, ...], dict[str, Any]]] = {
         "padded": (3, (5, 3, 3, 3), {"pads": [1, 1, 1, 1]}),
         "pointwise": (19, (35, 19, 1, 1), {}),
@@ -248,7 +248,7 @@ def _conv(x: Numbers) -> Iterator[Scenario]:
 
 @scenarios("MaxPool", FLOATS[:2], extra={"dilations": [2, 1]})
 @scenarios("AveragePool", FLOATS[:2], extra={"count_include_pad": 1})
-def _pool(x: Numbers, extra: dict[str, Any]) -> Iterator[Scenario]:
+def _pool(x: RandomArrays, extra: dict[str, Any]) -> Iterator[Scenario]:
     images = [[x(2, 3, 9, 11) - x.dtype.type(2)], [x(1, 19, 7, 6)]]
     padded = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "strides": [2, 2]}
     yield Scenario("padded", images, padded)
@@ -258,12 +258,12 @@ def _pool(x: Numbers, extra: dict[str, Any]) -> Iterator[Scenario]:
 
 
 @scenarios("GlobalAveragePool", FLOATS)
-def _global_pool(x: Numbers) -> Iterator[Scenario]:
+def _global_pool(x: RandomArrays) -> Iterator[Scenario]:
     yield Scenario("odd_sizes", [[x(2, 3, 7, 5)], [x(1, 19, 1, 1)], [x(1, 2, 33, 35)]])
 
 
 @scenarios("LayerNormalization", FLOATS)
-def _layer_norm(x: Numbers) -> Iterator[Scenario]:
+def _layer_norm(x: RandomArrays) -> Iterator[Scenario]:
     make = functools.partial(Scenario, scale=2)
     yield make("odd_sizes", [[x(m, n), x(n), x(n)] for m, n in _LENGTHS if n > 1])
     yield make("two_axes", [[x(2, 3, 5), x(3, 5)]], {"axis": 1, "epsilon": 0.25})
@@ -274,7 +274,7 @@ def _layer_norm(x: Numbers) -> Iterator[Scenario]:
 
 @scenarios("BatchNormalization", FLOATS, count=4)
 @scenarios("InstanceNormalization", FLOATS, count=2)
-def _channel_norm(x: Numbers, count: int) -> Iterator[Scenario]:
+def _channel_norm(x: RandomArrays, count: int) -> Iterator[Scenario]:
     shapes = [(2, 3, 5, 7), (1, 19, 3, 3), (4, 4, 4, 4)]
     operands = [[x(*s), *(x(s[1], positive=i == 3) for i in range(count))] for s in shapes]
     yield Scenario("odd_sizes", operands, {"epsilon": 0.125}, scale=2)
@@ -283,7 +283,7 @@ def _channel_norm(x: Numbers, count: int) -> Iterator[Scenario]:
 def _moves(operator: str, **table: tuple[Any, ...]) -> None:
     """Each entry is the shapes of the first operand, the attributes, then constant operands."""
 
-    def maker(x: Numbers) -> Iterator[Scenario]:
+    def maker(x: RandomArrays) -> Iterator[Scenario]:
         for name, (shapes, attributes, *constants) in table.items():
             outputs = len(constants[0]) if operator == "Split" else 1
             operands = [[x(*shape)] for shape in shapes]
@@ -318,14 +318,14 @@ _moves(
 
 
 @scenarios("Concat", MOVED)
-def _concat(x: Numbers) -> Iterator[Scenario]:
+def _concat(x: RandomArrays) -> Iterator[Scenario]:
     yield Scenario("last_axis", [[x(3, 5), x(3, 1), x(3, 19)], [x(1, 2)] * 3], {"axis": -1})
     yield Scenario("middle_axis", [[x(2, 3, 5), x(2, 4, 5)], [x(3, 3, 3)] * 2], {"axis": 1})
     yield Scenario("empty_part", [[x(0, 5), x(3, 5)], [x(2, 5), x(0, 5)]], {"axis": 0})
 
 
 @scenarios("Gather", MOVED)
-def _gather(x: Numbers) -> Iterator[Scenario]:
+def _gather(x: RandomArrays) -> Iterator[Scenario]:
     yield Scenario("rows", [[x(11, 37), x.indices(11, 2, 5)], [x(3, 1), x.indices(3, 1, 9)]])
     yield Scenario("middle_axis", [[x(3, 5, 7), x.indices(5, 4).astype(np.int32)]], {"axis": 1})
     yield Scenario("scalar_index", [[x(3, 5, 7), x.indices(7)]], {"axis": -1})

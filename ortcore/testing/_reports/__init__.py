@@ -1,1 +1,1 @@
-"""A check's results as files."""
+"""Writes a check's results as JSON, JUnit XML or HTML."""

@@ -1,4 +1,4 @@
-"""The formats that programs read."""
+"""The JSON and JUnit XML reports."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One page with no script, and nothing to fetch. All text goes in through the tree."""
+"""The HTML report: one self-contained page with no script. ElementTree escapes all text."""
 
 from __future__ import annotations
 

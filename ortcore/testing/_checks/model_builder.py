@@ -1,4 +1,4 @@
-"""Small models that come with their own expected results."""
+"""Builds small models, and computes their expected results with the oracle."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ortcore_providers import Array, ElementType
 _OPSET, _IR_VERSION = 23, 11
 
 
-class Numbers:
+class RandomArrays:
     """Random operands, the same at every run of a case."""
 
     def __init__(self, seed: str, dtype: Any = np.float32) -> None:
@@ -41,7 +41,7 @@ class Numbers:
         return np.asarray(self._generator.integers(-size, size, shape))
 
 
-class Net:
+class ModelBuilder:
     """Builds a graph. A value is its name, and an array given as an operand becomes a weight."""
 
     def __init__(self) -> None:

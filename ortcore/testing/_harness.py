@@ -1,4 +1,4 @@
-"""What one case works with: the provider's devices, under guards, in a manager of their own."""
+"""The environment of one case: the provider's devices, with guards, in a private manager."""
 
 from __future__ import annotations
 
@@ -23,33 +23,35 @@ from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.plan import ProgramStep
 from ortcore.errors import FallbackWarning, NotImplemented
 from ortcore.testing._blocks import RawBlock
-from ortcore.testing._cases import Skipped, Unclaimed
 from ortcore.testing._guards import Monitor
-from ortcore.testing._subject import Subject
+from ortcore.testing._outcomes import Skipped, Unclaimed
+from ortcore.testing._provider_under_test import ProviderUnderTest
 from ortcore_providers import Array, Backend, Buffer, Data, ElementType, MemoryKind, Tensor
 
 _MAX_LISTED = 3
 
 
-class Rig:
-    def __init__(self, subject: Subject, pooled: bool = False) -> None:
-        self.subject = subject
-        self.name = subject.name
-        self.device = subject.device
-        subject.ledger.faults.clear()
-        self.monitor = Monitor(subject.ledger.faults, pooled)
+class Harness:
+    """Creates the sessions and buffers of one case, and checks their memory when it closes."""
+
+    def __init__(self, under_test: ProviderUnderTest, pooled: bool = False) -> None:
+        self.under_test = under_test
+        self.name = under_test.name
+        self.device = under_test.device
+        under_test.tracker.faults.clear()
+        self.monitor = Monitor(under_test.tracker.faults, pooled)
         self.manager = SessionManager(discover=False)
         self._registrations = self.manager._registry.registrations
-        for provider, devices in subject.providers:
+        for provider, devices in under_test.providers:
             entry = self._registrations[provider.name] = Registration(provider, None)
             entry.known_devices = [DeviceState(provider, device) for device in devices]
         self.states = [self.monitor.guard(each) for each in self._registrations[self.name].devices]
-        self.state = next(each for each in self.states if each.device is subject.device)
+        self.state = next(each for each in self.states if each.device is under_test.device)
         self.host = self.manager._registry.host
         self.ran: set[str] = set()
         """The operators that the provider has run itself."""
-        self.tainted = False
-        """Whether the case may have left the device unusable, so that the worker must go."""
+        self.needs_restart = False
+        """Whether the case may have left the device unusable, so the worker must restart."""
         self.cleanup = contextlib.ExitStack()
         self._sessions: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
 
@@ -78,7 +80,10 @@ class Rig:
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         if alone:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        settings = {**self.subject.settings, "device_id": (state or self.state).identity.device_id}
+        settings = {
+            **self.under_test.settings,
+            "device_id": (state or self.state).identity.device_id,
+        }
         providers: list[Any] = [(self.name, settings)]
         if not alone and self.name == REFERENCE and CPU in self._registrations:
             providers.append(CPU)
@@ -101,10 +106,12 @@ class Rig:
         return session._ortcore.executor.compiled.backends[0].backend
 
     def place(self, array: Array, memory: Memory | None = None) -> Tensor:
+        """Copy an array to the device."""
         with PendingWork(self.host) as work:
             return clone(Tensor.from_numpy(array), memory or self.state.default, work)
 
     def read(self, tensor: Tensor) -> Array:
+        """Copy a tensor to a new array."""
         with PendingWork(self.host) as work:
             return np.array(to_host(tensor, work).numpy())
 
@@ -144,7 +151,7 @@ class Rig:
             self.monitor.check_live()
             self.monitor.drain()
             self.manager._registry.retire()
-            self.subject.ledger.forget_freed()
+            self.under_test.tracker.forget_freed()
         faults = self.take_faults()
         if report_leaks and (leaks := self.monitor.leaks()):
             faults.append(

@@ -1,4 +1,4 @@
-"""Finding the provider under test. Its devices last as long as the process."""
+"""Finds and loads the provider under test. Its devices last as long as the process."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from ortcore._api.session.options import Request
 from ortcore._api.session.selection import resolve
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore.errors import InvalidArgument
-from ortcore.testing._ledger import Ledger
+from ortcore.testing._allocation_tracker import AllocationTracker
 
 
-class Subject:
+class ProviderUnderTest:
+    """The provider that is being checked, with its device and options."""
+
     def __init__(self, target: str, settings: Mapping[str, str]) -> None:
         """`target` is a provider's name, or `module:attribute`, or `file.py:attribute`."""
         registry = Registry()
@@ -38,11 +40,11 @@ class Subject:
             for name, entry in registry.registrations.items()
             if name in (self.name, CPU, REFERENCE)
         ]
-        """Itself, and the two that it shares models with."""
+        """This provider, and the CPU and reference providers that run what it declines."""
         self.devices = [state.device for state in registry.registrations[self.name].devices]
-        self.ledger = Ledger(self.devices)
-        self.memo: dict[object, Any] = {}
-        """What cases have found out about the provider, for later ones."""
+        self.tracker = AllocationTracker(self.devices)
+        self.cache: dict[object, Any] = {}
+        """A cache of what cases have found out about the provider."""
 
 
 def _full_name(name: str, registry: Registry) -> str:

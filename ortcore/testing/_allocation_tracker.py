@@ -1,4 +1,4 @@
-"""Watches the calls that a provider makes to its own allocators, behind the core's back."""
+"""Records the calls to a provider's allocators, to find its own leaks and double frees."""
 
 from __future__ import annotations
 
@@ -13,29 +13,30 @@ from ortcore_providers import Allocator, Device
 
 _FREED_REMEMBERED = 256
 _OURS = ("ortcore.", "ortcore_providers._kernels", "contextlib", "functools")
+_THREAD_STARTERS = ("threading", "concurrent.futures.thread")
 
 
 @dataclass(slots=True)
-class Entry:
+class Allocation:
     allocator: Allocator
     handle: Any
     nbytes: int
     origin: str
-    """The provider's line that asked for it; empty if the core did."""
+    """The provider's source line that allocated it, or an empty string if the core did."""
 
 
-class Ledger:
-    """Shadows `allocate` and `free` on each allocator object, so that its type stays its own."""
+class AllocationTracker:
+    """Patches `allocate` and `free` on each allocator object, which keeps its type unchanged."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.faults: list[str] = []
-        self._live: dict[tuple[int, int], Entry] = {}
-        self._freed: dict[tuple[int, int], Entry] = {}
+        self._live: dict[tuple[int, int], Allocation] = {}
+        self._freed: dict[tuple[int, int], Allocation] = {}
         unique = {id(each): each for device in devices for each in device.allocators.values()}
         for allocator in unique.values():
             self._watch(allocator)
 
-    def private(self) -> list[Entry]:
+    def private(self) -> list[Allocation]:
         """Return the blocks that the provider took for itself and still holds."""
         return [entry for entry in list(self._live.values()) if entry.origin]
 
@@ -46,11 +47,11 @@ class Ledger:
             handle = raw_allocate(nbytes)
             key = id(allocator), handle_key(handle)
             self._freed.pop(key, None)
-            self._live[key] = Entry(allocator, handle, nbytes, _foreign(_caller()))
+            self._live[key] = Allocation(allocator, handle, nbytes, _provider_source(_caller()))
             return handle
 
         def free(handle: Any) -> None:
-            key, caller = (id(allocator), handle_key(handle)), _foreign(_caller())
+            key, caller = (id(allocator), handle_key(handle)), _provider_source(_caller())
             entry = self._live.get(key)
             if caller and entry is not None and not entry.origin:
                 self.faults.append(
@@ -69,12 +70,12 @@ class Ledger:
         vars(allocator).update(allocate=allocate, free=free)
 
     def forget_freed(self) -> None:
-        """Let go of freed handles, which may be all that keeps their memory."""
+        """Drop the freed handles, since a handle may be what keeps its memory alive."""
         self._freed.clear()
 
 
 @contextlib.contextmanager
-def shadow(thing: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def intercept(thing: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Inside the block, a call of one object's method becomes `wrapper(original, *arguments)`."""
     original, own = getattr(thing, method), vars(thing).get(method)
     vars(thing)[method] = lambda *arguments, **keywords: wrapper(original, *arguments, **keywords)
@@ -93,21 +94,24 @@ def handle_key(handle: Any) -> int:
 def provider_line() -> str:
     """Name the provider's line that led to this call, if there is one."""
     frame: FrameType | None = _caller()
-    while frame is not None and frame.f_code.co_name not in ("run_case", "_bootstrap_inner"):
-        if line := _foreign(frame):
+    while frame is not None and frame.f_code.co_name != "run_case":
+        if frame.f_globals.get("__name__") in _THREAD_STARTERS:
+            break
+        if line := _provider_source(frame):
             return line
         frame = frame.f_back
     return ""
 
 
 def _caller() -> FrameType:
-    """Return the frame that called the function that asks."""
-    # In a variable, this frame would hold itself in a cycle, and with it its callers' blocks.
+    """Return the frame of the caller's caller."""
+    # Storing this frame in a variable would make a cycle that keeps the callers' blocks alive.
     caller: FrameType = cast(Any, inspect.currentframe()).f_back.f_back
     return caller
 
 
-def _foreign(frame: FrameType) -> str:
+def _provider_source(frame: FrameType) -> str:
+    """Describe a frame's source line, or return an empty string if it is in ortcore."""
     if frame.f_globals.get("__name__", "").startswith(_OURS):
         return ""
     return f"{frame.f_code.co_qualname}() at {frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,4 +1,4 @@
-"""Running one model on the provider, and holding it to the oracle and to the contract."""
+"""Runs a model on the provider, and checks its results and its use of inputs and weights."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from ortcore._api.session.inference_session import InferenceSession
 from ortcore._discovery.validation import tolerance_fault
-from ortcore.testing._cases import Failure, Unclaimed, blaming
 from ortcore.testing._compare import Tolerance, difference, is_float, precision
-from ortcore.testing._rig import Rig
+from ortcore.testing._harness import Harness
+from ortcore.testing._outcomes import Failure, Unclaimed, failure_context
 from ortcore_providers import Array, ElementType, Tensor
 
 _EXACT = Tolerance(0, 0)
@@ -21,19 +21,23 @@ _EXACT = Tolerance(0, 0)
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """The inputs of one run, the expected outputs, and the tolerance."""
+
     feed: Mapping[str, Any]
     expected: Sequence[Any]
     scale: float | None = None
-    """The size of the terms behind an element, which errors near zero are measured against. By
-    default, the size of a typical element."""
+    """The magnitude of the terms that make up an element, which sets the absolute tolerance. By
+    default, the median magnitude of the expected elements."""
     slack: float = 1.0
     """Multiplies the element type's tolerance, for a result of many operators."""
     stated: Tolerance = _EXACT
-    """What the source of the expected values allows, if that is more."""
+    """The tolerance that the source of the expected values states. The larger one applies."""
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class ModelVariant:
+    """One form of the model of a case, with the runs to check it on."""
+
     form: str
     """What is particular to it, such as "with symbolic shapes"."""
     model: Any
@@ -43,46 +47,48 @@ class Trial:
     alone: bool = True
 
 
-def try_all(rig: Rig, trials: Iterable[Trial]) -> None:
-    """Run the trials that the provider claims, or raise `Unclaimed` if it claims none."""
+def verify_variants(harness: Harness, variants: Iterable[ModelVariant]) -> None:
+    """Run the variants that the provider claims, or raise `Unclaimed` if it claims none."""
     reasons, ran = [], False
-    for trial in trials:
+    for variant in variants:
         try:
-            with blaming(trial.form):
-                _try(rig, trial)
+            with failure_context(variant.form):
+                _verify_variant(harness, variant)
             ran = True
         except Unclaimed as refusal:
             reasons.append(str(refusal))
-        if faults := rig.take_faults():
-            raise Failure(f"{trial.form}: {' '.join(faults)}")
+        if faults := harness.take_faults():
+            raise Failure(f"{variant.form}: {' '.join(faults)}")
     if not ran:
         raise Unclaimed(reasons[0])
 
 
-def _try(rig: Rig, trial: Trial) -> None:
-    with rig.session(trial.model, alone=trial.alone, optimize=trial.optimize) as session:
-        nodes = [node for step in rig.steps(session) for node in step.partition.walk()]
+def _verify_variant(harness: Harness, variant: ModelVariant) -> None:
+    with harness.session(variant.model, alone=variant.alone, optimize=variant.optimize) as session:
+        nodes = [node for step in harness.steps(session) for node in step.partition.walk()]
         if not nodes:
             reasons = session._ortcore.executor.compiled.reasons.values()
             first = next((reason for each in reasons for reason in each.values()), None)
             raise Unclaimed(first or "the core leaves no node of it to a provider")
-        run_all(rig, session, trial.runs())
+        verify_runs(harness, session, variant.runs())
         parts = session._ortcore.executor.compiled.functions
-        rig.ran.update(node.operator for node in nodes if node not in parts)
+        harness.ran.update(node.operator for node in nodes if node not in parts)
 
 
-def run_all(rig: Rig, session: InferenceSession, runs: Iterable[Run]) -> None:
-    """Feed from device memory and from arrays in turn, and hold every result to the end."""
-    weights = _Weights(rig, session)
+def verify_runs(harness: Harness, session: InferenceSession, runs: Iterable[Run]) -> None:
+    """Feed from device memory and from arrays alternately, and check that old results stay."""
+    weights = _Weights(harness, session)
     held: list[tuple[list[Any], list[Any]]] = []
     before = ""
     for index, run in enumerate(runs):
         shapes = describe_feed(run.feed)
         again = "the same shapes" if before == shapes else f"other shapes ({before})"
-        with blaming(f"on {shapes}{f', after a run on {again}' if index else ''}"):
-            results = _run_on_arrays(session, run) if index % 2 else _run_placed(rig, session, run)
+        with failure_context(f"on {shapes}{f', after a run on {again}' if index else ''}"):
+            results = (
+                _run_on_arrays(session, run) if index % 2 else _run_placed(harness, session, run)
+            )
             weights.check()
-            judge(rig, session, results, run)
+            verify_outputs(harness, session, results, run)
         for old, snapshot in held:
             if problem := difference(old, snapshot, _EXACT):
                 raise Failure(
@@ -93,15 +99,17 @@ def run_all(rig: Rig, session: InferenceSession, runs: Iterable[Run]) -> None:
         before = shapes
 
 
-def judge(rig: Rig, session: InferenceSession, results: Sequence[Any], run: Run) -> None:
+def verify_outputs(
+    harness: Harness, session: InferenceSession, results: Sequence[Any], run: Run
+) -> None:
     """Raise unless `results` are what the run expects."""
-    if fault := tolerance_fault(rig.backend(session)):
+    if fault := tolerance_fault(harness.backend(session)):
         raise Failure(f"{fault}.")
     given = [data.dtype for data in run.feed.values() if isinstance(data, np.ndarray)]
     for output, got, want in zip(session.get_outputs(), results, run.expected, strict=True):
         arrays = [a for a in (want if isinstance(want, list) else [want]) if a is not None]
         relative = run.slack * precision([*given, *(array.dtype for array in arrays)])
-        relative += rig.backend(session).tolerance
+        relative += harness.backend(session).tolerance
         scale = _typical(arrays) if run.scale is None else run.scale
         tolerance = Tolerance(
             max(relative, run.stated.relative), max(relative * scale, run.stated.absolute)
@@ -134,17 +142,17 @@ def _run_on_arrays(session: InferenceSession, run: Run) -> list[Any]:
     return results
 
 
-def _run_placed(rig: Rig, session: InferenceSession, run: Run) -> list[Any]:
+def _run_placed(harness: Harness, session: InferenceSession, run: Run) -> list[Any]:
     def place(data: Any) -> Any:
         if isinstance(data, list):
             return [place(item) for item in data]
-        return None if data is None else rig.place(data)
+        return None if data is None else harness.place(data)
 
     placed = {name: place(data) for name, data in run.feed.items()}
-    results = rig.run_placed(session, placed)
+    results = harness.run_placed(session, placed)
     for name, data in placed.items():
         if isinstance(data, Tensor) and data.element_type is not ElementType.STRING:
-            _require_unchanged(name, rig.read(data), run.feed[name])
+            _require_unchanged(name, harness.read(data), run.feed[name])
     return results
 
 
@@ -156,17 +164,17 @@ def _require_unchanged(name: str, now: Any, before: Any) -> None:
 class _Weights:
     """The bytes of a session's weights, as they were when it was loaded."""
 
-    def __init__(self, rig: Rig, session: InferenceSession) -> None:
-        self._rig = rig
+    def __init__(self, harness: Harness, session: InferenceSession) -> None:
+        self._harness = harness
         self._snapshots = [
-            (placed, rig.read_bytes(placed.weight.buffer))
-            for step in rig.steps(session)
+            (placed, harness.read_bytes(placed.weight.buffer))
+            for step in harness.steps(session)
             for placed in step.weights
         ]
 
     def check(self) -> None:
         for placed, before in self._snapshots:
-            changed = np.flatnonzero(self._rig.read_bytes(placed.weight.buffer) != before)
+            changed = np.flatnonzero(self._harness.read_bytes(placed.weight.buffer) != before)
             if changed.size:
                 raise Failure(
                     f"the run wrote to the weight {', '.join(map(repr, placed.names))}: "
