@@ -1,4 +1,4 @@
-"""The three tree-ensemble operators, read into one checked form."""
+"""Reads the attributes of the three tree-ensemble operators into one validated form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _MAX_FEATURE = 2**31 - 1
 
 @dataclass(frozen=True)
 class Forest:
-    """A link is a branch's number, or the complement (~) of a leaf's. Raises ValueError if bad."""
+    """Decision trees as flat tables. Making one raises ValueError if they are inconsistent.
+
+    A link is a branch's index, or the bitwise complement (~) of a leaf's index.
+    """
 
     roots: Array
     branches: Array
@@ -57,7 +60,7 @@ def _check_acyclic(children: Array) -> None:
     numbers = np.arange(len(children), dtype=np.int32)[:, None]
     if not ((children >= 0) & (children <= numbers)).any():
         return
-    # Take away the branches that nothing links to, level by level. Those of a cycle remain.
+    # Remove the branches that nothing links to, level by level. Only a cycle leaves any.
     parents = np.zeros(len(children), np.int32)
     np.add.at(parents, children[children >= 0], 1)
     level = np.flatnonzero(parents == 0)

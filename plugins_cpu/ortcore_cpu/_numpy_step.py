@@ -1,4 +1,4 @@
-"""Lets a function of NumPy arrays stand in a native step list."""
+"""Runs a function of NumPy arrays as a step of a native plan."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ortcore_providers import import_atomically
 
-# What matches one character, is written in ASCII, and so treats all other characters alike.
+# Patterns for one character. They are written in ASCII, so they treat all non-ASCII ones alike.
 _ESCAPE = r"\\[wdsWDSnrt\W]"
 _CLASS = rf"{_ESCAPE}|\[\^?+(?:{_ESCAPE}|[^\\\[\]])++\]|[^\\\[\](){{}}|*+?^$]"
 _RUN = re.compile(rf"(?P<one>{_CLASS})(?P<more>(?P<two>(?P=one))?\+|\{{(?P<least>[1-9]),\}})?")
@@ -30,7 +30,7 @@ def compiled(pattern: str) -> Any:
 
 
 def _as_run(pattern: object) -> tuple[list[bool], int, bool] | None:
-    """Return a class's members, the fewest of them that match, and whether that is the most."""
+    """Parse a repeated class: which `_SAMPLES` it holds, its minimum count, and if it is single."""
     run = _RUN.fullmatch(pattern) if isinstance(pattern, str) and pattern.isascii() else None
     if run is None:
         return None
@@ -47,7 +47,7 @@ def splits_characters(separators: Sequence[str], pattern: object) -> bool:
 
 
 def simple_tokens(tokenizer: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return the settings of the step `TokenNumbers`, if it can stand for a Tokenizer."""
+    """Return the settings of the step `TokenNumbers`, if it can replace a Tokenizer."""
     separators, pattern = tokenizer.get("separators", ()), tokenizer.get("tokenexp")
     shortest = tokenizer.get("mincharnum")
     if bool(separators) == bool(pattern) or not isinstance(separators, tuple | list):

@@ -1,4 +1,4 @@
-"""Quantisation in NumPy, for every type and granularity, and what the quantised operators share."""
+"""Quantisation in NumPy, for every type and granularity, and helpers for quantised operators."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ortcore_providers import Array, ElementType, Node, TensorType, Value, Value
 BYTES = frozenset({ElementType.INT8, ElementType.UINT8})
 
 
-def spread(parameter: Array, shape: Sequence[int], axis: int, block_size: int) -> Array:
+def broadcast_parameter(
+    parameter: Array, shape: Sequence[int], axis: int, block_size: int
+) -> Array:
     """Return a scale or zero point in a form that broadcasts to a tensor of `shape`."""
     if block_size < 0:
         raise ValueError(f"block_size is {block_size} where 0 or more was expected")
@@ -36,13 +38,13 @@ def spread(parameter: Array, shape: Sequence[int], axis: int, block_size: int) -
 
 
 def saturated(steps: Array, zero: Array | None, target: ElementType, saturate: int = 1) -> Array:
-    """Round quotients to `target`, with the zero point added. To an integer, NaN is the lowest."""
+    """Round quotients to `target`, with the zero point added. NaN becomes the lowest integer."""
     steps = np.asarray(steps, np.float64)
     offset = -0.0 if zero is None else zero.astype(np.float64)
     if "INT" in target.name:
         low = 0 if target.name.startswith("U") else -(2 ** (target.bits - 1))
-        codes = np.fmin(np.fmax(np.rint(steps) + offset, low), low + 2**target.bits - 1)
-        return np.asarray(codes, np.int32).astype(target.dtype)
+        values = np.fmin(np.fmax(np.rint(steps) + offset, low), low + 2**target.bits - 1)
+        return np.asarray(values, np.int32).astype(target.dtype)
     steps = steps + offset
     if saturate or target.bits < 8:
         largest = float(ml_dtypes.finfo(target.dtype).max)  # type: ignore[no-untyped-call]
@@ -53,18 +55,18 @@ def saturated(steps: Array, zero: Array | None, target: ElementType, saturate: i
 def dequantized(
     x: Array, scale: Array, zero: Array | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Array:
-    """Return float32."""
+    """Return `(x - zero) * scale` in float32."""
     steps = x.astype(np.int64 if x.dtype == np.int32 else np.float32)
     if zero is not None:
-        steps = steps - spread(zero.astype(steps.dtype), x.shape, axis, block_size)
-    factors = spread(scale.astype(np.float32), x.shape, axis, block_size)
+        steps = steps - broadcast_parameter(zero.astype(steps.dtype), x.shape, axis, block_size)
+    factors = broadcast_parameter(scale.astype(np.float32), x.shape, axis, block_size)
     return np.asarray(steps.astype(np.float32, copy=False) * factors)
 
 
-def split_codes(packed: Array, bits: int) -> Array:
-    """Split each byte into its codes, the lowest first, along the last axis."""
-    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+def unpack_values(packed: Array, bits: int) -> Array:
+    """Split each byte into values of `bits` bits, the lowest first, along the last axis."""
+    values = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    return values.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def element_type_of(type_: ValueType | None) -> ElementType:

@@ -21,6 +21,6 @@ BOOL = frozenset({ElementType.BOOL})
 STRING = frozenset({ElementType.STRING})
 ANY = frozenset(ElementType)
 PACKED = frozenset(type_ for type_ in ANY if 0 < type_.bits < 8)
-"""Those whose elements share bytes."""
+"""The types narrower than a byte, whose elements are packed together."""
 MOVABLE = ANY - PACKED
-"""Those that a step can move by their width, strings included."""
+"""The types that a step can copy element by element, strings included."""

@@ -1,11 +1,13 @@
 """The small com.microsoft operators of old files, against onnxruntime."""
 
 import numpy as np
+import onnx
 import pytest
 
 from ortcore.errors import InvalidArgument
 from tests.support.contrib import assert_as_onnxruntime, normal, ours, reseed, theirs
-from tests.support.cpu import sample
+from tests.support.cpu import cpu_session, sample
+from tests.support.models import model, node, tensor
 
 setup_function = reseed
 fed_or_constant = pytest.mark.parametrize("constant", [(), (1,)], ids=["fed", "constant"])
@@ -120,3 +122,17 @@ def test_word_embeddings():
     assert not ours("WordConvEmbedding", words, *layers)[0][3].any()
     with pytest.raises(InvalidArgument, match="from 0 to 5"):
         ours("WordConvEmbedding", -words, *layers)
+
+
+def test_one_value_may_be_two_operands():
+    def run(op_type, names, **feed):
+        kind = onnx.helper.np_dtype_to_tensor_dtype
+        inputs = [tensor(name, x.shape, kind(x.dtype)) for name, x in feed.items()]
+        nodes = [node(op_type, list(names), ["y"], domain="com.microsoft")]
+        proto = model(nodes, inputs, [onnx.helper.make_empty_tensor_value_info("y")])
+        proto.opset_import.add(domain="com.microsoft", version=1)
+        return cpu_session(proto).run(None, feed)[0]
+
+    assert run("Range", "aad", a=np.array(1, np.int64), d=np.array(5, np.int64)).size == 0
+    x = np.int16([[1, 2], [3, 4]])
+    np.testing.assert_array_equal(run("MatMulInteger16", "xx", x=x), x @ x)

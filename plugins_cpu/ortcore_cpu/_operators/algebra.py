@@ -15,7 +15,7 @@ native("Einsum", types=FLOAT32, widen=True)
 
 @numpy_kernel("Einsum", types=NUMBERS - FLOAT32)
 def einsum(*operands: Array, equation: str) -> Any:
-    # Optimising hands products to BLAS, which is far faster but for floats only.
+    # Optimising hands matmuls to BLAS, which is far faster but for floats only.
     return np.einsum(equation, *operands, optimize=operands[0].dtype.kind == "f")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import element_type_of, split_codes
+from ortcore_cpu._quantized import element_type_of, unpack_values
 from ortcore_cpu._table import operator
 from ortcore_providers import (
     Array,
@@ -41,7 +41,7 @@ def _gather(
     bits: int = 4,
     paired: ElementType | None = None,
 ) -> Array:
-    """uint8 holds codes of `bits` packed along the last axis, around the middle of their range.
+    """uint8 data packs values of `bits` bits along its last axis. Zero defaults to mid-range.
 
     With `paired`, `data` is instead the bytes of a tensor of that four-bit type.
     """
@@ -63,8 +63,8 @@ def _gather(
     def pick(array: Array, positions: Array) -> Array:
         taken = array.take(positions.reshape(-1), gathered)
         if paired and array is data:
-            taken = split_codes(taken, 4).view(paired.dtype)
-        return (split_codes(taken, bits) if taken.dtype == np.uint8 else taken).astype(np.float32)
+            taken = unpack_values(taken, 4).view(paired.dtype)
+        return (unpack_values(taken, bits) if taken.dtype == np.uint8 else taken).astype(np.float32)
 
     def parameter(array: Array) -> Array:
         if gathered == blocked:

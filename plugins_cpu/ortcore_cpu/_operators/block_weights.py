@@ -10,7 +10,7 @@ import numpy as np
 
 from ortcore_cpu import _native
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import element_type_of, split_codes
+from ortcore_cpu._quantized import element_type_of, unpack_values
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import (
@@ -50,11 +50,11 @@ class _Blocks:
     def words(self, b: Array) -> Array:
         return np.ascontiguousarray(b).reshape(self.columns, self.row_nbytes).view("<u4")
 
-    def reals(self, values: Array) -> Array:
-        """For the scales and the zero points, which as uint8 are packed as the weights are."""
+    def floats(self, values: Array) -> Array:
+        """Read scales or zero points as float32. uint8 ones are packed like the weights."""
         if values.dtype == np.uint8:
             rows = values.reshape(self.columns, -(-self.count * self.bits // 8))
-            values = split_codes(rows, self.bits)[:, : self.count]
+            values = unpack_values(rows, self.bits)[:, : self.count]
         return values.astype(np.float32).reshape(self.columns, self.count)
 
 
@@ -138,15 +138,15 @@ def multiply_blocks(node: Node, emit: Emitter) -> None:
         _multiply_reordered(node, blocks, emit)
         return
     words = _in_panels(b, blocks.words, blocks, blocks.row_nbytes // 4, ElementType.UINT32, emit)
-    reals = [
-        value and _in_panels(value, blocks.reals, blocks, blocks.count, ElementType.FLOAT, emit)
+    floats = [
+        value and _in_panels(value, blocks.floats, blocks, blocks.count, ElementType.FLOAT, emit)
         for value in (scales, zeros)
     ]
-    emit.step("BlockMatMul", [a, words, *reals, bias], node.outputs, attributes)
+    emit.step("BlockMatMul", [a, words, *floats, bias], node.outputs, attributes)
 
 
 def _multiply_reordered(node: Node, blocks: _Blocks, emit: Emitter) -> None:
-    """With `g_idx`, which names the block of each step of depth."""
+    """Multiply with `g_idx`, which gives the block of each index along K."""
 
     def kernel(
         a: Array, b: Array, scales: Array, zeros: Array | None, order: Array, bias: Array | None
@@ -154,10 +154,10 @@ def _multiply_reordered(node: Node, blocks: _Blocks, emit: Emitter) -> None:
         order = order.reshape(-1)[: blocks.depth]
         if order.size < blocks.depth or order.min() < 0 or order.max() >= blocks.count:
             raise ValueError(f"g_idx must hold {blocks.depth} numbers below {blocks.count}")
-        codes = split_codes(blocks.words(b).view(np.uint8), blocks.bits)[:, : blocks.depth]
+        quantized = unpack_values(blocks.words(b).view(np.uint8), blocks.bits)[:, : blocks.depth]
         middle = np.float32(2 ** (blocks.bits - 1))
-        steps = codes - (middle if zeros is None else blocks.reals(zeros)[:, order])
-        y = a @ (steps * blocks.reals(scales)[:, order]).T
+        steps = quantized - (middle if zeros is None else blocks.floats(zeros)[:, order])
+        y = a @ (steps * blocks.floats(scales)[:, order]).T
         return np.asarray(y if bias is None else y + bias)
 
     emit.numpy(kernel, [node.input(index) for index in range(6)], node.outputs)

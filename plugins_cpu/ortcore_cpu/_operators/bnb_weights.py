@@ -8,7 +8,7 @@ from ortcore_cpu._composites import Attributes, Inputs, tensors
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import Array, Constant, ElementType, Node, Tensor, TensorType, Value
+from ortcore_providers import Array, DerivedConstant, ElementType, Node, TensorType
 
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 # Quantiles of the normal distribution, scaled to end at -1 and 1.
@@ -16,7 +16,7 @@ _NF4 = [
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 ]
-_LEVELS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)  # By `quant_type`, and then by code.
+_LEVELS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)  # By `quant_type`, and then by 4-bit value.
 
 
 def _product_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -39,24 +39,19 @@ def lower(node: Node, emit: Emitter) -> None:
     transposed, count = node.attributes.get("transB", 1), rows * columns
     sizes = -(-count // 2), -(-count // block)
 
-    def widen(codes: Array, scales: Array) -> Array:
-        if codes.size < sizes[0] or scales.size < sizes[1]:
+    def widen(packed: Array, scales: Array) -> Array:
+        if packed.size < sizes[0] or scales.size < sizes[1]:
             raise ValueError(f"B and absmax must have at least {sizes[0]} and {sizes[1]} elements")
         pairs = _LEVELS[kind][np.stack(np.divmod(np.arange(256), 16), -1)]  # The high half first.
         with np.errstate(all="ignore"):
-            flat = pairs[codes].ravel()[:count] * scales.repeat(min(block, count))[:count]
+            flat = pairs[packed].ravel()[:count] * scales.repeat(min(block, count))[:count]
         matrix = flat.reshape(rows, columns)
         return np.ascontiguousarray(matrix.T if transposed else matrix, np.float32)
 
     constants = [value.constant for value in stored if value.constant is not None]
     if len(constants) == 2 and constants[0].size >= sizes[0] and constants[1].size >= sizes[1]:
         shape = (columns, rows) if transposed else (rows, columns)
-        constant = Constant(
-            ElementType.FLOAT,
-            shape,
-            lambda: Tensor.from_numpy(widen(*(each.numpy() for each in constants))),
-        )
-        weights = Value(stored[0].name, TensorType(ElementType.FLOAT, shape), constant)
+        weights = DerivedConstant(ElementType.FLOAT, shape, widen, stored).named(stored[0].name)
     else:
         weights = emit.temporary(ElementType.FLOAT)
         emit.numpy(widen, stored, [weights])

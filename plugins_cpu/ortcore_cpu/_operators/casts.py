@@ -58,7 +58,7 @@ def convert_floats(node: Node, emit: Emitter) -> None:
 
 
 def _as_arrays(content: Any) -> Any:
-    """The step gives arrays its output's type, where it would pass tensors on as they are."""
+    """Return arrays, which the step converts to its output's type. It passes tensors through."""
     if content is None or isinstance(content, np.ndarray):
         return content
     return [tensor.numpy() for tensor in content]
@@ -66,21 +66,21 @@ def _as_arrays(content: Any) -> Any:
 
 def _convert(x: Array, target: ElementType, saturate: bool, round_mode: str) -> Array:
     source = ElementType.of(x.dtype)
-    is_whole = source in INTEGERS | BOOL | _NARROW_INTEGERS
+    from_integer = source in INTEGERS | BOOL | _NARROW_INTEGERS
     if target is ElementType.STRING:
         values = x.astype(np.int8) if source in BOOL | _NARROW_INTEGERS else x
-        texts = [str(value) if is_whole else _format(value) for value in values.flat]
+        texts = [str(value) if from_integer else _format(value) for value in values.flat]
         return np.array(texts, object).reshape(x.shape)
-    to_whole = target in INTEGERS | _NARROW_INTEGERS
+    to_integer = target in INTEGERS | _NARROW_INTEGERS
     if source is ElementType.STRING:
-        if to_whole:
+        if to_integer:
             bits = np.array([_parse_integer(text) % 2**64 for text in x.flat], np.uint64)
             return bits.astype(np.int64).astype(target.dtype).reshape(x.shape)
         x = np.array([float(text) for text in x.flat]).reshape(x.shape)
-    if to_whole and is_whole:
+    if to_integer and from_integer:
         return x.astype(np.int64).astype(target.dtype)
     real = x.astype(np.float64)
-    if to_whole:
+    if to_integer:
         return (
             np.clip(np.nan_to_num(real), -(2.0**62), 2.0**62).astype(np.int64).astype(target.dtype)
         )

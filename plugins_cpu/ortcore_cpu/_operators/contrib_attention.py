@@ -10,8 +10,6 @@ from ortcore_cpu._composites import (
     Attributes,
     Dimension,
     Inputs,
-    Parts,
-    Unfit,
     composite,
     like_first,
     size,
@@ -20,7 +18,7 @@ from ortcore_cpu._composites import (
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import ElementType, Node, TensorType, Value
+from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, TensorType, Value
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
@@ -51,17 +49,17 @@ native(_MULTI_HEAD, types=FLOAT32, widen=True, type_rule=_multi_head_types)
 @composite(
     "com.microsoft.DecoderMaskedMultiHeadAttention", type_rule=_multi_head_types, types=FLOAT32
 )
-def decoder_attention(node: Node, parts: Parts) -> None:
-    """MultiHeadAttention with its inputs in another order. The beams' width is in their shape."""
+def decoder_attention(node: Node, build: NodeBuilder) -> None:
+    """MultiHeadAttention with its inputs in another order. The beam width comes from a shape."""
     q, k, v, mask, score_bias, *caches, past_length, _, beams, bias = map(node.input, range(11))
     if k is None and v is None:
-        q, k, v = _split(parts, q, None)
+        q, k, v = _split(build, q, None)
     if not node.attributes.get("past_present_share_buffer") or not any(caches):
         past_length = None
     elif past_length is None:
-        raise Unfit("past_present_share_buffer is set, but past_sequence_length is omitted")
+        raise ValueError("past_present_share_buffer is set, but past_sequence_length is omitted")
     inputs = [q, k, v, bias, mask, score_bias, *caches, past_length, beams]
-    parts.add(_MULTI_HEAD, *inputs, into=node.outputs, **_settings(node))
+    build.become(_MULTI_HEAD, *inputs, **_settings(node))
 
 
 def _settings(node: Node) -> dict[str, Any]:
@@ -124,24 +122,24 @@ def _quantized_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]
     return [TensorType(bias.element_type, t.shape) for t in _projecting_types(inputs, attributes)]
 
 
-def _split(parts: Parts, value: Value | None, widths: Sequence[int] | None) -> list[Value | None]:
-    """Cut the last axis in three."""
+def _split(
+    build: NodeBuilder, value: Value | None, widths: Sequence[int] | None
+) -> Sequence[Value | None]:
+    """Split the last axis into Q, K and V."""
     if value is None:
         return [None] * 3
-    if widths and value.constant is not None and value.constant.shape[-1:] == (sum(widths),):
-        rows = value.constant.shape[:-1]
+    if widths and (whole := value.constant) and whole.shape[-1:] == (sum(widths),):
 
         def columns(start: int, end: int) -> Value:
-            return parts.derived(value, (*rows, end - start), lambda array: array[..., start:end])
+            shape = (*whole.shape[:-1], end - start)
+            part = DerivedConstant(whole.element_type, shape, lambda x: x[..., start:end], [value])
+            return part.named(build.new_name("columns"))
 
         bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
         return [columns(*pair) for pair in bounds]
-    pieces: list[Value | None] = [parts.value() for _ in range(3)]
     if widths:
-        parts.add("Split", value, parts.constant(widths, ElementType.INT64), into=pieces, axis=-1)
-    else:
-        parts.add("Split", value, into=pieces, axis=-1, num_outputs=3)
-    return pieces
+        return build.add_many(3, "Split", value, widths, axis=-1)
+    return build.add_many(3, "Split", value, axis=-1, num_outputs=3)
 
 
 def _widths_of(node: Node) -> Sequence[int] | None:
@@ -152,7 +150,7 @@ def _widths_of(node: Node) -> Sequence[int] | None:
 
 def _attend(
     node: Node,
-    parts: Parts,
+    build: NodeBuilder,
     projections: Sequence[Value | None],
     mask: Value | None,
     past: Value | None,
@@ -162,21 +160,21 @@ def _attend(
     if not node.attributes.get("past_present_share_buffer") or past is None:
         past_length = None
     elif past_length is None:
-        raise Unfit("past_present_share_buffer is set, but past_sequence_length is omitted")
+        raise ValueError("past_present_share_buffer is set, but past_sequence_length is omitted")
     inputs = [*projections, None, mask, bias, past, None, past_length]
-    parts.add(_MULTI_HEAD, *inputs, into=node.outputs, stacked=1, **_settings(node))
+    build.become(_MULTI_HEAD, *inputs, stacked=1, **_settings(node))
 
 
 @composite("com.microsoft.Attention", type_rule=_projecting_types, types=FLOAT32)
-def projecting_attention(node: Node, parts: Parts) -> None:
+def projecting_attention(node: Node, build: NodeBuilder) -> None:
     x, weights, bias, *others = map(node.input, range(7))
     widths, projections = _widths_of(node), []
     for matrix, row in zip(
-        _split(parts, weights, widths), _split(parts, bias, widths), strict=True
+        _split(build, weights, widths), _split(build, bias, widths), strict=True
     ):
-        product = parts.add("MatMul", x, matrix)
-        projections.append(parts.add("Add", product, row) if row else product)
-    _attend(node, parts, projections, *others)
+        projected = build.add("MatMul", x, matrix)
+        projections.append(build.add("Add", projected, row) if row else projected)
+    _attend(node, build, projections, *others)
 
 
 @composite(
@@ -184,10 +182,9 @@ def projecting_attention(node: Node, parts: Parts) -> None:
     type_rule=_quantized_types,
     types={ElementType.UINT8, ElementType.INT8},
 )
-def quantized_attention(node: Node, parts: Parts) -> None:
+def quantized_attention(node: Node, build: NodeBuilder) -> None:
     x, weights, bias, x_scale, scales, mask, x_zero, zeros, past = map(node.input, range(9))
-    sums = parts.value(ElementType.INT32)
-    parts.add("MatMulInteger", x, weights, x_zero, zeros, into=[sums])
-    product = parts.add("Cast", sums, to=node.writes[0].element_type, saturate=1, round_mode="up")
-    joined = parts.add("Add", parts.add("Mul", product, parts.add("Mul", x_scale, scales)), bias)
-    _attend(node, parts, _split(parts, joined, _widths_of(node)), mask, past)
+    sums = build.add("MatMulInteger", x, weights, x_zero, zeros, into=ElementType.INT32)
+    projected = build.cast(sums, build.element_type(2))
+    joined = build.add("Add", build.add("Mul", projected, build.add("Mul", x_scale, scales)), bias)
+    _attend(node, build, _split(build, joined, _widths_of(node)), mask, past)

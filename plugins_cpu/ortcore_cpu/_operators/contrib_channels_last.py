@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from ortcore_cpu._composites import Attributes, Inputs, Parts, Unfit, composite, tensors
+from ortcore_cpu._composites import Attributes, Inputs, composite, tensors
 from ortcore_cpu._quantized import BYTES
-from ortcore_providers import Node, TensorType, Value
+from ortcore_providers import Node, NodeBuilder, TensorType
 
 _DEFAULTS = {"auto_pad": "NOTSET", "group": 1, "ceil_mode": 0}
 
 
-def _around(name: str, node: Node, parts: Parts, rank: int) -> None:
+def _between_transposes(name: str, node: Node, build: NodeBuilder, rank: int) -> None:
     """The steps keep channels last in memory, so for images neither Transpose moves anything."""
     if rank < 3:
-        raise Unfit("it must be known to have three axes or more")
-    x: Value = parts.value(node.reads[0].element_type)
-    parts.add("Transpose", node.inputs[0], into=[x], perm=(0, rank - 1, *range(1, rank - 1)))
-    y = parts.add(name, x, *node.inputs[1:], **{**_DEFAULTS, **node.attributes})
-    parts.add("Transpose", y, into=node.outputs, perm=(0, *range(2, rank), 1))
+        raise ValueError("it must be known to have three axes or more")
+    x = build.add("Transpose", node.inputs[0], perm=(0, rank - 1, *range(1, rank - 1)))
+    attributes = {**_DEFAULTS, **node.attributes}
+    y = build.add(name, x, *node.inputs[1:], into=node.writes[0].element_type, **attributes)
+    build.become("Transpose", y, perm=(0, *range(2, rank), 1))
 
 
 def _convolved_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -25,14 +25,14 @@ def _convolved_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.QLinearConv", type_rule=_convolved_type, types=BYTES)
-def convolve(node: Node, parts: Parts) -> None:
+def convolve(node: Node, build: NodeBuilder) -> None:
     if not node.attributes.get("channels_last"):
         attributes = {**_DEFAULTS, **node.attributes}
-        parts.add("QLinearConv", *node.inputs, into=node.outputs, **attributes)
+        build.become("QLinearConv", *node.inputs, **attributes)
         return
-    ranks = [len(value.shape or ()) for value in (node.reads[0], node.reads[3])]
-    _around(
-        "QLinearConv", node, parts, max(*ranks, len(node.attributes.get("kernel_shape", ())) + 2)
+    ranks = [len(build.required(index).shape or ()) for index in (0, 3)]
+    _between_transposes(
+        "QLinearConv", node, build, max(*ranks, len(node.attributes.get("kernel_shape", ())) + 2)
     )
 
 
@@ -42,5 +42,5 @@ def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.NhwcMaxPool", type_rule=_pooled_type, types=BYTES)
-def max_pool(node: Node, parts: Parts) -> None:
-    _around("MaxPool", node, parts, len(node.attributes.get("kernel_shape", ())) + 2)
+def max_pool(node: Node, build: NodeBuilder) -> None:
+    _between_transposes("MaxPool", node, build, len(node.attributes.get("kernel_shape", ())) + 2)

@@ -1,4 +1,4 @@
-"""The fused activations, normalisations and products that onnxruntime's optimisers write."""
+"""The fused activations, normalisations and matmuls that onnxruntime's optimisers write."""
 
 from __future__ import annotations
 
@@ -8,33 +8,31 @@ from typing import Any
 from ortcore_cpu._composites import (
     Attributes,
     Inputs,
-    Parts,
-    Unfit,
     composite,
     like_first,
     size,
     tensors,
 )
-from ortcore_providers import ElementType, Node, TensorType, Value
+from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, TensorType, Value
 
 _INT32, _INT64 = ElementType.INT32, ElementType.INT64
 
 
-def _plus(parts: Parts, x: Value | None, term: Value | None) -> Value | None:
-    return x if term is None else parts.add("Add", x, term)
+def _plus(build: NodeBuilder, x: Value | None, term: Value | None) -> Value | None:
+    return x if term is None else build.add("Add", x, term)
 
 
 @composite("com.microsoft.Gelu", "com.microsoft.FastGelu", type_rule=like_first())
 @composite("com.microsoft.BiasGelu", type_rule=like_first(1))
-def gelu(node: Node, parts: Parts) -> None:
-    x = _plus(parts, node.input(0), node.input(1))
+def gelu(node: Node, build: NodeBuilder) -> None:
+    x = _plus(build, node.input(0), node.input(1))
     approximate = "tanh" if node.op_type == "FastGelu" else "none"
-    parts.add("Gelu", x, into=node.outputs, approximate=approximate)
+    build.become("Gelu", x, approximate=approximate)
 
 
 @composite("com.microsoft.QuickGelu", type_rule=like_first())
-def quick_gelu(node: Node, parts: Parts) -> None:
-    parts.add("Swish", node.input(0), into=node.outputs, alpha=node.attributes.get("alpha", 1.702))
+def quick_gelu(node: Node, build: NodeBuilder) -> None:
+    build.become("Swish", node.input(0), alpha=node.attributes.get("alpha", 1.702))
 
 
 def _moment_type(x: TensorType) -> TensorType:
@@ -47,10 +45,10 @@ def _simplified_types(inputs: Inputs, attributes: Attributes) -> list[TensorType
 
 
 @composite("SimplifiedLayerNormalization", type_rule=_simplified_types)
-def simplified_normalization(node: Node, parts: Parts) -> None:
+def simplified_normalization(node: Node, build: NodeBuilder) -> None:
     settings = {"axis": -1, "epsilon": 1e-5, **node.attributes}
     outputs = (node.outputs[0], None, *node.outputs[1:])
-    parts.add("RMSNormalization", *node.inputs[:2], into=outputs, **settings)
+    build.add("RMSNormalization", *node.inputs[:2], into=outputs, **settings)
 
 
 def _skip_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -63,14 +61,14 @@ def _skip_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
     "com.microsoft.SkipSimplifiedLayerNormalization",
     type_rule=_skip_types,
 )
-def skip_normalization(node: Node, parts: Parts) -> None:
+def skip_normalization(node: Node, build: NodeBuilder) -> None:
     x, skip, scale, shift, bias = map(node.input, range(5))
     name = "LayerNormalization"
     if "Simplified" in node.op_type:
         name, shift, bias = "RMSNormalization", None, shift
-    total = parts.add("Add", _plus(parts, x, bias), skip, into=node.outputs[3:])
+    total = build.add("Add", _plus(build, x, bias), skip, into=node.outputs[3:])
     epsilon = node.attributes.get("epsilon", 1e-12)
-    parts.add(name, total, scale, shift, into=node.outputs[:3], axis=-1, epsilon=epsilon)
+    build.add(name, total, scale, shift, into=node.outputs[:3], axis=-1, epsilon=epsilon)
 
 
 def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -82,72 +80,63 @@ def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]
 
 
 @composite("com.microsoft.EmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
-def embed(node: Node, parts: Parts) -> None:
+def embed(node: Node, build: NodeBuilder) -> None:
     def read(index: int, rows: Value | None) -> Value | None:
         table = node.input(index)
-        return table if rows is None else parts.add("Gather", table, rows, axis=0)
+        return table if rows is None else build.add("Gather", table, rows, axis=0)
 
-    expand_embedding(node, parts, read, node.input(8))
+    expand_embedding(node, build, read, node.input(8))
 
 
 def expand_embedding(
     node: Node,
-    parts: Parts,
+    build: NodeBuilder,
     read: Callable[[int, Value | None], Value | None],
     position_ids: Value | None = None,
 ) -> None:
     """`read(index, rows)` gives those rows of an input as floats, or else all of it."""
     ids, segment_ids, segments, mask = map(node.input, (0, 1, 4, 7))
     if (segment_ids is None) != (segments is None):
-        raise Unfit("segment_ids and segment_embedding are not given together")
-
-    def indices(name: str, *inputs: Value | None, **attributes: Any) -> Value:
-        return parts.add(name, *inputs, into=[parts.value(_INT64)], **attributes)
+        raise ValueError("segment_ids and segment_embedding are not given together")
 
     if position_ids is None:
-        zero, one = parts.constant(0, _INT64), parts.constant(1, _INT64)
-        length = indices("Gather", indices("Shape", ids, start=0), one, axis=0)
-        position_ids = indices("Range", zero, length, one)
+        length = build.add("Gather", build.add("Shape", ids, start=0), 1, axis=0)
+        position_ids = build.add("Range", 0, length, 1)
     total = read(2, ids)
     terms = [read(3, position_ids)] + ([read(4, segment_ids)] if segments else [])
     for count, term in enumerate(terms, 1):
         into = node.outputs[2:] if count == len(terms) else ()
-        total = parts.add("Add", total, term, into=into)
+        total = build.add("Add", total, term, into=into)
     scale, shift = read(5, None), read(6, None)
     settings = {"axis": -1, "epsilon": node.attributes.get("epsilon", 1e-12)}
-    parts.add("LayerNormalization", total, scale, shift, into=node.outputs[:1], **settings)
+    build.add("LayerNormalization", total, scale, shift, into=node.outputs[:1], **settings)
 
     if any(lengths := node.outputs[1:2]):
-        mask = mask or parts.add("Sub", ids, ids, into=[parts.value(_INT32)])
-        axes = parts.constant([1], _INT64)
-        parts.add("ReduceSum", mask, axes, into=lengths, keepdims=0, noop_with_empty_axes=0)
+        mask = mask or build.add("Sub", ids, ids)
+        build.add("ReduceSum", mask, [1], into=lengths, keepdims=0, noop_with_empty_axes=0)
 
 
 @composite("com.microsoft.BiasSoftmax", type_rule=like_first(1))
-def bias_softmax(node: Node, parts: Parts) -> None:
-    """The rows of the bias are repeated, each in turn or all together, to match those of x."""
+def bias_softmax(node: Node, build: NodeBuilder) -> None:
+    """The bias's rows are repeated one by one (`is_inner_broadcast`) or tiled, to match x's."""
     x, bias = node.inputs[:2]
     axis = node.attributes.get("axis", 1)
 
-    def sizes(name: str, *inputs: Value | None, **attributes: Any) -> Value:
-        return parts.add(name, *inputs, into=[parts.value(_INT64)], **attributes)
-
     def count(value: Value | None, start: int) -> Value:
-        shape = sizes("Shape", value, start=start)
-        return sizes("ReduceProd", shape, keepdims=1, noop_with_empty_axes=0)
+        shape = build.add("Shape", value, start=start)
+        return build.add("ReduceProd", shape, keepdims=1, noop_with_empty_axes=0)
 
-    def reshaped(value: Value | None, *shape: Value) -> Value:
-        return parts.add("Reshape", value, sizes("Concat", *shape, axis=0), allowzero=0)
+    def reshaped(value: Value | None, *shape: Value | list[int]) -> Value:
+        return build.add("Reshape", value, build.add("Concat", *shape, axis=0), allowzero=0)
 
     columns = count(x, axis)
-    rows = sizes("Div", count(bias, 0), columns)
-    one, rest = parts.constant([1], _INT64), parts.constant([-1], _INT64)
+    rows = build.add("Div", count(bias, 0), columns)
     if node.attributes.get("is_inner_broadcast"):
-        terms = reshaped(x, rows, rest, columns), reshaped(bias, rows, one, columns)
+        terms = reshaped(x, rows, [-1], columns), reshaped(bias, rows, [1], columns)
     else:
-        terms = reshaped(x, rest, rows, columns), reshaped(bias, rows, columns)
-    weights = parts.add("Softmax", parts.add("Add", *terms), axis=-1)
-    parts.add("Reshape", weights, sizes("Shape", x, start=0), into=node.outputs, allowzero=1)
+        terms = reshaped(x, [-1], rows, columns), reshaped(bias, rows, columns)
+    weights = build.add("Softmax", build.add("Add", *terms), axis=-1)
+    build.become("Reshape", weights, build.add("Shape", x, start=0), allowzero=1)
 
 
 def _product_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -160,7 +149,7 @@ def _product_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul", type_rule=_product_types)
-def fused_matmul(node: Node, parts: Parts) -> None:
+def fused_matmul(node: Node, build: NodeBuilder) -> None:
     operands = []
     in_place: dict[str, Any] = {}
     for name, value in zip("AB", node.inputs, strict=False):
@@ -168,25 +157,26 @@ def fused_matmul(node: Node, parts: Parts) -> None:
         swap, batch = (node.attributes.get(key + name) for key in ("trans", "transBatch"))
         if value.shape is None:
             if batch:
-                raise Unfit(f"transBatch{name} is set, and the rank of {name} is not known")
+                raise ValueError(f"transBatch{name} is set, and the rank of {name} is not known")
             in_place |= {f"trans{name}": 1} if swap else {}
         elif (swap or batch) and (rank := len(value.shape)) >= 2:
             perm = [*range(1, rank - 1), 0, rank - 1] if batch else list(range(rank))
             perm[-2:] = perm[-2:][:: -1 if swap else 1]
-            value = _transposed(parts, value, tuple(perm))
+            value = _transposed(build, value, tuple(perm))
         operands.append(value)
     name = "ortcore_cpu.TransposedMatMul" if in_place else "MatMul"
     alpha = node.attributes.get("alpha", 1.0)
-    product = parts.add(name, *operands, into=node.outputs if alpha == 1 else (), **in_place)
+    y = build.add(name, *operands, into=node.outputs if alpha == 1 else (), **in_place)
     if alpha != 1:
-        parts.add("Mul", product, parts.constant(alpha), into=node.outputs)
+        build.become("Mul", y, alpha)
 
 
-def _transposed(parts: Parts, x: Value, perm: tuple[int, ...]) -> Value:
+def _transposed(build: NodeBuilder, x: Value, perm: tuple[int, ...]) -> Value:
     if x.constant is None:
-        return parts.add("Transpose", x, perm=perm)
+        return build.add("Transpose", x, perm=perm)
     shape = [x.constant.shape[axis] for axis in perm]
-    return parts.derived(x, shape, lambda array: array.transpose(perm))
+    moved = DerivedConstant(x.constant.element_type, shape, lambda w: w.transpose(perm), [x])
+    return moved.named(build.new_name("transposed"))
 
 
 _SCALED = {"ScaledTanh": "Tanh", "ParametricSoftplus": "Softplus"}  # alpha * f(beta * x)
@@ -202,22 +192,24 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {  # Their parameters in order, with
 }
 
 
-def _activate(node: Node, parts: Parts, x: Value | None) -> None:
+def _activate(node: Node, build: NodeBuilder, x: Value | None) -> None:
     name, given = node.attributes.get("activation"), node.attributes
     if not name:
-        parts.add("Identity", x, into=node.outputs)
+        build.become("Identity", x)
         return
     if name not in _ACTIVATIONS:
-        raise Unfit(f"the activation is {name!r}, not one of {', '.join(sorted(_ACTIVATIONS))}")
+        raise ValueError(
+            f"the activation is {name!r}, not one of {', '.join(sorted(_ACTIVATIONS))}"
+        )
     settings = {k: given.get(f"activation_{k}", value) for k, value in _ACTIVATIONS[name].items()}
     settings.update(zip(list(settings), given.get("activation_params", ()), strict=False))
     if name == "Clip":
-        parts.add(name, x, *map(parts.constant, settings.values()), into=node.outputs)
+        build.become(name, x, *settings.values())
     elif name in _SCALED:
-        y = parts.add(_SCALED[name], parts.add("Mul", x, parts.constant(settings["beta"])))
-        parts.add("Mul", y, parts.constant(settings["alpha"]), into=node.outputs)
+        y = build.add(_SCALED[name], build.add("Mul", x, settings["beta"]))
+        build.become("Mul", y, settings["alpha"])
     else:
-        parts.add(name, x, into=node.outputs, **settings)
+        build.become(name, x, **settings)
 
 
 def _without_activation(node: Node) -> dict[str, Any]:
@@ -234,9 +226,9 @@ def _gemm_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.FusedGemm", type_rule=_gemm_types)
-def fused_gemm(node: Node, parts: Parts) -> None:
+def fused_gemm(node: Node, build: NodeBuilder) -> None:
     settings = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, **_without_activation(node)}
-    _activate(node, parts, parts.add("Gemm", *node.inputs[:3], **settings))
+    _activate(node, build, build.add("Gemm", *node.inputs[:3], **settings))
 
 
 def _convolution_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -248,7 +240,7 @@ def _convolution_types(inputs: Inputs, attributes: Attributes) -> list[TensorTyp
 
 
 @composite("com.microsoft.FusedConv", type_rule=_convolution_types)
-def fused_convolution(node: Node, parts: Parts) -> None:
+def fused_convolution(node: Node, build: NodeBuilder) -> None:
     settings = {"auto_pad": "NOTSET", "group": 1, **_without_activation(node)}
-    result = parts.add("Conv", *node.inputs[:3], **settings)
-    _activate(node, parts, _plus(parts, result, node.input(3)))
+    result = build.add("Conv", *node.inputs[:3], **settings)
+    _activate(node, build, _plus(build, result, node.input(3)))

@@ -1,23 +1,16 @@
-"""The com.microsoft operators that files use from before ONNX had a standard form of each."""
+"""The com.microsoft operators that predate their standard ONNX forms."""
 
 from __future__ import annotations
 
-from ortcore_cpu._composites import Attributes, Inputs, Parts, composite, like_first, size, tensors
+from ortcore_cpu._composites import Attributes, Inputs, composite, like_first, size, tensors
 from ortcore_cpu._types import FLOATS, MOVABLE, SIGNED
-from ortcore_providers import ElementType, Node, TensorType, Value
+from ortcore_providers import ElementType, Node, NodeBuilder, TensorType, Value
 
 _INT64 = ElementType.INT64
 
 
-def _reshaped(parts: Parts, value: Value, *shape: int) -> Value:
-    result, sizes = parts.value(value.element_type), parts.constant(shape, _INT64)
-    return parts.add("Reshape", value, sizes, into=[result], allowzero=0)
-
-
-def _cast(parts: Parts, value: Value, to: ElementType | None) -> Value:
-    if value.element_type is to:
-        return value
-    return parts.add("Cast", value, into=[parts.value(to)], to=to, saturate=1, round_mode="up")
+def _reshaped(build: NodeBuilder, value: Value, *shape: int) -> Value:
+    return build.add("Reshape", value, shape, allowzero=0)
 
 
 def _resized_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -25,23 +18,23 @@ def _resized_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.ExpandDims", types=MOVABLE, type_rule=_resized_type)
-def expand_dims(node: Node, parts: Parts) -> None:
-    x, axis = node.reads[:2]
-    parts.add("Unsqueeze", x, _reshaped(parts, _cast(parts, axis, _INT64), 1), into=node.outputs)
+def expand_dims(node: Node, build: NodeBuilder) -> None:
+    x, axis = map(build.required, (0, 1))
+    build.become("Unsqueeze", x, _reshaped(build, build.cast(axis, _INT64), 1))
 
 
 @composite("com.microsoft.GatherND", types=MOVABLE, type_rule=_resized_type)
-def gather(node: Node, parts: Parts) -> None:
-    x, indices = node.reads[:2]
-    parts.add("GatherND", x, _cast(parts, indices, _INT64), into=node.outputs, batch_dims=0)
+def gather(node: Node, build: NodeBuilder) -> None:
+    x, indices = map(build.required, (0, 1))
+    build.become("GatherND", x, build.cast(indices, _INT64), batch_dims=0)
 
 
 @composite("com.microsoft.Pad", type_rule=_resized_type)
-def pad(node: Node, parts: Parts) -> None:
+def pad(node: Node, build: NodeBuilder) -> None:
     """The pads may be a matrix of one row, and the value a vector of one element."""
-    pads, value = _reshaped(parts, node.reads[1], -1), node.input(2)
-    inputs = node.inputs[0], pads, value and _reshaped(parts, value)
-    parts.add("Pad", *inputs, into=node.outputs, mode=node.attributes.get("mode", "constant"))
+    pads, value = _reshaped(build, build.required(1), -1), node.input(2)
+    inputs = node.inputs[0], pads, value and _reshaped(build, value)
+    build.become("Pad", *inputs, mode=node.attributes.get("mode", "constant"))
 
 
 def _range_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -49,9 +42,10 @@ def _range_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.Range", types=FLOATS | SIGNED, type_rule=_range_type)
-def count(node: Node, parts: Parts) -> None:
-    bounds = *node.reads[:2], node.input(2) or parts.constant(1)
-    parts.add("Range", *(_reshaped(parts, value) for value in bounds), into=node.outputs)
+def range_(node: Node, build: NodeBuilder) -> None:
+    delta = node.input(2) or build.constant(1, build.element_type())
+    bounds = build.required(0), build.required(1), delta
+    build.become("Range", *(_reshaped(build, value) for value in bounds))
 
 
 def _unique_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -60,14 +54,14 @@ def _unique_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.Unique", types=MOVABLE, type_rule=_unique_types)
-def unique(node: Node, parts: Parts) -> None:
+def unique(node: Node, build: NodeBuilder) -> None:
     """It lacks the standard operator's second output, the first index of each value."""
-    parts.add("Unique", node.inputs[0], into=(node.outputs[0], None, *node.outputs[1:]), sorted=0)
+    build.add("Unique", node.inputs[0], into=(node.outputs[0], None, *node.outputs[1:]), sorted=0)
 
 
 @composite("com.microsoft.Trilu", types=MOVABLE, type_rule=like_first())
-def triangle(node: Node, parts: Parts) -> None:
-    parts.add("Trilu", *node.inputs, into=node.outputs, upper=node.attributes.get("upper", 1))
+def trilu(node: Node, build: NodeBuilder) -> None:
+    build.become("Trilu", *node.inputs, upper=node.attributes.get("upper", 1))
 
 
 def _sampled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -76,7 +70,7 @@ def _sampled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.GridSample", type_rule=_sampled_type)
-def grid_sample(node: Node, parts: Parts) -> None:
+def grid_sample(node: Node, build: NodeBuilder) -> None:
     attributes = {
         "mode": "bilinear",
         "padding_mode": "zeros",
@@ -84,7 +78,7 @@ def grid_sample(node: Node, parts: Parts) -> None:
         **node.attributes,
     }
     attributes["mode"] = str(attributes["mode"]).removeprefix("bi")
-    parts.add("GridSample", *node.inputs, into=node.outputs, **attributes)
+    build.become("GridSample", *node.inputs, **attributes)
 
 
 _SHORTS = {ElementType.INT16, ElementType.UINT16}
@@ -98,9 +92,10 @@ def _sums_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
 
 
 @composite("com.microsoft.MatMulInteger16", types=_SHORTS, type_rule=_sums_type)
-def multiply_shorts(node: Node, parts: Parts) -> None:
-    operands = (_cast(parts, value, node.writes[0].element_type) for value in node.reads[:2])
-    parts.add("MatMul", *operands, into=node.outputs)
+def multiply_shorts(node: Node, build: NodeBuilder) -> None:
+    sum_type = node.writes[0].element_type or ElementType.INT32
+    operands = (build.cast(build.required(index), sum_type) for index in (0, 1))
+    build.become("MatMul", *operands)
 
 
 def _transposed_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -109,18 +104,14 @@ def _transposed_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]
 
 
 @composite("com.microsoft.ConvTransposeWithDynamicPads", type_rule=_transposed_type)
-def convolve_transposed(node: Node, parts: Parts) -> None:
+def convolve_transposed(node: Node, build: NodeBuilder) -> None:
     """A transposed convolution's pads only crop its result, which negative pads can do later."""
     x, weights, pads, bias = map(node.input, range(4))
     settings = {"auto_pad": "NOTSET", "group": 1, **node.attributes}
     if pads is None or settings["auto_pad"] != "NOTSET":
-        parts.add("ConvTranspose", x, weights, bias, into=node.outputs, **settings)
+        build.become("ConvTranspose", x, weights, bias, **settings)
         return
-
-    def integers(name: str, *inputs: Value | None, **attributes: int) -> Value:
-        return parts.add(name, *inputs, into=[parts.value(_INT64)], **attributes)
-
-    rank = integers("Size", integers("Shape", weights, start=0))
-    axes = integers("Range", parts.constant(2, _INT64), rank, parts.constant(1, _INT64))
-    whole = parts.add("ConvTranspose", x, weights, bias, **settings)
-    parts.add("Pad", whole, integers("Neg", pads), None, axes, into=node.outputs, mode="constant")
+    rank = build.add("Size", build.add("Shape", weights, start=0))
+    axes = build.add("Range", 2, rank, 1)
+    whole = build.add("ConvTranspose", x, weights, bias, **settings)
+    build.become("Pad", whole, build.add("Neg", pads), None, axes, mode="constant")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortcore_cpu._composites import Attributes, Inputs, Parts, Unfit, composite, size, tensors
+from ortcore_cpu._composites import Attributes, Inputs, composite, size, tensors
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.contrib_layers import expand_embedding
 from ortcore_cpu._quantized import BYTES
@@ -12,10 +12,10 @@ from ortcore_cpu._table import decline, operator
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import (
     Array,
-    Constant,
+    DerivedConstant,
     ElementType,
     Node,
-    Tensor,
+    NodeBuilder,
     TensorType,
     TypeRule,
     Value,
@@ -32,22 +32,18 @@ def _typed_as(index: int, *, same_shape: bool = False) -> TypeRule:
     return rule
 
 
-def _float(parts: Parts, name: str, *inputs: Value | None, **attributes: object) -> Value:
-    return parts.add(name, *inputs, into=[parts.value(_FLOAT)], **attributes)
-
-
-def _real(node: Node, parts: Parts, first: int) -> Value:
-    """Dequantise an input, which its scale and zero point follow."""
+def _dequantize(node: Node, build: NodeBuilder, first: int) -> Value:
+    """Dequantise input `first`. Its scale and zero point are the next two inputs."""
     x, scale, zero = map(node.input, range(first, first + 3))
     if x is None or scale is None:
-        raise Unfit(f"input {first} or its scale is omitted")
-    return _float(parts, "DequantizeLinear", x, scale, zero)
+        raise ValueError(f"input {first} or its scale is omitted")
+    return build.add("DequantizeLinear", x, scale, zero, into=_FLOAT)
 
 
-def _finish(node: Node, parts: Parts, y: Value, first: int) -> None:
+def _quantize_result(node: Node, build: NodeBuilder, y: Value, first: int) -> None:
     if node.input(first) is None:
-        raise Unfit("the result's scale is omitted")
-    parts.add("QuantizeLinear", y, node.input(first), node.input(first + 1), into=node.outputs)
+        raise ValueError("the result's scale is omitted")
+    build.become("QuantizeLinear", y, node.input(first), node.input(first + 1))
 
 
 def _binary_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -70,36 +66,36 @@ def binary(node: Node, emit: Emitter) -> None:
     type_rule=_typed_as(0, same_shape=True),
     types=BYTES,
 )
-def unary(node: Node, parts: Parts) -> None:
+def unary(node: Node, build: NodeBuilder) -> None:
     name = node.op_type.removeprefix("QLinear")
     attributes = {"alpha": node.attributes.get("alpha", 0.01)} if name == "LeakyRelu" else {}
-    _finish(node, parts, _float(parts, name, _real(node, parts, 0), **attributes), 3)
+    _quantize_result(node, build, build.add(name, _dequantize(node, build, 0), **attributes), 3)
 
 
 @composite("com.microsoft.QLinearSoftmax", type_rule=_typed_as(0, same_shape=True), types=BYTES)
-def softmax(node: Node, parts: Parts) -> None:
-    x, axis = _real(node, parts, 0), node.attributes.get("axis", -1)
+def softmax(node: Node, build: NodeBuilder) -> None:
+    x, axis = _dequantize(node, build, 0), node.attributes.get("axis", -1)
     if node.attributes.get("opset", 13) >= 13:
-        y = _float(parts, "Softmax", x, axis=axis)
+        y = build.add("Softmax", x, axis=axis)
     else:  # Softmax then ran over all the axes from `axis` on.
-        shape = parts.add("Shape", x, into=[parts.value(ElementType.INT64)], start=0)
-        rows = _float(parts, "Softmax", _float(parts, "Flatten", x, axis=axis), axis=-1)
-        y = _float(parts, "Reshape", rows, shape, allowzero=1)
-    _finish(node, parts, y, 3)
+        shape = build.add("Shape", x, start=0)
+        rows = build.add("Softmax", build.add("Flatten", x, axis=axis), axis=-1)
+        y = build.add("Reshape", rows, shape, allowzero=1)
+    _quantize_result(node, build, y, 3)
 
 
 @composite("com.microsoft.QLinearConcat", type_rule=_typed_as(1), types=FLOAT32)
-def concat(node: Node, parts: Parts) -> None:
+def concat(node: Node, build: NodeBuilder) -> None:
     if "axis" not in node.attributes or len(node.inputs) < 3:
-        raise Unfit("it needs an axis, and at least one tensor")
-    pieces = [_real(node, parts, first) for first in range(2, len(node.inputs), 3)]
-    _finish(node, parts, _float(parts, "Concat", *pieces, axis=node.attributes["axis"]), 0)
+        raise ValueError("it needs an axis, and at least one tensor")
+    pieces = [_dequantize(node, build, first) for first in range(2, len(node.inputs), 3)]
+    _quantize_result(node, build, build.add("Concat", *pieces, axis=node.attributes["axis"]), 0)
 
 
 @composite("com.microsoft.QLinearWhere", type_rule=_typed_as(1), types={ElementType.BOOL})
-def where(node: Node, parts: Parts) -> None:
-    choices = _real(node, parts, 1), _real(node, parts, 4)
-    _finish(node, parts, _float(parts, "Where", node.inputs[0], *choices), 7)
+def where(node: Node, build: NodeBuilder) -> None:
+    choices = _dequantize(node, build, 1), _dequantize(node, build, 4)
+    _quantize_result(node, build, build.add("Where", node.inputs[0], *choices), 7)
 
 
 def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -113,19 +109,19 @@ def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
     type_rule=_pooled_type,
     types=BYTES,
 )
-def average_pool(node: Node, parts: Parts) -> None:
+def average_pool(node: Node, build: NodeBuilder) -> None:
     attributes = {"count_include_pad": 0, **node.attributes}
-    name, x = node.op_type.removeprefix("QLinear"), _real(node, parts, 0)
+    name, x = node.op_type.removeprefix("QLinear"), _dequantize(node, build, 0)
     if not attributes.pop("channels_last", 0):
-        _finish(node, parts, _float(parts, name, x, **attributes), 3)
+        _quantize_result(node, build, build.add(name, x, **attributes), 3)
         return
     kernel = attributes.get("kernel_shape")
     rank = len(kernel) + 2 if kernel else len(node.reads[0].shape or ())
     if rank < 3:
-        raise Unfit("with channels_last, its input must be known to have three axes or more")
-    x = _float(parts, "Transpose", x, perm=(0, rank - 1, *range(1, rank - 1)))
-    y = _float(parts, name, x, **attributes)
-    _finish(node, parts, _float(parts, "Transpose", y, perm=(0, *range(2, rank), 1)), 3)
+        raise ValueError("with channels_last, its input must be known to have three axes or more")
+    x = build.add("Transpose", x, perm=(0, rank - 1, *range(1, rank - 1)))
+    y = build.add(name, x, **attributes)
+    _quantize_result(node, build, build.add("Transpose", y, perm=(0, *range(2, rank), 1)), 3)
 
 
 def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
@@ -137,20 +133,20 @@ def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]
 
 
 @composite("com.microsoft.QEmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
-def embed(node: Node, parts: Parts) -> None:
+def embed(node: Node, build: NodeBuilder) -> None:
     """Only the rows that are looked up are dequantised, so the tables stay 8-bit."""
 
-    def real(index: int, rows: Value | None) -> Value | None:
-        codes, scale, zero = (node.input(index + offset) for offset in (0, 6, 11))
-        if codes is None:
+    def dequantized(index: int, rows: Value | None) -> Value | None:
+        table, scale, zero = (node.input(index + offset) for offset in (0, 6, 11))
+        if table is None:
             return None
         if scale is None:
-            raise Unfit(f"the scale of input {index} is omitted")
+            raise ValueError(f"the scale of input {index} is omitted")
         if rows is not None:
-            codes = parts.add("Gather", codes, rows, into=[parts.value(codes.element_type)], axis=0)
-        return _float(parts, "DequantizeLinear", codes, scale, zero)
+            table = build.add("Gather", table, rows, axis=0)
+        return build.add("DequantizeLinear", table, scale, zero, into=_FLOAT)
 
-    expand_embedding(node, parts, real)
+    expand_embedding(node, build, dequantized)
 
 
 def _float_weights(weights: Array, scale: Array, zero: Array) -> Array:
@@ -165,13 +161,8 @@ def _lstm_weights(operands: list[Value | None], emit: Emitter) -> Value:
     if len(constants) == 3 and len(constants[0].shape) == 3:
         directions, depth, gates = constants[0].shape
         if {c.shape for c in constants[1:]} <= {(directions,), (directions, gates)}:
-            shape = directions, gates, depth
-            constant = Constant(
-                _FLOAT,
-                shape,
-                lambda: Tensor.from_numpy(_float_weights(*(c.numpy() for c in constants))),
-            )
-            return Value("weights", TensorType(_FLOAT, shape), constant)
+            shape, sources = (directions, gates, depth), list(filter(None, operands))
+            return DerivedConstant(_FLOAT, shape, _float_weights, sources).named("weights")
     result = emit.temporary(_FLOAT)
     emit.numpy(_float_weights, operands, [result])
     return result

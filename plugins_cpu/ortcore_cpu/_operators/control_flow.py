@@ -21,9 +21,9 @@ def branch(node: Node, emit: Emitter) -> None:
 
 
 def _scan_items(node: Node) -> Sequence[Value]:
-    """The body's outputs that are stacked, as opposed to carried from turn to turn."""
+    """The body's outputs that are stacked, as opposed to carried between iterations."""
     body = node.attributes["body"]
-    # A Loop's body takes the turn's number, which it does not give back.
+    # A Loop's body takes the iteration number, which it does not return.
     not_carried = 1 if node.op_type == "Loop" else node.attributes["num_scan_inputs"]
     items: Sequence[Value] = body.outputs[len(body.inputs) - not_carried :]
     return items

@@ -6,14 +6,14 @@ from ortcore_cpu._epilogues import ACTIVATIONS, activation_attributes, projectio
 from ortcore_cpu._operators.integer_products import (
     BIAS,
     FIRST_B,
-    PRODUCT,
+    INTEGER_MATMUL,
     QUANTIZED,
     RESIDUAL,
     SIGNATURES,
-    as_product,
+    as_integer_matmul,
     constant_matrix,
-    dynamic_product,
-    integer_product,
+    dynamic_matmul,
+    integer_matmul,
     named_inputs,
 )
 from ortcore_providers import (
@@ -40,28 +40,28 @@ def make_integer_matmul(node: Node, context: RewriteContext) -> Node | list[Node
     if y.element_type is not _FLOAT:
         return None
     if node.op_type in SIGNATURES:
-        return as_product(node)
-    return dynamic_product(
+        return as_integer_matmul(node)
+    return dynamic_matmul(
         node, tuple(Value(context.new_value(y).name, TensorType(t)) for t in QUANTIZED)
     )
 
 
 @rewrite("Mul")
 def absorb_scales(mul: Node, context: RewriteContext) -> Node | None:
-    """Cast(MatMulInteger(a, b)) * (s * t) -> one product with the scales s and t. Exact."""
+    """Cast(MatMulInteger(a, b)) * (s * t) -> one IntegerMatMul with the scales s and t. Exact."""
     for sums, scale in (mul.inputs, mul.inputs[::-1]):
         cast = context.private_producer(sums, "Cast")
-        product = cast and context.private_producer(cast.inputs[0], "MatMulInteger")
-        shape = product and constant_matrix(product.input(1))
-        if not product or not shape or sums is scale or not _is_row(scale, shape[1]):
+        matmul = cast and context.private_producer(cast.inputs[0], "MatMulInteger")
+        shape = matmul and constant_matrix(matmul.input(1))
+        if not matmul or not shape or sums is scale or not _is_row(scale, shape[1]):
             continue
-        operands = named_inputs(product, SIGNATURES["MatMulInteger"]) | {"b_scale": scale}
+        operands = named_inputs(matmul, SIGNATURES["MatMulInteger"]) | {"b_scale": scale}
         if factors := context.private_producer(scale, "Mul"):
             for s, t in (factors.inputs, factors.inputs[::-1]):
                 if s and s.shape == () and _is_row(t, shape[1]):
                     operands |= {"a_scale": s, "b_scale": t}
                     break
-        return integer_product(mul.outputs, {}, **operands)
+        return integer_matmul(mul.outputs, {}, **operands)
     return None
 
 
@@ -77,5 +77,5 @@ def _addend_input(matmul: Node, addend: Value, context: RewriteContext) -> int:
     return BIAS if shape and is_first and _is_row(addend, shape[1]) else RESIDUAL
 
 
-EPILOGUE = Epilogue([PRODUCT], ACTIVATIONS, activation_attributes, _addend_input, _can_fuse)
+EPILOGUE = Epilogue([INTEGER_MATMUL], ACTIVATIONS, activation_attributes, _addend_input, _can_fuse)
 MERGE_PROJECTIONS = projection_rule(EPILOGUE, FIRST_B, RESIDUAL, lambda nodes: nodes[0].attributes)

@@ -1,4 +1,4 @@
-"""Products of 8-bit matrices.
+"""Matmuls of 8-bit integers.
 
 Each becomes the node `ortcore_cpu.IntegerMatMul`; csrc/kernels/integer_gemm.h has its formulas.
 Its inputs are A with its scale and zero point, those of the result, and a residual; and then for
@@ -26,7 +26,7 @@ from ortcore_providers import (
     ValueType,
 )
 
-PRODUCT = "ortcore_cpu.IntegerMatMul"
+INTEGER_MATMUL = "ortcore_cpu.IntegerMatMul"
 _INPUTS = (
     *("a", "a_scale", "a_zero", "y_scale", "y_zero", "residual"),
     *("b", "b_scale", "b_zero", "bias"),
@@ -35,7 +35,7 @@ RESIDUAL, FIRST_B, BIAS = map(_INPUTS.index, ("residual", "b", "bias"))
 _FLOAT = ElementType.FLOAT
 
 
-def integer_product(
+def integer_matmul(
     outputs: tuple[Value | None, ...], attributes: Mapping[str, Any], **operands: Value | None
 ) -> Node:
     inputs = tuple(map(operands.get, _INPUTS))
@@ -52,8 +52,8 @@ def constant_matrix(value: Value | None) -> tuple[int, ...] | None:
     return shape if len(shape) == 2 and 0 not in shape else None
 
 
-@operator(PRODUCT, types=BYTES)
-def lower_product(node: Node, emit: Emitter) -> None:
+@operator(INTEGER_MATMUL, types=BYTES)
+def lower_integer_matmul(node: Node, emit: Emitter) -> None:
     inputs = [
         as_float(value, emit) if name.endswith("scale") else value
         for name, value in named_inputs(node).items()
@@ -98,16 +98,16 @@ def _varies_along(scale: Value | None, axis: int) -> bool:
     return len(shape) >= -axis and isinstance(shape[axis], int) and shape[axis] != 1
 
 
-def as_product(node: Node) -> Node:
+def as_integer_matmul(node: Node) -> Node:
     """Convert one of the operators in `SIGNATURES`."""
     operands = named_inputs(node, SIGNATURES[node.op_type])
     if node.op_type == "MatMulIntegerToFloat":
         # Its scales broadcast against the result, so onnxruntime's optimiser gives them in either
-        # order. The product needs the one for rows first.
+        # order. IntegerMatMul needs the one for rows first.
         first, second = operands["a_scale"], operands["b_scale"]
         if _varies_along(first, -1) or _varies_along(second, -2):
             operands |= {"a_scale": second, "b_scale": first}
-    return integer_product(node.outputs, {}, **operands)
+    return integer_matmul(node.outputs, {}, **operands)
 
 
 def _one_scale_by_column(node: Node) -> str | None:
@@ -126,11 +126,11 @@ def _one_scale_by_column(node: Node) -> str | None:
     type_rule=lambda inputs, _: _product_type(inputs, 1, element_type_of(inputs[2])),
 )
 def lower_named(node: Node, emit: Emitter) -> None:
-    emit.lower(as_product(node))
+    emit.lower(as_integer_matmul(node))
 
 
 @numpy_kernel("QLinearMatMul")
-def float8_product(*operands: Array) -> Array:
+def float8_matmul(*operands: Array) -> Array:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, _ = (x.astype(np.float64) for x in operands)
     if a.ndim > 1:
         a_scale, a_zero = (x[:, None] if x.ndim == 1 else x for x in (a_scale, a_zero))
@@ -138,12 +138,12 @@ def float8_product(*operands: Array) -> Array:
     return saturated(steps, operands[7].reshape(()), ElementType.of(operands[7].dtype))
 
 
-def dynamic_product(node: Node, quantized: tuple[Value, ...]) -> list[Node]:
+def dynamic_matmul(node: Node, quantized: tuple[Value, ...]) -> list[Node]:
     operands = named_inputs(node, ("a", "b", "b_scale", "b_zero", "bias"))
     operands.update(zip(("a", "a_scale", "a_zero"), quantized, strict=True))
     return [
         Node("DynamicQuantizeLinear", node.inputs[:1], quantized),
-        integer_product(node.outputs, {}, **operands),
+        integer_matmul(node.outputs, {}, **operands),
     ]
 
 
@@ -156,7 +156,7 @@ QUANTIZED = (ElementType.UINT8, _FLOAT, ElementType.UINT8)
     type_rule=lambda inputs, _: _product_type(inputs, 1, _FLOAT),
 )
 def lower_dynamic(node: Node, emit: Emitter) -> None:
-    for part in dynamic_product(node, tuple(map(emit.temporary, QUANTIZED))):
+    for part in dynamic_matmul(node, tuple(map(emit.temporary, QUANTIZED))):
         emit.lower(part)
 
 
@@ -173,12 +173,12 @@ def lower_gemm(node: Node, emit: Emitter) -> None:
     if attributes.get("transA"):
         operands["a"] = apply(emit, "Transpose", [a], a.element_type, {"perm": (1, 0)})
     if c is None or (c.shape is not None and c.shape[:-1] in ((), (1,))):
-        emit.lower(integer_product(node.outputs, attributes, **operands))
+        emit.lower(integer_matmul(node.outputs, attributes, **operands))
         return
     # C may differ from row to row, so it is added to the sums before they are scaled.
     sums = emit.temporary(ElementType.INT32)
     plain = {name: operands[name] for name in SIGNATURES["MatMulInteger"]}
-    emit.lower(integer_product((sums,), attributes, **plain))
+    emit.lower(integer_matmul((sums,), attributes, **plain))
     y = emit.cast(apply(emit, "Add", [sums, c], ElementType.INT32), _FLOAT)
     alpha = emit.constant(np.float32(attributes.get("alpha", 1)))
     factor = apply(emit, "Mul", [alpha, operands["a_scale"]], _FLOAT)

@@ -1,4 +1,4 @@
-"""A function of one 8-bit tensor has only 256 results, so it runs on those, and is looked up."""
+"""Runs an elementwise function of an 8-bit tensor as a lookup in a table of its 256 results."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ native(_LOOK_UP, types=BYTES)
 def _tabulated(
     node: Node, x: Value, tables: dict[int, Value], context: RewriteContext
 ) -> list[Node]:
-    """Run `node` on every code in place of x, and on `tables` at those positions of its inputs."""
+    """Run `node` on all 256 values in place of x. `tables` replaces other inputs, by position."""
     assert x.element_type is not None
-    codes = context.new_constant(x.name, np.arange(256, dtype=np.uint8).view(x.element_type.dtype))
-    inputs = tuple(codes if v is x else tables.get(n, v) for n, v in enumerate(node.inputs))
+    values = context.new_constant(x.name, np.arange(256, dtype=np.uint8).view(x.element_type.dtype))
+    inputs = tuple(values if v is x else tables.get(n, v) for n, v in enumerate(node.inputs))
     table = context.new_value(Value(x.name, TensorType(x.element_type, (256,))))
     return [
         dataclasses.replace(node, inputs=inputs, outputs=(table,)),
@@ -35,7 +35,7 @@ def _are_scalars(parameters: tuple[Value | None, ...], x: Value) -> bool:
 
 @rewrite("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu")
 def tabulate(node: Node, context: RewriteContext) -> list[Node] | None:
-    """f(x) -> LookUpCodes(x, f(every code)). Exact."""
+    """f(x) -> LookUpCodes(x, f(all values)). Exact."""
     x = node.inputs[0]
     if x is None or x.element_type not in BYTES or x.constant is not None:
         return None
@@ -44,7 +44,7 @@ def tabulate(node: Node, context: RewriteContext) -> list[Node] | None:
 
 @rewrite("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def absorb_into_table(node: Node, context: RewriteContext) -> list[Node] | None:
-    """x * LookUpCodes(x, t) -> LookUpCodes(x, every code * t), as in Swish; likewise +. Exact."""
+    """x * LookUpCodes(x, t) -> LookUpCodes(x, all values * t), as in Swish; likewise +. Exact."""
     for plain, other in ((0, 3), (3, 0)):
         x, look_up = node.input(plain), context.private_producer(node.input(other), _LOOK_UP)
         if x is None or look_up is None or look_up.inputs[0] is not x:

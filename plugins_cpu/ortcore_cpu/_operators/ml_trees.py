@@ -14,12 +14,10 @@ from ortcore_cpu._scores import TRANSFORMS, finish_scores
 from ortcore_cpu._table import operator
 from ortcore_providers import (
     Array,
-    Constant,
+    DerivedConstant,
     ElementType,
     InvalidArgument,
     Node,
-    Tensor,
-    TensorType,
     Value,
 )
 
@@ -36,10 +34,7 @@ def _reading(node: Node) -> Iterator[None]:
 
 def _table(node: Node, array: Array, element_type: ElementType) -> Value:
     """Make a constant that is converted only while it is being placed as a weight."""
-    constant = Constant(
-        element_type, array.shape, lambda: Tensor.from_numpy(np.asarray(array, element_type.dtype))
-    )
-    return Value(node.name, TensorType(element_type, array.shape), constant)
+    return DerivedConstant(element_type, array.shape, lambda: array).named(node.name)
 
 
 def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:

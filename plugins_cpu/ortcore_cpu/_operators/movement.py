@@ -1,4 +1,4 @@
-"""Operators that move elements without reading them, and those that make patterns."""
+"""Operators that move elements without reading them, and Range and ConstantOfShape."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ native("Split", types=MOVABLE)
     types=ANY,
 )
 def move(node: Node, emit: Emitter) -> None:
-    """Elements that share bytes are given one each while they move."""
+    """Types narrower than a byte are unpacked to a byte for each element while they move."""
     element_type = node.writes[0].element_type
     if element_type is None or element_type not in PACKED:
         emit.step(node.op_type, node.inputs, node.outputs, node.attributes)

@@ -1,4 +1,4 @@
-"""TfIdfVectorizer: counts of the n-grams in a pool. Words are counted by their numbers."""
+"""TfIdfVectorizer: counts the n-grams of a pool. Words are first mapped to vocabulary indices."""
 
 from __future__ import annotations
 

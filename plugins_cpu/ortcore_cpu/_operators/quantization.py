@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import BYTES, dequantized, element_type_of, saturated, spread
+from ortcore_cpu._quantized import (
+    BYTES,
+    broadcast_parameter,
+    dequantized,
+    element_type_of,
+    saturated,
+)
 from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import FLOAT32, HALVES
 from ortcore_providers import (
@@ -25,7 +31,7 @@ from ortcore_providers import (
     rewrite,
 )
 
-_CODES = BYTES | {ElementType.INT16, ElementType.UINT16}
+_NATIVE_INTEGERS = BYTES | {ElementType.INT16, ElementType.UINT16}
 _DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 native("DynamicQuantizeLinear", types=FLOAT32)
@@ -67,7 +73,7 @@ def _quantize_guard(node: Node) -> str | None:
 def quantize(node: Node, emit: Emitter) -> None:
     target, precision = node.writes[0].element_type, ElementType(_precision(node) or 0)
     assert target is not None
-    if target in _CODES and precision is ElementType.FLOAT:
+    if target in _NATIVE_INTEGERS and precision is ElementType.FLOAT:
         inputs = [v and emit.cast(v, precision) for v in node.inputs[:2]] + [node.input(2)]
         emit.step("QuantizeLinear", inputs, node.outputs, {**_granularity(node), "to": target})
         return
@@ -76,8 +82,8 @@ def quantize(node: Node, emit: Emitter) -> None:
     granularity, saturate = _granularity(node), node.attributes.get("saturate", 1)
 
     def kernel(x: Array, scale: Array, zero: Array | None = None) -> Array:
-        steps = x.astype(dtype) / spread(scale.astype(dtype), x.shape, **granularity)
-        zero = None if zero is None else spread(zero, x.shape, **granularity)
+        steps = x.astype(dtype) / broadcast_parameter(scale.astype(dtype), x.shape, **granularity)
+        zero = None if zero is None else broadcast_parameter(zero, x.shape, **granularity)
         return saturated(steps, zero, target, saturate)
 
     emit.numpy(kernel, node.inputs, node.outputs)
@@ -87,7 +93,7 @@ def quantize(node: Node, emit: Emitter) -> None:
 @operator("com.microsoft.DequantizeLinear", widen=True, type_rule=_real_type)
 def dequantize(node: Node, emit: Emitter) -> None:
     x, scale = (value and value.element_type for value in map(node.input, range(2)))
-    if x in _CODES | {ElementType.INT32} and scale is ElementType.FLOAT:
+    if x in _NATIVE_INTEGERS | {ElementType.INT32} and scale is ElementType.FLOAT:
         emit.step(
             "DequantizeLinear", node.inputs, node.outputs, {**_granularity(node), "to": scale}
         )
@@ -106,7 +112,7 @@ def _as_constant(value: Value | None, context: RewriteContext) -> Value | None:
     shape, granularity = constants[0].shape, _granularity(node)
     try:
         for parameter in constants[1:]:
-            spread(np.broadcast_to(np.uint8(0), parameter.shape), shape, **granularity)
+            broadcast_parameter(np.broadcast_to(np.uint8(0), parameter.shape), shape, **granularity)
     except ValueError:
         return value  # The node will report it, under its own name.
 

@@ -1,4 +1,4 @@
-"""Resize, and the operators that trade channels for pixels."""
+"""Resize, DepthToSpace and SpaceToDepth."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that read an image between its pixels."""
+"""GridSample and DeformConv, which interpolate between an image's pixels."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ def grid_sample(node: Node, emit: Emitter) -> None:
     given = node.reads[0].element_type
     working = ElementType.FLOAT if given is ElementType.FLOAT else ElementType.DOUBLE
     y = node.writes[0] if given is working else emit.temporary(working)
-    emit.step(node.op_type, [emit.cast(x, working) for x in node.reads], [y], node.attributes)
+    inputs = [x and emit.cast(x, working) for x in node.inputs]
+    emit.step(node.op_type, inputs, [y], node.attributes)
     if given is not working:
         emit.step("Cast", [y], node.outputs, {"to": given})
 

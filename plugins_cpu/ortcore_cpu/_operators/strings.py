@@ -21,7 +21,7 @@ _RUN_OF_A_CLASS = re.compile(r"(?:\\[wd]|\[\^?(?:\w(?:-\w)?|[ '.,#@]){1,40}+\])\
 
 @functools.lru_cache(maxsize=64)
 def _finder(pattern: str) -> Callable[[str], list[str]]:
-    """Return a function that lists the matches in a text, but for empty ones."""
+    """Return a function that lists the matches in a text, except empty ones."""
     matcher = compiled(pattern)
     if _RUN_OF_A_CLASS.fullmatch(pattern):
         # `re` reads these as RE2 does, never backtracks in them, and is far cheaper to call.

@@ -1,4 +1,4 @@
-"""Operators that read a tensor's shape, or give its bytes another one."""
+"""Operators that read a tensor's shape, or reshape it without a copy."""
 
 from ortcore_cpu._table import native
 from ortcore_cpu._types import ANY
