@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ortcore_providers import InvalidArgument, KernelBackend, KernelTable, Node, Value
-from tests.support.partitions import Builder
+from ortcore_providers import Graph, InvalidArgument, KernelBackend, KernelTable, Node, Value
+from tests.support.partitions import Builder, Context
 
 KERNELS = KernelTable()
 KERNELS.kernel("Relu", "MaxPool")(lambda call, x: None)
@@ -86,7 +86,7 @@ def test_views_and_shape_arithmetic_among_other_providers_nodes_are_left():
     assert claimed(graph) == ["Relu"]
 
 
-def test_our_result_is_measured_and_viewed_where_it_lies():
+def test_shape_queries_and_views_of_a_claimed_result_are_claimed():
     b = Builder()
     x = b.Relu(b.input())
     graph = b.graph(b.Expand(b.Identity(x), flat_shape(b, x)))
@@ -114,3 +114,16 @@ def test_a_model_of_nothing_but_views_and_shapes_is_taken():
 def test_arithmetic_on_data_is_never_slipped_onto_the_host():
     b = Builder()
     assert claimed(b.graph(b.Relu(b.Add(b.input(), 1.0)))) == ["Relu"]
+
+
+def test_compile_learns_from_its_context_which_inputs_are_on_the_host():
+    b = Builder()
+    shape = b.Shape(b.Relu(b.input()))
+    graph = b.graph(b.Concat(shape, shape))
+    on_host = claim(graph).on_host
+    assert on_host == {"relu0": False, "shape1": True, "concat2": True}
+
+    partition, context = Graph(graph.nodes[2:], (shape,), graph.outputs), Context()
+    assert KernelBackend(KERNELS).compile(partition, context).host_inputs == ()
+    context.on_host = on_host
+    assert KernelBackend(KERNELS).compile(partition, context).host_inputs == (0,)
