@@ -1,7 +1,7 @@
 """Elementwise operators as C++ expressions.
 
-All the text of a generated kernel comes from this file. A model only chooses among it: its
-numbers travel as arguments, and its names not at all.
+All the text of a generated kernel comes from this file. A model only selects from it. Its
+numbers are passed as arguments, and its names are never used.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ MAX_OPERANDS = 16  # A kernel's arguments must fit in 4 KiB.
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """One operation of a chain. Operands number the chain's inputs, and then its results."""
+    """One operation of a chain. An operand is an index into the chain's inputs and results."""
 
     text: str
     operands: tuple[int, ...]

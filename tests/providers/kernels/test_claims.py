@@ -93,7 +93,7 @@ def test_shape_queries_and_views_of_a_claimed_result_are_claimed():
     assert claimed(graph) == ["Relu", "Identity", "Shape"]
 
 
-def test_anothers_result_is_not_fetched_just_to_be_measured():
+def test_another_providers_result_is_not_copied_for_its_shape_alone():
     b = Builder()
     x = b.input()
     graph = b.graph(b.Reshape(b.Relu(x), flat_shape(b, b.Tanh(x))))

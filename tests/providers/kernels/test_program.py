@@ -207,7 +207,7 @@ def test_the_profiler_gets_a_record_for_each_kernel(b, backend):
     assert [r[:2] for r in records] == [("Neg", graph.nodes[:1]), ("Mul", graph.nodes[2:])]
 
 
-def test_threads_share_a_program_while_its_cache_turns_over(b, backend):
+def test_threads_share_a_program_while_its_cache_evicts(b, backend):
     x = b.input()
     program = backend.program(b.graph(b.Reshape(b.Neg(x), b.Concat([1], b.Shape(x)))))
     sizes = [size % 97 + 1 for size in range(0, 4000, 7)]
