@@ -21,6 +21,8 @@ class OpenVINOOptions:
     """0 follows the session's `intra_op_num_threads`."""
     cache_dir: str | None = None
     """Where OpenVINO keeps compiled models from one process to the next."""
+    keep_nan: bool = True
+    """False is faster, but lets Relu, Clip, HardSigmoid, MaxPool and Softmax hide a NaN."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.num_of_threads < 2**31:
@@ -55,11 +57,6 @@ class OpenVINOProvider(Provider):
     vendor = "ortcore"
     contract_version = 1
     options = OpenVINOOptions
-    expected_failures = {
-        "generated/Relu/float32/nan_and_infinity": (
-            "OpenVINO's Relu turns NaN into 0, and declining Relu would split most networks"
-        ),
-    }
 
     def devices(self) -> list[Device]:
         return [OpenVINODevice()]

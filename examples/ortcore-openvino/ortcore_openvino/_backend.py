@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ortcore_openvino import OpenVINOOptions
+from ortcore_openvino._nan import with_nan_kept
 from ortcore_openvino._program import OpenVINOProgram
 from ortcore_openvino._runtime import short_message
 from ortcore_openvino._safe_nodes import (
@@ -102,7 +103,7 @@ class OpenVINOBackend(Backend):
             os.makedirs(private, mode=0o700, exist_ok=True)
             config["CACHE_DIR"] = private
         try:
-            model = self._read(graph, as_floats)
+            model = self._read(with_nan_kept(graph) if self._options.keep_nan else graph, as_floats)
             compiled = self._core.compile_model(model, self._options.device_type, config)
         except (RuntimeError, ValueError) as error:  # Protobuf refuses 2 GiB with a ValueError.
             return f"OpenVINO failed to compile it: {short_message(error)}"

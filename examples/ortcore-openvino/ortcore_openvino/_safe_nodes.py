@@ -34,7 +34,7 @@ _ON_DATA = """
 """
 CHECKED = _ON_SIZES.union(_ON_DATA.split())
 """Add an operator once `ortcore check` passes with it. Exp, Max, Min and their reductions do not:
-they lose NaNs and infinities. So do a few that networks cannot do without: see the README."""
+they lose NaNs and infinities. `_nan.py` repairs those that networks cannot do without."""
 
 
 def refusals(graph: Graph, free: Sequence[Node]) -> dict[Node, str]:

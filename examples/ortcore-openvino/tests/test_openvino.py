@@ -236,3 +236,32 @@ def test_what_openvino_misreads_is_computed_elsewhere(body, want):
     made = session(f"(float[1, 2, n] x) => (float[1, 2, ?] y) {{ {body} }}")
     x = np.array([[[np.nan, 0, 2], [-np.inf] * 3]], np.float32)
     np.testing.assert_array_equal(made.run(None, {"x": x})[0], want)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Relu(x)",
+        "Clip(x, low, high)",
+        "HardSigmoid(x)",
+        "MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)",
+        "Softmax(x)",
+        "Softmax<axis = 1>(x)",
+        "LogSoftmax(x)",
+    ],
+)
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_nan_comes_out_wherever_the_cpu_provider_has_it(call, special):
+    text = f"(float[n, 16, 8, 40] x) => (float[n, ?, ?, ?] y) {{ y = {call} }}"
+    made = session(text, [("low", np.array(0, np.float32)), ("high", np.array(6, np.float32))])
+    assert_runs_on(made, NAME)
+    x = np.random.default_rng(0).standard_normal((2, 16, 8, 40), np.float32)
+    x[0, 3, 3, 3] = x[0, 5, 5, 39] = special
+    (got,) = made.run(None, {"x": x})
+    made.set_providers(["CPUExecutionProvider"])
+    np.testing.assert_allclose(got, made.run(None, {"x": x})[0], rtol=1e-5, atol=1e-6)
+
+
+def test_openvino_runs_relu_alone_if_nan_need_not_be_kept():
+    x = np.array([[np.nan, -1, 0, 1]], np.float32)
+    assert session(RELU, keep_nan=False).run(None, {"x": x})[0].tolist() == [[0, 0, 0, 1]]

@@ -1,0 +1,36 @@
+"""Restores the NaNs that some of OpenVINO's operators replace with numbers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ortcore_providers import ElementType, Graph, Node, NodeBuilder
+
+_CLAMPS = ("Relu", "Clip", "HardSigmoid")
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+
+
+def with_nan_kept(graph: Graph) -> Graph:
+    """Follow each such node with a Where that puts NaN wherever ONNX's result has it."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        loses_nan = node.operator in (*_CLAMPS, *_SOFTMAXES, "MaxPool")
+        nodes += _repaired(node) if loses_nan else [node]
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _repaired(node: Node) -> list[Node]:
+    build = NodeBuilder(node)
+    raw = build.add(node.operator, *node.inputs, **node.attributes)
+    if node.operator in _SOFTMAXES:
+        # OpenVINO leaves NaN in only part of a row. The row's sum spreads it to the rest.
+        sums = build.add("ReduceSum", raw, [node.attributes["axis"]], keepdims=1)
+        is_nan = build.add("IsNaN", sums)
+    else:
+        is_nan = build.add("IsNaN", node.inputs[0])
+    if node.operator == "MaxPool":
+        pooled = build.add("MaxPool", build.cast(is_nan, ElementType.FLOAT), **node.attributes)
+        is_nan = build.add("Greater", pooled, 0)
+    build.become("Where", is_nan, math.nan, raw)
+    return build.nodes
