@@ -138,3 +138,18 @@ def test_the_command_line_takes_any_rank(tmp_path, monkeypatch):
     for given in (["--input", "x.npy"], ["--shape", "x=2x3"]):
         assert ortcore_json("run", "m.onnx", *given)["outputs"][1]["value"] == [2, 3]
     assert ortcore_json("diff", "m.onnx", "-p", "cpu", "--input", "x.npy")["verdict"] == "same"
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_the_saved_model_is_right_for_any_rank(tmp_path, from_file):
+    source = parse("g (float x) => (int64[n] shape) { y = Neg(x) shape = Shape(y) }")
+    onnx.save(source, tmp_path / "source.onnx")
+    options = ortcore.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    ortcore.InferenceSession(tmp_path / "source.onnx" if from_file else source, options)
+
+    onnx.checker.check_model(options.optimized_model_filepath)
+    saved = ortcore.InferenceSession(options.optimized_model_filepath)
+    assert saved.get_inputs()[0].shape == []
+    for shape in [(), (4,), (2, 3)]:
+        assert saved.run(None, {"x": ramp(*shape)})[0].tolist() == list(shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import contextvars
 import os
 import time
@@ -109,18 +110,14 @@ def _build(
                 cache.save()
             check_cancelled()
             fingerprints = files.fingerprints()
+            signature = Signature(model)
             if options.optimized_model_filepath:
-                import_atomically("ortcore._api.session.saving")
-                from ortcore._api.session.saving import save_model
-
-                sources = [each.path for each in fingerprints.values()]
-                save_model(model, options.optimized_model_filepath, options._config, sources)
+                _save(model, signature, files, options)
             _report_reference(compiled)
             log_assignment(log, compiled, description, time.monotonic_ns() - started_ns)
             if trace is not None:
                 trace.learn_providers(compiled.plan)
                 trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())
-            signature = Signature(model)
             must_keep = signature.scalars and isinstance(recipe.source, str)
             kept = files.duplicate(loading) if must_keep else None
             executor = Executor(compiled, signature.output_names, trace)
@@ -143,6 +140,21 @@ def _build(
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
     return simplify(load_files(files)) if simplified else load_files(files)
+
+
+def _save(model: Model, signature: Signature, files: ModelFiles, options: SessionOptions) -> None:
+    import_atomically("ortcore._api.session.saving")
+    from ortcore._api.session.saving import save_model
+
+    sources = [each.path for each in files.fingerprints().values()]
+    with contextlib.ExitStack() as stack:
+        if signature.scalars:
+            # What was folded for scalars is wrong for other ranks, which the saved model takes too.
+            again = files.duplicate(files.options._replace(any_rank=True))
+            stack.callback(again.close)
+            model = _load(again, bool(options.graph_optimization_level))
+        path = options.optimized_model_filepath
+        save_model(model, signature.inputs, path, options._config, sources)
 
 
 def _open_cache(

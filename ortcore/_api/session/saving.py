@@ -22,7 +22,11 @@ _MAX_INLINE_NBYTES = 1800 << 20  # protobuf stops at 2 GiB, and the nodes need s
 
 
 def save_model(
-    model: Model, given: str | os.PathLike[str], config: Mapping[str, str], sources: Sequence[str]
+    model: Model,
+    input_types: Mapping[str, ValueType],
+    given: str | os.PathLike[str],
+    config: Mapping[str, str],
+    sources: Sequence[str],
 ) -> None:
     """Write `model` with the opsets, inputs, outputs and metadata that its own file declares.
 
@@ -41,7 +45,7 @@ def save_model(
         raise InvalidArgument(f"{DATA_THRESHOLD} is {threshold!r}, but must be a byte count.")
     if not data_file and _weight_nbytes(model) > _MAX_INLINE_NBYTES:
         data_file = f"{name}.data"
-    proto = _to_proto(model)
+    proto = _to_proto(model, input_types)
     try:
         # Other processes may be loading the files, so each appears whole or not at all.
         with tempfile.TemporaryDirectory(dir=folder) as draft:
@@ -92,13 +96,13 @@ def _move_weights(proto: onnx.ModelProto, folder: str, location: str, threshold:
                     tensor.ClearField("raw_data")
 
 
-def _to_proto(model: Model) -> onnx.ModelProto:
+def _to_proto(model: Model, input_types: Mapping[str, ValueType]) -> onnx.ModelProto:
     proto = to_onnx(_with_declared_outputs(model))
     graph, metadata = proto.graph, model.metadata
     for value, constant in model.defaults.items():
         graph.initializer.append(onnx.numpy_helper.from_array(constant.numpy(), value.name))
     for value, info in zip(model.graph.inputs, graph.input, strict=True):
-        _declare_shape(info, value.type)
+        _declare_shape(info, input_types[value.name])
     for (name, declared), info in zip(model.outputs, graph.output, strict=True):
         info.name = name  # `to_onnx` renames one that repeats, or that no node writes.
         _declare_shape(info, declared)
