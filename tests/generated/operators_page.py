@@ -7,7 +7,7 @@ import onnx
 from ortcore_cpu import _types
 from ortcore_cpu._table import all_entries
 from ortcore_providers import OPSET
-from ortcore_providers._simulated.backend import known_operators
+from ortcore_providers._simulated.kernels import known_operators
 
 PATH = Path(__file__).parents[2] / "docs" / "operators.md"
 
