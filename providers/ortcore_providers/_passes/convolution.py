@@ -163,7 +163,9 @@ def _scaled_weights(conv: Node, weights: Constant, fold: _Fold) -> _Folded:
     axis = (
         2 if conv.op_type == "ConvTranspose" else 1
     )  # That of `grouped` with the output channels.
-    dtype = np.float64 if weights.element_type is ElementType.DOUBLE else np.float32
+    dtype: type[np.floating] = (
+        np.float64 if weights.element_type is ElementType.DOUBLE else np.float32
+    )
 
     def scaled(filters: Array, *constants: Array) -> Array:
         grouped = filters.reshape(groups, len(filters) // groups, filters.shape[1], -1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ortcore._loading.facts import short_length
 from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
 from ortcore_providers import ElementType
@@ -95,7 +97,7 @@ def roi_align(node: Upgrader) -> None:
     node.attributes["coordinate_transformation_mode"] = "output_half_pixel"
 
 
-def _asymmetric(node: Upgrader, rounding: str) -> dict[str, str]:
+def _asymmetric(node: Upgrader, rounding: str) -> dict[str, Any]:
     return {
         "mode": _MODES.get(node.attributes["mode"], node.attributes["mode"]),
         "coordinate_transformation_mode": "asymmetric",
