@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
-import gc
 import json
 import os
 import resource
@@ -92,7 +91,6 @@ class _Server:
             list(suite),
             {str(k): str(v) for k, v in dict(under_test.provider.expected_failures).items()},
         )
-        gc.freeze()  # Leak checks collect often, and need not go through what was imported.
         self.send(ready=dataclasses.asdict(description))
         for line in requests:
             request = json.loads(line)
