@@ -3,6 +3,8 @@
 PYTHON ?= python3
 WERROR ?= OFF
 FUZZ_SECONDS ?= 1200
+QUICK_SECONDS ?= 30
+CASES ?= all
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -19,6 +21,11 @@ FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prun
 LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py \
 	tests/core/test_session.py tests/core/values tests/cpu/test_text.py tests/cpu/test_quantization.py
 COMMA := ,
+# With CASES=core, the simulated and example providers get only the conformance cases that test a
+# device, whole models and float32 kernels. The CPU, reference and CUDA providers always get all.
+CORE_CASES := $(addprefix -k ,contract allocators copies streams placement runs faults models) \
+	-k 'generated/*/float32'
+CHECK = $(if $(filter core,$(CASES)),$(CORE_CASES))
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 # CPython leaks at exit, so leaks are left to the allocators' own statistics.
 SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=512 \
@@ -38,7 +45,7 @@ CTEST := ctest --output-on-failure --no-tests=error --test-dir
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: help build dev demo test test-native test-neon test-avx512 test-packaging lint format clean FORCE
+.PHONY: help build dev demo quick test test-native test-neon test-avx512 test-packaging lint format clean FORCE
 .PHONY: bench test-sanitizers test-clients test-lowest
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
@@ -57,6 +64,9 @@ demo: build ## Run the built-in demo, then rank sentences with MiniLM
 	@$(BIN)/ortcore demo
 	@echo
 	@$(BIN)/python examples/rank_sentences.py
+
+quick: lint ## Lint, and run a part of every test file, in under a minute
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile --time-budget $(QUICK_SECONDS)
 
 test: dev test-native ## Run the tests
 	ORTCORE_CORPUS=build/corpus $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -95,10 +105,10 @@ soak: dev ## Do a million runs on 8 threads and a thousand loads, and check that
 bench: .venv-bench/installed ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
-test-providers: build ## Run the whole conformance suite on the built-in providers
+test-providers: build ## Run the conformance suite on the built-in providers
 	$(BIN)/ortcore check cpu
 	$(BIN)/ortcore check reference
-	$(BIN)/ortcore check simulated
+	$(BIN)/ortcore check simulated $(CHECK)
 
 test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 	$(BIN)/python -m pytest -m kit tests/test_kit.py
@@ -111,8 +121,8 @@ test-examples: example-providers ## Test and check the WebGPU and OpenVINO provi
 		(cd $$name && $(BESIDE) -m mypy && $(BESIDE) -m pytest) || exit; \
 	done
 	$(BESIDE) -m pytest examples/tests/test_split.py
-	$(BESIDE) -m ortcore check OpenVINOExecutionProvider
-	$(BESIDE) -m ortcore check WebGpuExecutionProvider
+	$(BESIDE) -m ortcore check OpenVINOExecutionProvider $(CHECK)
+	$(BESIDE) -m ortcore check WebGpuExecutionProvider $(CHECK)
 
 test-examples-models: example-providers ## Run MiniLM and ResNet-50 on both (downloads models)
 	$(BESIDE) -m pip --quiet install safetensors torch==2.13.0
@@ -193,8 +203,8 @@ clean: ## Remove .venv and all that was built
 
 # An editable install records where each module is, so adding or removing one needs another.
 .venv/manifest: .venv/tools FORCE
-	@{ echo $(WERROR) $(sort $(BUILD_INPUTS)); find $(PACKAGES) -name '*.py' | sort; } > $@.new
-	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+	@files=$$(echo $(WERROR) $(sort $(BUILD_INPUTS)); find $(PACKAGES) -name '*.py' | sort); \
+	echo "$$files" | cmp -s - $@ || echo "$$files" > $@
 
 .venv/built: .venv/manifest $(BUILD_INPUTS)
 	@echo "Building ortcore. The first time, this takes a few minutes."

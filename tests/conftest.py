@@ -2,6 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+from tests.support.time_budget import TimeBudget
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(
@@ -13,3 +15,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--time-budget",
+        type=float,
+        metavar="SECONDS",
+        help="share about this much time among the test files, and skip the tests that do not fit",
+    )
+
+
+def pytest_configure(config):
+    if seconds := config.getoption("time_budget"):
+        config.pluginmanager.register(TimeBudget(seconds))

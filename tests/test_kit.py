@@ -63,10 +63,14 @@ def test_every_step_of_the_tutorial_works(shell):
 
 @pytest.mark.parametrize("style", ["compiler", "native"])
 def test_the_other_styles_pass_untouched(shell, style):
+    # The tutorial runs the whole suite. These leave out the operators that no template implements.
+    operators = [f"generated/{name} node/{name.lower()}" for name in ("Add", "MatMul", "Relu")]
+    groups = ["contract allocators copies streams placement runs faults models", *operators]
+    selection = " ".join(f"-k {pattern}" for pattern in " ".join(groups).split())
     printed = shell(f"""
         ortcore new acme --style {style} --dir here && cd here
         pip install --no-build-isolation .
-        ortcore check AcmeExecutionProvider
+        ortcore check AcmeExecutionProvider {selection}
         pytest
     """)
     assert "1 passed" in printed

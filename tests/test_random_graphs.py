@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 
 from ortcore_providers import OPSET
 from tests.support.cpu import cpu_session
 from tests.support.random_graphs import graphs
+
+pytestmark = pytest.mark.slow
 
 
 @settings(max_examples=400)

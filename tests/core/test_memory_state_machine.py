@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -13,6 +14,8 @@ from ortcore import InferenceSession, OrtValue, RunOptions, SessionManager
 from tests.support.memories import HOST_ACCESSIBLE, same, simulated_info, value_in
 from tests.support.models import model, node, tensor
 from tests.support.providers import SIMULATED, simulated
+
+pytestmark = pytest.mark.slow
 
 REVERSE = np.eye(4, dtype=np.float32)[::-1]
 NODES = [node("MatMul", ["x", "w"], ["t"]), node("Neg", ["t"], ["y"])]

@@ -10,6 +10,8 @@ import pytest
 
 from ortcore_cpu import _native
 
+pytestmark = pytest.mark.slow
+
 # Each set needs those before it.
 SETS = {"x86_64": ["baseline", "avx2", "avx512"], "aarch64": ["baseline", "neon"]}.get(
     platform.machine(), ["baseline"]

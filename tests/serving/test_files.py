@@ -15,6 +15,8 @@ from tests.support.processes import printed, python
 from tests.support.providers import CPU, REFERENCE, SIMULATED
 from tests.support.wire import header, opening
 
+pytestmark = pytest.mark.slow
+
 ROW = 4096
 ROWS = (1 << 31) // ROW + 2
 

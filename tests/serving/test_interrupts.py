@@ -26,6 +26,8 @@ from tests.support.processes import printed, python
 from tests.support.providers import CPU, SIMULATED, TOY, Toy, manager_with, simulated
 from tests.support.workloads import dense, dense_case
 
+pytestmark = pytest.mark.slow
+
 FEED, WANT = dense_case(3)
 OTHER_FEED, OTHER_WANT = dense_case(3, seed=1)
 
@@ -88,9 +90,9 @@ def check_run(session):
 
 # Loading is most of the work, and the passes over the graph hold no state that outlives it.
 STATEFUL = (
-    *(f"ortcore._{name}" for name in ("api.building", "api.session", "cache", "execution")),
+    *(f"ortcore._{name}" for name in ("api.session", "cache", "execution")),
     *(f"ortcore._{name}" for name in ("forking", "lifetimes", "memory")),
-    *(f"ortcore._loading.{name}" for name in ("ahead", "files", "sources")),
+    "ortcore._loading.files",
     *(f"ortcore._planning.{name}" for name in ("backends", "compiling", "compiled_session")),
     *(f"ortcore_providers._{name}" for name in ("simulated.stream", "simulated.memory", "threads")),
     *("threading", "weakref", "numpy._core._ufunc"),

@@ -18,6 +18,8 @@ from tests.support.models import model, node, ramp, save, tensor, unary, weighte
 from tests.support.providers import CPU, REFERENCE, SIMULATED
 from tests.support.wire import header, inside
 
+pytestmark = pytest.mark.slow
+
 SPARE_NBYTES = 512 << 20
 CPU_SECONDS = 40  # A guard against a hang. The slowest case takes about four.
 

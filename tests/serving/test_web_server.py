@@ -15,6 +15,8 @@ import onnx.parser
 import psutil
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 WORKERS = 2
 WEIGHT = np.random.default_rng(0).standard_normal((256, 256), np.float32)

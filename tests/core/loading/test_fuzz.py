@@ -15,6 +15,8 @@ from ortcore._simplify import simplify
 from ortcore.errors import OrtError
 from tests.support.models import model, node, ramp, tensor
 
+pytestmark = pytest.mark.slow
+
 SECONDS = float(os.environ.get("ORTCORE_FUZZ_SECONDS", 0))
 NUMBERS = [0, 1, 1, 1, 2, 2, 3, 4, -1, -1, -2, 7, 2**31, 2**40, 2**63 - 1, -(2**63)]
 SIZES = [1, 1, 2, 2, 3, 4, 0, "n", None, 2**40]

@@ -15,6 +15,8 @@ from ortcore._loading import expand_function, load_model
 from ortcore_providers import Graph, to_onnx
 from tests.support.models import model, node, tensor, unary
 
+pytestmark = pytest.mark.slow
+
 # CastLike is replaced below. Range is a Loop of scalars, which the evaluator stacks as a column.
 BEYOND_THE_EVALUATOR = {"CastLike", "Range"}
 

@@ -21,6 +21,8 @@ from tests.support.exports import check_valid, opset_of
 from tests.support.graphs import load, run_onnxruntime
 from tests.test_node_suite import as_data, compare
 
+pytestmark = pytest.mark.slow
+
 OPSETS = range(7, 29)
 RANDOM = ("bernoulli", "training_dropout")
 REFUSALS = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented)
