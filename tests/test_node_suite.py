@@ -12,6 +12,8 @@ from onnx.backend.test.runner import Runner
 import ortcore
 from tests.support.providers import REFERENCE
 
+pytestmark = pytest.mark.slow
+
 RANDOM = ("bernoulli",)
 
 KNOWN_MISSES = {
@@ -27,6 +29,21 @@ KNOWN_MISSES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The node has no pads, yet the expected values count ceil_mode's overhang as padding."
     ),
+}
+
+# These pass in a default session, but only because it falls back to the reference provider.
+NEED_THE_REFERENCE = {
+    **dict.fromkeys(
+        [
+            *("test_adagrad", "test_adagrad_multiple", "test_adam", "test_adam_multiple"),
+            *("test_momentum", "test_momentum_multiple", "test_nesterov_momentum"),
+        ],
+        "The CPU provider has no kernels for the optimisers of ai.onnx.preview.training.",
+    ),
+    **{
+        f"test_dequantizepacked_{case}": "The CPU provider has no kernel for DequantizePacked."
+        for case in ("q4_0", "q5_1", "iq4_nl_float16", "mxfp4", "empty")
+    },
 }
 
 
@@ -78,8 +95,8 @@ def test_every_miss_is_known_and_every_known_miss_still_misses(outcomes):
     assert misses.keys() == KNOWN_MISSES.keys()
 
 
-def test_enough_pass_with_and_without_the_reference(outcomes):
-    alone, helped = (list(outcomes.values()).count(each) for each in (True, False))
-    print(f"Of {len(outcomes)} cases, {alone + helped} pass, and {alone} without the reference.")
-    assert (alone + helped) / len(outcomes) >= 0.985
-    assert alone / len(outcomes) >= 0.75
+def test_exactly_the_known_cases_need_the_reference_provider(outcomes):
+    helped = {name for name, outcome in outcomes.items() if outcome is False}
+    alone = list(outcomes.values()).count(True)
+    print(f"Of {len(outcomes)} cases, {alone + len(helped)} pass, {alone} without the reference.")
+    assert helped == NEED_THE_REFERENCE.keys()
