@@ -1,4 +1,4 @@
-"""Run each workload on ortcore and its peers by turns, and print Markdown tables."""
+"""Run each workload on ortcore and its peers alternately, and print Markdown tables."""
 
 import argparse
 import contextlib
@@ -15,25 +15,23 @@ from numpy.typing import NDArray
 
 from benchmarks import chart
 from benchmarks.arithmetic import flops, peak_flops
-from benchmarks.contender import Turn, WarmUp, contender
 from benchmarks.footprint import print_footprint
 from benchmarks.runtimes import RUNTIMES
 from benchmarks.sharing import print_sharing
 from benchmarks.tables import print_header, print_row, with_spread
+from benchmarks.worker import MAX_WAITING, Sample, WarmUp, measure_alternately, start_worker
 from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
 ISA = "ORTCORE_CPU_ISA"
 PARTS = ("speed", "footprint", "scaling", "sharing", "one-thread", "avx2")
-TURN_SECONDS = 0.2
-MAX_WAITING = 0.1  # A round in which more threads than this waited for a processor is disturbed.
 
 
 @dataclass(frozen=True)
 class Result:
     workload: Workload
     warm_ups: dict[str, WarmUp]
-    rounds: list[dict[str, Turn]]
+    rounds: list[dict[str, Sample]]
     unquantized: WarmUp | None = None
 
     @property
@@ -54,7 +52,7 @@ class Result:
         return float(np.max(errors))
 
     @property
-    def quiet(self) -> list[dict[str, Turn]]:
+    def quiet(self) -> list[dict[str, Sample]]:
         return [
             each
             for each in self.rounds
@@ -76,22 +74,19 @@ def measure(workload: Workload, runtimes: Sequence[str], threads: int, rounds: i
     model, feeds = workload.model(), workload.feeds()
     unquantized = None
     if workload.float_model:
-        with contender(PEER, workload.float_model(), feeds, threads) as original:
+        with start_worker(PEER, workload.float_model(), feeds, threads) as original:
             unquantized = original.warm_up
     with contextlib.ExitStack() as stack:
-        rivals = {}
+        workers = {}
         for name in runtimes:
             try:
-                rivals[name] = stack.enter_context(contender(name, model, feeds, threads))
-            except EOFError:  # Its process has said why. Only a third runtime may sit one out.
+                workers[name] = stack.enter_context(start_worker(name, model, feeds, threads))
+            except EOFError:  # The worker printed the error. Only the extra runtimes may fail.
                 if name in (OURS, PEER):
                     raise
-        turns = []
-        for number in range(rounds):
-            order = sorted(rivals, reverse=number % 2 == 1)
-            turns.append({name: rivals[name].take_turn(TURN_SECONDS) for name in order})
+        samples = measure_alternately(workers, rounds)
     return Result(
-        workload, {name: rival.warm_up for name, rival in rivals.items()}, turns, unquantized
+        workload, {name: worker.warm_up for name, worker in workers.items()}, samples, unquantized
     )
 
 
@@ -184,7 +179,7 @@ def main() -> None:
     if "footprint" in parts:
         print_footprint([OURS, PEER, *others], fewer_rounds)
     if "scaling" in parts:
-        from benchmarks.scaling import print_scaling  # Imports ortcore, which rivals must not.
+        from benchmarks.scaling import print_scaling  # Imports ortcore, which workers must not.
 
         print_scaling()
     if "sharing" in parts:

@@ -23,7 +23,7 @@ def peak_flops(threads: int, isa: str | None) -> float:
 
 
 def flops(path: str, feeds: list[Feed]) -> float | None:
-    """Count a call's float products and convolutions as the model writes them, on average.
+    """Return the mean FLOPs of a call's float matmuls and convolutions, before any fusion.
 
     Returns None if there are none, or if their sizes depend on the data.
     """

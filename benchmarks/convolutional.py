@@ -1,7 +1,5 @@
 """The convolutional models that are measured, and their inputs."""
 
-import os
-import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortcore-tests"
+from benchmarks.cache import CACHE, staged
 
 
 def resnet50() -> str:
@@ -20,11 +18,9 @@ def resnet50() -> str:
         from transformers import AutoModelForImageClassification
 
         model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as staging:
-            draft, image = Path(staging) / path.name, torch.zeros(1, 3, 224, 224)
+        with staged(path) as draft:
+            image = torch.zeros(1, 3, 224, 224)
             torch.onnx.export(model, (image,), draft, input_names=["x"], dynamo=False)
-            draft.rename(path)
     return str(path)
 
 
@@ -36,7 +32,7 @@ def rapidocr(role: str) -> str:
 
 
 def piper() -> str:
-    """A voice: one-dimensional convolutions, dilated and transposed."""
+    """Download a text-to-speech model, which has dilated and transposed 1-D convolutions."""
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     return hf_hub_download("rhasspy/piper-voices", name)
 

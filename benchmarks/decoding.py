@@ -1,31 +1,26 @@
-"""A language model as optimum exports it, and the feeds with which it writes a text."""
+"""A language model as optimum exports it, and the feeds for decoding one token at a time."""
 
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortcore-tests"
+from benchmarks.cache import CACHE, staged
 
 
 def smollm2() -> str:
-    folder = _CACHE / "SmolLM2-135M-Instruct"
+    folder = CACHE / "SmolLM2-135M-Instruct"
     if not folder.exists():
-        _CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_CACHE) as staging:
-            draft = Path(staging) / folder.name
+        with staged(folder) as draft:
             command = [sys.executable, "-m", "optimum.exporters.onnx", str(draft)]
             command += ["--model", f"HuggingFaceTB/{folder.name}"]
             subprocess.check_call(
                 [*command, "--task", "text-generation-with-past"], stdout=sys.stderr
             )
-            draft.rename(folder)
     return str(folder / "model.onnx")
 
 

@@ -25,7 +25,7 @@ def _resident(field: str = "VmRSS") -> int:
 
 
 def probe(runtime: str, model: str, task: str) -> dict[str, float]:
-    """Runs in the new process."""
+    """Take the measurements of `task`. This runs in the new process."""
     import numpy as np
 
     def feed(batch: int, length: int) -> dict[str, np.ndarray]:
@@ -70,7 +70,7 @@ def _once(runtime: str, model: str, task: str, cache: str = "") -> dict[str, flo
 
 
 def _summed_pss(runtime: str, model: str, task: str, cache: str) -> int:
-    """Of several processes that are all alive, so that what they share counts once."""
+    """Return the total PSS of several live processes, in which shared pages count once."""
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(_start(runtime, model, task, cache)) for _ in range(WORKERS)]
         for worker in workers:

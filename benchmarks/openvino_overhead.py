@@ -1,4 +1,4 @@
-"""Time OpenVINO on MiniLM 1x128, alone and through ortcore, by turns."""
+"""Time OpenVINO on MiniLM 1x128, alone and through ortcore, alternately."""
 
 import argparse
 import contextlib
@@ -8,10 +8,10 @@ from importlib.metadata import version
 
 import numpy as np
 
-from benchmarks.__main__ import MAX_WAITING, TURN_SECONDS, processor
-from benchmarks.contender import contender
+from benchmarks.__main__ import processor
 from benchmarks.runtimes import RUNTIMES, Load, Run
 from benchmarks.tables import print_header, print_row, with_spread
+from benchmarks.worker import MAX_WAITING, measure_alternately, start_worker
 from benchmarks.workloads import minilm, tokens
 
 TARGET = 1.05
@@ -21,7 +21,7 @@ def _alone(path: str, threads: int) -> Run:
     openvino = import_module("ortcore_openvino").import_openvino()
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
-    # Its fastest way: nothing is copied in or out.
+    # OpenVINO's fastest mode: nothing is copied in or out.
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
@@ -34,9 +34,9 @@ def _through_ortcore(path: str, threads: int) -> Run:
     return partial(ortcore.InferenceSession(path, options, providers).run, None)
 
 
-# A contender's process imports this module too, and looks its runtime up by name.
-RIVALS: dict[str, Load] = {"OpenVINO alone": _alone, "through ortcore": _through_ortcore}
-RUNTIMES.update({name: partial(RIVALS.__getitem__, name) for name in RIVALS})
+# A worker process imports this module too, and looks its runtime up by name.
+VARIANTS: dict[str, Load] = {"OpenVINO alone": _alone, "through ortcore": _through_ortcore}
+RUNTIMES.update({name: partial(VARIANTS.__getitem__, name) for name in VARIANTS})
 
 
 def main() -> None:
@@ -44,27 +44,24 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
-    rounds = []
     with contextlib.ExitStack() as stack:
-        rivals = {
+        workers = {
             name: stack.enter_context(
-                contender(name, minilm(), tokens(1, [128]), arguments.threads)
+                start_worker(name, minilm(), tokens(1, [128]), arguments.threads)
             )
-            for name in RIVALS
+            for name in VARIANTS
         }
-        for number in range(arguments.rounds):
-            order = sorted(rivals, reverse=number % 2 == 1)
-            rounds.append({name: rivals[name].take_turn(TURN_SECONDS) for name in order})
-    quiet = [r for r in rounds if max(turn.waiting for turn in r.values()) <= MAX_WAITING]
-    seconds = {name: [r[name].seconds for r in quiet or rounds] for name in RIVALS}
-    want, got = (rival.warm_up.outputs[0][0] for rival in rivals.values())
+        rounds = measure_alternately(workers, arguments.rounds)
+    quiet = [r for r in rounds if max(sample.waiting for sample in r.values()) <= MAX_WAITING]
+    seconds = {name: [r[name].seconds for r in quiet or rounds] for name in VARIANTS}
+    want, got = (worker.warm_up.outputs[0][0] for worker in workers.values())
     error = np.linalg.norm(got - want) / np.linalg.norm(want)
     alone, ours = seconds.values()
     ratios = np.divide(ours, alone).tolist()
     verdict = "met" if np.median(ratios) <= TARGET else "missed"
 
     print(f"{processor()}; {arguments.threads} threads; openvino {version('openvino')}")
-    columns = [f"{name}, ms" for name in RIVALS]
+    columns = [f"{name}, ms" for name in VARIANTS]
     print_header("Workload", *columns, "Ratio", "Target", "Quiet rounds", "Error")
     print_row(
         "MiniLM 1x128",

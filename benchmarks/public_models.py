@@ -1,20 +1,17 @@
 """Public models of several kinds. Each function returns a path, and exports the first time."""
 
-import os
-import tempfile
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.metadata import distribution
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
-Feed = dict[str, NDArray[Any]]
+from benchmarks.cache import CACHE, staged
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortcore-tests"
+Feed = dict[str, NDArray[Any]]
 
 
 def export(
@@ -33,14 +30,11 @@ def export(
     module = torch.nn.Module()
     module.model = model
     module.forward = lambda *inputs: model(**dict(zip(feed, inputs, strict=True)), **settings)[0]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging, torch.no_grad():
-        draft = Path(staging) / path.name
+    with staged(path) as draft, torch.no_grad():
         inputs = tuple(map(torch.from_numpy, feed.values()))
         torch.onnx.export(
             module.eval(), inputs, draft, input_names=[*feed], dynamic_axes=free_axes, dynamo=False
         )
-        draft.rename(path)
     return str(path)
 
 

@@ -18,7 +18,7 @@ def _with_session_api(module: str, config: dict[str, str]) -> Load:
     def load(path: str, threads: int) -> Run:
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads
-        # Subnormals are slow on some processors, and no result should hang on that.
+        # Subnormals are slow on some processors, and no timing should depend on that.
         for key, value in {"session.set_denormal_as_zero": "1", **config}.items():
             options.add_session_config_entry(key, value)
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -29,7 +29,7 @@ def _open(model: str | bytes) -> tuple[ortcore.InferenceSession, ortcore.OrtEpDe
 
 
 def _transformer(*sizes: tuple[int, int]) -> np.ndarray:
-    """Two sizes take turns for equally long, so that a slow spell falls on both."""
+    """Time the two sizes alternately and for equally long, so that noise affects both alike."""
     sides = [(*_open(minilm()), tokens(batch, [length])) for batch, length in sizes]
 
     def seconds(side: int, calls: int) -> float:

@@ -10,17 +10,17 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks import public_models
+from benchmarks.cache import CACHE, staged
 from benchmarks.runtimes import RUNTIMES, Run
 from benchmarks.tables import print_header, print_row, with_spread
 from benchmarks.workloads import Feed, minilm, one_node, tokens
 
-TURN_SECONDS = 0.25
+SAMPLE_SECONDS = 0.25
 WIDTH = 256
 
 
 def perceptron() -> str:
-    """Three dense layers, as a ranker has: tens of microseconds, so Python's share shows."""
+    """Build three dense layers. A run takes tens of microseconds, so Python's overhead shows."""
     import onnx.parser
 
     proto = onnx.parser.parse_model(f"""
@@ -32,9 +32,8 @@ def perceptron() -> str:
     weights = np.random.default_rng(0).normal(0, WIDTH**-0.5, (3, WIDTH, WIDTH)).astype(np.float32)
     for index, weight in enumerate(weights):
         proto.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{index}"))
-    path = public_models.CACHE / "perceptron.onnx"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(proto, path)
+    with staged(path := CACHE / "perceptron.onnx") as draft:
+        onnx.save(proto, draft)
     return str(path)
 
 
@@ -51,7 +50,7 @@ def _runs_per_second(runtime: str, model: str, feed: Feed, threads: int) -> floa
         run(feed)
         ready.wait()
         count, start = 0, time.perf_counter()
-        while (now := time.perf_counter()) < start + TURN_SECONDS:
+        while (now := time.perf_counter()) < start + SAMPLE_SECONDS:
             results = run(feed)
             count += 1
         if not all(map(np.array_equal, results, alone)):
@@ -80,7 +79,7 @@ def print_sharing(runtimes: Sequence[str], threads: int, rounds: int) -> None:
                 for name, process in processes.items():
                     measure = functools.partial(_runs_per_second, name, model, feed)
                     rates[name].append(list(process.map(measure, (1, threads))))
-            for name, turns in rates.items():
-                one, many = np.transpose(turns)
+            for name, samples in rates.items():
+                one, many = np.transpose(samples)
                 medians = (f"{np.median(each):,.0f}" for each in (one, many))
                 print_row(title, name, *medians, with_spread(many / one))

@@ -1,4 +1,4 @@
-"""One runtime with one model, in a process of its own that is frozen between its turns."""
+"""Runs one runtime on one model, in a process that is stopped while the others are timed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import signal
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,6 +17,9 @@ from typing import Any
 from benchmarks.runtimes import RUNTIMES, Run
 from benchmarks.workloads import Feed
 
+SAMPLE_SECONDS = 0.2
+MAX_WAITING = 0.1  # A sample in which more threads than this waited for a processor is disturbed.
+
 
 @dataclass(frozen=True)
 class WarmUp:
@@ -24,33 +27,33 @@ class WarmUp:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Sample:
     seconds: float  # The median time of a call.
     waiting: float  # How many threads, on average, were ready to run but had no processor.
 
 
-class Contender:
+class Worker:
     def __init__(self, connection: Connection, pid: int) -> None:
         self._connection = connection
         self._pid = pid
         self.warm_up: WarmUp = connection.recv()
         self._freeze()
 
-    def take_turn(self, seconds: float) -> Turn:
-        """Run for about this long."""
+    def measure(self, seconds: float) -> Sample:
+        """Time the model for about `seconds`."""
         os.kill(self._pid, signal.SIGCONT)
         self._connection.send(seconds)
-        turn: Turn = self._connection.recv()
+        sample: Sample = self._connection.recv()
         self._freeze()
-        return turn
+        return sample
 
     def _freeze(self) -> None:
-        """Keep the runtime's spinning threads from taking processors from its rival."""
+        """Keep the runtime's spinning threads from taking processors from the other runtimes."""
         os.kill(self._pid, signal.SIGSTOP)
 
 
 @contextlib.contextmanager
-def contender(runtime: str, model: str, feeds: list[Feed], threads: int) -> Iterator[Contender]:
+def start_worker(runtime: str, model: str, feeds: list[Feed], threads: int) -> Iterator[Worker]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, runtime, model, feeds, threads))
@@ -58,10 +61,18 @@ def contender(runtime: str, model: str, feeds: list[Feed], threads: int) -> Iter
     theirs.close()
     try:
         assert process.pid is not None
-        yield Contender(ours, process.pid)
+        yield Worker(ours, process.pid)
     finally:
         process.kill()
         process.join()
+
+
+def measure_alternately(workers: Mapping[str, Worker], rounds: int) -> list[dict[str, Sample]]:
+    """Take one sample from each worker in every round, reversing their order each time."""
+    return [
+        {name: workers[name].measure(SAMPLE_SECONDS) for name in sorted(workers, reverse=odd)}
+        for odd in (number % 2 == 1 for number in range(rounds))
+    ]
 
 
 def _serve(
@@ -72,11 +83,11 @@ def _serve(
         run(feed)
     connection.send(WarmUp([run(feed) for feed in feeds]))
     while True:
-        connection.send(_take_turn(run, feeds, connection.recv()))
+        connection.send(_measure(run, feeds, connection.recv()))
 
 
-def _take_turn(run: Run, feeds: list[Feed], seconds: float) -> Turn:
-    run(feeds[0])  # Wakes the threads, and takes the caches back from the rival.
+def _measure(run: Run, feeds: list[Feed], seconds: float) -> Sample:
+    run(feeds[0])  # Wakes the threads, and refills the caches.
     passes: list[float] = []
     waited = _seconds_waited()
     deadline = time.perf_counter() + seconds
@@ -84,7 +95,9 @@ def _take_turn(run: Run, feeds: list[Feed], seconds: float) -> Turn:
         for feed in feeds:
             run(feed)
         passes.append(time.perf_counter() - start)
-    return Turn(statistics.median(passes) / len(feeds), (_seconds_waited() - waited) / sum(passes))
+    return Sample(
+        statistics.median(passes) / len(feeds), (_seconds_waited() - waited) / sum(passes)
+    )
 
 
 def _seconds_waited() -> float:

@@ -1,19 +1,17 @@
-"""What is measured. To add a workload, add a row to `WORKLOADS`."""
+"""The models and inputs that are timed. To add a workload, add a row to `WORKLOADS`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
 
 from benchmarks import public_models
+from benchmarks.cache import CACHE, staged
 from benchmarks.convolutional import images, phonemes, piper, rapidocr, resnet50
 from benchmarks.decoding import decoding_steps, smollm2
-
-Feed = dict[str, NDArray[Any]]
+from benchmarks.public_models import Feed
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,8 @@ class Workload:
     feeds: Callable[[], list[Feed]]  # One pass runs each of these once, in order.
     target: float  # The speed over onnxruntime that we aim for.
     tolerance: float = 1e-4  # The relative error allowed in each output.
-    # What a quantised model was made from. Its error is then how much further from that model our
-    # results are than onnxruntime's, as a fraction.
+    # For a quantised model, the float model that it was made from. The error is then the fraction
+    # by which our results are further from the float model's than onnxruntime's are.
     float_model: Callable[[], str] | None = None
 
 
@@ -54,7 +52,7 @@ def tokens(batch: int, lengths: Iterable[int]) -> list[Feed]:
 
 
 def speech_steps() -> list[Feed]:
-    """Return 512 samples a step, each after 64 of context, with the state that the last left."""
+    """Return 512 samples a step, each after 64 of context, with the previous step's state."""
     import ortcore
 
     session = ortcore.InferenceSession(public_models.silero_vad())
@@ -70,9 +68,8 @@ def one_node() -> str:
     import onnx.parser
 
     text = '<ir_version: 10, opset_import: ["" : 21]> g (float[n] x) => (float[n] y) {y = Relu(x)}'
-    path = public_models.CACHE / "one_node.onnx"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(onnx.parser.parse_model(text), path)
+    with staged(path := CACHE / "one_node.onnx") as draft:
+        onnx.save(onnx.parser.parse_model(text), draft)
     return str(path)
 
 

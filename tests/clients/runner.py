@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.public_models import CACHE
+from benchmarks.cache import CACHE
 
 SCRIPTS = Path(__file__).parent / "scripts"
 LAUNCHERS = {"ortcore": ["-m", "ortcore", "exec", "--no-reference"], "onnxruntime": []}
