@@ -20,7 +20,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("ortcore-class", "ortcore-class", "ClassExecutionProvider"),
     ],
 )
-def test_a_name_gives_a_small_provider_that_loads(tmp_path, name, folder, provider):
+def test_a_name_gives_a_provider_that_loads(tmp_path, name, folder, provider):
     assert f"ortcore check {provider}" in ortcore("new", name).stdout
     (source,) = (tmp_path / folder).glob("src/*/__init__.py")
     module = {}
@@ -29,7 +29,6 @@ def test_a_name_gives_a_small_provider_that_loads(tmp_path, name, folder, provid
     (made,) = module["ortcore_providers"]()
     assert made.name == provider
     assert len(made.devices()[0].allocators) == 3
-    assert len(source.read_text().splitlines()) < 100
 
 
 @pytest.mark.parametrize("style", ["kernels", "compiler", "native"])

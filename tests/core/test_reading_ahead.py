@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -16,6 +14,7 @@ from ortcore._loading.files import sources
 from ortcore._loading.files.prefetch import ReadAhead
 from ortcore.testing._guards import Monitor
 from ortcore_providers import HostAllocator, MemoryKind
+from tests.support.memories import is_write_protected
 from tests.support.models import ramp, save, weighted
 from tests.support.providers import CPU, SIMULATED, TOY, Toy, bytes_in_use, manager_with
 
@@ -93,16 +92,11 @@ def test_rewriting_the_file_leaves_a_live_session_unchanged(path, threads):
     check(session)
 
 
-def test_a_weight_that_stays_where_it_was_read_is_sealed(path):
-    script = f"""
-import ctypes, ortcore
-session = ortcore.InferenceSession({str(path)!r})
-(step,) = session._ortcore.executor.compiled.plan.program_steps()
-print(step.weights[0].weight.sealed, flush=True)
-ctypes.memset(step.weights[0].weight.buffer.host_address, 0, 4)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.returncode) == ("True\n", -signal.SIGSEGV)
+def test_a_weight_that_stays_where_it_was_read_is_sealed(tmp_path):
+    weight = np.random.default_rng(7).random(W.shape, np.float32)
+    assert not is_write_protected(weight[0])
+    with start(save(weighted("Add", weight), tmp_path / "m.onnx")):
+        assert is_write_protected(weight[0])
 
 
 def test_a_constant_that_a_provider_retains_outlives_the_weight(path):

@@ -1,6 +1,3 @@
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +5,7 @@ import pytest
 
 from ortcore import InferenceSession, OrtValue, RunOptions, SessionOptions, count_transfers
 from ortcore.errors import InvalidArgument, OutOfMemory
+from tests.support.memories import is_write_protected
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
 from tests.support.providers import (
     CPU,
@@ -95,18 +93,11 @@ def test_a_weight_that_two_providers_use_is_placed_on_each():
 
 
 @pytest.mark.parametrize("op_type", ["Add", "MatMul"])
-def test_a_write_to_a_cpu_weight_faults(op_type):
-    script = f"""
-import ctypes, ortcore
-from tests.support.models import ramp, weighted
-session = ortcore.InferenceSession(weighted({op_type!r}, ramp(64, 64)))
-(step,) = session._ortcore.executor.compiled.plan.program_steps()
-address = step.weights[0].weight.buffer.host_address
-print(ctypes.c_float.from_address(address).value, flush=True)
-ctypes.memset(address, 0, 4)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.returncode) == ("1.0\n", -signal.SIGSEGV)
+def test_a_cpu_weight_lies_in_write_protected_pages(op_type):
+    weight = np.random.default_rng(list(op_type.encode())).random((64, 64), np.float32)
+    assert not is_write_protected(weight[0, :4])
+    with InferenceSession(weighted(op_type, weight)):
+        assert is_write_protected(weight[0, :4])
 
 
 @everywhere

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from pathlib import Path
 
 import numpy as np
 
@@ -80,3 +81,15 @@ class Unmapped(Toy):
 
 def _bytes(buffer):
     return np.frombuffer(buffer.handle, np.uint8, buffer.nbytes, buffer.offset)
+
+
+def is_write_protected(array):
+    """Return whether a copy of the array's bytes lies in anonymous, read-only pages."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, permissions, _, _, _, *name = line.split()
+        start, end = (int(address, 16) for address in span.split("-"))
+        if permissions.startswith("r--") and not name:
+            pages = ctypes.string_at(start, end - start)
+            if array.tobytes() in pages:
+                return True
+    return False

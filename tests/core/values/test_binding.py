@@ -69,8 +69,8 @@ def test_a_warm_bound_run_makes_no_raw_allocation(manager, device):
     binding = bind(session, np.eye(64, dtype=np.float32), device)
 
     def raw_allocations():
-        devices = [manager._registry.host, *manager._registry.devices()]
-        return sum(m.stats().raw_allocations for d in devices for m in d.memories.values())
+        devices = manager.get_ep_devices(include_emulated=True)
+        return sum(stats.raw_allocations for d in devices for stats in d.allocator_stats().values())
 
     session.run_with_iobinding(binding)
     warm = raw_allocations()
