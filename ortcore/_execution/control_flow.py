@@ -7,7 +7,7 @@ the host.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +19,31 @@ from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Data, Node, Tensor, TensorType, Value
 
 # How often a loop waits for its devices, so that what their queues hold stays bounded.
-_TURNS_BETWEEN_WAITS = 64
+_ITERATIONS_BETWEEN_WAITS = 64
+
+
+class Operands(NamedTuple):
+    """Which operands of an If, Loop or Scan the host reads, and which stay where they are."""
+
+    on_host: slice
+    """Node inputs that the host reads: the trip count, the condition or the scanned inputs."""
+    state: slice
+    """The node inputs that a loop carries. They have the same positions in the body's inputs."""
+    tested: slice
+    """The body output that the host tests: a Loop's condition."""
+    carried: slice
+    """The body outputs that are the next iteration's state."""
+    stacked: slice
+    """The body outputs that the host stacks."""
+
+    @staticmethod
+    def of(node: Node) -> Operands:
+        if node.op_type == "Scan":
+            count = len(node.inputs) - node.attributes["num_scan_inputs"]
+            state = slice(count)
+            return Operands(slice(count, None), state, slice(0), state, slice(count, None))
+        end = 1 + len(node.inputs[2:])
+        return Operands(slice(2), slice(2, None), slice(1), slice(1, end), slice(end, None))
 
 
 def _as_list(sequence: Data) -> list[Data]:
@@ -27,10 +51,13 @@ def _as_list(sequence: Data) -> list[Data]:
 
 
 class ControlFlow:
+    """Runs one If, Loop or Scan. `run_body` runs the body that an attribute names."""
+
     def __init__(
         self, node: Node, run_body: Callable[[str, Sequence[Data]], list[Data]], work: PendingWork
     ) -> None:
         self._node = node
+        self._operands = Operands.of(node)
         self._run_body = run_body
         self._work = work
 
@@ -41,64 +68,62 @@ class ControlFlow:
         return self._loop(inputs) if self._node.op_type == "Loop" else self._scan(inputs)
 
     def _loop(self, inputs: Sequence[Data]) -> list[Data]:
-        trips, condition = [*inputs, None, None][:2]
+        trips, condition = [*inputs[self._operands.on_host], None, None][:2]
         limit = None if trips is None else self._scalar(trips, "trip count")
         if condition is None:
             condition = Tensor.from_numpy(np.array(True))
-        state = list(inputs[2:])
-        scanned: Sequence[Value] = self._node.attributes["body"].outputs[1 + len(state) :]
-        turns: list[list[Array]] = []
+        state = list(inputs[self._operands.state])
+        scanned: Sequence[Value] = self._node.attributes["body"].outputs[self._operands.stacked]
+        rows: list[list[Array]] = []
         appended = {index: [*_as_list(state[index])] for index in appended_state(self._node)}
         state = [[] if index in appended else data for index, data in enumerate(state)]
-        turn = 0
-        while (limit is None or turn < limit) and self._scalar(condition, "condition"):
-            number = Tensor.from_numpy(np.array(turn, np.int64))
-            condition, *results = self._turn(turn, [number, condition, *state])
-            if scanned:
-                turns.append([self._array(data) for data in results[len(state) :]])
-            state = results[: len(state)]
+        iteration = 0
+        while (limit is None or iteration < limit) and self._scalar(condition, "condition"):
+            number = Tensor.from_numpy(np.array(iteration, np.int64))
+            (condition,), state = self._iterate(iteration, [number, condition, *state], rows)
             for index, items in appended.items():
                 items += _as_list(state[index])
                 state[index] = []
-            turn += 1
+            iteration += 1
         state = [appended.get(index, data) for index, data in enumerate(state)]
         stacks = [
-            self._stack([row[index] for row in turns], value, index, 0)
+            self._stack([row[index] for row in rows], value, index, 0)
             for index, value in enumerate(scanned)
         ]
         return [*state, *stacks]
 
     def _scan(self, inputs: Sequence[Data]) -> list[Data]:
-        count = self._node.attributes["num_scan_inputs"]
-        state = list(inputs[: len(inputs) - count])
-        scanned: Sequence[Value] = self._node.attributes["body"].outputs[len(state) :]
+        state, given = list(inputs[self._operands.state]), inputs[self._operands.on_host]
+        scanned: Sequence[Value] = self._node.attributes["body"].outputs[self._operands.stacked]
         sources = []
-        for data, (axis, step) in zip(
-            inputs[len(state) :], self._ways("input", count), strict=True
-        ):
+        for data, (axis, step) in zip(given, self._scan_axes("input", len(given)), strict=True):
             array = self._array(data)
             sources.append(np.moveaxis(array, self._axis(axis, array.ndim), 0)[::step])
         if len(lengths := {len(source) for source in sources}) != 1:
             raise self._error(f"its scanned inputs have lengths {sorted(lengths)}, not one length")
-        turns = []
-        for turn in range(lengths.pop()):
-            items = [Tensor.from_numpy(source[turn, ...]) for source in sources]
-            results = self._turn(turn, [*state, *items])
-            turns.append([self._array(data) for data in results[len(state) :]])
-            state = results[: len(state)]
+        rows: list[list[Array]] = []
+        for iteration in range(lengths.pop()):
+            items = [Tensor.from_numpy(source[iteration, ...]) for source in sources]
+            _, state = self._iterate(iteration, [*state, *items], rows)
         stacks = [
-            self._stack([row[index] for row in turns[::step]], scanned[index], index, axis)
-            for index, (axis, step) in enumerate(self._ways("output", len(scanned)))
+            self._stack([row[index] for row in rows[::step]], scanned[index], index, axis)
+            for index, (axis, step) in enumerate(self._scan_axes("output", len(scanned)))
         ]
         return [*state, *stacks]
 
-    def _turn(self, turn: int, inputs: Sequence[Data]) -> list[Data]:
-        if turn % _TURNS_BETWEEN_WAITS == _TURNS_BETWEEN_WAITS - 1:
+    def _iterate(
+        self, iteration: int, inputs: Sequence[Data], rows: list[list[Array]]
+    ) -> tuple[list[Data], list[Data]]:
+        """Run the body, and add its scanned outputs to `rows`. Return its condition and state."""
+        if (iteration + 1) % _ITERATIONS_BETWEEN_WAITS == 0:
             self._work.synchronize()
-        return self._run_body("body", inputs)
+        results = self._run_body("body", inputs)
+        if scanned := results[self._operands.stacked]:
+            rows.append([self._array(data) for data in scanned])
+        return results[self._operands.tested], results[self._operands.carried]
 
-    def _ways(self, side: str, count: int) -> list[tuple[int, int]]:
-        """The axis of each scanned input or output, and 1 or -1 for its direction."""
+    def _scan_axes(self, side: str, count: int) -> list[tuple[int, int]]:
+        """Return the axis of each scanned input or output, and 1 or -1 for its direction."""
         axes = self._node.attributes.get(f"scan_{side}_axes") or (0,) * count
         directions = self._node.attributes.get(f"scan_{side}_directions") or (0,) * count
         if not len(axes) == len(directions) == count:

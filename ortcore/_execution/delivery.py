@@ -7,11 +7,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from ortcore._execution.context import Destination
 from ortcore._execution.results import describe_data
 from ortcore._memory.copies import clone, copy_buffer, map_tensors, tensors_in
-from ortcore._memory.device import Memory, host_can_use, owner_of
+from ortcore._memory.device import Memory, Place, host_can_use, owner_of
 from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Buffer, Data, Tensor
 from ortcore_providers._for_core import overlap
+
+IS_INPUT = "it is an input, and outputs never share the caller's memory"
+_IS_RETURNED = "it is returned twice, and outputs never share memory"
+
+
+def take_as_output(
+    buffer: Buffer | Place, memory: Memory | None, taken: dict[Buffer | Place, str]
+) -> str | None:
+    """Add `buffer` to `taken` if the caller can be given it, or return why it must be copied.
+
+    `memory` is where the output is wanted, and None is the host. `taken` has the reason for each
+    buffer that the caller already holds.
+    """
+    if memory is not None and buffer.memory is not memory:
+        return "it is bound to another memory"
+    if memory is None and not host_can_use(buffer):
+        return "run returns host arrays"
+    if buffer in taken:
+        return taken[buffer]
+    if buffer.read_only:
+        return "it is a weight, and outputs are writable"
+    owner = owner_of(buffer)
+    if buffer.borrowed or owner is None or not (memory or owner.is_host):
+        return "it was made outside the host's allocator"
+    taken[buffer] = _IS_RETURNED
+    return None
 
 
 class OutputDelivery:
@@ -19,7 +45,8 @@ class OutputDelivery:
 
     def __init__(self, inputs: list[Data], destinations: Mapping[str, Destination]) -> None:
         self._destinations = destinations
-        self._taken = {tensor.buffer for tensor in tensors_in(inputs)}
+        self._inputs = {tensor.buffer for tensor in tensors_in(inputs)}
+        self._taken: dict[Buffer | Place, str] = dict.fromkeys(self._inputs, IS_INPUT)
         self._bound = {
             name: place for name, place in destinations.items() if isinstance(place, Tensor)
         }
@@ -29,7 +56,7 @@ class OutputDelivery:
     def deliver(self, results: Mapping[str, Data], work: PendingWork) -> list[Data]:
         for name, target in self._bound.items():
             _check_fit(name, results[name], target)
-            self._taken.add(target.buffer)
+            self._taken[target.buffer] = _IS_RETURNED
         if self.over_inputs:
             results = {name: self._rescue(data, work) for name, data in results.items()}
             work.synchronize()
@@ -38,7 +65,7 @@ class OutputDelivery:
         ]
 
     def _check_bound(self) -> set[str]:
-        buffers: list[tuple[str | None, Buffer]] = [(None, buffer) for buffer in self._taken]
+        buffers: list[tuple[str | None, Buffer]] = [(None, buffer) for buffer in self._inputs]
         for name, target in self._bound.items():
             if target.buffer.read_only:
                 raise InvalidArgument(f"Output {name!r} is bound to read-only memory.")
@@ -71,14 +98,7 @@ class OutputDelivery:
         return place
 
     def _fresh(self, tensor: Tensor, memory: Memory | None, work: PendingWork) -> Tensor:
-        buffer = tensor.buffer
-        if memory is None:
-            owner = owner_of(buffer)
-            placed = owner is not None and owner.is_host and host_can_use(buffer)
-        else:
-            placed = buffer.memory is memory
-        if placed and not (buffer.borrowed or buffer.read_only or buffer in self._taken):
-            self._taken.add(buffer)
+        if take_as_output(tensor.buffer, memory, self._taken) is None:
             return tensor
         return clone(tensor, memory or work.host.default, work)
 

@@ -13,7 +13,7 @@ from typing import Any
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.delivery import OutputDelivery
 from ortcore._execution.direct import DirectRun, PreparedBinding
-from ortcore._execution.steps import NOT_FED, execute
+from ortcore._execution.steps import NOT_FED, Run
 from ortcore._execution.trace import Trace
 from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
@@ -135,7 +135,7 @@ class Executor:
             }
             with self._exclusive, PendingWork(compiled.host, self._resources) as work:
                 work.trace = trace
-                results = execute(plan, given, work, settings, destinations, {})
+                results = Run(work, settings, destinations).execute(plan, given, {})
                 wanted = {name: results[self._positions[name]] for name in outputs}
                 delivered = delivery.deliver(wanted, work)
                 if failures:

@@ -1,176 +1,157 @@
-"""Predicts a plain run's copies, by going through the plan with places instead of data.
+"""Lists the copies of a plain `run`, by interpreting the plan with places instead of data.
 
-It mirrors `_execution`. What a program uploads or downloads inside its partition is not seen.
+Every decision is the executor's own: `Interpreter`, `DeviceState.can_use`, `Operands` and
+`take_as_output`. What a program uploads or downloads inside its partition is not seen.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import enum
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from ortcore._execution.control_flow import Operands
+from ortcore._execution.delivery import IS_INPUT, take_as_output
+from ortcore._execution.steps import NOT_FED, CapturedCopies, Interpreter
 from ortcore._explanation.records import ALWAYS, HOST, Cause, ExplainedCopy
-from ortcore._memory.device import DeviceState
+from ortcore._memory.device import Place, host_can_use
 from ortcore._planning.compiled_session import CompiledSession
 from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep, Step
 from ortcore_providers import (
+    Buffer,
     MapType,
     OptionalType,
     SequenceType,
     SparseType,
+    Tensor,
     TensorType,
     Value,
     ValueType,
 )
 
-
-class _Host(enum.Enum):
-    """Kinds of host data. The text of each says why the caller cannot be handed it as it is."""
-
-    FRESH = ""
-    INPUT = "it is an input, and outputs never share the caller's memory"
-    WEIGHT = "it is a weight, and outputs are writable"
-    FOREIGN = "it was made outside the host's allocator"
-    REPEATED = "it is returned twice, and outputs never share memory"
-
-
-Place: TypeAlias = DeviceState | _Host
 Places: TypeAlias = frozenset[Place]
-"""Where a value may lie. There are several after control flow."""
+"""Where a value may be. There are several after control flow."""
 Outcome: TypeAlias = tuple[list[ExplainedCopy], list[Places]]
 
-_FOREIGN: Places = frozenset([_Host.FOREIGN])
+_MADE_BY_NUMPY: Places = frozenset([Place(None)])
 
 
-def predict_copies(
+def list_copies(
     compiled: CompiledSession, indices: Mapping[Step, int], types: Mapping[str, ValueType]
 ) -> list[ExplainedCopy]:
-    plan = compiled.plan
-    walk = _Walk(plan, indices, types)
+    """`indices` numbers the partitions, and `types` has what the input shapes imply."""
+    plan, run = compiled.plan, _DryRun(indices, types)
+    fed = {value: Place(None, value) for value in plan.graph.inputs}
     inputs = [
-        frozenset([_Host.WEIGHT if value in compiled.overridable else _Host.INPUT])
-        for value in plan.graph.inputs
+        NOT_FED if value in compiled.overridable else frozenset([fed[value]]) for value in fed
     ]
-    copies, results = walk.through(plan, tuple(inputs))
-    return [*copies, *walk.deliver(results)]
+    copies, results = run.outcome(plan, inputs, {})
+    taken: dict[Buffer | Place, str] = dict.fromkeys(fed.values(), IS_INPUT)
+    for value, places in zip(plan.graph.outputs, results, strict=True):
+        reasons = {place: why for place in places if (why := take_as_output(place, None, taken))}
+        reason = ", or ".join(sorted(set(reasons.values())))
+        copies += run.describe(value, places, frozenset(reasons), HOST, "output", reason, None)
+    return copies
 
 
-class _Walk:
-    def __init__(
-        self, plan: Plan, indices: Mapping[Step, int], types: Mapping[str, ValueType]
-    ) -> None:
-        self._plan = plan
+class _DryRun(Interpreter):
+    def __init__(self, indices: Mapping[Step, int], types: Mapping[str, ValueType]) -> None:
         self._indices = indices
         self._types = types
-        # A loop's body is walked more than once, which nesting would otherwise make exponential.
-        self._walked: dict[tuple[Plan, tuple[Places, ...]], Outcome] = {}
+        self._copies: list[ExplainedCopy] = []
+        # A loop's body is interpreted more than once, which nesting would make exponential.
+        self._outcomes: dict[tuple[object, ...], Outcome] = {}
 
-    def through(self, plan: Plan, inputs: tuple[Places, ...]) -> Outcome:
-        if (plan, inputs) not in self._walked:
-            self._walked[plan, inputs] = self._steps(plan, inputs)
-        return self._walked[plan, inputs]
+    def outcome(self, plan: Plan, inputs: Sequence[object], captured: CapturedCopies) -> Outcome:
+        outer, self._copies = self._copies, []
+        results = self.execute(plan, inputs, captured)
+        copies, self._copies = self._copies, outer
+        return copies, [_places(result) for result in results]
 
-    def deliver(self, results: Sequence[Places]) -> Iterator[ExplainedCopy]:
-        plan = self._plan
-        for position, (value, places) in enumerate(zip(plan.graph.outputs, results, strict=True)):
-            if _Host.FRESH in places and plan.outputs[position] in plan.outputs[:position]:
-                places = places - {_Host.FRESH} | {_Host.REPEATED}
-            sources = places - {_Host.FRESH}
-            reasons = {
-                place.value if isinstance(place, _Host) else "run returns host arrays"
-                for place in sources
-            }
-            reason = ", or ".join(sorted(reasons))
-            yield from self._copy(value, places, sources, HOST, "output", reason, None)
+    def copy(self, step: CopyStep, source: Places | Tensor) -> Places:
+        places, target = _places(source), Place(step.device.default, step)
+        sources = frozenset(place for place in places if not step.device.can_use(place))
+        is_input = all(place.memory is None and place.origin for place in sources)
+        cause: Cause = "input" if is_input else "between partitions"
+        reason = f"{step.reader} reads it"
+        self._copies += self.describe(
+            step.value, places, sources, _label(target), cause, reason, None
+        )
+        return places - sources | {target} if sources else places
 
-    def _steps(self, plan: Plan, inputs: tuple[Places, ...]) -> Outcome:
-        slots = [*inputs, *[frozenset([_Host.WEIGHT])] * (len(plan.slots) - len(inputs))]
-        copies: list[ExplainedCopy] = []
-        waiting: list[ExplainedCopy] = []  # For the next partition, which is what needs them.
-        for step in plan.steps:
-            if isinstance(step, CopyStep):
-                waiting += self._bring(step, slots)
-                continue
-            copies += [dataclasses.replace(each, partition=self._indices[step]) for each in waiting]
-            waiting = []
-            if isinstance(step, ProgramStep):
-                self._program(step, slots)
-            else:
-                copies += self._control(step, slots)
-        return copies, [slots[slot] for slot in plan.outputs]
+    def run_program(self, step: ProgramStep, inputs: list[Places]) -> list[Places]:
+        self._assign_copies(step)
+        memory, on_host = step.backend.device.default, step.program.host_outputs
+        return [
+            _MADE_BY_NUMPY if index in on_host else frozenset([Place(memory, value)])
+            for index, value in enumerate(step.partition.outputs)
+        ]
 
-    def _bring(self, step: CopyStep, slots: list[Places]) -> list[ExplainedCopy]:
-        device, places = step.device, slots[step.source]
-        if step.default is not None:
-            slots[step.target] = frozenset([_Host.WEIGHT if device.is_host else device])
-            return []
-        sources = _on_devices(places) if device.is_host else places - {device}
-        slots[step.target] = places - sources | ({_fresh_on(device)} if sources else set())
-        cause: Cause = "input" if sources == {_Host.INPUT} else "between partitions"
-        target, reason = _label(_fresh_on(device)), f"{step.reader} reads it"
-        return self._copy(step.value, places, sources, target, cause, reason, None)
+    def run_control(
+        self, step: ControlStep, known: Mapping[Value, Places | Tensor]
+    ) -> list[Places]:
+        self._assign_copies(step)
+        places = {value: _places(each) for value, each in known.items()}
+        if (key := (step, *places.values())) not in self._outcomes:
+            run = self._branches if step.node.op_type == "If" else self._loop
+            self._outcomes[key] = run(step, places, Operands.of(step.node))
+        copies, results = self._outcomes[key]
+        self._copies += copies
+        return results
 
-    def _program(self, step: ProgramStep, slots: list[Places]) -> None:
-        for index, slot in enumerate(step.outputs):
-            on_host = index in step.program.host_outputs
-            slots[slot] = _FOREIGN if on_host else frozenset([_fresh_on(step.backend.device)])
+    def _assign_copies(self, step: Step) -> None:
+        """Note that the copies since the previous partition were made for this one."""
+        index = self._indices[step]
+        self._copies = [
+            dataclasses.replace(copy, partition=index) if copy.partition is None else copy
+            for copy in self._copies
+        ]
 
-    def _control(self, step: ControlStep, slots: list[Places]) -> list[ExplainedCopy]:
-        known = {value: slots[slot] for value, slot in step.reads.items()}
-        run = self._branch if step.node.op_type == "If" else self._repeat
-        copies, results = run(step, known)
-        for value, places in zip(step.node.outputs, results, strict=False):
-            if value is not None:
-                slots[step.writes[value]] = places
-        return copies
-
-    def _branch(self, step: ControlStep, known: Mapping[Value, Places]) -> Outcome:
-        copies = self._download(step, step.node.inputs, known, "tests it")
+    def _branches(
+        self, step: ControlStep, known: Mapping[Value, Places], operands: Operands
+    ) -> Outcome:
+        copies = self._downloads(step, step.node.inputs[operands.on_host], known, "tests it")
         outcomes = []
         for name, body in step.bodies.items():
-            inner, results = self.through(body, tuple(known[each] for each in body.graph.captures))
+            inner, results = self.outcome(body, [known[each] for each in body.graph.captures], {})
             copies += [_only(copy, f"in {name}") for copy in inner]
             outcomes.append(results)
         return copies, [first | second for first, second in zip(*outcomes, strict=True)]
 
-    def _repeat(self, step: ControlStep, known: Mapping[Value, Places]) -> Outcome:
-        node, body = step.node, step.bodies["body"]
-        is_loop = node.op_type == "Loop"
-        if is_loop:
-            carried, controls = node.inputs[2:], node.inputs[:2]
-        else:
-            count = len(node.inputs) - node.attributes["num_scan_inputs"]
-            carried, controls = node.inputs[:count], node.inputs[count:]
-        captured = [known[value] for value in body.graph.captures]
-        start = int(is_loop)  # A Loop's body gives the condition before the state.
-        end = start + len(carried)
+    def _loop(
+        self, step: ControlStep, known: Mapping[Value, Places], operands: Operands
+    ) -> Outcome:
+        body, outputs = step.bodies["body"], step.bodies["body"].graph.outputs
+        outer = [known[value] for value in body.graph.captures]
+        captured: CapturedCopies = {}
 
-        def turn(state: Sequence[Places]) -> Outcome:
-            extra = [_FOREIGN] * (len(body.graph.inputs) - len(state))
-            inputs = [*extra, *state] if is_loop else [*state, *extra]
-            inner, results = self.through(body, (*inputs, *captured))
-            outputs = body.graph.outputs
+        def iterate(state: Sequence[Places]) -> Outcome:
+            inputs = [_MADE_BY_NUMPY] * len(body.graph.inputs)
+            inputs[operands.state] = state
+            copies, results = self.outcome(body, [*inputs, *outer], captured)
             written = dict(zip(outputs, results, strict=True))
-            tested = self._download(step, outputs[:start], written, "tests it")
-            stacked = self._download(step, outputs[end:], written, "stacks it on the host")
-            return [*inner, *stacked, *tested], results[start:end]
+            copies += self._downloads(
+                step, outputs[operands.stacked], written, "stacks it on the host"
+            )
+            copies += self._downloads(step, outputs[operands.tested], written, "tests it")
+            return copies, results[operands.carried]
 
-        first, state = turn([known[value] if value else _FOREIGN for value in carried])
-        while True:
-            later, after = turn(state)
+        initial = step.node.inputs[operands.state]
+        first, state = iterate([known[value] if value else _MADE_BY_NUMPY for value in initial])
+        while True:  # Until another iteration leaves the state in no new place.
+            later, after = iterate(state)
             if all(new <= old for new, old in zip(after, state, strict=True)):
                 break
             state = [new | old for new, old in zip(after, state, strict=True)]
-        once = {value.name for value in body.graph.captures}
-        later = [copy for copy in later if copy.value not in once or copy.cause == "control flow"]
-        copies = self._download(step, controls, known, "reads it on the host")
+        copies = self._downloads(
+            step, step.node.inputs[operands.on_host], known, "reads it on the host"
+        )
         copies += [_only(copy, "each turn" if copy in later else "first turn") for copy in first]
         copies += [_only(copy, "each later turn") for copy in later if copy not in first]
-        return copies, [*state, *[_FOREIGN] * (len(body.graph.outputs) - end)]
+        return copies, [*state, *[_MADE_BY_NUMPY] * len(outputs[operands.stacked])]
 
-    def _download(
+    def _downloads(
         self,
         step: ControlStep,
         values: Sequence[Value | None],
@@ -180,11 +161,11 @@ class _Walk:
         copies: list[ExplainedCopy] = []
         for value in filter(None, values):
             places, reason, index = known[value], f"{step.node} {why}", self._indices[step]
-            sources = _on_devices(places)
-            copies += self._copy(value, places, sources, HOST, "control flow", reason, index)
+            sources = frozenset(place for place in places if not host_can_use(place))
+            copies += self.describe(value, places, sources, HOST, "control flow", reason, index)
         return copies
 
-    def _copy(
+    def describe(
         self,
         value: Value,
         places: Places,
@@ -194,7 +175,7 @@ class _Walk:
         reason: str,
         partition: int | None,
     ) -> list[ExplainedCopy]:
-        """Return the copy, if there is one. `sources` are those of `places` that call for it."""
+        """Return the copy, if there is one. `sources` are those of `places` that need it."""
         declared = self._types.get(value.name, value.type)
         if not sources or not _holds_bytes(declared):
             return []
@@ -212,22 +193,21 @@ class _Walk:
         return [copy if sources == places else _only(copy, "after some paths")]
 
 
+def _places(content: Places | Tensor) -> Places:
+    """The only real tensors in a dry run are the weights that the plan holds."""
+    if isinstance(content, Tensor):
+        return frozenset([Place(content.buffer.memory, read_only=True)])
+    return content
+
+
 def _only(copy: ExplainedCopy, when: str) -> ExplainedCopy:
     return dataclasses.replace(copy, when=when if copy.when == ALWAYS else f"{when}, {copy.when}")
 
 
-def _on_devices(places: Places) -> Places:
-    return frozenset(place for place in places if isinstance(place, DeviceState))
-
-
-def _fresh_on(device: DeviceState) -> Place:
-    return _Host.FRESH if device.is_host else device
-
-
 def _label(place: Place) -> str:
-    if isinstance(place, _Host):
+    if place.memory is None or (device := place.memory.device).is_host:
         return HOST
-    return f"{place.provider.name}:{place.identity.device_id}"
+    return f"{device.provider.name}:{device.identity.device_id}"
 
 
 def _holds_bytes(declared: ValueType) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ortcore._explanation.dry_run import predict_copies
+from ortcore._explanation.dry_run import list_copies
 from ortcore._explanation.explanation import Explanation
 from ortcore._explanation.records import (
     ExplainedNode,
@@ -51,7 +51,7 @@ def explain(compiled: CompiledSession, input_shapes: Mapping[str, tuple[int, ...
         nodes=tuple(nodes),
         partitions=tuple(partitions),
         weights=(*_weights(plan, indices), *_private_weights(plan, indices)),
-        copies=tuple(predict_copies(compiled, indices, types)),
+        copies=tuple(list_copies(compiled, indices, types)),
     )
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
@@ -90,7 +90,7 @@ class DeviceState:
     def __str__(self) -> str:
         return f"{self.provider.name} device {self.identity.device_id}"
 
-    def can_use(self, buffer: Buffer) -> bool:
+    def can_use(self, buffer: Buffer | Place) -> bool:
         """Whether programs here can be given `buffer` without a copy."""
         if not buffer.nbytes:
             return True
@@ -312,13 +312,25 @@ class _TrackedAllocator(Allocator):
             self._allocator.empty_cache()
 
 
-def owner_of(buffer: Buffer) -> DeviceState | None:
+class Place(NamedTuple):
+    """Stands for a buffer in a dry run. It has all that decides whether a buffer is copied."""
+
+    memory: Memory | None
+    origin: object = None
+    """Tells apart two buffers in the same memory."""
+    read_only: bool = False
+    borrowed: bool = False
+    nbytes: int = 1
+    host_address: int = 1
+
+
+def owner_of(buffer: Buffer | Place) -> DeviceState | None:
     """Return the device whose memory holds `buffer`; None for memory of the caller's."""
     memory: Memory | None = buffer.memory
     return None if memory is None else memory.device
 
 
-def host_can_use(buffer: Buffer) -> bool:
+def host_can_use(buffer: Buffer | Place) -> bool:
     """Whether `buffer` is meant for the host to read and write in place."""
     memory: Memory | None = buffer.memory
     if memory is None or not buffer.nbytes:

@@ -193,3 +193,25 @@ def test_packed_weights_and_a_vendors_own_are_listed():
         ("default", "tiles", 64, False),
         (None, None, 5000, False),
     ]
+
+
+@pytest.mark.parametrize("iterations", [2, 5])
+def test_a_value_captured_by_a_branch_inside_a_loop_is_copied_at_each_iteration(iterations):
+    def branch(op_type):
+        return helper.make_graph([node(op_type, ["x"], [op_type])], "b", [], [tensor(op_type)])
+
+    flag = tensor("go", [], TensorProto.BOOL)
+    choice = node("If", ["c"], ["row"], then_branch=branch("Neg"), else_branch=branch("Abs"))
+    inputs = [tensor("i", [], TensorProto.INT64), flag]
+    body = helper.make_graph([choice], "body", inputs, [flag, tensor("row")])
+    nodes = [node("Loop", ["n", ""], ["rows"], body=body)]
+    inputs = [tensor("c", [], TensorProto.BOOL), tensor("x", [2, 3])]
+    proto = model(nodes, inputs, [tensor("rows")], n=np.int64(iterations))
+    session = session_on(proto, simulated("Neg"), TOY)
+
+    assert [(copy.value, copy.when) for copy in session.explain().copies] == [
+        ("x", "each turn, in then_branch"),
+        ("row", "each turn, after some paths"),
+        ("rows", "every run"),
+    ]
+    assert counted(session, {"c": np.array(True), "x": X})[0] == 2 * iterations + 1
