@@ -1,4 +1,4 @@
-"""What a forked child must put right, since the parent's other threads do not come with it."""
+"""Lets objects reset themselves in a forked child, which has none of the parent's other threads."""
 
 from __future__ import annotations
 

@@ -33,13 +33,16 @@ _TEST_RUNNER_KEYWORDS = ("atol", "rtol")  # onnx.backend.test hands its toleranc
 
 
 class BackendRep(base.BackendRep):
+    """A prepared model, which wraps an `InferenceSession`."""
+
     def __init__(self, session: InferenceSession) -> None:
         self.session = instance_of(InferenceSession, session, "session")
+        """The session that runs the model."""
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Run on a list in the model's order, a dict by name, or a model's only input.
+        """Run the model on a list in the order of its inputs, a dict by name, or its only input.
 
-        Keywords set attributes of the `RunOptions`. The results can be indexed by name too.
+        Keywords set attributes of the `RunOptions`. The results can also be indexed by name.
         """
         options = RunOptions() if kwargs else None
         for name, setting in kwargs.items():
@@ -57,10 +60,14 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """A device is "CPU", "CUDA", "CUDA:1", or any provider's name without "ExecutionProvider"."""
+    """ONNX's backend interface. The module's functions are this class's methods.
+
+    A device is "CPU", "CUDA", "CUDA:1", or any provider's name without "ExecutionProvider".
+    """
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether the provider that `device` names is installed and has a device."""
         return _provider(device)[0] in get_available_providers(include_emulated=True)
 
     @classmethod
@@ -94,6 +101,7 @@ class Backend(base.Backend):
     def run_model(
         cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any
     ) -> tuple[Any, ...]:
+        """Prepare a model and run it once, as `prepare` and `BackendRep.run` do."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod

@@ -31,7 +31,7 @@ __all__ = [
 
 
 class InvalidType(InvalidArgument, TypeError):
-    """An argument is the wrong kind of Python object."""
+    """An argument has the wrong Python type."""
 
 
 class NotShareable(InvalidArgument, BufferError):

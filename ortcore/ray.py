@@ -28,7 +28,7 @@ __all__ = ["Predictor"]
 
 
 class Predictor:
-    """For `Dataset.map_batches`, which makes one, and so one session, in each actor."""
+    """Runs a model on batches. `Dataset.map_batches` makes one, with its session, in each actor."""
 
     def __init__(
         self,
@@ -39,10 +39,18 @@ class Predictor:
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
     ) -> None:
-        """`inputs` and `outputs` map the model's names to columns. By default they are the same.
+        """Create the session.
 
-        Unless they are given, the threads match the actor's CPUs, the provider is a GPU's only if
-        the actor was given one, and weights are shared through a cache in the user's cache folder.
+        Unless they are set, the threads match the actor's CPUs, a GPU's provider is used only if
+        the actor was given a GPU, and weights are shared through a cache in the user's cache
+        folder.
+
+        Args:
+            model: The model's path or content.
+            inputs: The column for each input. By default it has the input's name.
+            outputs: The column for each output to keep. By default all are kept, under their names.
+            sess_options: As for `InferenceSession`.
+            providers: As for `InferenceSession`.
         """
         resources = _assigned_resources()
         options = copy.copy(
@@ -55,6 +63,7 @@ class Predictor:
         if resources and resources.get("GPU") and not (providers or options.has_providers()):
             providers = _gpu_providers()
         self.session = InferenceSession(model, options, providers)
+        """The actor's session."""
 
         signature = self.session._ortcore.signature
         self._inputs = {each.name: each.name for each in self.session.get_inputs()}

@@ -1,4 +1,4 @@
-"""Checks of plain arguments. Each names the argument, as `what`, if it refuses it."""
+"""Checks of simple arguments. An error names the argument by the `what` that is passed in."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def dict_of(given: object, what: str) -> dict[str, Any]:
 
 
 def flag(given: object, what: str) -> bool:
-    """Text is refused, since "0" and "false" would count as true."""
+    """Return a bool. Text is refused, since "0" and "false" would count as true."""
     # A comparison of arrays or tensors gives one of rank 0.
     plain = given.item() if getattr(given, "ndim", 1) == 0 and hasattr(given, "item") else given
     if not isinstance(plain, int | None):
@@ -64,7 +64,7 @@ def any_integer(given: Any, what: str) -> int:
 
 
 def integer(given: Any, what: str, least: int = 0) -> int:
-    """Return an integer from `least` up that fits in 64 bits."""
+    """Return an integer that is at least `least` and fits in 64 bits."""
     if not least <= (number := any_integer(given, what)) < 1 << 64:
         raise InvalidArgument(f"{what} is {number}, but must be from {least} to 2**64 - 1.")
     return number

@@ -24,7 +24,7 @@ def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
 
 
 def warn_of_keywords(names: Iterable[str]) -> None:
-    """onnxruntime takes any keyword, and wrappers pass theirs on, so a stray one is no error."""
+    """Warn of unknown keywords. They are not errors, since onnxruntime accepts any."""
     for name in names:
         if name not in _IGNORED_KEYWORDS:
             near = difflib.get_close_matches(name, _KEYWORDS, 1)

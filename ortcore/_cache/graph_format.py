@@ -1,4 +1,4 @@
-"""A simplified model as JSON. Small constants are inside it; large ones are only numbered."""
+"""A simplified model as JSON. Small constants are stored inline, and large ones by index."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ REVISION = 2
 class Encoder:
     def __init__(self, model: Model) -> None:
         self.constants: dict[Constant, int] = {}
-        """Numbered in an order that depends on the model alone."""
+        """The index of each constant. Their order depends on the model alone."""
         self._values: dict[Value, int] = {}
         self._document = {
             "graph": self._graph(model.graph),
@@ -160,7 +160,7 @@ def encode_list(items: CompactList) -> dict[str, Any]:
 
 
 def is_large(constant: Constant) -> bool:
-    """Whether a document only numbers it."""
+    """Whether the constant is too large to be stored inline."""
     return constant.nbytes >= SMALLEST_SHARED_NBYTES  # Strings count as no bytes.
 
 

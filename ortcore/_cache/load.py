@@ -1,8 +1,8 @@
-"""Loading a model through the cache.
+"""Loads a model through the disk cache.
 
-An entry holds the simplified graph, and the digests of its weights. With those, providers find
-their packed weights, which are entries of their own, and the model's file is hashed but not parsed.
-A weight that a provider reads for itself, to judge it or derive another, is an entry as it is.
+A graph entry holds the simplified graph and the digests of its weights. With those, providers find
+their packed weights, which are separate entries, so the model's file is hashed but not parsed. A
+weight that a provider reads itself, to inspect it or derive another, is also cached unpacked.
 """
 
 from __future__ import annotations
@@ -22,9 +22,11 @@ from ortcore_providers._for_core import byte_count
 
 
 class CachedLoad:
+    """One load of a model. `model` comes from the cache if it can, and `save` fills the cache."""
+
     def __init__(
         self,
-        folder: DiskCache,
+        cache: DiskCache,
         files: ModelFiles,
         distributions: Mapping[str, str | None],
         variant: object,
@@ -34,14 +36,14 @@ class CachedLoad:
     ) -> None:
         """`distributions` names each provider's package, if it came from one.
 
-        `variant` names whatever else the result of `load` depends on, beyond `files`.
-        With `rebuild`, the entry that is there is passed over.
+        `variant` is whatever else the result of `load` depends on, beyond `files`. With `rebuild`,
+        an existing entry is ignored.
         """
         versions = {each: _version(each) for each in set(distributions.values())}
         releases = {provider: versions[each] for provider, each in distributions.items()}
-        self._folder = folder
+        self._cache = cache
         self._files = files
-        # Providers bear on the graph through the types that they give their own operators.
+        # Providers affect the graph through the types that they give their own operators.
         self._key = _key(files, [REVISION, variant, sorted(releases.items())])
         self._originals: _Originals | None = None
         self._document: dict[str, Any] | None = None
@@ -49,37 +51,37 @@ class CachedLoad:
             encoder = Encoder(load())
             self._document = encoder.document()
             self._reads = _Reads(_reader(encoder.constants))
-            decoder, digests = Decoder(self._document, self._reads.noted), {}
+            decoder, digests = Decoder(self._document, self._reads.recorded), {}
         else:
-            self._originals = _Originals(folder, self._key, load, entry)
+            self._originals = _Originals(cache, self._key, load, entry)
             self._reads = _Reads(self._originals.read)
-            decoder = Decoder(entry["model"], self._reads.noted)
+            decoder = Decoder(entry["model"], self._reads.recorded)
             pairs = zip(decoder.constants, entry["digests"], strict=True)
             digests = {constant: bytes.fromhex(digest) for constant, digest in pairs if digest}
         self.model = decoder.model(files.close)
         self._constants = decoder.constants
         large = {each: index for index, each in enumerate(self._constants) if is_large(each)}
-        # A later load finds a constant by its digest, and an entry never gains one.
-        self._keepable = {c: index for c, index in large.items() if not entry or c in digests}
-        unnoted = self._reads.unnoted
+        # A later load finds a constant by its digest, and an existing entry is never updated.
+        self._cacheable = {c: index for c, index in large.items() if not entry or c in digests}
+        unrecorded = self._reads.unrecorded
         self.sharing = WeightSharing(
-            folder,
+            cache,
             digests,
             releases,
-            lambda constant: unnoted(large[constant]) if constant in large else constant.read(),
+            lambda constant: unrecorded(large[constant]) if constant in large else constant.read(),
         )
 
     @property
     def is_stale(self) -> bool:
-        """Whether the model has turned out to load as something else than its entry says."""
+        """Whether parsing the model has given something other than what its entry holds."""
         return self._originals is not None and self._originals.differ
 
     def save(self) -> None:
-        """Call once the weights have been placed, and so hashed."""
+        """Write the entries. Call this once the weights have been placed, and so hashed."""
         digests = self.sharing.digests
-        for constant, index in self._keepable.items():
+        for constant, index in self._cacheable.items():
             if index in self._reads.indices or constant not in digests:
-                self._keep(constant)
+                self._save_unpacked(constant)
         if self._document is None:
             return
         entry = {
@@ -90,45 +92,45 @@ class CachedLoad:
             "model": self._document,
         }
         text = json.dumps(entry, separators=(",", ":"), default=encode_list).encode()
-        self._folder.write(self._key, text)
+        self._cache.write(self._key, text)
 
-    def _keep(self, constant: Constant) -> None:
+    def _save_unpacked(self, constant: Constant) -> None:
         digests, tensor = self.sharing.digests, None
         if constant not in digests:
             digests[constant] = digest_of(tensor := constant.read())
-        if not self._folder.holds(key := _plain_key(constant.nbytes, digests[constant])):
-            self._folder.write(key, (tensor or constant.read()).buffer)
+        if not self._cache.holds(key := _plain_key(constant.nbytes, digests[constant])):
+            self._cache.write(key, (tensor or constant.read()).buffer)
 
     def _read_entry(self) -> dict[str, Any] | None:
-        if (content := self._folder.read(self._key)) is None:
+        if (content := self._cache.read(self._key)) is None:
             return None
         entry: dict[str, Any] = json.loads(content.numpy().tobytes())
         if all(self._files.digest(each) == digest for each, digest in entry["external"].items()):
             return entry
-        self._folder.remove(self._key)
+        self._cache.remove(self._key)
         return None
 
 
 class _Reads:
-    """Notes the large constants that providers read for themselves, as they will at each start."""
+    """Records the large constants that providers read themselves, as they will at each start."""
 
     def __init__(self, read: Callable[[int], Tensor]) -> None:
         self.indices: set[int] = set()
-        self.unnoted = read
+        self.unrecorded = read
 
-    def noted(self, index: int) -> Tensor:
+    def recorded(self, index: int) -> Tensor:
         self.indices.add(index)
-        return self.unnoted(index)
+        return self.unrecorded(index)
 
 
 class _Originals:
     """The model's large constants, from the cache if they are there, and else by parsing it."""
 
     def __init__(
-        self, folder: DiskCache, key: object, load: Callable[[], Model], entry: dict[str, Any]
+        self, cache: DiskCache, key: object, load: Callable[[], Model], entry: dict[str, Any]
     ) -> None:
         self.differ = False
-        self._folder = folder
+        self._cache = cache
         self._key = key
         self._load = load
         self._described = [
@@ -141,7 +143,7 @@ class _Originals:
         number, shape = self._described[index]
         if (digest := self._digests[index]) is not None:
             nbytes = byte_count(number, shape)
-            content = self._folder.read(_plain_key(nbytes, bytes.fromhex(digest)), nbytes)
+            content = self._cache.read(_plain_key(nbytes, bytes.fromhex(digest)), nbytes)
             if content is not None:
                 return Tensor(content, number, shape)
         return self._parsed(index)
@@ -156,7 +158,7 @@ class _Originals:
             if self._digests[index] in (None, digest_of(tensor).hex()):
                 return tensor
         self.differ = True
-        self._folder.remove(self._key)
+        self._cache.remove(self._key)
         raise Fail("The cached graph no longer matches what the model loads as.")
 
 

@@ -1,1 +1,1 @@
-"""Finding providers, checking them against the contract, and reading their options."""
+"""Finds providers, checks them against the contract, and reads their options."""

@@ -1,4 +1,4 @@
-"""Loading plugins one by one, so that a broken one costs only itself."""
+"""Loads plugins one by one, so that a broken one does not affect the others."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Hooks:
 
 
 class Plugin(NamedTuple):
-    """One entry point, with what its hook returned or else why it gave nothing."""
+    """One entry point, with the providers that its hook returned or the reason it failed."""
 
     name: str
     distribution: str
@@ -45,7 +45,7 @@ class _Fault(Exception):
 
 
 def _entry_points() -> list[tuple[str, metadata.EntryPoint]]:
-    """Return each with the name of its distribution."""
+    """Return each entry point with the name of its distribution, ortcore's own first."""
     found = [
         ((entry.dist and entry.dist.name) or "an unnamed distribution", entry)
         for entry in metadata.entry_points(group=GROUP)
@@ -58,8 +58,8 @@ def _load(
 ) -> Sequence[Provider]:
     doing = f"importing {entry.value}"
     try:
-        # Another's plugin is imported on this thread: it may install a signal handler, or need a
-        # module that this thread is in the middle of importing.
+        # A third-party plugin is imported on this thread: it may install a signal handler, or need
+        # a module that this thread is in the middle of importing.
         if distribution == "ortcore":
             import_atomically(entry.module)
         plugin = delaying_fork(entry.load)
@@ -70,7 +70,7 @@ def _load(
         doing = "its ortcore_providers hook"
         results = hook() if hook.get_hookimpls() else None
     except (Exception, SystemExit) as error:
-        # Python and pybind11 wrap an interrupt that strikes certain parts of an import.
+        # Python and pybind11 wrap an interrupt that arrives in certain parts of an import.
         if isinstance(error.__cause__, KeyboardInterrupt):
             raise error.__cause__ from None
         raise _Fault(f"{doing} raised {type(error).__name__}: {error}") from error

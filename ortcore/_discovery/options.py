@@ -1,4 +1,4 @@
-"""From the settings that users write, which are often strings, to a provider's typed options."""
+"""Converts the settings that users write, often as strings, to a provider's typed options."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def parse_options(provider: Provider, settings: Mapping[str, Any]) -> tuple[Any,
 
 
 def options_as_text(options: Any) -> dict[str, str]:
-    """The inverse of `parse_options`, in the form that onnxruntime reports."""
+    """Return typed options as strings, in the form that onnxruntime reports."""
     return {
         name: str(int(value) if isinstance(value, bool) else value)
         for name, value in dataclasses.asdict(options).items()

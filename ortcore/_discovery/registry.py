@@ -22,11 +22,14 @@ REFERENCE = "ReferenceExecutionProvider"
 
 @dataclass(frozen=True, slots=True)
 class SetAside:
-    """A plugin, or one of its providers, that is not used."""
+    """A plugin, or one of its providers, that failed to load or broke the contract."""
 
     name: str
+    """The provider's name, or else that of the plugin's entry point."""
     distribution: str
+    """The installed package that it came from."""
     reason: str
+    """Why it is not used."""
 
 
 class Registration:
@@ -35,7 +38,7 @@ class Registration:
     def __init__(self, provider: Provider, distribution: str | None) -> None:
         self.provider = provider
         self.distribution = distribution
-        """None if it was registered by hand."""
+        """The package that it came from, or None if it was registered by hand."""
         self.known_devices: list[DeviceState] = []
         self._absence: str | None = None
         self._lock = Lock()
@@ -53,7 +56,7 @@ class Registration:
         return None if self.devices else self._absence
 
     def type_rules(self) -> Mapping[str, TypeRule]:
-        """Every provider is asked, so one that fails must not stop the others' models."""
+        """Return the provider's rules. Every load asks every provider, so an error only warns."""
         try:
             return self.provider.type_rules()
         except Exception as error:
@@ -75,6 +78,8 @@ class Registration:
 
 
 class Registry:
+    """The providers of one `SessionManager`."""
+
     def __init__(self) -> None:
         self.registrations: dict[str, Registration] = {}
         self.set_aside: list[SetAside] = []
@@ -148,7 +153,7 @@ class Registry:
         return [state for state in self.devices() if not state.device.emulated]
 
     def type_rules(self) -> dict[str, TypeRule]:
-        """Of two providers that describe one operator, the first registered is believed."""
+        """Return all providers' rules. If two describe one operator, the first registered wins."""
         rules: dict[str, TypeRule] = {}
         for entry in reversed(self.registrations.values()):
             rules.update(entry.type_rules())
@@ -156,7 +161,7 @@ class Registry:
 
     @property
     def host(self) -> DeviceState:
-        """Whose memory holds what the core allocates on the host."""
+        """The device whose memory holds what the core allocates on the host."""
         entry = self.registrations.get(CPU)
         if entry is None or not entry.devices or not entry.devices[0].is_host:
             entry = self._plain_host

@@ -1,4 +1,4 @@
-"""Checking what a plugin offers against the contract. Each check returns the fault, or None."""
+"""Checks what a plugin offers against the contract. Each check returns the fault, or None."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MAX_TOLERANCE = 0.1  # A dozen roundings of bfloat16.
 
 
 def role_fault(thing: object, role: type) -> str | None:
-    """Say why `thing` cannot play one of the contract's roles."""
+    """Say why `thing` does not implement `role`, one of the contract's base classes."""
     wanted = f"ortcore_providers.{role.__name__}"
     if isinstance(thing, type):
         return f"the class {thing.__name__} was given, where an instance of it is expected"

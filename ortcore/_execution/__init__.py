@@ -1,1 +1,1 @@
-"""Running a plan."""
+"""Runs a plan."""

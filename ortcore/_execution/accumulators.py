@@ -10,7 +10,7 @@ from ortcore_providers import Graph, Node, SequenceType, Value
 
 
 def appended_state(loop: Node) -> list[int]:
-    """Return the positions of such sequences in the loop's state."""
+    """Return the positions in the loop's state of the sequences that it only appends to."""
     body: Graph = loop.attributes["body"]
     return [
         index
@@ -31,7 +31,7 @@ def _only_appends(graph: Graph, sequence: Value | None, result: Value) -> bool:
 
 
 def _extended(node: Node, sequence: Value) -> Value | None:
-    """Return the output that is `sequence` with items appended, if that is all its use."""
+    """Return the output that is `sequence` with items appended, if `node` does only that."""
     if node.operator in ("Identity", "SequenceInsert") and node.input(2) is None:
         return node.outputs[0]
     if node.operator == "If":

@@ -1,4 +1,4 @@
-"""The state of one run, and the view of it that a program gets."""
+"""The settings of one run, and the context that its programs are given."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class RunSettings:
 
 
 class Context:
-    """The core's side of `RunContext`."""
+    """The core's implementation of `RunContext`."""
 
     __slots__ = (
         "_destinations",

@@ -1,7 +1,7 @@
-"""If, Loop and Scan, over bodies that may run on any devices.
+"""Runs If, Loop and Scan, whose bodies may run on any devices.
 
-State stays wherever a body leaves it. Conditions, scanned inputs and scanned outputs go through
-the host.
+Loop state stays on the device that wrote it. Conditions, scanned inputs and scanned outputs go
+through the host.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Getting a run's results to where the caller wants them."""
+"""Delivers a run's results to the memory where the caller wants them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def take_as_output(
 
 
 class OutputDelivery:
-    """One run's outputs. Whatever is not bound comes in memory that nothing else shares."""
+    """Delivers one run's outputs. An unbound output gets memory that nothing else shares."""
 
     def __init__(self, inputs: list[Data], destinations: Mapping[str, Destination]) -> None:
         self._destinations = destinations
@@ -51,14 +51,16 @@ class OutputDelivery:
             name: place for name, place in destinations.items() if isinstance(place, Tensor)
         }
         self.over_inputs = self._check_bound() if self._bound else set[str]()
-        """The outputs bound over an input, which can be written only when the run is over."""
+        """The outputs whose memory overlaps an input's. They are written after the run."""
 
     def deliver(self, results: Mapping[str, Data], work: PendingWork) -> list[Data]:
         for name, target in self._bound.items():
             _check_fit(name, results[name], target)
             self._taken[target.buffer] = _IS_RETURNED
         if self.over_inputs:
-            results = {name: self._rescue(data, work) for name, data in results.items()}
+            results = {
+                name: self._copy_if_overwritten(data, work) for name, data in results.items()
+            }
             work.synchronize()
         return [
             self._deliver(results[name], place, work) for name, place in self._destinations.items()
@@ -79,25 +81,25 @@ class OutputDelivery:
             over_inputs.update(name for name in (first, second) if name is not None)
         return over_inputs
 
-    def _rescue(self, data: Data, work: PendingWork) -> Data:
-        """Copy any view of an input that an output is about to be written over."""
+    def _copy_if_overwritten(self, data: Data, work: PendingWork) -> Data:
+        """Copy any result that is a view of an input which an output is about to overwrite."""
 
-        def rescue(tensor: Tensor) -> Tensor:
+        def copy(tensor: Tensor) -> Tensor:
             buffer = tensor.buffer
             if not any(overlap(buffer, self._bound[name].buffer) for name in self.over_inputs):
                 return tensor
             return clone(tensor, (owner_of(buffer) or work.host).default, work)
 
-        return map_tensors(data, rescue)
+        return map_tensors(data, copy)
 
     def _deliver(self, data: Data, place: Destination, work: PendingWork) -> Data:
         if not isinstance(place, Tensor):
-            return map_tensors(data, lambda tensor: self._fresh(tensor, place, work))
+            return map_tensors(data, lambda tensor: self._unshared(tensor, place, work))
         if isinstance(data, Tensor) and not _same_bytes(data.buffer, place.buffer):
             copy_buffer(data.buffer, place.buffer, work)
         return place
 
-    def _fresh(self, tensor: Tensor, memory: Memory | None, work: PendingWork) -> Tensor:
+    def _unshared(self, tensor: Tensor, memory: Memory | None, work: PendingWork) -> Tensor:
         if take_as_output(tensor.buffer, memory, self._taken) is None:
             return tensor
         return clone(tensor, memory or work.host.default, work)
@@ -123,7 +125,7 @@ def _check_fit(name: str, result: Data, target: Tensor) -> None:
 
 
 def _start(buffer: Buffer) -> tuple[int, int]:
-    """An address space, and the buffer's place in it."""
+    """Return a key for the buffer's address space, and its position in that space."""
     if address := buffer.host_address:
         return 0, address
     if address := buffer.address:
@@ -138,7 +140,7 @@ def _same_bytes(first: Buffer, second: Buffer) -> bool:
 def _overlaps(
     buffers: Sequence[tuple[str | None, Buffer]],
 ) -> Iterator[tuple[str | None, str | None]]:
-    """Yield the names of each two that share a byte. Sorting keeps a large KV cache cheap."""
+    """Yield the names of each pair that overlaps. Sorting keeps this cheap for a large KV cache."""
     spans = [(_start(buffer), buffer.nbytes, name) for name, buffer in buffers if buffer.nbytes]
     spans.sort(key=lambda span: span[0])
     reaching: list[tuple[tuple[int, int], str | None]] = []

@@ -1,4 +1,4 @@
-"""The short way through a plan that is one program on the host, where overhead shows most."""
+"""The fast path for a plan that is a single program on the host, where overhead matters most."""
 
 from __future__ import annotations
 
@@ -22,20 +22,20 @@ from ortcore_providers._for_core import FastIoCheck
 
 @dataclass(slots=True)
 class PreparedBinding:
-    """Bound inputs and outputs, with all that can be checked once for many runs."""
+    """A binding's inputs and outputs, checked once for many runs."""
 
     token: object
-    """Says which `DirectRun` made it, without keeping that one's weights alive."""
+    """Identifies the `DirectRun` that made it, without keeping that one's weights alive."""
     inputs: list[Data]
     outputs: Mapping[str, Destination]
     positions: Mapping[str, int]
-    """Of each output among the program's."""
+    """The position of each output among the program's."""
     context: Context
     devices: set[DeviceState]
 
 
 class DirectRun:
-    """Arrays in and arrays out, checked and converted natively."""
+    """Calls the program directly. Each method returns None if the general path is needed."""
 
     def __init__(self, compiled: CompiledSession) -> None:
         (self._step,) = compiled.plan.program_steps()
@@ -43,16 +43,19 @@ class DirectRun:
         outputs = compiled.plan.graph.outputs
         order = [partition.outputs.index(value) for value in outputs]
         self._order = None if order == sorted(order) else order
-        self._positions = {str(index): index for index in range(len(outputs))}
         self._device = backend.device
         self._host = compiled.host
-        self._admit = _fast_check(partition.inputs).to_tensors
-        self._release = _fast_check(partition.outputs).to_arrays
+        self._to_tensors = _fast_check(partition.inputs).to_tensors
+        self._to_arrays = _fast_check(partition.outputs).to_arrays
         self._run = self._step.program.run
         # With no stream there is nothing to wait for, so one context serves every run.
         work = PendingWork(self._host, {backend.device: (backend.arena, None)})
         self._context = Context(work, work.queue(backend.device), RunSettings(), ())
         self._work = work
+        positions = {str(index): index for index in range(len(outputs))}
+        self._unbound = PreparedBinding(
+            work, [], dict.fromkeys(positions), positions, self._context, set()
+        )
 
     @staticmethod
     def of(compiled: CompiledSession) -> DirectRun | None:
@@ -75,18 +78,17 @@ class DirectRun:
 
     def run(self, feed: object) -> list[Any] | None:
         try:
-            inputs = self._admit(feed)
+            inputs = self._to_tensors(feed)
         except MemoryError:
-            return None  # The long way says which input it was.
+            return None  # The general path will name the input.
         if inputs is None or self._device.fault is not None:
             return None
         try:
             results = copy_context().run(self._run, inputs, self._context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
-        if not (arrays := self._release(results)):
-            delivered = self._deliver(results, [], dict.fromkeys(self._positions), self._positions)
-            arrays = [*map(_callers_own, delivered)]
+        if not (arrays := self._to_arrays(results)):
+            arrays = [*map(_owned_by_caller, self._deliver(results, self._unbound).values())]
         return arrays if self._order is None else [arrays[index] for index in self._order]
 
     def prepare(
@@ -95,7 +97,7 @@ class DirectRun:
         outputs: Mapping[str, Destination],
         order: Mapping[str, int],
     ) -> PreparedBinding | None:
-        """Take a binding of checked types. `order` gives the model's outputs' positions."""
+        """Prepare a binding whose types have been checked. `order` numbers the model's outputs."""
         types = {value.element_type for value in self._step.partition.outputs}
         if None in types or ElementType.STRING in types:
             return None
@@ -136,26 +138,20 @@ class DirectRun:
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
         places = prepared.context.bound_outputs
-        if _are_in(results, places) if places else self._release(results):
+        if _are_in(results, places) if places else self._to_arrays(results):
             return {name: results[position] for name, position in prepared.positions.items()}
-        delivered = self._deliver(results, prepared.inputs, prepared.outputs, prepared.positions)
-        return dict(zip(prepared.outputs, delivered, strict=True))
+        return self._deliver(results, prepared)
 
-    def _deliver(
-        self,
-        results: Sequence[Data],
-        inputs: list[Data],
-        outputs: Mapping[str, Destination],
-        positions: Mapping[str, int],
-    ) -> list[Data]:
-        """The long way out, for results that are wrong, shared, or not where they are wanted."""
+    def _deliver(self, results: Sequence[Data], binding: PreparedBinding) -> dict[str, Data]:
+        """The slow path, for results that are wrong, shared, or not where they are wanted."""
         check_results(self._step, results)
-        wanted = {name: results[position] for name, position in positions.items()}
+        wanted = {name: results[position] for name, position in binding.positions.items()}
         with PendingWork(self._host) as work:
-            return OutputDelivery(inputs, outputs).deliver(wanted, work)
+            delivered = OutputDelivery(binding.inputs, binding.outputs).deliver(wanted, work)
+        return dict(zip(binding.outputs, delivered, strict=True))
 
 
-def _callers_own(data: Data) -> Any:
+def _owned_by_caller(data: Data) -> Any:
     return writable_array(data) if isinstance(data, Tensor) else copy.deepcopy(data)
 
 

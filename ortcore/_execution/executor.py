@@ -49,13 +49,13 @@ class Executor:
         self._direct = None if trace else self._untraced
         self._closing = Lock()
         self.successor: Executor | None = None
-        """Set before closing, it takes the runs of threads that were already on their way here."""
+        """The executor that replaces this one. It takes the runs that race with `close`."""
         # What each input holds if it is not fed: its default, or else an empty optional.
         self._unfed = {
             value.name: NOT_FED if value in compiled.overridable else None
             for value in plan.graph.inputs
         }
-        # The threads. Appending and removing are atomic, and Ctrl-C strikes only after a call.
+        # The threads in a run. Appending and removing are atomic, even under Ctrl-C.
         self._running: list[int] = []
         watch_forks(self)
         _executors[id(self)] = self
@@ -67,6 +67,10 @@ class Executor:
         if self.successor is None:
             raise Fail("The session has been closed.")
         return self.successor.compiled
+
+    def check_open(self) -> None:
+        """Raise `Fail` if the session has been closed."""
+        _ = self.compiled
 
     def run_plain(self, feed: object) -> list[Any] | None:
         """Run one host program on plain arrays, for all outputs, without the plan's overhead.
@@ -89,7 +93,7 @@ class Executor:
         return None if direct is None else direct.prepare(inputs, outputs, self._positions)
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
-        """`run_plain` for a binding. Returns None, having done nothing, if it needs `run`."""
+        """Like `run_plain`, for a binding. Return None, having done nothing, if it needs `run`."""
         thread = get_ident()
         try:
             self._running.append(thread)
@@ -182,7 +186,7 @@ class Executor:
 
 
 def _note_rewritten(outputs: list[Data], work: PendingWork) -> None:
-    """An output that an earlier run spoiled is good again only once this one has succeeded."""
+    """Clear the failure marks on `outputs`, once this run is known to have succeeded."""
     if tensors := [tensor for tensor in tensors_in(outputs) if has_failed(tensor)]:
         work.synchronize()
         note_written(tensors)
@@ -190,7 +194,7 @@ def _note_rewritten(outputs: list[Data], work: PendingWork) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
-    """Daemon threads run on until the very end, so with any about, sessions are left to them."""
+    """Close the sessions, unless daemon threads are alive, which may still be running them."""
     is_alone = active_count() == 1
     with contextlib.ExitStack() as later:
         for _, executor in _executors.items():

@@ -1,4 +1,4 @@
-"""Checking what a program returned, so that a faulty provider is named and not believed."""
+"""Checks data against declared types, and describes both for error messages."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from ortcore_providers._for_core import Dimension
 
 
 def check_results(step: ProgramStep, results: Sequence[Data]) -> None:
+    """Raise `EPFail`, naming the provider, if a program's results do not match the graph."""
     outputs = step.partition.outputs
     if not isinstance(results, list | tuple) or len(results) != len(outputs):
         raise EPFail(
@@ -36,6 +37,7 @@ def check_results(step: ProgramStep, results: Sequence[Data]) -> None:
 
 
 def conforms(data: object, declared: ValueType) -> bool:
+    """Whether `data` has the declared type and shape."""
     match declared:
         case TensorType(element_type, shape):
             return (
@@ -60,6 +62,7 @@ def conforms(data: object, declared: ValueType) -> bool:
 
 
 def fits(shape: Sequence[int], declared: Sequence[Dimension] | None) -> bool:
+    """Whether `shape` has the declared rank, and every size that is declared as a number."""
     if declared is None:
         return True
     return len(shape) == len(declared) and all(

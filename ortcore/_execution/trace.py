@@ -42,7 +42,11 @@ class Trace:
         watch_forks(self)
 
     def learn_providers(self, plan: Plan) -> None:
-        """Providers report copies of nodes too, so a node is known by the value that it writes."""
+        """Record the provider of each node.
+
+        Providers may report copies of the nodes, so a node is identified by the values that it
+        writes.
+        """
         for step in plan.program_steps():
             written = [value.name for node in step.partition.walk() for value in node.writes]
             self._providers.update(dict.fromkeys(written, step.backend.name))
@@ -55,11 +59,11 @@ class Trace:
         self._add("Node", f"{names[-1] if names else name}_kernel_time", start_ns, end_ns, details)
 
     def span(self, category: str, name: str, start_ns: int, end_ns: int, **details: Any) -> None:
-        """Note something that the core did."""
+        """Record an event of the core's own, such as a copy."""
         self._add(category, name, start_ns, end_ns, details)
 
     def end(self) -> str:
-        """Write the file and return its path, or "" if that has been done or there is nothing."""
+        """Write the file and return its path, or "" if it is already written or would be empty."""
         with self._lock:
             if not self.is_open or not self._events:
                 self.is_open = False

@@ -29,15 +29,25 @@ _MAX_LISTED = 40
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Explanation:
-    """Everything is in the order of a run, with a body after its control-flow node."""
+    """How a session runs its model, from `InferenceSession.explain`. Print it to see tables.
+
+    Everything is listed in execution order, with each body after its control-flow node.
+    """
 
     providers: tuple[str, ...]
+    """The session's providers, in the order that they were offered nodes."""
     inputs: tuple[str, ...]
+    """The names of the model's inputs."""
     outputs: tuple[str, ...]
+    """The names of the model's outputs."""
     nodes: tuple[ExplainedNode, ...]
+    """Each node, with its provider and the reasons of those that declined it."""
     partitions: tuple[ExplainedPartition, ...]
+    """Each group of nodes that runs as one program."""
     weights: tuple[ExplainedWeight, ...]
+    """Each block of weights, and where it is stored."""
     copies: tuple[ExplainedCopy, ...]
+    """Each copy that a plain `run` makes."""
 
     def __repr__(self) -> str:
         return as_text(self)
@@ -47,7 +57,7 @@ publish("ortcore", [Explanation, ExplainedCopy, ExplainedNode, ExplainedPartitio
 
 
 def tables(explanation: Explanation, *, complete: bool = False) -> list[Table]:
-    """With `complete`, each node and weight has a row of its own however many there are."""
+    """Return the tables that have rows. With `complete`, no nodes or weights share a row."""
     found = [
         partition_table(explanation.partitions),
         node_table(explanation.nodes, complete or len(explanation.nodes) <= _MAX_LISTED),

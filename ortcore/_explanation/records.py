@@ -1,4 +1,4 @@
-"""What `InferenceSession.explain` returns. It holds no device memory, and outlives the session."""
+"""The records in an `Explanation`. They hold no device memory, and outlive the session."""
 
 from __future__ import annotations
 
@@ -14,23 +14,28 @@ HOST = "host"
 
 @dataclass(frozen=True, slots=True)
 class ExplainedNode:
-    """A node of the simplified graph, as providers were offered it: before they fuse."""
+    """A node of the simplified graph, as providers were offered it, before any fusion."""
 
     name: str
+    """The node's name."""
     op_type: str
+    """Its operator, such as "MatMul"."""
     domain: str
+    """Its operator's domain, which is empty for ONNX's own."""
     provider: str | None
-    """None for an If, Loop or Scan that the core runs."""
+    """The provider that runs it, or None for an If, Loop or Scan that the core runs."""
     partition: int
+    """The index of its partition."""
     declined: Mapping[str, str]
-    """The reason of each provider that was asked earlier."""
+    """The reason of each provider that was asked earlier, by that provider's name."""
     function: str | None
-    """The node whose function body this is a part of, which every provider declined whole."""
+    """The node whose function body it is part of, if every provider declined that node whole."""
     function_declined: Mapping[str, str]
-    """Their reasons for that."""
+    """The reason of each provider that declined `function`."""
 
     @property
     def operator(self) -> str:
+        """The operator with its domain, such as "com.microsoft.Gelu"."""
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
 
@@ -39,18 +44,23 @@ class ExplainedPartition:
     """Nodes that run as one program, or one control-flow node that the core runs."""
 
     index: int
+    """Its position in `Explanation.partitions`."""
     provider: str | None
+    """The provider that runs it, or None if the core does."""
     device_id: int
+    """The number of that provider's device."""
     operators: Mapping[str, int]
     """How many nodes it has of each operator, the commonest first."""
     inputs: tuple[str, ...]
+    """The names of the values that it reads, apart from weights."""
     outputs: tuple[str, ...]
+    """The names of the values that it writes for later partitions or for the caller."""
     parent: int | None
-    """The control-flow partition that it lies inside."""
+    """The index of the control-flow partition that it is inside, if any."""
     body: str | None
-    """Which of the parent's bodies it lies in, such as "then_branch"."""
+    """The body of the parent that it is in, such as "then_branch"."""
     compiled_per_shape: bool
-    """If so, it places weights as shapes arrive, and those are not listed."""
+    """Whether it is compiled for each input shape. Its weights are then not listed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +70,19 @@ class ExplainedWeight:
     names: tuple[str, ...]
     """The initializers that it was made from; none if a vendor's runtime holds it."""
     provider: str
+    """The provider whose device holds it."""
     device_id: int
+    """The number of that device."""
     allocator: str | None
     """A key of `allocator_stats()`; None if a vendor's runtime holds it."""
     layout: str | None
-    """The provider's name for its packed form; None if it is held as the model has it."""
+    """The provider's name for its packed layout, or None if it is not packed."""
     nbytes: int
+    """Its size in bytes."""
     sealed: bool
     """Whether the hardware refuses writes to it."""
     partitions: tuple[int, ...]
+    """The indices of the partitions that use it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,15 +90,22 @@ class ExplainedCopy:
     """A copy that the core makes in a plain `run`. A sequence takes one for each tensor."""
 
     value: str
+    """The name of the value that is copied."""
     type: str
+    """Its element type, or its whole type if it is not a tensor."""
     shape: tuple[int | str | None, ...] | None
+    """Its shape, with a name or None for each dynamic size. None if the rank is unknown."""
     nbytes: int | None
-    """None where it depends on the data, or on input shapes that were not given."""
+    """Its size, or None if that depends on the data or on input shapes that were not given."""
     source: str
+    """Where it is copied from: "host", or a device such as "SimulatedExecutionProvider:0"."""
     target: str
-    """Each is "host", or a device such as "SimulatedExecutionProvider:0"."""
+    """Where it is copied to, in the same form."""
     cause: Cause
+    """The kind of copy: "input", "between partitions", "control flow" or "output"."""
     reason: str
+    """Why it is needed, in words."""
     partition: int | None
-    """The one that needs it; None for the model's outputs."""
+    """The index of the partition that needs it, or None for the model's outputs."""
     when: str = ALWAYS
+    """How often it happens: "every run", or a phrase such as "in then_branch" in control flow."""

@@ -1,4 +1,4 @@
-"""From a session's plan to its `Explanation`."""
+"""Builds the `Explanation` of a session from its plan."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Where bytes live: memories, devices, streams, copies and weights."""
+"""Where data is stored: devices, their memories and streams, copies, and weights."""

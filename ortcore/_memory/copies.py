@@ -18,8 +18,8 @@ from ortcore_providers._for_core import overlap
 def copy_buffer(source: Buffer, target: Buffer, work: PendingWork) -> None:
     """Copy between any two buffers of one size, which may overlap.
 
-    The result is complete if the target is ordinary host memory, and is otherwise in the order of
-    the target device's queue.
+    If the target is ordinary host memory, the copy is complete on return. Otherwise it is queued on
+    the target device's stream.
     """
     if source.nbytes != target.nbytes:
         raise InvalidArgument(f"Cannot copy {source.nbytes} bytes into {target.nbytes}.")
@@ -40,7 +40,10 @@ def copy_buffer(source: Buffer, target: Buffer, work: PendingWork) -> None:
 
 
 def clone(tensor: Tensor, memory: Memory, work: PendingWork, lasting: bool = True) -> Tensor:
-    """Return a copy of `tensor` in `memory`. Strings stay on the host."""
+    """Return a copy of `tensor` in `memory`. Strings stay on the host.
+
+    A `lasting` copy may outlive the run, so it does not share a block with workspace.
+    """
     if tensor.element_type is ElementType.STRING:
         return Tensor.from_numpy(tensor.numpy())
     queue = work.queue(memory.device)
@@ -145,6 +148,7 @@ def _from_device(device: DeviceState, source: Buffer, target: Buffer, work: Pend
 
 
 def _stage(device: DeviceState, nbytes: int) -> Buffer | None:
+    """Return a pinned staging buffer, or None if the device has no such memory."""
     if device.staging is None:
         return None
     stage = device.staging.arena.allocate(nbytes)

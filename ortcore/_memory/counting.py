@@ -11,24 +11,28 @@ from ortcore_providers._for_core import Lock
 
 @dataclass(frozen=True, slots=True)
 class AllocatorStats:
-    """What one allocator holds, over all sessions and values."""
+    """The memory use of one allocator, summed over all sessions and values."""
 
     bytes_in_use: int = 0
-    """In live buffers."""
+    """The bytes in live buffers."""
     bytes_reserved: int = 0
-    """Held from the device, whether in use or pooled."""
+    """The bytes held from the device, whether in use or pooled."""
     peak_bytes: int = 0
-    """The most that has been in use at once."""
+    """The most bytes that have been in use at once."""
     allocations: int = 0
-    """Buffers handed out so far."""
+    """The number of buffers handed out so far."""
     raw_allocations: int = 0
-    """Blocks taken from the device so far."""
+    """The number of blocks taken from the device so far."""
 
 
 @dataclass(eq=False, slots=True)
 class TransferCount:
+    """The running totals of a `count_transfers` block."""
+
     copies: int = 0
+    """The number of copies so far."""
     bytes: int = 0
+    """The bytes that they moved."""
 
 
 _counts: dict[object, TransferCount] = {}

@@ -1,4 +1,4 @@
-"""All that the core keeps for one device, shared by its sessions and values."""
+"""The core's state for one device and each of its memories, shared by all sessions and values."""
 
 from __future__ import annotations
 
@@ -61,6 +61,8 @@ class OwnedStream:
 
 
 class DeviceState:
+    """One device of one provider, with its memories, weights, idle streams and any fault."""
+
     def __init__(self, provider: Provider, device: Device) -> None:
         self.provider = provider
         self.device = device
@@ -74,16 +76,17 @@ class DeviceState:
         )
         """Whether it computes in ordinary host memory."""
         self.staging = self.memories.get(MemoryKind.HOST_ACCESSIBLE)
-        """The memory that copies pass through. Cleared if it proves to have no lasting mapping."""
+        """The pinned memory that copies are staged in. It is cleared if the host cannot map it."""
         self.weights: WeakValues[WeightKey, Weight] = WeakValues()
         self.sessions: dict[object, str] = {}
         """A description of each open session, by a token of its own."""
         self.unfinished: list[Unfinished] = []
-        """Runs whose callers chose not to wait."""
+        """Deferred runs, which returned to their callers without waiting."""
         self.fault: tuple[type[OrtError], str] | None = None
         """Why the device can no longer be used."""
         self.left_in_parent = False
-        """Whether this is a forked child, in which the driver must not be called at all."""
+        """Whether the device belongs to a forked child's parent, so its driver must not be called.
+        """
         self._idle_streams: list[OwnedStream] = []
         watch_forks(self)
 
@@ -104,7 +107,7 @@ class DeviceState:
             raise self.fault[0](self.fault[1])
 
     def wrap_error(self, error: Exception, doing: str) -> OrtError:
-        """Name the provider in a foreign error or a loss, and remember a loss."""
+        """Return an `OrtError` that names the provider, and remember if the device was lost."""
         if isinstance(error, DeviceLost):
             if self.fault is None:
                 self.fault = DeviceLost, f"{self} was lost while {doing}: {error}"
@@ -114,7 +117,7 @@ class DeviceState:
         return EPFail(f"{self.provider.name} raised {type(error).__name__} while {doing}: {error}")
 
     def reraise(self, error: Exception, doing: str) -> NoReturn:
-        """Call in the handler of a provider's error."""
+        """Raise a provider's error as an `OrtError`. Call it in the `except` block."""
         try:
             if isinstance(error, OrtError) and not isinstance(error, DeviceLost):
                 raise error
@@ -124,7 +127,7 @@ class DeviceState:
 
     @contextlib.contextmanager
     def calling(self, doing: str) -> Iterator[None]:
-        """Surround a call into the provider, so that only an `OrtError` comes out."""
+        """Wrap a call into the provider, so that it can only raise an `OrtError`."""
         self.check()
         try:
             yield
@@ -147,12 +150,12 @@ class DeviceState:
             self._idle_streams.clear()
 
     def finish_deferred(self) -> None:
-        """Wait for runs that nobody has waited for. Call before touching a caller's value."""
+        """Wait for deferred runs. Call this before reading or writing a caller's value."""
         for work in list(self.unfinished):
             work.finish()
 
     def attach(self, token: object, description: str) -> None:
-        """Note a session. Memory is pooled for as long as there is one."""
+        """Register a session. Memory is pooled for as long as there is one."""
         self.sessions[token] = description
         for memory in self.memories.values():
             memory.keep_idle_blocks(True)
@@ -167,7 +170,7 @@ class DeviceState:
             self._idle_streams.clear()
 
     def retire(self) -> None:
-        """Let go of the shared arenas, once no manager offers the device."""
+        """Release the shared arenas, once no manager offers the device."""
         for memory in self.memories.values():
             memory.drop_arena()
 
@@ -184,7 +187,10 @@ class DeviceState:
 
 
 class Memory:
-    """What `Buffer.memory` refers to."""
+    """One kind of memory on one device: its allocator, shared arena and statistics.
+
+    `Buffer.memory` refers to one of these.
+    """
 
     def __init__(self, device: DeviceState, kind: MemoryKind, allocator: Allocator) -> None:
         self.device = device
@@ -208,7 +214,7 @@ class Memory:
 
     @property
     def is_plain_pages(self) -> bool:
-        """Whether any pages of the host's can stand in for a block that it would allocate."""
+        """Whether it is ordinary host memory, so that it can adopt pages from anywhere."""
         return self.device.is_host and type(self.allocator) is HostAllocator
 
     @property
@@ -245,7 +251,11 @@ class Memory:
         self.drop_arena()
 
     def drop_arena(self) -> None:
-        """Let the arena go with its last user. It refers back here, unseen by the collector."""
+        """Drop our reference to the arena.
+
+        The arena refers back to this object natively, and the garbage collector cannot see that
+        cycle.
+        """
         if (arena := self._arena) is not None:
             self._arena = None
             if self.device.sessions:
@@ -274,7 +284,7 @@ class Memory:
 
 
 class _TrackedAllocator(Allocator):
-    """Notes a lost device, and leaves a parent's blocks alone in a child that cannot use them."""
+    """Wraps an allocator to record a lost device, and not to free a parent's blocks after fork."""
 
     def __init__(self, allocator: Allocator, device: DeviceState) -> None:
         self._allocator = allocator

@@ -1,7 +1,7 @@
-"""The tensors that a run failed to write after its call had returned.
+"""Marks the outputs of a deferred run that failed after its call had returned.
 
-The run's error goes to whoever first waits, who may not be the one that holds its outputs. So each
-output raises it again at every read, until it is written anew.
+The run's error is raised to whoever waits first, who may not be the holder of its outputs. So each
+output raises it again whenever it is read, until it is overwritten.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ortcore_providers._for_core import finalizer, overlap
 Failure: TypeAlias = tuple[type[OrtError], str]
 
 failures: dict[weakref.ref[Tensor], Failure] = {}
-"""Nearly always empty, which a hot path may test before it calls anything here."""
+"""The error of each marked tensor. It is nearly always empty, so hot paths test it first."""
 
 _originals: dict[weakref.ref[Tensor], Tensor] = {}
 
@@ -27,9 +27,9 @@ def mark_failed(tensors: Iterable[Tensor], failure: Failure) -> None:
         failures[weakref.ref(_originals.get(weakref.ref(tensor), tensor), _forget)] = failure
 
 
-def register_alias(twin: Tensor, original: Tensor) -> None:
-    """Note that two tensors describe the same bytes of someone else's memory."""
-    _originals[weakref.ref(twin, _originals.pop)] = original
+def register_alias(alias: Tensor, original: Tensor) -> None:
+    """Record that two tensors describe the same bytes of external memory."""
+    _originals[weakref.ref(alias, _originals.pop)] = original
 
 
 def has_failed(tensor: Tensor) -> bool:
@@ -37,7 +37,7 @@ def has_failed(tensor: Tensor) -> bool:
 
 
 def check_readable(tensor: Tensor, input_name: str | None = None) -> None:
-    """Wait for any run that may be writing `tensor`, and raise if one has failed to."""
+    """Wait for any run that may be writing `tensor`, and raise if that run failed."""
     if (device := owner_of(tensor.buffer)) is not None and device.unfinished:
         device.finish_deferred()
     if failures and (marks := _marks_on(tensor)):
@@ -49,6 +49,7 @@ def check_readable(tensor: Tensor, input_name: str | None = None) -> None:
 
 
 def note_written(tensors: Iterable[Tensor]) -> None:
+    """Clear the marks on tensors that have been completely overwritten."""
     for tensor in tensors:
         for marked, _ in _marks_on(tensor):
             if tensor.nbytes >= marked.nbytes:
@@ -56,7 +57,10 @@ def note_written(tensors: Iterable[Tensor]) -> None:
 
 
 def _marks_on(tensor: Tensor) -> list[tuple[Tensor, Failure]]:
-    """Borrowed memory is not matched by address, since its owner may rewrite or reuse it unseen."""
+    """Return the marks that cover `tensor`.
+
+    Borrowed memory is not matched by address, since its owner may rewrite or reuse it at any time.
+    """
     if not failures:
         return []
     tensor = _originals.get(weakref.ref(tensor), tensor)

@@ -25,9 +25,9 @@ class Timeline(Protocol):
 
 
 class DeviceQueue:
-    """One device's share of some work.
+    """The part of a `PendingWork` that is on one device.
 
-    What it allocates may be dropped at any time, since the arena reuses that in the stream's order.
+    What it allocates may be dropped at any time, since the arena reuses that in stream order.
     Anything else that queued work touches must be given to `keep`.
     """
 
@@ -43,7 +43,7 @@ class DeviceQueue:
         self._kept: list[object] = []
         self._busy = False
         self.error: Exception | None = None
-        """The first that `drain` met, as the provider raised it."""
+        """The first error that `drain` caught, as the provider raised it."""
 
     def empty(
         self, element_type: ElementType, shape: Sequence[int], lasting: bool = False
@@ -51,12 +51,12 @@ class DeviceQueue:
         return self.arena.empty(element_type, shape, lasting, self._tag)
 
     def keep(self, thing: object) -> None:
-        """Hold `thing` for the call that is about to queue work on it."""
+        """Keep `thing` alive until the work that is about to be queued has finished."""
         if self.stream is not None:
             self._kept.append(thing)
 
     def mark_busy(self) -> None:
-        """Call before anything is queued."""
+        """Record that the stream has work to wait for. Call this before queueing any."""
         self._busy = self.stream is not None
 
     def wait(self) -> None:
@@ -66,7 +66,7 @@ class DeviceQueue:
             self._busy = False
 
     def release_kept(self) -> None:
-        """Call when every queue of the work is idle."""
+        """Drop what `keep` holds. Every queue of the work must be idle."""
         self._kept.clear()
 
     def drain(self) -> None:
@@ -77,7 +77,7 @@ class DeviceQueue:
                 self.stream.synchronize()
                 self._busy = False
         except Exception as error:
-            # A stream reports an error only once, so it is stored before Ctrl-C can strike.
+            # A stream reports an error only once, so it is stored before Ctrl-C can arrive.
             if self.error is None:
                 self.error = error
 
@@ -98,7 +98,7 @@ class DeviceQueue:
 
 
 class PendingWork:
-    """A queue on each device that is touched. Leaving its `with` block waits for them all."""
+    """One queue for each device that a run or copy uses. Leaving its `with` block waits for all."""
 
     __slots__ = (
         "_lock",
@@ -115,7 +115,7 @@ class PendingWork:
         self, host: DeviceState, resources: Mapping[DeviceState, ArenaAndStream] | None = None
     ) -> None:
         self.host = host
-        """Where results for the host are allocated."""
+        """The device on which results for the host are allocated."""
         self.trace: Timeline | None = None
         self._resources = resources or {}
         self._queues: dict[DeviceState, DeviceQueue] = {}
@@ -123,7 +123,10 @@ class PendingWork:
         self._lock: Lock | None = None
         self._written: Sequence[Tensor] = ()
         self.failure: Failure | None = None
-        """What deferred work met. Whoever found that out may not be the one who queued it."""
+        """The error of deferred work.
+
+        The thread that found it may not be the one that queued it.
+        """
 
     def queue(self, device: DeviceState) -> DeviceQueue:
         if (queue := self._queues.get(device)) is None:
@@ -153,15 +156,15 @@ class PendingWork:
         return time.monotonic_ns()
 
     def synchronize(self) -> None:
-        """Wait for everything queued so far, and let go of what it kept."""
+        """Wait for everything queued so far, and drop what it kept alive."""
         for step in (DeviceQueue.wait, DeviceQueue.release_kept):
             for queue in self._queues.values():
                 step(queue)
 
     def defer(self, held: object, written: Sequence[Tensor]) -> None:
-        """Leave the waiting to `finish`, or to whoever next touches one of the devices.
+        """Leave the waiting to `finish`, or to whoever next uses one of the devices.
 
-        If the work then fails, the tensors in `written` are spoiled.
+        If the work then fails, the tensors in `written` are marked as failed.
         """
         self._lock = Lock()
         for queue in self._queues.values():
@@ -173,7 +176,7 @@ class PendingWork:
                 device.unfinished.append(self)
 
     def finish(self) -> None:
-        """Wait for deferred work, and raise the first error that it met.
+        """Wait for deferred work, and raise its first error.
 
         It is safe to repeat. If Ctrl-C interrupts it, the next use of a device goes on waiting.
         """

@@ -1,4 +1,4 @@
-"""Placing weights in read-only memory, once for each device however many sessions have them."""
+"""Places weights in read-only memory, once for each device however many sessions use them."""
 
 from __future__ import annotations
 
@@ -27,43 +27,45 @@ from ortcore_providers import (
 from ortcore_providers._for_core import Lock, Pages
 
 Pack: TypeAlias = Callable[[Sequence[Array], Array], None]
+Packing: TypeAlias = tuple[str, int, Pack]
+"""The name of a packed layout, its size in bytes, and the function that writes it."""
 
-# A shared weight pins the block that it lies in, so blocks stop growing at a modest size.
+# A shared weight keeps its whole block alive, so blocks stop growing at a modest size.
 _SLAB = ArenaConfig(first_block_nbytes=64 << 10, max_growth_nbytes=32 << 20)
 
 # Smaller weights are not worth a file and a mapping each.
 SMALLEST_SHARED_NBYTES = 16 << 10
 
-# Loads take turns: the second of two that hold the same weights then finds the first's.
+# One load places weights at a time, so that two concurrent loads of a model still share them.
 PLACING_WEIGHTS = Lock()
 
 
 class WeightFiles(Protocol):
-    """Weights in their packed form, kept between processes."""
+    """The disk cache, which keeps packed weights between processes."""
 
     def holds(self, key: WeightKey) -> bool: ...
 
     def read(self, key: WeightKey, nbytes: int) -> Buffer | None:
-        """Map a weight, if it is there and sound. The buffer's handle is its `Pages`."""
+        """Map a weight, if it is there and intact. The buffer's handle is its `Pages`."""
 
     def write(self, key: WeightKey, content: Buffer) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
 class WeightSharing:
-    """What lets a load find weights that other processes have prepared."""
+    """What a load needs to find the weights that other processes have cached."""
 
     files: WeightFiles | None = None
     digests: dict[Constant, bytes] = field(default_factory=dict)
-    """Those known so far, which spare reading the constants. Loading adds to them."""
+    """The digests known so far, which save reading the constants. Loading adds to them."""
     releases: Mapping[str, str | None] = field(default_factory=dict)
     """The version of each provider's package. Another version may pack in another way."""
     read: Callable[[Constant], Tensor] = Constant.read
-    """How to read a constant for placing it, which a cache tells from a provider's own reading."""
+    """Reads a constant in order to place it. The cache counts a provider's own reads separately."""
 
 
 class WeightPlacer:
-    """One load's new weights, a slab on each device.
+    """Places one load's new weights, in one slab for each device.
 
     Enter it with `PLACING_WEIGHTS` held. Leaving the `with` block seals the weights, and only then
     offers them to other loads.
@@ -75,22 +77,11 @@ class WeightPlacer:
         self._arenas: dict[DeviceState, Arena] = {}
         self._new: WeakValues[tuple[DeviceState, WeightKey], Weight] = WeakValues()
 
-    def plain(self, device: DeviceState, constant: Constant) -> Weight:
-        return self._place(device, [constant], None, constant.nbytes, None)
-
-    def packed(
-        self, device: DeviceState, sources: Sequence[Constant], layout: str, nbytes: int, pack: Pack
+    def place(
+        self, device: DeviceState, sources: Sequence[Constant], packing: Packing | None = None
     ) -> Weight:
-        return self._place(device, sources, layout, nbytes, pack)
-
-    def _place(
-        self,
-        device: DeviceState,
-        sources: Sequence[Constant],
-        layout: str | None,
-        nbytes: int,
-        pack: Pack | None,
-    ) -> Weight:
+        """Return `sources` packed into one weight. With no `packing`, there is only one source."""
+        layout, nbytes, pack = packing or (None, sources[0].nbytes, None)
         digests, fetch = self._sharing.digests, self._sharing.read
         read = {source: fetch(source) for source in sources if source not in digests}
         digests.update({source: digest_of(tensor) for source, tensor in read.items()})
@@ -109,9 +100,9 @@ class WeightPlacer:
         # A small result of a large source is kept too, or the model would be parsed to make it.
         largest = max([nbytes, *(source.nbytes for source in sources)])
         files = self._sharing.files if nbytes and largest >= SMALLEST_SHARED_NBYTES else None
-        # Devices share the files, and a layout's name means something only to whoever chose it.
-        maker = device.provider.name
-        file_key = key if pack is None else (maker, self._sharing.releases.get(maker), *key)
+        # Providers share the cache, and a layout's name is specific to the provider that chose it.
+        provider = device.provider.name
+        file_key = key if pack is None else (provider, self._sharing.releases.get(provider), *key)
         if weight := device.weights.get(key) or self._new.get((device, key)):
             if files is not None and not files.holds(file_key):
                 files.write(file_key, content())
@@ -135,7 +126,7 @@ class WeightPlacer:
         return Weight(buffer.slice(0, nbytes, read_only=True))
 
     def _as_read(self, device: DeviceState, content: Buffer) -> Weight:
-        """A large weight stays in the pages that it was read into, if the device can have them."""
+        """Place an unpacked weight. A large one stays in the pages it was read into, if it can."""
         weight = None
         if (block := Block.of(content)) and MemoryKind.READ_ONLY in device.memories:
             weight = _adopt(device, block.pages, block.nbytes)
@@ -188,7 +179,7 @@ class WeightPlacer:
 
 
 def _adopt(device: DeviceState, pages: Pages, nbytes: int) -> Weight | None:
-    """Make a weight of pages that are filled already, if they are what `device` would allocate."""
+    """Make a weight of pages that are already filled, if `device` uses ordinary host memory."""
     memory = device.memories.get(MemoryKind.READ_ONLY, device.default)
     if not memory.is_plain_pages:
         return None
@@ -207,7 +198,7 @@ class _FilledPages(HostAllocator):
         return self._pages.pop()
 
     def free(self, handle: Pages) -> None:
-        """They go with their last reference, which a retained constant may hold."""
+        """Do nothing. The pages are freed with their last reference, which a constant may hold."""
 
 
 def weight_key(layout: str | None, nbytes: int, digests: Sequence[bytes]) -> WeightKey:
@@ -215,7 +206,7 @@ def weight_key(layout: str | None, nbytes: int, digests: Sequence[bytes]) -> Wei
 
 
 def digest_of(tensor: Tensor) -> bytes:
-    """A cryptographic hash, so that a crafted model cannot pass for another's weights."""
+    """Return a cryptographic hash, so that a crafted model cannot pass for another's weights."""
     if not tensor.element_type.bits:
         content = blake3(ascii(tensor.numpy().tolist()).encode()).digest()
     elif (block := Block.of(tensor.buffer)) and block.digest:

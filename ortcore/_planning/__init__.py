@@ -1,1 +1,1 @@
-"""From a graph to a plan: who runs each node, and which copies that takes."""
+"""Turns a graph into a plan: which provider runs each node, and which copies that needs."""

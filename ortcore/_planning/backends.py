@@ -1,4 +1,4 @@
-"""A device, opened for one session."""
+"""A provider's backend, opened on one device for one session."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ortcore_providers import ArenaConfig, Backend, Program
 
 
 class OpenBackend:
-    """Call `open`, and then `close` whether or not that succeeds.
+    """A backend with its arena and programs. Call `open`, then `close` even if that fails.
 
-    Closing is safe to repeat, so that it can be restarted after Ctrl-C. A provider's own `close`
-    is called at most once.
+    Closing is safe to repeat, so that it can be restarted after Ctrl-C. A provider's own `close` is
+    called at most once.
     """
 
     backend: Backend
@@ -28,7 +28,7 @@ class OpenBackend:
         self.options: Mapping[str, str] = options_as_text(options)
         self.arena = device.default.arena
         self.programs: dict[Program, None] = {}
-        """Those that have been compiled and not yet closed, in order."""
+        """The programs that have been compiled and not yet closed, in order."""
         self.on_host: dict[str, bool] = {}
         """The `on_host` of all its claims, merged."""
         self._is_open = self._owns_arena = False

@@ -1,4 +1,4 @@
-"""Offering a graph's nodes to each backend in turn."""
+"""Offers a graph's nodes to each backend, in the caller's order."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MAX_EXPANSION_DEPTH = 6
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Group:
-    """Nodes that stay together. With no backend, one control-flow node that the core runs."""
+    """Nodes that must stay in one partition. With no backend, a control-flow node for the core."""
 
     backend: OpenBackend | None
     nodes: Sequence[Node]
@@ -28,12 +28,14 @@ class Group:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Assignment:
+    """The group of each node that has been claimed so far."""
+
     graph: Graph
     """The graph that was offered, with the bodies of expanded functions in place of their nodes."""
     groups: dict[Node, Group] = field(default_factory=dict)
 
     @property
-    def free(self) -> list[Node]:
+    def unclaimed(self) -> list[Node]:
         return [node for node in self.graph.nodes if node not in self.groups]
 
 
@@ -43,7 +45,7 @@ class Assigner:
     def __init__(
         self, backends: Sequence[OpenBackend], last_resort: Callable[[], OpenBackend | str]
     ) -> None:
-        """`last_resort` opens the backend for what is left, or says why there is none."""
+        """`last_resort` opens the backend for unclaimed nodes, or says why there is none."""
         self._backends = backends
         self._last_resort = last_resort
         self._given_back: set[tuple[OpenBackend, Node]] = set()
@@ -61,19 +63,21 @@ class Assigner:
 
     def assign(self, graph: Graph) -> Assignment:
         assignment = self._assign(graph, _MAX_EXPANSION_DEPTH)
-        if free := assignment.free:
+        if unclaimed := assignment.unclaimed:
             last = self._last_resort()
             if isinstance(last, OpenBackend):
-                self._offer(last, assignment, free)
-            if free := assignment.free:
-                raise NotImplemented(self._refusal(free, last if isinstance(last, str) else ""))
+                self._offer(last, assignment, unclaimed)
+            if unclaimed := assignment.unclaimed:
+                raise NotImplemented(
+                    self._refusal(unclaimed, last if isinstance(last, str) else "")
+                )
         return assignment
 
     def _assign(self, graph: Graph, depth: int) -> Assignment:
         assignment = Assignment(graph)
         for backend in self._backends:
-            self._offer(backend, assignment, assignment.free)
-            for node in assignment.free:
+            self._offer(backend, assignment, assignment.unclaimed)
+            for node in assignment.unclaimed:
                 # A later backend that took the node whole would take its bodies from this one.
                 is_last = backend is self._backends[-1]
                 if node.operator in CONTROL_FLOW and (is_last or self._wants_part(backend, node)):
@@ -83,6 +87,7 @@ class Assigner:
         return assignment
 
     def _wants_part(self, backend: OpenBackend, node: Node) -> bool:
+        """Whether `backend` would claim any node in the bodies of `node`."""
         for body in node.subgraphs:
             if self._claim(backend, body, body.nodes).groups:
                 return True
@@ -91,12 +96,12 @@ class Assigner:
         return False
 
     def _expand_functions(self, assignment: Assignment, depth: int) -> None:
-        """Replace each free node with its function's body, if the backends take all of that."""
+        """Replace each unclaimed node with its function body, if all of that is claimed."""
         nodes: list[Node] = []
         for node in assignment.graph.nodes:
             body = None if node in assignment.groups else self._body(node, assignment.graph.opsets)
             inner = None if body is None else self._assign(body, depth)
-            if inner is None or inner.free:
+            if inner is None or inner.unclaimed:
                 nodes.append(node)
                 continue
             nodes += inner.graph.nodes
@@ -113,8 +118,10 @@ class Assigner:
             self._bodies[node] = None if nodes is None else without_dead_nodes(body)
         return self._bodies[node]
 
-    def _offer(self, backend: OpenBackend, assignment: Assignment, free: Sequence[Node]) -> None:
-        offered = [node for node in free if (backend, node) not in self._given_back]
+    def _offer(
+        self, backend: OpenBackend, assignment: Assignment, unclaimed: Sequence[Node]
+    ) -> None:
+        offered = [node for node in unclaimed if (backend, node) not in self._given_back]
         claims = self._claim(backend, assignment.graph, offered)
         remaining = set(offered)
         for nodes in claims.groups:
@@ -139,21 +146,21 @@ class Assigner:
         backend.on_host.update(claims.on_host)
         return claims
 
-    def _refusal(self, free: Sequence[Node], missing_last_resort: str) -> str:
-        first = free[0]
+    def _refusal(self, unclaimed: Sequence[Node], missing_last_resort: str) -> str:
+        first = unclaimed[0]
         types = ", ".join(str(value.type) for value in first.inputs if value) or "no inputs"
         lines = [f"No provider takes {first}, with {types}."]
         lines += [f"  {name} declined: {reason}" for name, reason in self.reasons[first].items()]
         if missing_last_resort:
             lines.append(f"  {missing_last_resort}")
-        if len(free) > 1:
-            operators = ", ".join(sorted({node.operator for node in free}))
-            lines.append(f"In all, {len(free)} nodes have no provider: {operators}.")
+        if len(unclaimed) > 1:
+            operators = ", ".join(sorted({node.operator for node in unclaimed}))
+            lines.append(f"In all, {len(unclaimed)} nodes have no provider: {operators}.")
         return "\n".join(lines)
 
 
 def without_dead_nodes(graph: Graph) -> Graph:
-    """Drop what no output needs, so that every partition has an output."""
+    """Drop the nodes that no output needs, so that every partition has an output."""
     needed = set(graph.outputs)
     live = []
     for node in reversed(graph.nodes):

@@ -1,4 +1,4 @@
-"""All that a session holds on its devices, from opening them to closing them in order."""
+"""Everything that a session holds on its devices, from opening them to closing them in order."""
 
 from __future__ import annotations
 
@@ -21,20 +21,26 @@ from ortcore_providers._for_core import finalizer
 
 
 class DeviceChoice(NamedTuple):
+    """A device to open, with its provider's typed options."""
+
     device: DeviceState
     options: Any
 
 
 class CompiledSession:
-    """Open the backends, then `plan_model`. It is closed when it is dropped, if not before."""
+    """A session's open backends and its plan. Call `open` for each, then `plan_model`.
+
+    It is closed when it is dropped, if not before.
+    """
 
     plan: Plan
     overridable: frozenset[Value]
     reasons: Mapping[Node, Mapping[str, str]]
+    """For each node, the reason of each backend that declined it."""
     functions: Mapping[Node, Node]
-    """These two are the `Assigner`'s records."""
+    """For each node of an expanded function body, the model's node that it came from."""
     _devices: Sequence[DeviceState] = ()
-    """Those that it is attached to. There are none before `__init__` and after `close`."""
+    """The devices that it is attached to. There are none before `__init__` or after `close`."""
 
     def __init__(self, registry: Registry, description: str, pool_host: bool) -> None:
         self.host = registry.host
@@ -66,7 +72,7 @@ class CompiledSession:
         no_reference: str | None,
         sharing: WeightSharing,
     ) -> None:
-        """`no_reference` says why the reference provider may not take what is left over."""
+        """Plan a model. `no_reference` says why the reference provider may not be a fallback."""
         assigner = Assigner(list(self.backends), lambda: no_reference or self._open_fallback())
         with PLACING_WEIGHTS, WeightPlacer(self.host, sharing) as placer:
             planner = Planner(assigner, settings, self.host, placer)
@@ -120,7 +126,7 @@ class CompiledSession:
 
     def _attempt(self, device: DeviceState, action: Callable[[], None], doing: str) -> None:
         try:
-            _quietly(device, action, doing)
+            _ignoring_loss(device, action, doing)
         except Exception as error:
             self._failure = self._failure or error
 
@@ -139,8 +145,8 @@ class CompiledSession:
         return self.fallback
 
 
-def _quietly(device: DeviceState, action: Callable[[], None], doing: str) -> None:
-    """A lost device has nothing left to release, so its loss is no failure here."""
+def _ignoring_loss(device: DeviceState, action: Callable[[], None], doing: str) -> None:
+    """Call `action`, ignoring a lost device, which has nothing left to release."""
     try:
         action()
     except DeviceLost as error:

@@ -1,4 +1,4 @@
-"""Asking a backend to compile a partition, and placing the weights that it wants."""
+"""Asks a backend to compile a partition, and places the weights that it requests."""
 
 from __future__ import annotations
 
@@ -62,18 +62,18 @@ def place(
     placer: WeightPlacer,
     held: list[PlacedWeight],
 ) -> Tensor:
-    """Return `constant` on `device`, and add what keeps it shared to `held`."""
+    """Return `constant` on `device`. The weight is shared for as long as it stays in `held`."""
     if constant.element_type is ElementType.STRING:
         strings = constant.read()
         frozen = strings.buffer.slice(0, 0, read_only=True)
         return Tensor(frozen, strings.element_type, strings.shape)
-    weight = placer.plain(device, constant)
+    weight = placer.place(device, [constant])
     held.append(PlacedWeight((name,), None, device, weight))
     return Tensor(weight.buffer, constant.element_type, constant.shape)
 
 
 class _Context:
-    """The core's side of `CompileContext`."""
+    """The core's implementation of `CompileContext`."""
 
     def __init__(
         self, backend: OpenBackend, settings: CompileSettings, placer: WeightPlacer
@@ -89,13 +89,15 @@ class _Context:
         self._weights: list[PlacedWeight] = []
 
     def weight(self, value: Value) -> Tensor:
-        return place(value.name, self._constant(value), self._device, self._open(), self._weights)
+        return place(
+            value.name, self._constant(value), self._device, self._open_placer(), self._weights
+        )
 
     def packed_weight(
         self, sources: Sequence[Value], layout: str, nbytes: int, pack: Pack
     ) -> Buffer:
         constants = [self._constant(value) for value in sources]
-        weight = self._open().packed(self._device, constants, layout, nbytes, pack)
+        weight = self._open_placer().place(self._device, constants, (layout, nbytes, pack))
         names = tuple(value.name for value in sources)
         self._weights.append(PlacedWeight(names, layout, self._device, weight))
         return weight.buffer
@@ -106,7 +108,7 @@ class _Context:
         self._placer, self._weights = None, []
         return weights
 
-    def _open(self) -> WeightPlacer:
+    def _open_placer(self) -> WeightPlacer:
         if self._placer is None:
             raise EPFail(
                 f"{self._device.provider.name} asked for a weight after compile() had returned, "

@@ -1,4 +1,4 @@
-"""Which devices a plan first reads its inputs on, and leaves its outputs on."""
+"""Finds the device that first reads each input of a plan, and the one that writes each output."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from ortcore._planning.plan import CopyStep, Plan, ProgramStep
 
 
 def input_devices(plan: Plan) -> dict[str, DeviceState | None]:
-    """None stands for an input that no program reads."""
+    """Return the device for each input's name, or None if no program reads the input."""
     readers: dict[int, DeviceState] = {}
     for step in reversed(plan.steps):
         if isinstance(step, CopyStep):
@@ -18,7 +18,7 @@ def input_devices(plan: Plan) -> dict[str, DeviceState | None]:
 
 
 def output_devices(plan: Plan) -> list[DeviceState | None]:
-    """None stands for the host, and for an output whose place only a run can tell."""
+    """Return each output's device, or None if it is the host or only known at run time."""
     writers: dict[int, DeviceState] = {}
     for step in plan.steps:
         if isinstance(step, CopyStep):

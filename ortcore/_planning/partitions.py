@@ -1,8 +1,9 @@
-"""Merging claimed groups into few partitions, in an order that can run."""
+"""Merges claimed groups into as few partitions as it can, in topological order."""
 
 from __future__ import annotations
 
 import heapq
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ortcore._planning.backends import OpenBackend
@@ -18,26 +19,26 @@ class Partition(NamedTuple):
 
 
 def partition(assignment: Assignment) -> list[Partition]:
-    """Stay with one backend while it has a group that is ready, then turn to the earliest other.
+    """Merge greedily: keep one backend while it has a ready group, then switch to the earliest.
 
-    The result is a sequence, so it has no cycle. Who goes first matters, so each is tried.
+    The result is a sequence, so it has no cycle. The first backend matters, so each is tried.
     """
     graph = assignment.graph
     order = {node: index for index, node in enumerate(graph.nodes)}
     groups = list(dict.fromkeys(assignment.groups[node] for node in graph.nodes))
     backends = list(dict.fromkeys(group.backend for group in groups))
     if len(backends) == 1 and backends[0] is not None:
-        return [Partition(backends[0], _cut(graph, list(graph.nodes)))]
-    followers = _followers(assignment, groups)
-    runs = min((_schedule(groups, followers, first) for first in backends), key=len, default=[])
+        return [Partition(backends[0], subgraph(graph, list(graph.nodes)))]
+    successors = _successors(assignment, groups)
+    runs = min((_schedule(groups, successors, first) for first in backends), key=len, default=[])
     return [
-        Partition(backend, _cut(graph, sorted(nodes, key=order.__getitem__)))
+        Partition(backend, subgraph(graph, sorted(nodes, key=order.__getitem__)))
         for backend, nodes in runs
     ]
 
 
-def _followers(assignment: Assignment, groups: list[Group]) -> list[set[int]]:
-    """For each group, by position, the groups that read what it writes."""
+def _successors(assignment: Assignment, groups: list[Group]) -> list[set[int]]:
+    """Return for each group, by position, the groups that read what it writes."""
     position = {group: index for index, group in enumerate(groups)}
     return [
         {
@@ -52,10 +53,10 @@ def _followers(assignment: Assignment, groups: list[Group]) -> list[set[int]]:
 
 
 def _schedule(
-    groups: list[Group], followers: list[set[int]], backend: OpenBackend | None
+    groups: list[Group], successors: list[set[int]], backend: OpenBackend | None
 ) -> list[tuple[OpenBackend | None, list[Node]]]:
     waiting = [0] * len(groups)
-    for indices in followers:
+    for indices in successors:
         for index in indices:
             waiting[index] += 1
     ready: dict[OpenBackend | None, list[int]] = {group.backend: [] for group in groups}
@@ -71,10 +72,10 @@ def _schedule(
         if backend is None or not runs or runs[-1][0] is not backend:
             runs.append((backend, []))
         runs[-1][1].extend(groups[index].nodes)
-        for follower in followers[index]:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                heapq.heappush(ready[groups[follower].backend], follower)
+        for successor in successors[index]:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                heapq.heappush(ready[groups[successor].backend], successor)
 
     for group, count in zip(groups, waiting, strict=True):
         if count and len(group.nodes) > 1:
@@ -85,7 +86,8 @@ def _schedule(
     return runs
 
 
-def _cut(graph: Graph, nodes: list[Node]) -> Graph:
+def subgraph(graph: Graph, nodes: Sequence[Node]) -> Graph:
+    """Return `nodes` as a graph, whose outputs are the values that the rest of `graph` needs."""
     inside = set(nodes)
     inputs = dict.fromkeys(
         value

@@ -1,4 +1,4 @@
-"""Running dynamic shapes on a backend that compiles for fixed ones only."""
+"""Runs dynamic shapes on a backend that can only compile for fixed ones."""
 
 from __future__ import annotations
 

@@ -12,17 +12,19 @@ from ortcore_providers import Data, Graph, Node, Program, Tensor, Value
 
 
 class PlacedWeight(NamedTuple):
-    """One session's hold on a weight."""
+    """One session's reference to a weight."""
 
     names: tuple[str, ...]
     layout: str | None
-    """None if it is held as the model has it."""
+    """The name of its packed layout, or None if it is not packed."""
     device: DeviceState
     weight: Weight
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class ProgramStep:
+    """Runs one compiled partition. `inputs` and `outputs` are slots."""
+
     backend: OpenBackend
     partition: Graph
     program: Program
@@ -36,11 +38,11 @@ class ProgramStep:
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class CopyStep:
-    """Makes a value ready for `device`. It copies nothing that the device can use where it is."""
+    """Makes a value usable on `device`. Nothing is copied if the device can use it in place."""
 
     value: Value
     origin: DeviceState | None
-    """None where only the run can tell: an input, a capture or the result of control flow."""
+    """The device that writes it. None for an input, a capture or a result of control flow."""
     device: DeviceState
     reader: Node | None
     """The first node that needs it there; None for the graph's outputs."""
@@ -49,7 +51,7 @@ class CopyStep:
     default: Tensor | None = None
     """An overridable initializer, already on the device, for runs that do not feed it."""
     captured: bool = False
-    """Whether it is the same at every turn of a loop, and so is copied at the first only."""
+    """Whether it is the same in every iteration of a loop, and so is copied only once."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -58,7 +60,7 @@ class ControlStep:
 
     node: Node
     bodies: Mapping[str, Plan]
-    """By attribute name."""
+    """The plan of each body, by attribute name."""
     reads: Mapping[Value, int]
     writes: Mapping[Value, int]
 
@@ -68,15 +70,17 @@ Step: TypeAlias = ProgramStep | CopyStep | ControlStep
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Plan:
+    """The steps for one graph, which is the model's or the body of a control-flow node."""
+
     graph: Graph
     steps: tuple[Step, ...]
     releases: tuple[tuple[int, ...], ...]
     """For each step, the slots that no later one reads."""
     slots: tuple[Data, ...]
-    """As a run finds them. The first are for the graph's inputs, then its captures."""
+    """Their contents as a run starts. The graph's inputs come first, then its captures."""
     outputs: tuple[int, ...]
     weights: tuple[PlacedWeight, ...]
-    """Those that no program holds: defaults, constant outputs and operands of control flow."""
+    """The weights that no program holds: defaults, constant outputs, control-flow operands."""
 
     def walk(self) -> Iterator[Plan]:
         """Yield this plan and those of its bodies."""
@@ -87,7 +91,7 @@ class Plan:
                     yield from body.walk()
 
     def program_steps(self) -> list[ProgramStep]:
-        """Return those of this plan and of its bodies."""
+        """Return the program steps of this plan and of its bodies."""
         return [
             step for plan in self.walk() for step in plan.steps if isinstance(step, ProgramStep)
         ]

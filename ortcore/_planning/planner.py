@@ -1,4 +1,4 @@
-"""Partition, compile, and lay the steps out with the copies between them."""
+"""Partitions and compiles a graph, and lays out its steps with the copies between them."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Showing things to people. Whatever a model or a plugin named stays text."""
+"""Text and HTML for people to read. Names from a model or a plugin are always escaped."""

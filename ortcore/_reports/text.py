@@ -34,5 +34,5 @@ def format_seconds(seconds: float) -> str:
 
 
 def short_name(provider: str) -> str:
-    """CPUExecutionProvider -> CPU."""
+    """Return a provider's name without "ExecutionProvider"."""
     return provider.replace("ExecutionProvider", "") or provider

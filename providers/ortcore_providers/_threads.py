@@ -6,6 +6,8 @@ interrupt there leaves them held. This pool uses only native locks and queues on
 
 from __future__ import annotations
 
+import contextlib
+import os
 import queue
 import sys
 import threading
@@ -61,6 +63,9 @@ class WorkerPool:
         self._threads.add(thread.ident or 0)
 
     def _serve(self) -> None:
+        # A thread inherits the affinity of whichever thread starts it, but it serves them all.
+        with contextlib.suppress(OSError):  # A sandbox may forbid this.
+            os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()))
         while True:
             try:
                 ticket = self._waiting.get(timeout=_IDLE_S)

@@ -29,6 +29,7 @@ NAMED_AS = {"inputs": "inputs|Input 'x'"}
 # ortcore makes these and callers only read them. The predictor is walked where Ray is installed.
 NOT_CALLED = re.compile(
     r"(ModelMetadata|NodeArg|OrtEp\w+|OrtHardwareDevice|OrtSyncStream|SparseTensor)$"
+    r"|(AllocatorStats|Explained\w+|Explanation|SetAside|Sparse\w+View|TransferCount)$"
     r"|backend\.(Backend\.|run$)|ray\."
 )
 

@@ -1,4 +1,4 @@
-"""Configuring the arena, and replacing the raw allocator, that a memory's users share."""
+"""Configures the shared arena of a memory, and replaces its raw allocator."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ _ARENA_OPTIONS = {"gpu_mem_limit": "max_mem", "arena_extend_strategy": "arena_ex
 
 
 class OrtArenaCfg:
-    """How an arena grows. Give the first four settings in order, or a dict of any.
+    """Settings for how an arena grows, for `create_and_register_allocator`.
 
-    0 leaves `max_mem` unset, and -1 any other.
+    Give the first four settings in order, or a dict of any. 0 leaves `max_mem` unset, and -1 leaves
+    any other unset.
     """
 
     __slots__ = _SETTINGS
@@ -39,14 +40,15 @@ class OrtArenaCfg:
     max_mem: int
     """The most bytes to hold from the device at once."""
     arena_extend_strategy: int
-    """0 doubles each new block, and 1 takes just what is asked for."""
+    """An `ArenaExtendStrategy`: 0 doubles each new block, and 1 takes just what is asked for."""
     initial_chunk_size_bytes: int
+    """The size of the first block."""
     max_dead_bytes_per_chunk: int
-    """The most by which a block that cannot be split may exceed the buffer in it."""
+    """The most bytes that may be wasted in a block that cannot be split."""
     initial_growth_chunk_size_bytes: int
     """Twice the size that doubling starts from, unless `initial_chunk_size_bytes` is set."""
     max_power_of_two_extend_bytes: int
-    """Where doubling stops."""
+    """The block size at which doubling stops."""
 
     def __init__(
         self,
@@ -107,10 +109,10 @@ def create_and_register_allocator_v2(
     options: Mapping[str, Any],
     arena_cfg: OrtArenaCfg | None = None,
 ) -> None:
-    """`create_and_register_allocator`, for a memory of the named provider.
+    """Like `create_and_register_allocator`, for a memory of the named provider.
 
-    `options` takes `gpu_external_alloc`, `gpu_external_free` and `gpu_external_empty_cache`, and
-    `gpu_mem_limit` and `arena_extend_strategy`, which `arena_cfg` overrides.
+    `options` takes `gpu_external_alloc`, `gpu_external_free` and `gpu_external_empty_cache`. It
+    also takes `gpu_mem_limit` and `arena_extend_strategy`, which `arena_cfg` overrides.
     """
     instance_of(str, provider_type, "provider_type")
     device = instance_of(OrtMemoryInfo, mem_info, "mem_info")._device

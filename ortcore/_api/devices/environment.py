@@ -1,4 +1,4 @@
-"""What the whole process has set or has, as opposed to one session."""
+"""Settings and queries that concern the whole process, and not one session."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ NO_REFERENCE_VARIABLE = "ORTCORE_DISABLE_REFERENCE_FALLBACK"
 @dataclass(slots=True)
 class ProcessSettings:
     threads: int = 0
-    """For sessions that have `use_per_session_threads` off."""
+    """The thread count of sessions that have `use_per_session_threads` off."""
     seed: int | None = None
-    """For the random nodes of later sessions."""
+    """The seed for the random nodes of later sessions."""
 
 
 process = ProcessSettings()
 
 
 def get_device() -> str:
-    """Return "GPU" if a provider has a real one, and otherwise "CPU"."""
+    """Return "GPU" if any provider has a GPU that is not emulated, and otherwise "CPU"."""
     devices = SessionManager.default()._registry.devices()
     real = [state.identity.type for state in devices if not state.device.emulated]
     return "GPU" if DeviceType.GPU in real else "CPU"

@@ -26,10 +26,15 @@ class OrtHardwareDevice:
     """The hardware behind an `OrtEpDevice`. Several providers may offer the same one."""
 
     type: OrtHardwareDeviceType
+    """Whether it is a CPU, a GPU or an NPU."""
     vendor_id: int
+    """The PCI id of its vendor."""
     vendor: str = field(compare=False)
+    """The name of its vendor."""
     device_id: int
+    """Its number among the provider's devices."""
     metadata: dict[str, str] = field(compare=False)
+    """Its `name`, if the provider gives one."""
 
 
 class OrtSyncStream:
@@ -42,7 +47,7 @@ class OrtSyncStream:
         on_collection(self, functools.partial(_close, device, [stream]))
 
     def get_handle(self) -> int:
-        """Return the driver's own name for the stream, valid for as long as this object lives."""
+        """Return the driver's handle for the stream, valid for as long as this object lives."""
         return self._stream.handle
 
     def __repr__(self) -> str:
@@ -50,17 +55,19 @@ class OrtSyncStream:
 
 
 class OrtEpDevice:
-    """One device of one provider."""
+    """One device of one provider, from `get_ep_devices`."""
 
     def __init__(self, state: DeviceState) -> None:
         self._state = state
 
     @property
     def ep_name(self) -> str:
+        """The provider's name, such as "CUDAExecutionProvider"."""
         return self._state.provider.name
 
     @property
     def ep_vendor(self) -> str:
+        """The provider's vendor."""
         return self._state.provider.vendor
 
     @property
@@ -77,6 +84,7 @@ class OrtEpDevice:
 
     @property
     def device(self) -> OrtHardwareDevice:
+        """The hardware behind it."""
         identity, name = self._state.identity, self._state.device.name
         makers = {int(maker): maker.name for maker in OrtDeviceVendorId if maker}
         return OrtHardwareDevice(
@@ -119,7 +127,7 @@ class OrtEpDevice:
 
 
 def memory_of_kind(device: DeviceState, kind: MemoryKind) -> Memory:
-    """Where a device computes in host memory, its default memory is host-accessible too."""
+    """Return a device's memory. For a host device, the default memory serves as any kind."""
     if memory := device.memories.get(kind):
         return memory
     if device.is_host:
@@ -131,7 +139,7 @@ def memory_of_kind(device: DeviceState, kind: MemoryKind) -> Memory:
 
 
 def _close(device: DeviceState, still_open: list[Stream]) -> None:
-    """The stream leaves the list before it is closed, so that a restart cannot close it twice."""
+    """Close a stream. It leaves the list first, so that a restart cannot close it twice."""
     if still_open and not device.left_in_parent:
         with contextlib.suppress(DeviceLost):
             try:

@@ -1,7 +1,7 @@
-"""From the ways that scripts name a device or a memory to the memory itself.
+"""Finds a device or a memory from any of the ways that scripts name one.
 
-`preferred` devices, a session's own, win over others that fit. No other provider is asked for its
-devices, and so no other driver is started, unless that is needed.
+The `preferred` devices, which are a session's own, win over others that match. Other providers are
+asked for their devices only when needed, so that no driver is started in vain.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def named_device(
 def described_memory(
     registry: Registry | None, info: OrtMemoryInfo, preferred: Iterable[DeviceState] = ()
 ) -> Memory:
-    """Find a memory that values may live in. With no registry, `info` may be of any manager."""
+    """Find the memory that `info` describes. With no registry, it may be of any manager."""
     instance_of(OrtMemoryInfo, info, "memory_info")
     if info._kind is MemoryKind.READ_ONLY:
         raise InvalidArgument(
@@ -100,7 +100,7 @@ def _candidates(
 
 
 def _sibling(registry: Registry, device: DeviceState, device_id: int) -> DeviceState:
-    """Another number never leads to another provider, which might be an emulated one."""
+    """Return another device of the same provider. Another provider's might be an emulated one."""
     siblings = registry.registrations[device.provider.name].devices
     for sibling in siblings:
         if sibling.identity.device_id == device_id:

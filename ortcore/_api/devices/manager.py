@@ -21,7 +21,7 @@ class SessionManager:
     _default_lock = Lock()
 
     def __init__(self, *, discover: bool = True) -> None:
-        """With `discover`, load every plugin that has an entry point in the group `ortcore`."""
+        """Create a manager. With `discover`, it loads every entry point in the group `ortcore`."""
         self._registry = Registry()
         on_collection(self, self._registry.retire)
         if flag(discover, "discover"):
@@ -37,7 +37,7 @@ class SessionManager:
 
     @property
     def set_aside(self) -> tuple[SetAside, ...]:
-        """The plugins that are not used, each with its `name`, `distribution` and `reason`."""
+        """The plugins that failed to load, each with its `name`, `distribution` and `reason`."""
         return tuple(self._registry.set_aside)
 
     def register(self, provider: Provider) -> None:

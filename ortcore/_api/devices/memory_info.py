@@ -1,4 +1,7 @@
-"""Descriptions of memories and devices. They are plain values, and need no device to exist."""
+"""`OrtMemoryInfo`, a description of a memory.
+
+It is a plain value, which needs no device to exist.
+"""
 
 from __future__ import annotations
 
@@ -35,23 +38,31 @@ def hardware_of(device: DeviceState) -> tuple[OrtMemoryInfoDeviceType, int, int]
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class OrtMemoryInfo:
-    """Names one memory. Two are equal if device type, vendor, device id and kind all are."""
+    """Describes one memory. Two are equal if their device type, vendor, id and kind are."""
 
     name: str
+    """The memory's name, such as "Cpu" or "CudaPinned"."""
     device_type: OrtMemoryInfoDeviceType
+    """The kind of device."""
     device_vendor_id: int
+    """The PCI id of the device's vendor."""
     device_id: int
+    """The device's number."""
     device_mem_type: OrtDeviceMemoryType
+    """Whether it is the device's default or host-accessible memory."""
     alignment: int
+    """The alignment of its blocks in bytes, or 0 if that was not given."""
     allocator_type: OrtAllocatorType
+    """Whether it is pooled, unpooled or read-only."""
     mem_type: OrtMemType
+    """onnxruntime's older form of `device_mem_type`."""
     _device: DeviceState | None = None
-    """The very device, if this came from one."""
+    """The device itself, if this came from one."""
 
     def __init__(
         self, name: str, allocator_type: OrtAllocatorType, device_id: int, mem_type: OrtMemType
     ) -> None:
-        """`name` is Cpu, Cuda or CudaPinned. For other memories, use `create_v2`."""
+        """Describe the memory named "Cpu", "Cuda" or "CudaPinned". For others, use `create_v2`."""
         if instance_of(str, name, "name") not in _MEMORY_NAMES:
             raise InvalidArgument(
                 f"{name!r} is not a known memory name: those are {', '.join(_MEMORY_NAMES)}. For "

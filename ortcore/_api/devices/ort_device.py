@@ -41,7 +41,7 @@ class OrtDevice:
 
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
-        """The name is one of onnxruntime's, such as "cuda", or an installed device's label."""
+        """Describe a device by a name such as "cuda", or by an installed device's label."""
         name = instance_of(str, ort_device_name, "ort_device_name").lower()
         if name == "cpu":  # PyTorch numbers the host -1.
             device_id = max(any_integer(device_id, "device_id"), 0)
@@ -53,16 +53,19 @@ class OrtDevice:
         return OrtDevice(name, device_type, usual_vendor if vendor_id < 0 else vendor_id, device_id)
 
     def device_id(self) -> int:
+        """Return the device's number."""
         return self._id
 
     def device_type(self) -> int:
-        """A number from `OrtMemoryInfoDeviceType`."""
+        """Return its kind, as a number from `OrtMemoryInfoDeviceType`."""
         return int(self._type)
 
     def device_vendor_id(self) -> int:
+        """Return the PCI id of its vendor."""
         return int(self._vendor_id)
 
     def device_mem_type(self) -> int:
+        """Return the number of `OrtDeviceMemoryType.DEFAULT`."""
         return int(OrtDeviceMemoryType.DEFAULT)
 
     def __repr__(self) -> str:

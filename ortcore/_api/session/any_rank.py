@@ -29,9 +29,9 @@ class AnyRankPlan:
         self._lock = Lock()
 
     def executor(self, reason: str) -> Executor:
-        """`reason` names the input that needs this plan."""
+        """Return the plan's executor. `reason` names the input that needs it, for errors."""
         with self._lock:
-            self._first.executor.compiled  # noqa: B018 (A closed session raises.)
+            self._first.executor.check_open()
             if self._executor is None:
                 try:
                     self._executor = self._load()

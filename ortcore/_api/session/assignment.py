@@ -1,4 +1,4 @@
-"""Which provider runs which nodes, as onnxruntime reports it and as the log does."""
+"""Reports which provider runs which nodes, in onnxruntime's form and in the log."""
 
 from __future__ import annotations
 
@@ -17,19 +17,26 @@ CORE = "core"
 
 @dataclass(frozen=True, slots=True)
 class OrtEpAssignedNode:
+    """A node of an `OrtEpAssignedSubgraph`."""
+
     name: str
+    """The node's name."""
     domain: str
+    """Its operator's domain, which is empty for ONNX's own."""
     op_type: str
+    """Its operator."""
 
 
 @dataclass(frozen=True, slots=True)
 class OrtEpAssignedSubgraph:
-    """One partition. An If, Loop or Scan that no provider took has the `ep_name` "core"."""
+    """One partition, from `InferenceSession.get_provider_graph_assignment_info`."""
 
     ep_name: str
+    """Its provider, or "core" for an If, Loop or Scan that no provider took."""
     _nodes: tuple[OrtEpAssignedNode, ...]
 
     def get_nodes(self) -> list[OrtEpAssignedNode]:
+        """Return its nodes, including those in their bodies."""
         return list(self._nodes)
 
 

@@ -16,7 +16,7 @@ Callback: TypeAlias = Callable[[list[Any], Any, str], object]
 
 
 class _Pool:
-    """One for the process. The interpreter finishes the runs that it holds before it exits."""
+    """The process's one pool. Python finishes the runs in it before it exits."""
 
     def __init__(self) -> None:
         self.after_fork()
@@ -24,7 +24,7 @@ class _Pool:
 
     def after_fork(self) -> None:
         # The spare threads keep a long run or a slow callback from holding up the rest.
-        self.workers = WorkerPool("ortcore-async", len(os.sched_getaffinity(0)) + 4)
+        self.workers = WorkerPool("ortcore-async", len(os.sched_getaffinity(os.getpid())) + 4)
 
 
 _pool = _Pool()

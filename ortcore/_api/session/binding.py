@@ -40,8 +40,11 @@ class _Input(NamedTuple):
     reread: OrtValue | None
     """The bound value, if it is not a plain buffer and so must be read before each run."""
     owner: OrtExternalAllocation | None
-    """Keeps external memory alive. The collector cannot see through a tensor, and an owner may
-    well hold its binding, so the tensor itself has no owner."""
+    """Keeps external memory alive.
+
+    The tensor itself has no owner, because an owner may well hold its binding, and the garbage
+    collector cannot see a cycle that passes through a tensor.
+    """
 
 
 class _Output(NamedTuple):
@@ -60,6 +63,7 @@ class IOBinding:
     """
 
     def __init__(self, session: Session) -> None:
+        """Create an empty binding for a session, as `session.io_binding()` does."""
         if not hasattr(session, "_ortcore"):
             raise InvalidType(f"session is {session!r:.80}, but must be an InferenceSession.")
         self._session = session
@@ -98,9 +102,11 @@ class IOBinding:
         self.bind_ortvalue_input(name, self._borrow(memory, element_type, shape, buffer_ptr))
 
     def bind_external_input(self, name: str, allocation: OrtExternalAllocation) -> None:
+        """Bind external memory as an input. The binding keeps its `owner` alive."""
         self._bind_input(name, self._external(allocation), allocation)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Bind a value, on any device, as an input. It is not copied."""
         self._bind_input(name, ortvalue, None)
 
     def bind_output(
@@ -127,6 +133,7 @@ class IOBinding:
             self.bind_ortvalue_output(name, self._borrow(memory, element_type, shape, buffer_ptr))
 
     def bind_external_output(self, name: str, allocation: OrtExternalAllocation) -> None:
+        """Have each run write into external memory. The binding keeps its `owner` alive."""
         self._bind_to_value(name, self._external(allocation), allocation)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
@@ -142,7 +149,7 @@ class IOBinding:
                     synchronize(device)
 
     def synchronize_outputs(self) -> None:
-        """Wait for a run that was told not to wait, and raise any error that it met."""
+        """Wait for a run that was told not to wait, and raise its error if it failed."""
         with self._in_use:
             self._finish()
 
@@ -157,6 +164,7 @@ class IOBinding:
             return [self._output_value(name, bound) for name, bound in self._outputs.items()]
 
     def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
+        """Return `get_outputs()` as an `OrtValueVector`."""
         return OrtValueVector(self.get_outputs())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
@@ -170,11 +178,13 @@ class IOBinding:
             return [to_python(self._results[name], self._host, copy=True) for name in self._outputs]
 
     def clear_binding_inputs(self) -> None:
+        """Unbind every input."""
         with self._in_use:
             self._note_change()
             self._inputs = {}
 
     def clear_binding_outputs(self) -> None:
+        """Unbind every output, and drop the last run's results."""
         with self._in_use:
             self._note_change()
             self._results, self._outputs = {}, {}

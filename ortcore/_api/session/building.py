@@ -1,4 +1,4 @@
-"""A session's way from its arguments to an executor: load, simplify, open devices, plan."""
+"""Builds a session's executor from its arguments: load, simplify, open the devices, and plan."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def build(
     *,
     kept_files: ModelFiles | None = None,
 ) -> BuiltSession:
-    # Ctrl-C may skip the end of an `np.errstate` block, so the load gets its own variables.
+    # Ctrl-C may skip the end of an `np.errstate` block, so the load runs in its own context.
     return contextvars.copy_context().run(_build, recipe, registry, is_cancelled, kept_files)
 
 
@@ -195,7 +195,10 @@ def _describe(source: object, model: Model) -> str:
 def _open_backends(
     compiled: CompiledSession, registry: Registry, requests: list[Request], recipe: Recipe
 ) -> None:
-    """Open what was asked for, then the CPU. The reference waits its turn unless it is first."""
+    """Open the requested providers, then the CPU.
+
+    If the reference provider is the last of several, it is opened only when a node needs it.
+    """
     problems: list[str] = []
     for request in requests:
         try:
@@ -231,7 +234,7 @@ def _why_no_reference(options: SessionOptions, requests: list[Request]) -> str |
 
 
 def _report_reference(compiled: CompiledSession) -> None:
-    """Say what the reference provider runs, unless it was the caller's first choice."""
+    """Warn of the nodes that the reference provider runs, unless it was the first choice."""
     counts = collections.Counter(
         node.operator
         for step in compiled.plan.program_steps()

@@ -1,4 +1,4 @@
-"""From whatever a caller feeds to a run's data, and from its results back to Python objects."""
+"""Converts what a caller feeds into a run's data, and its results back into Python objects."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def _to_data(given: Any, declared: ValueType, registry: Registry) -> Data:
 
 
 def _from_literal(given: Any, element_type: ElementType) -> Array:
-    """Python numbers have no type of their own, so they take the model's if they fit it."""
+    """Convert Python values to the model's element type, refusing any that it cannot hold."""
     if element_type is ElementType.STRING:
         return Tensor.from_numpy(np.array(given, object)).numpy()
     try:

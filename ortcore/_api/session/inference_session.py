@@ -56,10 +56,14 @@ class _Derived:
 
 
 class InferenceSession:
-    """Any number of threads may run one session at once."""
+    """A model that has been loaded and compiled for its devices.
 
-    # What a subclass or a caller adds lies apart, in `__dict__`, and is pickled as it is.
-    # Every private name is free for it but `_ortcore`, which is why the helpers' are mangled.
+    Any number of threads may run one session at once. Use it in a `with` statement, or call
+    `close`, to free its memory before it is collected.
+    """
+
+    # Attributes that a subclass or a caller adds go in `__dict__`, and are pickled as they are.
+    # They may use any private name but `_ortcore`, so our own private methods have mangled names.
     __slots__ = ("__dict__", "__weakref__", "_ortcore")
 
     def __init__(
@@ -73,10 +77,17 @@ class InferenceSession:
         enable_fallback: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Load a model and give each node to the first of `providers` that takes it.
+        """Load a model, and give each node to the first of `providers` that takes it.
 
-        The CPU and then the reference provider take what is left. With `enable_fallback` off, it
-        is an error if none of `providers` has a device.
+        The CPU and then the reference provider take what is left.
+
+        Args:
+            path_or_bytes: The path of an ONNX file, its content, or an `onnx.ModelProto`.
+            sess_options: The session's settings, which are copied.
+            providers: Names, or pairs of a name and a dict of options, in order of preference.
+            provider_options: A dict for each of `providers`, if those are only names.
+            manager: The manager to take providers from, in place of the default one.
+            enable_fallback: If false, it is an error if none of `providers` has a device.
         """
         warn_of_keywords(kwargs)
         if not isinstance(sess_options, SessionOptions | None):
@@ -112,7 +123,16 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """Return the named outputs, or all of them, as new writable arrays."""
+        """Run the model, and return its outputs as new writable arrays.
+
+        Args:
+            output_names: The outputs to return, in order. None returns all of them.
+            input_feed: An array, `OrtValue` or DLPack tensor for each input, by name.
+            run_options: Settings for this run, which can also stop it.
+
+        Raises:
+            InvalidArgument: An input is missing or unknown, or has the wrong type or shape.
+        """
         state = self._ortcore
         try:
             is_plain = run_options is None and (
@@ -205,6 +225,7 @@ class InferenceSession:
         return [OrtValue._wrap(results[name], host, types[name]) for name in names]
 
     def io_binding(self) -> IOBinding:
+        """Return a new, empty binding for `run_with_iobinding`."""
         return IOBinding(self)
 
     def run_with_iobinding(
@@ -262,10 +283,12 @@ class InferenceSession:
         return [node_arg(name, inputs[name]) for name in inputs if name in overridable]
 
     def get_outputs(self) -> list[NodeArg]:
+        """Return the outputs as the model declares them."""
         signature = self._ortcore.signature
         return [node_arg(name, signature.outputs[name]) for name in signature.output_names]
 
     def get_modelmeta(self) -> ModelMetadata:
+        """Return the model's metadata, such as its producer and its custom entries."""
         return self._ortcore.metadata
 
     def get_session_options(self) -> SessionOptions:
@@ -277,6 +300,7 @@ class InferenceSession:
         return list(self._ortcore.options_by_provider)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Return each provider's options, with defaults filled in, as strings."""
         return copy.deepcopy(self._ortcore.options_by_provider)
 
     def set_providers(
@@ -286,7 +310,7 @@ class InferenceSession:
     ) -> None:
         """Load the model again, on other providers. If that fails, nothing changes."""
         state = self._ortcore
-        state.executor.compiled  # noqa: B018 (A closed session raises.)
+        state.executor.check_open()
         requests = read_providers(providers, provider_options)
         recipe = dataclasses.replace(state.recipe, requests=requests)
         self.__restart(state.manager, recipe, functools.partial(check_unchanged, state.files))
@@ -294,10 +318,10 @@ class InferenceSession:
         state.executor.close()
 
     def explain(self, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Explanation:
-        """Say who took each node and why, where each weight lies, and what a plain `run` copies.
+        """Say which provider runs each node and why, where each weight is, and what `run` copies.
 
-        Print the result, or read its `nodes`, `partitions`, `weights` and `copies`. Where the
-        model's shapes are dynamic, `input_shapes` lets it give the bytes of each copy.
+        Print the result, or read its `nodes`, `partitions`, `weights` and `copies`. If the model's
+        shapes are dynamic, `input_shapes` lets it give the size of each copy.
         """
         import_atomically("ortcore._explanation.survey")
         from ortcore._explanation.survey import explain
@@ -323,6 +347,7 @@ class InferenceSession:
     )
 
     def enable_fallback(self) -> None:
+        """Let `set_providers` fall back on the CPU if none of its providers has a device."""
         self._ortcore.recipe = dataclasses.replace(self._ortcore.recipe, may_fall_back=True)
 
     def disable_fallback(self) -> None:
@@ -336,7 +361,10 @@ class InferenceSession:
     def set_tuning_results(
         self, results: Sequence[Mapping[str, Any]], *, error_on_invalid: bool = False
     ) -> None:
-        """Use another session's choices. Those that do not fit give a warning, or an error."""
+        """Use another session's tuning results.
+
+        Results that do not fit give a warning, or with `error_on_invalid` raise `InvalidArgument`.
+        """
         strict = flag(error_on_invalid, "error_on_invalid")
         tuning.adopt(self._ortcore.executor.compiled.backends, results, strict)
 
@@ -353,9 +381,9 @@ class InferenceSession:
         self._ortcore.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A model given in memory travels whole. One from a file is a path and its digest."""
+        """Pickle a model from memory whole, and one from a file as its path and digest."""
         state = self._ortcore
-        state.executor.compiled  # noqa: B018 (A closed session raises.)
+        state.executor.check_open()
         return {
             **pickling.to_state(state.recipe, state.files),
             "attributes": vars(self),

@@ -74,7 +74,7 @@ class Log:
 def logged_run(
     options: LogOptions, session_log: Log, inputs: Mapping[str, Data]
 ) -> contextlib.AbstractContextManager[None]:
-    """Surround a run. Only one whose own options set a severity is logged, or pays for it."""
+    """Return a context for a run. It logs only if the run's own options set a severity."""
     if options.log_severity_level == _INHERITED:
         return _UNLOGGED
     return _logging_run(Log(options, session_log), inputs)
@@ -95,7 +95,7 @@ def set_default_logger_severity(severity: int) -> None:
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:
-    """With 1 or more, sessions that log at severity 0 also say where each node goes."""
+    """Set the verbosity. From 1, sessions at severity 0 log each node's provider."""
     Log.default_verbosity = as_count(verbosity, "The verbosity")
 
 

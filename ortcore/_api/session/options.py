@@ -34,34 +34,57 @@ SelectionDelegate: TypeAlias = Callable[
 
 
 class GraphOptimizationLevel(Enumeration):
-    """BASIC simplifies the graph. Every level above it also lets providers fuse."""
+    """How much a session optimises its graph."""
 
     ORT_DISABLE_ALL = 0
+    """Run the nodes as the model has them."""
     ORT_ENABLE_BASIC = 1
+    """Fold constants, and drop dead and duplicate nodes."""
     ORT_ENABLE_EXTENDED = 2
+    """The same as `ORT_ENABLE_ALL`."""
     ORT_ENABLE_LAYOUT = 3
+    """The same as `ORT_ENABLE_ALL`."""
     ORT_ENABLE_ALL = 99
+    """Also let providers fuse nodes and change layouts."""
 
 
 class ExecutionMode(Enumeration):
+    """Accepted for compatibility with onnxruntime. It has no effect."""
+
     ORT_SEQUENTIAL = 0
+    """The default."""
     ORT_PARALLEL = 1
+    """The same as `ORT_SEQUENTIAL`."""
 
 
 class ExecutionOrder(Enumeration):
+    """Accepted for compatibility with onnxruntime. It has no effect."""
+
     DEFAULT = 0
+    """The default."""
     PRIORITY_BASED = 1
+    """The same as `DEFAULT`."""
     MEMORY_EFFICIENT = 2
+    """The same as `DEFAULT`."""
 
 
 class OrtExecutionProviderDevicePolicy(Enumeration):
+    """Chooses a device by its type. The CPU is used if there is none."""
+
     DEFAULT = 0
+    """The CPU."""
     PREFER_CPU = 1
+    """The CPU."""
     PREFER_NPU = 2
+    """The first NPU."""
     PREFER_GPU = 3
+    """The first GPU."""
     MAX_PERFORMANCE = 4
+    """The same as `PREFER_GPU`."""
     MAX_EFFICIENCY = 5
+    """The same as `PREFER_NPU`."""
     MIN_OVERALL_POWER = 6
+    """The same as `PREFER_NPU`."""
 
 
 class Request(NamedTuple):
@@ -79,26 +102,40 @@ class Request(NamedTuple):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions:
-    """Read when a session is created. Later changes do not reach that session."""
+    """The settings of a session. It copies them, so later changes do not affect it."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    """How much the graph is simplified and fused."""
     intra_op_num_threads: int = 0
-    """How many threads one run may use; 0 is as many as the process is allowed."""
+    """How many threads one run may use. 0 or -1 is all that the process is allowed."""
     enable_cpu_mem_arena: bool = True
+    """Whether host memory is pooled between runs."""
     enable_profiling: bool = False
+    """Whether to record a profile, which `InferenceSession.end_profiling` writes."""
     profile_file_prefix: str = "onnxruntime_profile_"
+    """The start of the profile's path."""
     optimized_model_filepath: str = ""
+    """If set, the simplified model is saved there as ONNX."""
     log_severity_level: int = -1
+    """The least severity to log, from 0 (verbose) to 4 (fatal). -1 uses the logger's."""
     log_verbosity_level: int = 0
+    """From 1, a session at severity 0 also logs each node's provider."""
     logid: str = ""
-    # These tune parts of onnxruntime that have no counterpart here, and change no result.
+    """A tag for the session's log messages."""
     inter_op_num_threads: int = 0
+    """Accepted for compatibility. It has no effect."""
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    """Accepted for compatibility. It has no effect."""
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    """Accepted for compatibility. It has no effect."""
     enable_mem_pattern: bool = True
+    """Accepted for compatibility. It has no effect."""
     enable_mem_reuse: bool = True
+    """Accepted for compatibility. It has no effect."""
     use_per_session_threads: bool = True
+    """If false, a count given to `set_global_thread_pool_sizes` takes precedence."""
     use_deterministic_compute: bool = False
+    """Accepted for compatibility. It has no effect."""
 
     _config: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _requests: list[Request] = field(default_factory=list, init=False, repr=False)
@@ -115,9 +152,11 @@ class SessionOptions:
         _set_checked(self, name, given)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Set a config entry, such as `session.cache_dir`."""
         _set_entry(self._config, key, value)
 
     def get_session_config_entry(self, key: str) -> str:
+        """Return a config entry, or raise `InvalidArgument` if it is not set."""
         return _get_entry(self._config, key, "SessionOptions")
 
     def add_provider(self, name: str, options: Mapping[str, Any] | None = None) -> None:
@@ -141,6 +180,7 @@ class SessionOptions:
         self._requests += [Request(each.ep_name, settings, each) for each in devices]
 
     def has_providers(self) -> bool:
+        """Whether a provider or a selection policy has been set."""
         return bool(self._requests) or self._policy is not None
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
@@ -185,10 +225,12 @@ class SessionOptions:
             self._files[name] = content[:length]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fix the size of the inputs' dimensions that have this name."""
         instance_of(str, name, "name")
         self._dimensions_by_name[name] = as_count(size, f"The size of dimension {name!r}")
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Fix the size of the dimensions that have this denotation, such as "DATA_BATCH"."""
         subject = f"The size of dimension {instance_of(str, denotation, 'denotation')!r}"
         self._dimensions_by_denotation[denotation] = as_count(size, subject)
 
@@ -197,7 +239,7 @@ class SessionOptions:
         self._load_cancelled = flag(value, "value")
 
     def clear_ep_context_data_read_func(self) -> None:
-        """There is never one to clear."""
+        """Do nothing, since such a function can never be set."""
 
     set_ep_context_data_read_func = unsupported_method("set_ep_context_data_read_func", COMPILED)
     register_custom_ops_library = unsupported_method("register_custom_ops_library", PLUGINS)
@@ -253,9 +295,13 @@ class RunOptions:
 
     def __init__(self) -> None:
         self.log_severity_level = -1
+        """From 0 (verbose) to 4 (fatal), the run is logged. With -1 it is not."""
         self.log_verbosity_level = 0
+        """The verbosity of the run's log. 0 uses the session's."""
         self.logid = ""
+        """A tag for the run's log messages, in place of the session's."""
         self.only_execute_path_to_fetches = False
+        """Accepted for compatibility. It has no effect."""
         self._cancellation = Cancellation()
         self._config: dict[str, str] = {}
         self._settings = RunSettings(self._cancellation, self._config)
@@ -265,6 +311,7 @@ class RunOptions:
 
     @property
     def terminate(self) -> bool:
+        """Set this to stop every run that uses these options. They raise `Cancelled`."""
         return self._cancellation.requested
 
     @terminate.setter
@@ -272,9 +319,11 @@ class RunOptions:
         self._cancellation.requested = flag(requested, "terminate")
 
     def add_run_config_entry(self, key: str, value: str) -> None:
+        """Set a config entry, such as `memory.enable_memory_arena_shrinkage`."""
         _set_entry(self._config, key, value)
 
     def get_run_config_entry(self, key: str) -> str:
+        """Return a config entry, or raise `InvalidArgument` if it is not set."""
         return _get_entry(self._config, key, "RunOptions")
 
     add_active_adapter = unsupported_method("add_active_adapter", ADAPTERS)
@@ -307,7 +356,7 @@ def read_flag(config: Mapping[str, str], key: str) -> bool:
 
 
 def as_thread_count(given: Any) -> int:
-    """0 is all that the process may use, for which scripts also write -1."""
+    """Return a thread count, in which 0 means all. Scripts also write -1 for that."""
     subject = "intra_op_num_threads"
     return 0 if any_integer(given, subject) == -1 else as_count(given, subject)
 

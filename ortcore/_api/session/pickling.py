@@ -1,4 +1,4 @@
-"""A session as a pickle: its recipe, and the digests of the files that the recipe names."""
+"""The pickled state of a session: its recipe, and the digests of the files that it names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Everything that a session is made from, safe from what its caller changes afterwards."""
+"""A snapshot of a session's arguments, from which the session can be built again."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from ortcore_providers import Constant, Tensor
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """A session's arguments, copied so that the caller's later changes do not affect them."""
+
     source: Any
     """An absolute path, or the model's content."""
     options: SessionOptions
@@ -39,10 +41,10 @@ class Recipe:
         initializers = {
             name: _snapshot(name, value, registry) for name, value in options._initializers.items()
         }
-        return Recipe(_pinned(source), options, initializers, requests, may_fall_back)
+        return Recipe(_snapshot_source(source), options, initializers, requests, may_fall_back)
 
 
-def _pinned(source: Any) -> Any:
+def _snapshot_source(source: Any) -> Any:
     if isinstance(source, str | os.PathLike):
         # Not abspath: it would fold "link/.." without following the link.
         return os.path.join(os.getcwd(), os.fsdecode(source))

@@ -1,4 +1,4 @@
-"""Writing the simplified model, for `SessionOptions.optimized_model_filepath`."""
+"""Saves the simplified model, for `SessionOptions.optimized_model_filepath`."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def save_model(
 
 
 def _restrict(path: str, peers: Iterable[str]) -> None:
-    """Take from a file's group and from others each permission that one of `peers` denies them."""
+    """Remove from a file each group and other permission that any of `peers` lacks."""
     own = os.stat(path)
     mode = stat.S_IMODE(own.st_mode)
     for peer in peers:

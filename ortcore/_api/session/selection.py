@@ -1,4 +1,4 @@
-"""Which devices a session uses, from however the caller asked for them."""
+"""Selects a session's devices from its arguments, its options or a policy."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _PREFERRED = {
 
 
 def read_providers(providers: Any, provider_options: Any) -> list[Request]:
-    """Read `InferenceSession`'s two arguments."""
+    """Return the requests in `InferenceSession`'s `providers` and `provider_options`."""
     if isinstance(provider_options, Sequence | Mapping) and not provider_options:
         provider_options = None
     if providers is None or (isinstance(providers, Sequence) and not providers):

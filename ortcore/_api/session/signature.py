@@ -17,14 +17,19 @@ from ortcore_providers._for_core import Dimension
 
 @dataclass(frozen=True, slots=True)
 class NodeArg:
-    """An input or output as the model declares it. An unknown rank shows as an empty shape."""
+    """An input or output, as the model declares it."""
 
     name: str
+    """Its name."""
     type: str
+    """Its type in ONNX's notation, such as `tensor(float)`."""
     shape: list[Dimension]
+    """A size, a name or None for each dimension. It is empty if the rank is unknown."""
 
 
 class Signature:
+    """The names and types of a model's inputs and outputs."""
+
     def __init__(self, model: Model) -> None:
         self.inputs = {value.name: value.type for value in model.graph.inputs}
         self.overridable = frozenset(value.name for value in model.defaults)

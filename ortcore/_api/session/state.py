@@ -1,4 +1,4 @@
-"""What a session holds, apart from the session, whose other private names are a subclass's."""
+"""A session's internal state. It is one object, so that a subclass may use other private names."""
 
 from __future__ import annotations
 

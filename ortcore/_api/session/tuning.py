@@ -1,4 +1,4 @@
-"""Carrying providers' tuning results from one session to another, in onnxruntime's format."""
+"""Carries providers' tuning results from one session to another, in onnxruntime's format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DLPack in both directions: which memory a capsule is in, and who waits for whom."""
+"""Imports and exports DLPack tensors, and synchronises with the other framework."""
 
 from __future__ import annotations
 
@@ -79,13 +79,13 @@ def from_dlpack_object(
 
 
 def _capsule_of(source: Any) -> object:
-    # PyTorch negates some views lazily, and exports their memory without a word of that.
+    # PyTorch negates some views lazily, and exports their memory without the negation.
     if callable(is_neg := getattr(source, "is_neg", None)) and is_neg() is True:
         raise NotShareable("The tensor's memory holds its negative. Call .resolve_neg() first.")
     try:
         try:
             return source.__dlpack__(stream=None, max_version=_VERSION)
-        except TypeError:  # It predates versions.
+        except TypeError:  # The producer predates DLPack 1.0.
             return source.__dlpack__()
     except OrtError:
         raise
@@ -134,7 +134,7 @@ def to_capsule(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> object:
-    """Export a tensor whose work is complete, and which is so ready on any consumer's `stream`."""
+    """Export a tensor. This waits for its work, so it is ready on any consumer's `stream`."""
     if tensor.element_type is ElementType.STRING:
         raise NotShareable("DLPack cannot hold a string tensor.")
     buffer, own = tensor.buffer, dlpack_device(tensor.buffer)
@@ -216,7 +216,10 @@ def _lend(tensor: Tensor) -> Tensor:
 
 
 class _Loan:
-    """A framework drops a tensor once its work is queued, not done, so reuse must wait for that."""
+    """Keeps an exported buffer alive, and adds a fence when the consumer drops it.
+
+    A framework drops a tensor once its work is queued, so the memory is not yet safe to reuse.
+    """
 
     def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer

@@ -23,12 +23,17 @@ class OrtExternalAllocation:
     """
 
     memory_info: OrtMemoryInfo
+    """The memory that the pointer is in."""
     shape: Sequence[int]
+    """The tensor's shape."""
     element_type: Any
     """A NumPy type or an ONNX number. It reads back as the number."""
     pointer: int
+    """The address of the first element."""
     size_in_bytes: int
+    """The size of the allocation, which must be at least that of the tensor."""
     owner: object = None
+    """Any object that keeps the memory alive."""
 
     def __post_init__(self) -> None:
         instance_of(OrtMemoryInfo, self.memory_info, "memory_info")
@@ -62,7 +67,7 @@ def raw_element_type(given: Any, what: str = "element_type") -> ElementType:
 def check_layout(
     given_type: Any, given_shape: Sequence[int], given_pointer: int
 ) -> tuple[ElementType, tuple[int, ...], int]:
-    """Return the three in their plain forms. Only an empty tensor's pointer may be null."""
+    """Check and return an element type, shape and pointer. Only an empty tensor's may be null."""
     element_type, shape = raw_element_type(given_type), dimensions(given_shape)
     nbytes = byte_count(element_type, shape)
     pointer = 0 if given_pointer is None else integer(given_pointer, "The pointer")

@@ -43,9 +43,10 @@ class SparseTensor:
     def sparse_coo_from_numpy(
         cls, dense_shape: Sequence[int], values: Array, coo_indices: Array, ort_device: OrtDevice
     ) -> SparseTensor:
-        """`coo_indices` are linear, of shape [n], or coordinates, of [n, rank] or [n * rank].
+        """Make a tensor in coordinate format on a device.
 
-        As in ONNX, they ascend, with no repeats.
+        `coo_indices` are linear, of shape `[n]`, or coordinates, of shape `[n, rank]` or `[n *
+        rank]`. As in ONNX, they must ascend, with no repeats.
         """
         return cls._make("coo", dense_shape, values, {"coo_indices": coo_indices}, ort_device)
 
@@ -58,7 +59,11 @@ class SparseTensor:
         outer_indices: Array,
         ort_device: OrtDevice,
     ) -> SparseTensor:
-        """`inner_indices` are each row's ascending columns; `outer_indices` its start, then n."""
+        """Make a matrix in compressed sparse row format on a device.
+
+        `inner_indices` are the columns of the values, ascending within each row. `outer_indices`
+        are the start of each row, followed by the number of values.
+        """
         indices = {"inner_indices": inner_indices, "outer_indices": outer_indices}
         return cls._make("csr", dense_shape, values, indices, ort_device)
 
@@ -66,7 +71,11 @@ class SparseTensor:
     def blocksparse_from_numpy(
         cls, dense_shape: Sequence[int], values: Array, indices: Array, ort_device: OrtDevice
     ) -> SparseTensor:
-        """`values` is [blocks, height, width], and `indices` [2, blocks], counted in blocks."""
+        """Make a block-sparse matrix on a device.
+
+        `values` has the shape `[blocks, height, width]`. `indices` has the shape `[2, blocks]`, and
+        gives each block's row and column, counted in blocks.
+        """
         return cls._make("block", dense_shape, values, {"indices": indices}, ort_device)
 
     @classmethod
@@ -97,15 +106,19 @@ class SparseTensor:
         return sparse if device is registry.host else sparse._copy_to(device)
 
     def values(self) -> Array:
+        """Return the stored values, on the host."""
         return self._read(self._data.values)
 
     def as_coo_view(self) -> SparseIndexView:
+        """Return the indices of a COO tensor. Any other format is an error."""
         return SparseIndexView(*self._indices("coo"))
 
     def as_csrc_view(self) -> SparseCsrView:
+        """Return the indices of a CSR tensor. Any other format is an error."""
         return SparseCsrView(*self._indices("csr"))
 
     def as_blocksparse_view(self) -> SparseIndexView:
+        """Return the indices of a block-sparse tensor. Any other format is an error."""
         return SparseIndexView(*self._indices("block"))
 
     def to_device(self, ort_device: OrtDevice) -> SparseTensor:
@@ -113,21 +126,25 @@ class SparseTensor:
         return self._copy_to(described_device(default_registry(), ort_device))
 
     def to_cuda(self, ort_device: OrtDevice) -> SparseTensor:
-        """`to_device`, for a device other than the CPU."""
+        """Like `to_device`, for a device other than the CPU."""
         if instance_of(OrtDevice, ort_device, "ort_device")._name == "cpu":
             raise InvalidArgument("to_cuda was given the CPU. To copy there, use to_device.")
         return self.to_device(ort_device)
 
     def format(self) -> OrtSparseFormat:
+        """Return the storage format."""
         return _FORMATS[self._data.format]
 
     def dense_shape(self) -> list[int]:
+        """Return the shape of the equivalent dense tensor."""
         return list(self._data.dense_shape)
 
     def data_type(self) -> str:
+        """Return the type in ONNX's notation, such as `sparse_tensor(float)`."""
         return str(SparseType(self._data.values.element_type))
 
     def device_name(self) -> str:
+        """Return the label of the device that holds it, such as "cpu" or "cuda"."""
         device = owner_of(self._data.values.buffer)
         return "cpu" if device is None else device.label
 
@@ -167,19 +184,26 @@ class SparseTensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SparseIndexView:
+    """The indices of a COO or block-sparse `SparseTensor`."""
+
     _indices: Array
 
     def indices(self) -> Array:
+        """Return them as a read-only array."""
         return self._indices
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SparseCsrView:
+    """The indices of a CSR `SparseTensor`."""
+
     _inner: Array
     _outer: Array
 
     def inner(self) -> Array:
+        """Return the column of each value."""
         return self._inner
 
     def outer(self) -> Array:
+        """Return the start of each row, followed by the number of values."""
         return self._outer

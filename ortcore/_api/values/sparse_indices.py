@@ -1,4 +1,4 @@
-"""Checking a sparse tensor's indices against its values and its dense shape."""
+"""Checks a sparse tensor's indices against its values and its dense shape."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def index_tensor(given: Array, index_type: type[np.signedinteger], what: str) ->
 
 
 def check_indices(sparse: Sparse) -> None:
-    """Check indices that lie in a caller's arrays, and so may change at any time."""
+    """Check indices that are in a caller's arrays, which may have changed at any time."""
     if any(part.buffer.memory is not None for part in sparse.indices):
         return
     indices = [part.numpy() for part in sparse.indices]

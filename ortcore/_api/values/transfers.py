@@ -1,4 +1,4 @@
-"""Reading and writing a caller's values, outside any run."""
+"""Reads and writes a caller's values outside any run."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def wait_for_runs(buffer: Buffer) -> None:
 
 
 def wait_to_read(tensor: Tensor) -> None:
-    """`wait_for_runs`, and raise if a run has failed to write `tensor`."""
+    """Wait for any run that may be writing `tensor`, and raise if that run failed."""
     wait_for_runs(tensor.buffer)
     check_readable(tensor)
 
@@ -36,7 +36,7 @@ def synchronize(device: DeviceState) -> None:
 
 
 def can_share(array: Array) -> bool:
-    """Whether a tensor can lie over the array's own memory."""
+    """Whether a tensor can be a view of the array's own memory."""
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype in _WHOLE_BYTES
 

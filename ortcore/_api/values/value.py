@@ -1,4 +1,4 @@
-"""A tensor, sparse tensor, sequence, map or optional, in any memory."""
+"""`OrtValue`: a tensor, sparse tensor, sequence, map or optional, in any memory."""
 
 from __future__ import annotations
 
@@ -56,8 +56,10 @@ class OrtValue:
 
     _content: Data
     _array: Array | None
-    """In place of the content: a caller's array that no tensor can lie over, such as a strided
-    one. It is read whenever the value is, and written whenever the value is."""
+    """Used in place of `_content` for an array that no tensor can view, such as a strided one.
+
+    Reading or writing the value reads or writes this array.
+    """
     _host: DeviceState
     _type: ValueType | None
 
@@ -72,7 +74,7 @@ class OrtValue:
 
     @classmethod
     def _over(cls, array: Array, host: DeviceState) -> Self:
-        """Return a value that follows `array`, whatever its layout."""
+        """Return a value that shares `array`, whatever its layout."""
         if can_share(array):
             return cls._wrap(Tensor.from_numpy(array), host)
         if array.dtype.hasobject:
@@ -107,7 +109,7 @@ class OrtValue:
 
     @property
     def _is_plain(self) -> bool:
-        """Whether it is a tensor whose buffer is where its elements really are."""
+        """Whether it is a tensor whose elements are in its buffer, unlike strings or `_array`."""
         content = self._content
         return isinstance(content, Tensor) and content.element_type is not ElementType.STRING
 
@@ -115,7 +117,11 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        """On the CPU, share the array: each sees the other's writes. On a device, copy it there."""
+        """Make a value from an array.
+
+        On the CPU the two share memory, so each sees the other's writes. For any other device, the
+        array is copied there.
+        """
         registry, array = default_registry(), plain_array(numpy_obj, "numpy_obj")
         device = named_device(registry, device_type, device_id, vendor_id)
         if device is registry.host:
@@ -190,6 +196,7 @@ class OrtValue:
 
     @classmethod
     def ort_value_from_sparse_tensor(cls, sparse_tensor: SparseTensor) -> Self:
+        """Make a value that shares a sparse tensor's memory."""
         instance_of(SparseTensor, sparse_tensor, "sparse_tensor")
         return cls._wrap(sparse_tensor._data, sparse_tensor._host)
 
@@ -204,16 +211,19 @@ class OrtValue:
         return cls._wrap(tensor, registry.host)
 
     def has_value(self) -> bool:
-        """False for an empty optional, and for an output that no run has produced yet."""
+        """Return False for an empty optional, and for an output that no run has produced yet."""
         return self._content is not None or self._array is not None
 
     def is_tensor(self) -> bool:
+        """Whether it holds a dense tensor."""
         return isinstance(self._content, Tensor) or self._array is not None
 
     def is_sparse_tensor(self) -> bool:
+        """Whether it holds a sparse tensor."""
         return isinstance(self._content, Sparse)
 
     def is_tensor_sequence(self) -> bool:
+        """Whether it holds a sequence of dense tensors."""
         kind = self._value_type() if isinstance(self._content, list) else None
         return isinstance(kind, SequenceType) and isinstance(kind.element, TensorType)
 
@@ -229,12 +239,13 @@ class OrtValue:
         return int(kind.element_type)
 
     def shape(self) -> list[int]:
+        """Return a tensor's shape, or a sparse tensor's dense shape."""
         if isinstance(self._content, Sparse):
             return list(self._content.dense_shape)
         return list((self._tensor("shape()") if self._array is None else self._array).shape)
 
     def tensor_size_in_bytes(self) -> int:
-        """Sub-byte elements are packed, and strings count as their UTF-8."""
+        """Return a tensor's size. Sub-byte elements are packed, and strings count as UTF-8."""
         if self.is_tensor() and self.element_type() != ElementType.STRING:
             return byte_count(self.element_type(), self.shape())
         strings = self._tensor("tensor_size_in_bytes()").numpy()
@@ -256,6 +267,7 @@ class OrtValue:
         return buffer.address if buffer.nbytes else 0
 
     def as_sparse_tensor(self) -> SparseTensor:
+        """Return the sparse tensor that it holds, without copying it."""
         if not isinstance(self._content, Sparse):
             raise InvalidArgument(f"as_sparse_tensor() needs a sparse tensor, not {self!r}.")
         return SparseTensor(self._content, self._host)
@@ -282,6 +294,7 @@ class OrtValue:
         assign_all([source], [self], PendingWork(self._host), "update_inplace")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Convert a tensor for `np.asarray`, as a view if the host can use its memory."""
         copy = None if copy is None else flag(copy, "copy")
         try:
             dtype = None if dtype is None else np.dtype(dtype)
@@ -304,9 +317,10 @@ class OrtValue:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        """Export a tensor through DLPack, or raise `NotShareable`."""
         copy = None if copy is None else flag(copy, "copy")
         if self._array is not None:
-            # Packing is the only way for a sub-byte array to cross, so it needs no asking for.
+            # A sub-byte array can only be exported packed, so that copy need not be asked for.
             if not (copy or (copy is None and ElementType(self.element_type()).bits < 8)):
                 self._in_place("DLPack", NotShareable)
             copy = True
@@ -314,6 +328,7 @@ class OrtValue:
         return dlpack.to_capsule(tensor, self._host, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        """Return the DLPack device type and number of the tensor's memory."""
         if self._array is not None:
             return dlpack.CPU, 0
         return dlpack.dlpack_device(self._tensor("DLPack", NotShareable).buffer)

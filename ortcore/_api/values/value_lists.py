@@ -1,4 +1,4 @@
-"""Working on several values at once."""
+"""Lists of values, and copies between them."""
 
 from __future__ import annotations
 
@@ -26,16 +26,18 @@ class OrtValueVector(list[OrtValue]):
         self.append(value if isinstance(value, OrtValue) else OrtValue.from_dlpack(value, as_bool))
 
     def reserve(self, size: int) -> None:
-        """A list needs no room made for it."""
+        """Do nothing, since a Python list manages its own capacity."""
         integer(size, "size")
 
     def shrink_to_fit(self) -> None:
-        """A list gives room back by itself."""
+        """Do nothing, since a Python list manages its own capacity."""
 
     def element_type_at(self, idx: int) -> int:
+        """Return the ONNX number of one value's element type."""
         return self._at(idx).element_type()
 
     def dlpack_at(self, idx: int) -> object:
+        """Return a DLPack capsule for one value."""
         return self._at(idx).__dlpack__()
 
     def to_dlpacks(self, to_tensor: Callable[[Any], Any] | None = None) -> list[Any]:

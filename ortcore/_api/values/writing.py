@@ -1,4 +1,4 @@
-"""Writing into a caller's values: whether one can take the elements, and putting them there."""
+"""Checks that a caller's value can be written to, and writes to it."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def check_assignable(source: Writable, target: Writable, user: str) -> None:
 
 
 def check_apart(outputs: Mapping[str, Writable]) -> None:
-    """Refuse an output that follows an array and overlaps another. The executor sees neither."""
+    """Refuse an output whose `_array` overlaps another output, which the executor cannot see."""
     for name, value in outputs.items():
         if value._array is None:
             continue
@@ -74,7 +74,10 @@ def check_apart(outputs: Mapping[str, Writable]) -> None:
 def assign_all(
     sources: Sequence[Writable], targets: Sequence[Writable], work: PendingWork, user: str
 ) -> None:
-    """Write each source to its target, and wait. No spoiled value is read, or stays spoiled."""
+    """Write each source to its target, and wait.
+
+    A source from a failed run is refused, and a target's failure mark is cleared.
+    """
     with work:
         for tensor in tensors_in([source._content for source in sources]):
             check_readable(tensor)
@@ -98,7 +101,7 @@ def assign(source: Tensor, target: Writable, work: PendingWork) -> None:
 
 
 def _may_overlap_itself(array: Array) -> bool:
-    """Whether a step along some axis fails to clear all that the finer axes span."""
+    """Whether some axis has a stride smaller than the span of the faster axes."""
     span = array.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if size > 1 and stride < span:

@@ -72,8 +72,8 @@ def bench(
         raise InvalidArgument(f"--seconds is {seconds}, but must be finite and not negative.")
     providers = providers or ["cpu"]
     for provider in providers:
-        parse_provider(provider)  # So that a slip in the last is not found after timing the first.
-    importlib.import_module("ortcore._loading.load")  # Not to count against the first provider.
+        parse_provider(provider)  # Report a mistake in any of them before timing starts.
+    importlib.import_module("ortcore._loading.load")  # Keep it out of the first load's time.
 
     inputs: Inputs | None = None
     baseline: list[Any] | None = None

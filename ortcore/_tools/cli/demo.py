@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import time
-
 import numpy as np
 
 from ortcore import count_transfers
 from ortcore._reports.text import counted, format_bytes, format_seconds
-from ortcore._tools.cli import memory
+from ortcore._tools.cli import memory, timing
 from ortcore._tools.cli.options import ProvidersOption, open_session
 from ortcore._tools.cli.terminal import print_table, say
 from ortcore.errors import Fail
@@ -29,11 +27,7 @@ def demo(providers: ProvidersOption = None) -> None:
     with open_session(tiny.as_onnx(weights), providers) as session:
         with count_transfers() as transfers:
             (got,) = session.run(None, feed)
-        times = []
-        for _ in range(_RUNS):
-            start = time.perf_counter()
-            session.run(None, feed)
-            times.append(time.perf_counter() - start)
+        times = timing.time_runs(session, feed, _RUNS, 0)
         explanation, uses = session.explain(), memory.allocator_use(session)
         backends = session._ortcore.executor.compiled.backends
         tolerance = _TOLERANCE + max(each.backend.tolerance for each in backends)

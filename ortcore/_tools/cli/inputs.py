@@ -50,9 +50,9 @@ def gather_inputs(
     seed: int,
     lowest: int = 0,
 ) -> Inputs:
-    """Inputs are made up only if there are no files, or with `fill`. Open sizes are then 1.
+    """Read the inputs from files. With no files, or with `fill`, the missing ones are random.
 
-    Made-up floats lie between `lowest` and 1.
+    Dynamic sizes are then 1, and random floats are between `lowest` and 1.
     """
     signature = session._ortcore.signature
     data = read_feed(read_files(files or (), signature), signature, session._ortcore.registry)

@@ -1,4 +1,4 @@
-"""What a session's devices hold, for the commands that report it."""
+"""The memory use of a session's devices, for the commands that report it."""
 
 from __future__ import annotations
 

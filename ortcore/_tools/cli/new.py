@@ -1,4 +1,4 @@
-"""`ortcore new`."""
+"""`ortcore new`: writes the project of a new provider."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ ProvidersOption = Annotated[
         "--provider",
         "-p",
         metavar=PROVIDER_SYNTAX,
-        help="A provider, such as cpu or simulated:device_id=1. Repeat it to ask several in turn.",
+        help="A provider, such as cpu or simulated:device_id=1. Repeat it to give several.",
     ),
 ]
 ThreadsOption = Annotated[

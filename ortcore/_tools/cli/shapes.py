@@ -1,4 +1,4 @@
-"""`--shape` and `--dim`: sizes for the dimensions that a model leaves open."""
+"""`--shape` and `--dim`, which give sizes to a model's dynamic dimensions."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class InputSizes:
                 )
 
     def of(self, name: str, default: int | None = None) -> tuple[int, ...] | None:
-        """Return an input's shape with `default` for open sizes, or None if it is not known."""
+        """Return an input's shape with `default` for dynamic sizes, or None if it is unknown."""
         if name in self.shapes:
             return self.shapes[name]
         declared = self._tensors[name].shape if name in self._tensors else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -20,11 +20,9 @@ JSON_VERSION = 1
 _UNLIMITED_WIDTH = 10_000
 
 
-@contextlib.contextmanager
-def plugins_to_stderr() -> Iterator[None]:
-    """Surround calls into plugins, so that what they print cannot spoil JSON."""
-    with contextlib.redirect_stdout(sys.stderr):
-        yield
+def plugins_to_stderr() -> contextlib.AbstractContextManager[object]:
+    """Wrap calls into plugins in this, so that what they print cannot corrupt JSON output."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -1,6 +1,6 @@
 """`ortcore diff`: the first node at which a provider departs from a trusted one."""
 
 from ortcore._tools.diff.search import Finding, Search, Verdict
-from ortcore._tools.diff.trials import Side, Trials
+from ortcore._tools.diff.trials import ProviderChoice, Trials
 
-__all__ = ["Finding", "Search", "Side", "Trials", "Verdict"]
+__all__ = ["Finding", "ProviderChoice", "Search", "Trials", "Verdict"]

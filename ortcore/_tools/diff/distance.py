@@ -1,4 +1,4 @@
-"""How far one result is from another, in units of what rounding may explain."""
+"""Measures how far one result is from another, relative to what rounding can explain."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _TOLERANCE_IN_EPSILONS = 8  # For narrower types, whose kernels round once from 
 @dataclass(frozen=True, slots=True)
 class Distance:
     error: float = 0.0
-    """The largest of each element's error over its own size plus a typical element's."""
+    """The largest error of an element, divided by its magnitude plus a typical magnitude."""
     tolerance: float = 1.0
     detail: str = ""
 
     @property
     def excess(self) -> float:
-        """Above 1, the results differ."""
+        """The error as a multiple of the tolerance. Above 1, the results differ."""
         return self.error / self.tolerance
 
 
@@ -69,8 +69,8 @@ def _errors(got: Array, want: Array) -> Array:
     got, want = got.astype(wide), want.astype(wide)
     sizes = np.abs(want)
     # A median, since an attention mask's huge elements would swamp a mean.
-    telling = sizes[np.isfinite(sizes) & (sizes > 0)]
-    typical = np.median(telling) if telling.size else 1.0
+    nonzero = sizes[np.isfinite(sizes) & (sizes > 0)]
+    typical = np.median(nonzero) if nonzero.size else 1.0
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(
             np.abs(got - want) / (sizes + typical), nan=math.inf, posinf=math.inf

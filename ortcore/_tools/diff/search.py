@@ -1,4 +1,4 @@
-"""Finding the first part of a model that a provider gets wrong, and making that part small."""
+"""Finds the first part of a model that a provider gets wrong, and minimises that part."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class Finding:
 
 
 class Search:
+    """Compares nodes one at a time, and then in ranges, to find a wrong kernel or fusion."""
+
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
         self.nodes = [
@@ -42,7 +44,10 @@ class Search:
             for node in without_dead_nodes(trials.graph).nodes
             if not any(inner.op_type.startswith(_RANDOM) for inner in Graph((node,), (), ()).walk())
         ]
-        """Those that are compared. A random one never is; its readers get the trusted result."""
+        """The nodes to compare.
+
+        Random nodes are left out, and their readers get the trusted result.
+        """
 
     def run(self, advance: Callable[[], None]) -> Finding | None:
         """Return the first fault; failing that, the first departure that rounding explains.
@@ -78,9 +83,9 @@ class Search:
         return bool(nodes) and self._trials.try_suspect(self._trials.part(nodes)).departs
 
     def _first_departure(self, start: int, end: int) -> int | None:
-        """Return the end of the shortest run of nodes from `start` that departs, if any does.
+        """Return the end of the shortest range of nodes from `start` that differs, if any does.
 
-        A run gives only what later nodes read, so whatever the provider fuses inside it stays so.
+        A range outputs only what later nodes read, so the provider can still fuse inside it.
         """
         if not self._departs(self.nodes[start:end]):
             return None

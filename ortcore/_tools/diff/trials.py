@@ -1,4 +1,4 @@
-"""Running parts of a model on the provider under test, from the trusted provider's values."""
+"""Runs parts of a model on the provider under test, with inputs from the trusted provider."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, SessionOptions
 from ortcore._discovery.validation import tolerance_fault
+from ortcore._planning.partitions import subgraph
 from ortcore._tools.diff.distance import Distance, distance, epsilon
 from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
 from ortcore_providers import OPSET, Graph, Node, Value, to_onnx
@@ -20,11 +21,11 @@ from ortcore_providers import OPSET, Graph, Node, Value, to_onnx
 if TYPE_CHECKING:
     import onnx
 
-Side: TypeAlias = tuple[str, Mapping[str, str]]
+ProviderChoice: TypeAlias = tuple[str, Mapping[str, str]]
 """A provider's name and options."""
 Known: TypeAlias = dict[Value, Any]
 
-_NUDGE_IN_EPSILONS = 2
+_PERTURBATION_IN_EPSILONS = 2
 _MAX_WEIGHT_BYTES = 2_000_000_000  # Parts are given to sessions as protobuf, which ends at 2 GiB.
 
 
@@ -41,8 +42,15 @@ class Outcome:
 
 
 class Trials:
+    """The trusted result of every value in a model, and the means to compare any part with it."""
+
     def __init__(
-        self, graph: Graph, feed: Known, suspect: Side, trusted: Side, manager: SessionManager
+        self,
+        graph: Graph,
+        feed: Known,
+        suspect: ProviderChoice,
+        trusted: ProviderChoice,
+        manager: SessionManager,
     ) -> None:
         self.graph = graph
         self._suspect = suspect
@@ -73,18 +81,10 @@ class Trials:
 
     def part(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> Graph:
         """Cut `nodes` out. Its outputs are by default whatever the rest of the model reads."""
-        inside = set(nodes)
+        part = subgraph(self.graph, nodes)
         written = [value for node in nodes for value in node.writes]
-        reads = dict.fromkeys(value for node in nodes for value in node.reads)
-        inputs = [v for v in reads if v.constant is None and self.graph.producer(v) not in inside]
-        if outputs is None:
-            outputs = [
-                value
-                for value in written
-                if self.graph.is_output(value) or not inside.issuperset(self.graph.consumers(value))
-            ]
-        results = tuple(outputs or written)
-        return Graph(tuple(nodes), tuple(inputs), results, self.graph.name, self.graph.opsets)
+        results = tuple((part.outputs if outputs is None else outputs) or written)
+        return Graph(part.nodes, part.inputs, results, part.name, part.opsets)
 
     def try_suspect(self, part: Graph) -> Outcome:
         expected = self._expected(part)
@@ -96,23 +96,24 @@ class Trials:
             return Outcome(part.outputs[-1], Distance(math.inf, 1, f"it fails: {error}"))
 
     def rounding(self, part: Graph) -> float:
-        """Return the excess that rounding alone gives `part`, by the larger of two measures.
+        """Estimate the excess that rounding alone gives `part`, as the larger of two estimates.
 
-        One runs the suspect's kernels apart, each on the last one's result, so that nothing can be
-        fused or share a buffer. The other nudges every trusted operand in its last bits.
+        One runs the suspect's kernels separately, each on the previous one's result, so that
+        nothing can be fused or share a buffer. The other perturbs every trusted operand in its last
+        bits.
         """
         generator = np.random.default_rng(0)
-        apart, nudged = dict(self.known), dict(self.known)
+        apart, perturbed = dict(self.known), dict(self.known)
         try:
             for node in part.nodes:
                 single = self.part([node], node.writes)
-                operands = {value: _nudge(nudged[value], generator) for value in single.inputs}
-                nudged |= self._run(single, self._trusted, operands)
+                operands = {value: _perturb(perturbed[value], generator) for value in single.inputs}
+                perturbed |= self._run(single, self._trusted, operands)
                 if len(part.nodes) > 1:
                     apart |= self._run(single, self._suspect, apart)
         except OrtError:
             return 0.0
-        runs = [{value: known[value] for value in part.outputs} for known in (apart, nudged)]
+        runs = [{value: known[value] for value in part.outputs} for known in (apart, perturbed)]
         expected = self._expected(part)
         return max(self._compare(run, expected).distance.excess for run in runs)
 
@@ -122,7 +123,7 @@ class Trials:
         Within the whole model, a 16-bit value may have been kept in float32 for its readers.
         """
         if any(self.graph.producer(v) and "float16" in str(v.type) for v in part.inputs):
-            with contextlib.suppress(InvalidArgument):  # An overflow may have spoiled an index.
+            with contextlib.suppress(InvalidArgument):  # An overflow may have corrupted an index.
                 return self._run(part, self._trusted, self.known)
         return self.known
 
@@ -133,13 +134,13 @@ class Trials:
         ]
         return max(outcomes, key=lambda outcome: outcome.distance.excess)
 
-    def _run(self, part: Graph, side: Side, known: Known) -> Known:
+    def _run(self, part: Graph, side: ProviderChoice, known: Known) -> Known:
         with self._open(part, side) as session:
             names = [argument.name for argument in session.get_inputs()]
             feed = {name: known[value] for name, value in zip(names, part.inputs, strict=True)}
             return dict(zip(part.outputs, session.run(None, feed), strict=True))
 
-    def _open(self, part: Graph, side: Side) -> InferenceSession:
+    def _open(self, part: Graph, side: ProviderChoice) -> InferenceSession:
         options = SessionOptions()
         options.add_session_config_entry("session.cache_dir", "")
         if side is self._trusted:
@@ -153,10 +154,10 @@ class Trials:
             )
 
 
-def _nudge(data: Any, generator: np.random.Generator) -> Any:
+def _perturb(data: Any, generator: np.random.Generator) -> Any:
     if not isinstance(data, np.ndarray) or (precision := epsilon(data.dtype)) is None:
         return data
-    factors = 1 + _NUDGE_IN_EPSILONS * precision * generator.choice([-1, 1], data.shape)
+    factors = 1 + _PERTURBATION_IN_EPSILONS * precision * generator.choice([-1, 1], data.shape)
     with np.errstate(all="ignore"):
         moved = np.asarray(data * factors).astype(data.dtype)
     # Whole numbers are usually exact: sizes, masks and labels.

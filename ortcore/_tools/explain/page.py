@@ -24,7 +24,7 @@ def as_html(explanation: Explanation, title: str) -> str:
     pairs = zip(tables(explanation), tables(explanation, complete=True), strict=True)
     return html.page(
         title,
-        tag("p", f"Providers, in turn: {', '.join(explanation.providers)}", class_="dim"),
+        tag("p", f"Providers, in order: {', '.join(explanation.providers)}", class_="dim"),
         html.figures(figures),
         tag("h2", "The plan"),
         tag("p", _LEGEND, class_="dim"),
