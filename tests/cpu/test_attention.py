@@ -105,7 +105,7 @@ def test_sizes_that_do_not_fit_are_refused(name, shape, message):
 
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 1), (3, 11), (2, 210)])
-def test_self_attention_is_one_product_and_reads_its_heads_in_place(batch, length):
+def test_self_attention_is_one_matmul_and_reads_its_heads_in_place(batch, length):
     text = """(float[b, n, 37] x, float[b, 1, 1, n] mask) => (float[b, n, 60] y) {
         q0 = MatMul(x, wq)  q1 = Add(q0, bq)  q2 = Reshape(q1, split)
         k1 = MatMul(x, wk)  k2 = Reshape(k1, split)

@@ -1,4 +1,4 @@
-"""onnxruntime's fused activations, normalisations and products."""
+"""onnxruntime's fused activations, normalisations and matmuls."""
 
 import itertools
 import shutil

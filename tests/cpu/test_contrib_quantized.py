@@ -27,25 +27,27 @@ def assert_within_a_code(op_type, *inputs, **settings):
     assert np.abs(got.astype(int) - want).max() <= 1
 
 
-def pack_codes(codes, bits):
-    codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (8 // bits))])
-    groups = codes.reshape(len(codes), -1, 8 // bits) << np.arange(0, 8, bits)
+def pack_values(quantized, bits):
+    quantized = np.pad(quantized, [(0, 0), (0, -quantized.shape[1] % (8 // bits))])
+    groups = quantized.reshape(len(quantized), -1, 8 // bits) << np.arange(0, 8, bits)
     return groups.sum(-1).astype(np.uint8)
 
 
 def block_weights(depth, columns, bits, block, zeros):
     """Return B, the scales and the zero points, and the matrix that they stand for."""
     blocks = -(-depth // block)
-    codes = sample((columns, blocks * block), np.uint8) >> (8 - bits)
+    quantized = sample((columns, blocks * block), np.uint8) >> (8 - bits)
     scales, points = sample((columns, blocks), seed=1), np.full((columns, blocks), 2 ** (bits - 1))
     given = None
     if zeros == "packed":
         points = sample(points.shape, np.uint8, 2) >> (8 - bits)
-        given = pack_codes(points, bits)
+        given = pack_values(points, bits)
     elif zeros == "float":
         given = points = sample(points.shape, seed=2) + 2
-    real = (codes - points.repeat(block, 1).astype(float)) * scales.repeat(block, 1)
-    return (pack_codes(codes, bits).reshape(columns, blocks, -1), scales, given), real[:, :depth].T
+    real = (quantized - points.repeat(block, 1).astype(float)) * scales.repeat(block, 1)
+    return (pack_values(quantized, bits).reshape(columns, blocks, -1), scales, given), real[
+        :, :depth
+    ].T
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -108,7 +110,7 @@ def test_four_bit_tensors_are_gathered_along_any_axis(dtype, axis, has_zeros):
 
 @pytest.mark.parametrize("shape", [(), (21,)])
 @pytest.mark.parametrize("constant", [(), (1,)])
-def test_products_with_float_results(shape, constant):
+def test_matmuls_with_float_results(shape, constant):
     b, bias = weights(33, 21), sample(21)
     scale, zero = sample(shape) / 64, np.asarray(weights(*shape))
     a = sample((2, 5, 33))
@@ -198,10 +200,10 @@ def test_sums_and_products_round_as_the_float_operators_do(dtype, name, shapes):
     a, b = (np.asarray(sample(shape, dtype, seed)) for seed, shape in enumerate(shapes))
     (got,) = ours(f"QLinear{name}", a, f32(0.3), dtype(7), b, f32(0.01), None, f32(0.25), dtype(9))
     real = (a.astype(f32) - 7) * f32(0.3), b.astype(f32) * f32(0.01)
-    codes = np.rint((np.add if name == "Add" else np.multiply)(*real) / f32(0.25)) + 9
+    quantized = np.rint((np.add if name == "Add" else np.multiply)(*real) / f32(0.25)) + 9
     limits = np.iinfo(dtype)
     np.testing.assert_array_equal(
-        got, codes.clip(limits.min, limits.max).astype(dtype), strict=True
+        got, quantized.clip(limits.min, limits.max).astype(dtype), strict=True
     )
 
 

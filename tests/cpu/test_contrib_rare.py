@@ -112,7 +112,7 @@ def test_beams_that_do_not_fit_are_refused(beams, message):
 
 
 @pytest.mark.parametrize(("past", "width"), [(0, 8), (3, 8), (3, 4)])
-def test_attention_turns_queries_and_keys_as_gpt_neox_does(past, width):
+def test_attention_rotates_queries_and_keys_as_gpt_neox_does(past, width):
     x, w, bias, cache = normal(2, 5, 6), normal(6, 48) / 3, normal(48), normal(2, 2, 2, past, 8)
     q, k, v = (x.astype(float) @ w + bias).reshape(2, 5, 3, 2, 8).transpose(2, 0, 3, 1, 4)
     half = width // 2

@@ -10,7 +10,7 @@ from ortcore_providers import Cancelled, InvalidArgument
 from tests.support.cpu import assert_close, cpu_session, run_nodes, sample
 from tests.support.models import model, node, ramp, tensor
 
-TURN, GO = tensor("turn", [], TensorProto.INT64), tensor("go", [], TensorProto.BOOL)
+ITERATION, GO = tensor("iteration", [], TensorProto.INT64), tensor("go", [], TensorProto.BOOL)
 
 
 def body(nodes, inputs, outputs):
@@ -31,11 +31,11 @@ def test_branches_read_outer_values_and_may_return_them(flag):
     np.testing.assert_array_equal(got, [2 * x, -2 * x] if flag else [4 * x * x, 2 * x])
 
 
-@pytest.mark.parametrize("turns", [0, 1, 8, 21])
-def test_a_loop_swaps_its_state_and_stacks_its_items(turns):
+@pytest.mark.parametrize("iterations", [0, 1, 8, 21])
+def test_a_loop_swaps_its_state_and_stacks_its_items(iterations):
     step = body(
         [node("Add", ["a", "b"], ["sum"]), node("Mul", ["a", "scale"], ["item"])],
-        [TURN, GO, tensor("a", [70]), tensor("b", [70])],
+        [ITERATION, GO, tensor("a", [70]), tensor("b", [70])],
         [GO, tensor("b"), tensor("sum"), tensor("item", [70])],
     )
     nodes = [
@@ -44,24 +44,24 @@ def test_a_loop_swaps_its_state_and_stacks_its_items(turns):
     ]
     x = ramp(70)
     a, b, items = x, x, []
-    for _ in range(turns):
+    for _ in range(iterations):
         a, b, items = b, a + b, [*items, a * x]
     inputs = [tensor("x", [70]), tensor("n", [], TensorProto.INT64)]
     session = cpu_session(model(nodes, inputs, map(tensor, ["a_last", "b_last", "items"])))
-    got = session.run(None, {"x": x, "n": np.array(turns)})
-    for result, want in zip(got, [a, b, np.float32(items).reshape(turns, 70)], strict=True):
+    got = session.run(None, {"x": x, "n": np.array(iterations)})
+    for result, want in zip(got, [a, b, np.float32(items).reshape(iterations, 70)], strict=True):
         assert_close(result, want, ulps=0)
 
 
 @pytest.mark.parametrize("provider", ["CPUExecutionProvider", "ReferenceExecutionProvider"])
 @pytest.mark.parametrize(
-    ("declared", "turns", "want"),
+    ("declared", "iterations", "want"),
     [([70], 0, (0, 70)), (["n", 70], 0, (0, 0, 70)), (None, 0, (0,)), ([3, 3], 2, (2, 70))],
 )
-def test_a_declared_item_shape_counts_only_if_no_turn_runs(
-    provider, declared, turns, want, tmp_path
+def test_a_declared_item_shape_counts_only_if_no_iteration_runs(
+    provider, declared, iterations, want, tmp_path
 ):
-    step = body([node("Neg", ["x"], ["item"])], [TURN, GO], [GO, tensor("item", declared)])
+    step = body([node("Neg", ["x"], ["item"])], [ITERATION, GO], [GO, tensor("item", declared)])
     nodes = [node("Loop", ["n", ""], ["items"], body=step), node("Shape", ["items"], ["shape"])]
     inputs = [tensor("x"), tensor("n", [], TensorProto.INT64)]
     outputs = [tensor("items"), tensor("shape", None, TensorProto.INT64)]
@@ -71,14 +71,14 @@ def test_a_declared_item_shape_counts_only_if_no_turn_runs(
         ortcore.InferenceSession(model(nodes, inputs, outputs), options, providers=[provider]),
         ortcore.InferenceSession(tmp_path / "saved.onnx", providers=[provider]),
     ):
-        items, shape = session.run(None, {"x": ramp(70), "n": np.array(turns)})
+        items, shape = session.run(None, {"x": ramp(70), "n": np.array(iterations)})
         assert items.shape == tuple(shape) == want
 
 
 def test_items_of_different_shapes_are_refused():
     step = body(
         [node("Concat", ["a", "a"], ["twice"], axis=0)],
-        [TURN, GO, tensor("a")],
+        [ITERATION, GO, tensor("a")],
         [GO, tensor("twice"), tensor("a")],
     )
     nodes = [node("Loop", ["n", "", "x"], ["y", "items"], body=step, name="doubling")]
@@ -110,7 +110,7 @@ def test_scan_along_any_axis_in_either_direction(axis, backwards):
 @pytest.fixture
 def counter():
     """Adds one to x, n times."""
-    step = body([node("Add", ["a", "one"], ["b"])], [TURN, GO, tensor("a")], [GO, tensor("b")])
+    step = body([node("Add", ["a", "one"], ["b"])], [ITERATION, GO, tensor("a")], [GO, tensor("b")])
     inputs = [tensor("n", [], TensorProto.INT64), tensor("x")]
     nodes = [node("Loop", ["n", "", "x"], ["y"], body=step)]
     session = cpu_session(model(nodes, inputs, [tensor("y")], one=np.float32(1)))

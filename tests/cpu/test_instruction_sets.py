@@ -17,11 +17,11 @@ SETS = {"x86_64": ["baseline", "avx2", "avx512"], "aarch64": ["baseline", "neon"
     platform.machine(), ["baseline"]
 )
 FILES = [
-    "test_integer_products.py",
+    "test_integer_matmul.py",
     "test_attention.py",
     "test_elementwise.py",
     "test_normalization.py",
-    "test_products.py",
+    "test_matmul.py",
 ]
 FILES += ["test_convolution.py", "test_convolution_fusions.py", "test_pooling.py"]
 FILES += ["test_decoding.py"]

@@ -33,7 +33,7 @@ def requantized(sums, factor, zero):
 @pytest.mark.parametrize(("left", "right"), PAIRS)
 @pytest.mark.parametrize(("a_shape", "b_shape"), SHAPES)
 @pytest.mark.parametrize("constant", [(), (1,)])
-def test_products_are_exact(left, right, a_shape, b_shape, constant):
+def test_matmuls_are_exact(left, right, a_shape, b_shape, constant):
     a, b = sample(a_shape, left), sample(b_shape, right, 1)
     a_zero, b_zero = sample((), left, 2), sample((), right, 3)
 

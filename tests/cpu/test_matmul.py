@@ -115,7 +115,7 @@ def test_gemm_does_not_read_c_if_beta_is_zero(constant):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32, np.uint64])
-def test_integer_products_are_exact_and_wrap(dtype):
+def test_integer_matmuls_are_exact_and_wrap(dtype):
     random, limits = np.random.default_rng(0), np.iinfo(dtype)
     a, b, c = (random.integers(limits.min, limits.max, s, dtype) for s in [(5, 9), (9, 70), 70])
 
@@ -185,7 +185,7 @@ def check_fusion(text, feed, wanted, steps, **weights):
 
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_bias_residual_and_activation_join_the_product(activation, rows):
+def test_bias_residual_and_activation_join_the_matmul(activation, rows):
     x, r, w, b = normal(1, rows, 37), normal(1, rows, 83), normal(37, 83), normal(83)
     text = f"""(float[1, n, 37] x, float[1, n, 83] r) => (float[1, n, 83] y) {{
         p = MatMul(x, w)  q = Add(b, p)  s = Add(q, r)  y = {activation}
@@ -235,7 +235,7 @@ def test_nothing_is_added_before_an_activation_that_it_follows():
     )
 
 
-def test_a_product_that_others_read_is_kept_as_it_is():
+def test_a_matmul_that_others_read_is_kept_as_it_is():
     x, w = normal(5, 37), normal(37, 70)
     text = "(float[n, 37] x) => (float[n, 70] p, float[n, 70] y) { p = MatMul(x, w)  y = Relu(p) }"
     product = x.astype(float) @ w
