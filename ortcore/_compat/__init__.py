@@ -1,1 +1,1 @@
-"""What only programs written for onnxruntime need. None of it is part of ortcore's own surface."""
+"""The stand-in for the `onnxruntime` package. None of it is part of ortcore's own API."""

@@ -13,5 +13,5 @@ That is an egg-info file, since the build backend leaves any dist-info folder ou
 
 
 def silence_telemetry(environment: MutableMapping[str, str]) -> None:
-    """Keep onnxruntime's native library quiet, should a quantiser or another library load it."""
+    """Switch off onnxruntime's telemetry, in case a quantiser or another library loads it."""
     environment["ORT_DISABLE_TELEMETRY"] = "1"

@@ -14,17 +14,17 @@ class _Importer(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if _is_tool(name):
             # Python finds the real ones by itself, through the stand-in's `__path__`.
-            return None if _real_one_serves(name) else modules.spec(name, self)
+            return None if _uses_real_module(name) else modules.spec(name, self)
         return modules.spec(name, self) if name in modules.CONTENTS else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         if spec.name not in modules.CONTENTS:
             # With no `name`, the message also survives `from onnxruntime import quantization`.
-            raise ModuleNotFoundError(real_package.absence(spec.name))
+            raise ModuleNotFoundError(real_package.missing_message(spec.name))
         return modules.module(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It was complete when it was made."""
+        """Do nothing: `create_module` returns a complete module."""
 
 
 def _is_tool(name: str) -> bool:
@@ -32,7 +32,7 @@ def _is_tool(name: str) -> bool:
     return package == "onnxruntime" and rest.partition(".")[0] in real_package.TOOLS
 
 
-def _real_one_serves(name: str) -> bool:
+def _uses_real_module(name: str) -> bool:
     if name == modules.BINDING_HELPERS and importlib.util.find_spec("torch") is None:
         return False  # The real module needs PyTorch, and our TypeHelper does not.
     return real_package.folder() is not None

@@ -80,7 +80,7 @@ CONTENTS: dict[str, Callable[[], dict[str, object]]] = {
         "Session": api.InferenceSession,
     },
     "onnxruntime.capi.onnxruntime_pybind11_state": _native,
-    # These two serve only where the real ones cannot.
+    # These two are used only if the real modules are missing or cannot be imported.
     "onnxruntime.transformers": dict,
     BINDING_HELPERS: _binding_helpers,
 }
@@ -91,7 +91,7 @@ def children(name: str) -> list[str]:
 
 
 def spec(name: str, loader: Loader | None) -> ModuleSpec:
-    # With no origin, it would be taken for a namespace package: a stray folder, not a library.
+    # Without an origin, libraries would take it for a namespace package, and so not installed.
     made = ModuleSpec(name, loader, origin=_ORIGIN, is_package=bool(children(name)))
     if name == "onnxruntime":
         made.submodule_search_locations = real_package.search_path()
@@ -108,7 +108,7 @@ def module(name: str) -> ModuleType:
     if (folders := made.__spec__.submodule_search_locations) is not None:
         made.__path__ = folders
     for child in children(name):
-        # As in the real package, these come with their parent and the rest must be imported.
+        # As in the real package, only `capi` is imported along with its parent.
         if child.startswith("onnxruntime.capi"):
             setattr(made, child.rpartition(".")[2], module(child))
     return made

@@ -1,4 +1,4 @@
-"""onnxruntime's functions and exceptions that scripts use, but that mean little here."""
+"""onnxruntime's functions and exceptions that scripts use, but that ortcore has little use for."""
 
 from __future__ import annotations
 
@@ -16,20 +16,21 @@ VERSION = "1.32.0"
 
 
 def disable_telemetry_events() -> None:
-    """ortcore has no telemetry."""
+    """Do nothing, since ortcore has no telemetry."""
 
 
 def enable_telemetry_events() -> None:
-    """ortcore has no telemetry."""
+    """Do nothing, since ortcore has no telemetry."""
 
 
 def preload_dlls(
     cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: object = None
 ) -> None:
-    """Each provider finds its own libraries."""
+    """Do nothing, since each provider finds its own libraries."""
 
 
 def has_collective_ops() -> bool:
+    """Return False, since ortcore has no collective operators."""
     return False
 
 
@@ -39,20 +40,23 @@ def get_all_providers() -> list[str]:
 
 
 def get_version_string() -> str:
+    """Return the version of onnxruntime whose API is matched."""
     return VERSION
 
 
 def get_build_info() -> str:
+    """Return ortcore's own name and version."""
     return f"ortcore {import_atomically('importlib.metadata').version('ortcore')}"
 
 
 def print_debug_info() -> None:
+    """Print the versions of ortcore and Python, the platform and the available providers."""
     print(f"{get_build_info()}, Python {platform.python_version()}, {platform.platform()}")
     print(f"Providers with a device: {', '.join(get_available_providers())}")
 
 
 def set_seed(seed: int) -> None:
-    """Seed the random nodes of later sessions. A node's own `seed` attribute comes first."""
+    """Seed the random nodes of later sessions. A node's own `seed` attribute takes precedence."""
     if not hasattr(seed, "__index__"):
         raise InvalidType(f"The seed is {seed!r}, but must be an integer.")
     environment.process.seed = int(seed)
@@ -80,7 +84,7 @@ NAMES: dict[str, object] = {
 ERRORS: dict[str, type[OrtError]] = {
     "DeviceReset": DeviceLost,
     **{
-        name: type(name, (OrtError,), {"__doc__": "Never raised. It is here to be caught."})
+        name: type(name, (OrtError,), {"__doc__": "Never raised. It exists for `except` clauses."})
         for name in (
             *("EngineError", "ModelLoaded", "ModelRequiresCompilation"),
             *("NoModel", "NotFound", "RuntimeException"),

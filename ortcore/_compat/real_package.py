@@ -1,4 +1,4 @@
-"""The real onnxruntime, whose tools for models run on the stand-in where it is installed."""
+"""Finds the real onnxruntime, if it is installed, so that its model tools run on the stand-in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ortcore._compat.environment import FOLDER, silence_telemetry
 from ortcore.errors import NotImplemented
 
 TOOLS = ("datasets", "quantization", "tools", "transformers")
-"""Its subpackages that are plain Python over the public API."""
+"""onnxruntime's subpackages that are plain Python over its public API."""
 
 QUANTIZERS = (
     *(f"quantize_matmul_{kind}" for kind in ("2bits", "4bits", "8bits", "bnb4")),
@@ -27,7 +27,7 @@ QUANTIZERS = (
 
 @functools.cache
 def folder() -> str | None:
-    """Return where it is installed, if it is."""
+    """Return the folder of the real package, or None if it is not installed."""
     elsewhere = [each for each in sys.path if not str(each).endswith("_compat/stand-in")]
     spec = PathFinder.find_spec("onnxruntime", elsewhere)
     if spec and spec.origin and spec.submodule_search_locations:
@@ -40,7 +40,8 @@ def search_path() -> list[str]:
     return [folder() or os.path.join(FOLDER, "onnxruntime")]
 
 
-def absence(name: str) -> str:
+def missing_message(name: str) -> str:
+    """Return the error message for a name that needs the real package."""
     return (
         f"{name} comes from the real onnxruntime package, which is not installed. Run "
         "`pip install onnxruntime`; sessions will still run on ortcore."
@@ -48,11 +49,11 @@ def absence(name: str) -> str:
 
 
 def quantizer(name: str) -> Callable[..., Any]:
-    """Return one of `QUANTIZERS`. Importing the tools must not load the native library."""
+    """Wrap one of `QUANTIZERS`, so that the native library loads only when it is called."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         if (installed := folder()) is None:
-            raise NotImplemented(absence(name))
+            raise NotImplemented(missing_message(name))
         if (function := getattr(_native_module(installed), name, None)) is None:
             raise NotImplemented(f"The onnxruntime in {installed} has no {name}. Upgrade it.")
         return function(*arguments, **keywords)

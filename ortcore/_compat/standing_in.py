@@ -1,4 +1,4 @@
-"""Making `import onnxruntime` give ortcore."""
+"""Installs the stand-in, so that `import onnxruntime` gives ortcore."""
 
 from __future__ import annotations
 

@@ -13,6 +13,8 @@ _BY_TEXT = {str(TensorType(element_type)): element_type for element_type in Elem
 
 
 class TypeHelper:
+    """Converts among ONNX's type strings and numbers, NumPy's types and PyTorch's dtypes."""
+
     @staticmethod
     def get_input_type(ort_session: InferenceSession, name: str) -> str:
         return str(ort_session._ortcore.signature.input_type(name))

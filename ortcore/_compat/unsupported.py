@@ -42,7 +42,7 @@ NATIVE = {
 
 
 class Unsupported(type):
-    """A class, so that it serves in annotations and `isinstance`, that cannot be used."""
+    """The metaclass of placeholders, which work in annotations but raise when they are used."""
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
         raise NotImplemented(cls.__doc__)

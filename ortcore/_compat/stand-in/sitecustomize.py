@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 HERE = os.path.dirname(__file__)
 
 
-def find_beyond(name: str) -> ModuleSpec | None:
+def find_shadowed(name: str) -> ModuleSpec | None:
     """Find the module that this folder hides."""
     later = sys.path[sys.path.index(HERE) :] if HERE in sys.path else sys.path
     spec = PathFinder.find_spec(name, [folder for folder in later if folder != HERE])
@@ -27,13 +27,13 @@ class StandInFinder:
         if name != "onnxruntime":
             return None
         spec = PathFinder.find_spec(name, [HERE])
-        if spec and (real := find_beyond(name)) and real.submodule_search_locations:
+        if spec and (real := find_shadowed(name)) and real.submodule_search_locations:
             spec.submodule_search_locations = real.submodule_search_locations
         return spec
 
 
 sys.meta_path.insert(0, StandInFinder)
 
-if (hidden := find_beyond("sitecustomize")) and hidden.loader:
+if (hidden := find_shadowed("sitecustomize")) and hidden.loader:
     sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
     hidden.loader.exec_module(sys.modules["sitecustomize"])
