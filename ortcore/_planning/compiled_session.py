@@ -82,8 +82,8 @@ class CompiledSession:
 
     def arenas_named(self, names: str) -> list[Arena]:
         """Return the session's arenas for a list such as "cpu:0;gpu:1"."""
-        arenas: dict[str, list[Arena]] = {"cpu:0": [self.host.default.arena]} if names else {}
-        for backend in self.backends if names else ():
+        arenas = {"cpu:0": [self.host.default.arena]}
+        for backend in self.backends:
             identity = backend.device.identity
             for label in {identity.type.value, backend.device.label}:
                 arenas.setdefault(f"{label}:{identity.device_id}", []).append(backend.arena)

@@ -345,6 +345,7 @@ class InferenceSession:
     set_ep_dynamic_options = unsupported_method(
         "set_ep_dynamic_options", "Give the options to set_providers."
     )
+    """Not supported. It raises `NotImplemented`; give the options to `set_providers`."""
 
     def enable_fallback(self) -> None:
         """Let `set_providers` fall back on the CPU if none of its providers has a device."""

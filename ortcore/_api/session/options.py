@@ -242,7 +242,9 @@ class SessionOptions:
         """Do nothing, since such a function can never be set."""
 
     set_ep_context_data_read_func = unsupported_method("set_ep_context_data_read_func", COMPILED)
+    """Not supported. It raises `NotImplemented`, with what to use instead."""
     register_custom_ops_library = unsupported_method("register_custom_ops_library", PLUGINS)
+    """Not supported, since custom operators are Python plugins. It raises `NotImplemented`."""
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {
@@ -327,6 +329,7 @@ class RunOptions:
         return _get_entry(self._config, key, "RunOptions")
 
     add_active_adapter = unsupported_method("add_active_adapter", ADAPTERS)
+    """Not supported. It raises `NotImplemented`, with what to use instead."""
 
     def __getstate__(self) -> dict[str, Any]:
         public = [name for name in (*RunOptions.__slots__, "terminate") if name[0] != "_"]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 
-from ortcore_providers import Graph, Node
+from ortcore_providers import Graph, Node, import_atomically
 
 _RANDOM = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
@@ -18,6 +17,7 @@ def with_seeds(graph: Graph, seed: int | None) -> Graph:
     """Return `graph` with a different seed on each random node that has none, bodies included."""
     if seed is None or not any(map(_needs_seed, graph.walk())):
         return graph
+    hashlib = import_atomically("hashlib")  # It loads OpenSSL, which `import ortcore` need not.
     taken = {node.attributes.get("seed") for node in graph.walk() if node.operator in _RANDOM}
 
     def seeded(node: Node) -> Node:

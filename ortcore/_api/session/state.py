@@ -73,7 +73,7 @@ class SessionState:
         if not isinstance(run_options, RunOptions):
             raise InvalidType(f"run_options is {run_options!r}, but must be a RunOptions or None.")
         config = run_options._config
-        to_shrink = executor.compiled.arenas_named(config.get(SHRINK, ""))
+        to_shrink = executor.compiled.arenas_named(config[SHRINK]) if SHRINK in config else ()
         defer = may_defer and read_flag(config, NO_WAIT)
         try:
             with logged_run(run_options, self.log, inputs):
