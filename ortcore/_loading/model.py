@@ -41,13 +41,21 @@ class ModelMetadata:
     """What the model's file says about itself."""
 
     producer_name: str
+    """The tool that wrote the model."""
     producer_version: str
+    """That tool's version."""
     graph_name: str
+    """The name of the main graph."""
     graph_description: str
+    """The main graph's `doc_string`."""
     domain: str
+    """The model's namespace, such as "com.example"."""
     description: str
+    """The model's `doc_string`."""
     version: int
+    """The model's own version number."""
     custom_metadata_map: dict[str, str]
+    """The model's `metadata_props`, by key."""
 
 
 class Model(NamedTuple):
