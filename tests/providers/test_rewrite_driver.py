@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from ortcore_providers import Declined, Fail, Node, apply_rewrites, rewrite
+from ortcore_providers import Fail, Node, apply_rewrites, rewrite
 from tests.support.graphs import load, operators, parse
 
 
@@ -16,7 +16,7 @@ def cancel_negations(outer, context):
 def root_of_square(root, context):
     square = context.producer(root.inputs[0], "Mul")
     if context.readers(root.inputs[0]) > 1:
-        return Declined("the square has another reader")
+        return "the square has another reader"
     return square and Node("Abs", square.inputs[:1], root.outputs)
 
 

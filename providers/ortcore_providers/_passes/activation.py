@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ortcore_providers._contract.roles import Declined
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
@@ -57,7 +56,7 @@ def fuse_gated_activation(node: Node, context: RewriteContext) -> Replacement:
                 if abs(alpha) > 1e30 or not math.isclose(
                     np.float32(alpha), alpha, rel_tol=tolerance
                 ):
-                    return Declined("Swish's alpha is a float32, which cannot hold the factor")
+                    return "Swish's alpha is a float32, which cannot hold the factor"
                 return Node("Swish", (x,), node.outputs, {"alpha": alpha})
             continue
         # Both gates are odd, and the form that uses erfc negates the argument.
@@ -65,7 +64,7 @@ def fuse_gated_activation(node: Node, context: RewriteContext) -> Replacement:
         if not _is_close(whole, {(1, 0): 0.5, (1, 1): 0.5 * sign}, tolerance):
             continue
         if not _is_close(_multiply(argument, {(0, 0): sign}), _ARGUMENTS[gate.op_type], tolerance):
-            return Declined(f"the argument of {gate.op_type} is not GELU's")
+            return f"the argument of {gate.op_type} is not GELU's"
         approximate = "tanh" if gate.op_type == "Tanh" else "none"
         return Node("Gelu", (x,), node.outputs, {"approximate": approximate})
     return None

@@ -25,7 +25,6 @@ from __future__ import annotations
 
 import math
 
-from ortcore_providers._contract.roles import Declined
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._operators.symbolic import Sizes, broadcast, static
@@ -55,16 +54,16 @@ def fuse_attention(node: Node, context: RewriteContext) -> Replacement:
     shapes = [context.shape(value) or () for value in (q, transposed, v)]
     rank = len(shapes[0])
     if transposed is None or rank not in (3, 4) or any(len(shape) != rank for shape in shapes):
-        return Declined("Q, K and V are not known to be all of rank 3 or all of rank 4")
+        return "Q, K and V are not known to be all of rank 3 or all of rank 4"
     if softmax.attributes["axis"] not in (-1, rank - 1):
-        return Declined("the Softmax is not over the keys")
+        return "the Softmax is not over the keys"
     if transposed.element_type not in _TYPES or not 1e-30 < scale < 1e30:
-        return Declined("the element type or the scale is unusual")
+        return "the element type or the scale is unusual"
     if not all(_mask_fits(context.shape(mask), shapes[0], shapes[1]) for mask in masks):
-        return Declined("the mask is not known to fit the scores")
+        return "the mask is not known to fit the scores"
     head_sizes = static([shapes[0][-1], shapes[2][-1]]) if rank == 3 else (0, 0)
     if head_sizes is None or (rank == 3 and 0 in head_sizes):
-        return Declined("the size of the single head is not known")
+        return "the size of the single head is not known"
 
     build = context.builder(node)
     # If K is itself a Transpose, as it usually is, the two merge.
@@ -96,16 +95,16 @@ def absorb_head_transposes(merge: Node, context: RewriteContext) -> Replacement:
     for value in attention.inputs[:3]:
         split = context.producer(value, "Transpose")
         if split is None or permutation(split, context) != SWAP_HEADS:
-            return Declined("Q, K or V does not come straight from splitting heads")
+            return "Q, K or V does not come straight from splitting heads"
         source = split.reads[0]
         heads, size = (context.shape(source) or (None, None))[-2:]
         if not isinstance(size, int) or size == 0:
-            return Declined("the size of a head is not known")
+            return "the size of a head is not known"
         width = heads * size if isinstance(heads, int) and heads else -1
         operands.append(build.add("Reshape", source, [0, 0, width], allowzero=0))
         head_sizes.append(size)
     if head_sizes[0] != head_sizes[1]:
-        return Declined("the heads of Q and K differ in size")
+        return "the heads of Q and K differ in size"
     sizes = {"head_size": head_sizes[0], "value_head_size": head_sizes[2]}
     heads = (context.shape(merge.outputs[0]) or (None,) * 4)[2]
     shape = [0, 0, heads if isinstance(heads, int) and heads else -1, head_sizes[2]]

@@ -132,7 +132,7 @@ def _with_fold(
     bias, folds = _unfolded(conv.input(2))
     folds = (*folds, fold)
     if len(folds) > _MAX_FOLDS:
-        return Declined(f"the convolution already has {_MAX_FOLDS} folds")
+        return f"the convolution already has {_MAX_FOLDS} folds"
 
     def shifted(*arrays: Array) -> Array:
         start, *constants = arrays if bias else (np.zeros(channels), *arrays)
@@ -141,7 +141,7 @@ def _with_fold(
     description = f"{channels} {'biases' if bias else 'zeros'}"
     new_bias = _Folded(element_type, (channels,), shifted, bias, folds, description)
     if not np.abs(shifted(*map(_read, new_bias.sources))).max() <= high:
-        return Declined("the folded bias could overflow")
+        return "the folded bias could overflow"
     if fold.scales:
         scaled = _scaled_weights(conv, weights, fold)
         original, *constants = scaled.sources
@@ -151,7 +151,7 @@ def _with_fold(
             filters = _read(original)
             largest = max(float(filters.max()), -float(filters.min()))
             if not low <= gain * largest <= gain * max(largest, 1.0) <= high:
-                return Declined(f"the folded weights would be out of range for {element_type}")
+                return f"the folded weights would be out of range for {element_type}"
         new_weights = scaled.named(context.new_value(original).name)
     inputs = x, new_weights, new_bias.named(context.new_value(y).name)
     return replace(conv, inputs=inputs, outputs=(y,))

@@ -38,7 +38,7 @@ def fuse_normalization(node: Node, context: RewriteContext) -> Replacement:
     mean, epsilon = found
     count = _trailing_axes(mean, context)
     if count is None:
-        return Declined("the mean is not over the last axes with keepdims")
+        return "the mean is not over the last axes with keepdims"
     if context.readers(d) == 2 and (centring := _centring(d, count, context)):
         x, centre = centring
         if context.readers(centre) == 1:
@@ -86,9 +86,9 @@ def _unscaled_norm(
     """Make a normalisation of the last `count` axes, with a scale of ones."""
     shape = static((context.shape(x) or (None,))[-count:])
     if shape is None or not 0 < math.prod(shape) <= _MAX_ONES:
-        return Declined("the normalised axes have no known, moderate size")
+        return "the normalised axes have no known, moderate size"
     if x.element_type is None or x.element_type not in _TYPES:
-        return Declined(f"the element type is {x.element_type}")
+        return f"the element type is {x.element_type}"
     ones = context.new_constant(f"{x.name}.ones", np.ones(shape, x.element_type.dtype))
     attributes = {"axis": -count, "epsilon": epsilon, "stash_type": 1}
     return Node(op_type, (x, ones), (y,), attributes)
@@ -111,7 +111,7 @@ def absorb_scale_or_bias(node: Node, context: RewriteContext) -> Replacement:
             continue
         padding = len(weight.constant.shape) - len(shape)
         if weight.constant.shape != (1,) * padding + shape or padding > len(sizes) - len(shape):
-            return Declined(f"{weight.name!r} does not have the shape of the normalised axes")
+            return f"{weight.name!r} does not have the shape of the normalised axes"
         if padding:
             flat = DerivedConstant(
                 weight.constant.element_type, shape, methodcaller("reshape", shape), [weight]
