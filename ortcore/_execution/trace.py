@@ -21,6 +21,8 @@ from ortcore_providers._for_core import Lock
 FORMAT_VERSION = 1
 MAX_EVENTS = 1_000_000  # About 200 MB of JSON, which is near the most that viewers open.
 
+_Event = tuple[str, str, int, int, int, Mapping[str, Any]]
+
 _serials = itertools.count()
 
 
@@ -34,7 +36,7 @@ class Trace:
         self.started_at_ns = time.time_ns()
         self.origin_ns = time.monotonic_ns()
         self.is_open = True
-        self._events: list[tuple[str, str, int, int, int, Mapping[str, Any]]] = []
+        self._events: list[_Event] = []
         self._dropped = 0
         self._path: str | None = None
         self._providers: dict[str, str] = {}
@@ -55,12 +57,16 @@ class Trace:
         written = [value.name for node in nodes for value in node.writes]
         names = [node.name or node.op_type for node in nodes]
         provider = next(filter(None, map(self._providers.get, written)), "")
-        details = {"op_name": name, "provider": provider, "nodes": names}
-        self._add("Node", f"{names[-1] if names else name}_kernel_time", start_ns, end_ns, details)
+        title = f"{names[-1] if names else name}_kernel_time"
+        self.span("Node", title, start_ns, end_ns, op_name=name, provider=provider, nodes=names)
 
     def span(self, category: str, name: str, start_ns: int, end_ns: int, **details: Any) -> None:
-        """Record an event of the core's own, such as a copy."""
-        self._add(category, name, start_ns, end_ns, details)
+        """Record one event, such as a copy."""
+        if len(self._events) >= MAX_EVENTS:
+            self._dropped += 1
+        elif self.is_open:
+            thread = threading.get_native_id()
+            self._events.append((category, name, thread, start_ns, end_ns, details))
 
     def end(self) -> str:
         """Write the file and return its path, or "" if it is already written or would be empty."""
@@ -85,41 +91,18 @@ class Trace:
         # The events so far are the parent's to write.
         self._events, self._dropped, self._path = [], 0, None
 
-    def _add(
-        self, category: str, name: str, start_ns: int, end_ns: int, details: Mapping[str, Any]
-    ) -> None:
-        if len(self._events) >= MAX_EVENTS:
-            self._dropped += 1
-        elif self.is_open:
-            thread = threading.get_native_id()
-            self._events.append((category, name, thread, start_ns, end_ns, details))
-
     def _write(self, path: str) -> None:
         # Scripts expect a bare list, so the version travels in a metadata event.
         about = {"name": "ortcore", "version": FORMAT_VERSION, "dropped_events": self._dropped}
-        header = self._event("Session", "process_name", 0, self.origin_ns, self.origin_ns, about)
+        header = ("Session", "process_name", 0, self.origin_ns, self.origin_ns, about)
         with open(path, "x", encoding="utf-8") as file:
-            file.write("[\n" + json.dumps({**header, "ph": "M"}))
+            file.write("[\n" + self._as_json("M", header))
             for event in list(self._events):
-                file.write(",\n" + json.dumps(self._event(*event)))
+                file.write(",\n" + self._as_json("X", event))
             file.write("\n]\n")
 
-    def _event(
-        self,
-        category: str,
-        name: str,
-        thread: int,
-        start_ns: int,
-        end_ns: int,
-        details: Mapping[str, Any],
-    ) -> dict[str, Any]:
-        return {
-            "cat": category,
-            "name": name,
-            "ph": "X",
-            "pid": os.getpid(),
-            "tid": thread,
-            "ts": (start_ns - self.origin_ns) / 1000,
-            "dur": (end_ns - start_ns) / 1000,
-            "args": details,
-        }
+    def _as_json(self, phase: str, event: _Event) -> str:
+        category, name, thread, start_ns, end_ns, details = event
+        where = {"cat": category, "name": name, "ph": phase, "pid": os.getpid(), "tid": thread}
+        when = {"ts": (start_ns - self.origin_ns) / 1000, "dur": (end_ns - start_ns) / 1000}
+        return json.dumps({**where, **when, "args": details})

@@ -147,8 +147,10 @@ class _DryRun(Interpreter):
         copies = self._downloads(
             step, step.node.inputs[operands.on_host], known, "reads it on the host"
         )
-        copies += [_only(copy, "each turn" if copy in later else "first turn") for copy in first]
-        copies += [_only(copy, "each later turn") for copy in later if copy not in first]
+        copies += [
+            _only(copy, "each iteration" if copy in later else "first iteration") for copy in first
+        ]
+        copies += [_only(copy, "each later iteration") for copy in later if copy not in first]
         return copies, [*state, *[_MADE_BY_NUMPY] * len(outputs[operands.stacked])]
 
     def _downloads(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -126,28 +125,22 @@ def _weights(plan: Plan, indices: Mapping[Step, int]) -> list[ExplainedWeight]:
     holds += [(placed, ()) for each in plan.walk() for placed in each.weights]
     found: dict[Weight, ExplainedWeight] = {}
     for placed, partitions in holds:
-        known = found.get(placed.weight) or _weight(placed)
-        found[placed.weight] = dataclasses.replace(
-            known,
-            names=tuple(dict.fromkeys(known.names + placed.names)),
-            partitions=tuple(sorted({*known.partitions, *partitions})),
+        device, weight = placed.device, placed.weight
+        kind = (
+            MemoryKind.READ_ONLY if MemoryKind.READ_ONLY in device.memories else MemoryKind.DEFAULT
+        )
+        known = found.get(weight)
+        found[weight] = ExplainedWeight(
+            names=tuple(dict.fromkeys((known.names if known else ()) + placed.names)),
+            provider=device.provider.name,
+            device_id=device.identity.device_id,
+            allocator=kind.value,
+            layout=placed.layout,
+            nbytes=weight.buffer.nbytes,
+            sealed=weight.sealed,
+            partitions=tuple(sorted({*(known.partitions if known else ()), *partitions})),
         )
     return list(found.values())
-
-
-def _weight(placed: PlacedWeight) -> ExplainedWeight:
-    device = placed.device
-    kind = MemoryKind.READ_ONLY if MemoryKind.READ_ONLY in device.memories else MemoryKind.DEFAULT
-    return ExplainedWeight(
-        names=(),
-        provider=device.provider.name,
-        device_id=device.identity.device_id,
-        allocator=kind.value,
-        layout=placed.layout,
-        nbytes=placed.weight.buffer.nbytes,
-        sealed=placed.weight.sealed,
-        partitions=(),
-    )
 
 
 def _private_weights(plan: Plan, indices: Mapping[Step, int]) -> Iterator[ExplainedWeight]:

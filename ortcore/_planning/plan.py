@@ -41,8 +41,6 @@ class CopyStep:
     """Makes a value usable on `device`. Nothing is copied if the device can use it in place."""
 
     value: Value
-    origin: DeviceState | None
-    """The device that writes it. None for an input, a capture or a result of control flow."""
     device: DeviceState
     reader: Node | None
     """The first node that needs it there; None for the graph's outputs."""

@@ -157,7 +157,7 @@ class _Layout:
             if constant := self._defaults.get(value):
                 default = place(value.name, constant, device, self._placer, self._weights)
             captured = value in self._captures
-            step = CopyStep(value, origin, device, reader, source, target, default, captured)
+            step = CopyStep(value, device, reader, source, target, default, captured)
             self._add(step, (source, target))
         return self._copies[value, device]
 

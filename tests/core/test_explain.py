@@ -33,13 +33,15 @@ def chain(outputs=("y",)):
     return model(nodes, [tensor("x", ["n", 3])], [tensor(name) for name in outputs], w=ramp(3))
 
 
-def loop(turns):
+def loop(iterations):
     nodes = [node("Add", ["s", "x"], ["sum"], "add"), node("Mul", ["sum", "sum"], ["row"], "mul")]
     flag = tensor("go", [], TensorProto.BOOL)
     inputs = [tensor("i", [], TensorProto.INT64), flag, tensor("s", [2, 3])]
     body = helper.make_graph(nodes, "body", inputs, [flag, tensor("sum"), tensor("row")])
     nodes = [node("Loop", ["n", "", "x"], ["y", "rows"], "loop", body=body)]
-    return model(nodes, [tensor("x", [2, 3])], [tensor("y"), tensor("rows")], n=np.int64(turns))
+    return model(
+        nodes, [tensor("x", [2, 3])], [tensor("y"), tensor("rows")], n=np.int64(iterations)
+    )
 
 
 def counted(session, feed):
@@ -128,11 +130,16 @@ def test_bad_input_shapes_are_refused(shapes, message):
 
 
 @pytest.mark.parametrize("providers", [[SIMULATED], [simulated("Mul"), TOY], [TOY]], ids=str)
-@pytest.mark.parametrize("turns", [2, 5])
-def test_a_loops_copies_say_how_often_they_happen(providers, turns):
-    session = session_on(loop(turns), *providers)
+@pytest.mark.parametrize("iterations", [2, 5])
+def test_a_loops_copies_say_how_often_they_happen(providers, iterations):
+    session = session_on(loop(iterations), *providers)
     explanation = session.explain()
-    times = {"every run": 1, "first turn": 1, "each turn": turns, "each later turn": turns - 1}
+    times = {
+        "every run": 1,
+        "first iteration": 1,
+        "each iteration": iterations,
+        "each later iteration": iterations - 1,
+    }
 
     assert sum(times[copy.when] for copy in explanation.copies) == counted(session, {"x": X})[0]
     outer, *inner = explanation.partitions
@@ -210,8 +217,8 @@ def test_a_value_captured_by_a_branch_inside_a_loop_is_copied_at_each_iteration(
     session = session_on(proto, simulated("Neg"), TOY)
 
     assert [(copy.value, copy.when) for copy in session.explain().copies] == [
-        ("x", "each turn, in then_branch"),
-        ("row", "each turn, after some paths"),
+        ("x", "each iteration, in then_branch"),
+        ("row", "each iteration, after some paths"),
         ("rows", "every run"),
     ]
     assert counted(session, {"c": np.array(True), "x": X})[0] == 2 * iterations + 1

@@ -6,7 +6,6 @@ files mean "any rank" by it, and some callers feed a vector of one, and onnxrunt
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 
 from ortcore._api.session.building import BuiltSession, build
@@ -51,8 +50,7 @@ class AnyRankPlan:
             executor.close()
 
     def _load(self) -> Executor:
-        options = copy.copy(self._recipe.options)
-        options.enable_profiling, options.optimized_model_filepath = False, ""
+        options = self._recipe.options._with(enable_profiling=False, optimized_model_filepath="")
         recipe = dataclasses.replace(self._recipe, options=options, any_rank=True)
         built = build(recipe, self._registry, kept_files=self._first.kept_files)
         on_collection(self, built.executor.close)

@@ -257,14 +257,14 @@ class InferenceSession:
         """Return the device that first reads each of `get_inputs()`, or None if none does."""
         state = self._ortcore
         devices = input_devices(state.executor.compiled.plan)
-        readers = [devices[argument.name] for argument in state.required_inputs()]
+        readers = [devices[name] for name in state.signature.without_default]
         return [None if device is None else OrtEpDevice(device) for device in readers]
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         """Return where each of `get_inputs()` should be for its first reader to need no copy."""
         state = self._ortcore
         devices = input_devices(state.executor.compiled.plan)
-        return [self.__memory_info(devices[argument.name]) for argument in state.required_inputs()]
+        return [self.__memory_info(devices[name]) for name in state.signature.without_default]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
         """Return the memory that each output is computed in."""
@@ -275,7 +275,8 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """Return the inputs that have no default."""
-        return self._ortcore.required_inputs()
+        signature = self._ortcore.signature
+        return [node_arg(name, signature.inputs[name]) for name in signature.without_default]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """Return the initializers that a feed may replace for one run."""

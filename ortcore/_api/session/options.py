@@ -266,17 +266,17 @@ class SessionOptions:
         }
 
     def _with(self, **changes: Any) -> SessionOptions:
-        twin = copy.copy(self)
+        other = copy.copy(self)
         for name, value in changes.items():
-            setattr(twin, name, value)
-        return twin
+            setattr(other, name, value)
+        return other
 
     def __copy__(self) -> SessionOptions:
-        twin = SessionOptions()
+        other = SessionOptions()
         for name in SessionOptions.__slots__:
             value = getattr(self, name)
-            setattr(twin, name, value.copy() if isinstance(value, dict | list) else value)
-        return twin
+            setattr(other, name, value.copy() if isinstance(value, dict | list) else value)
+        return other
 
     def _flag(self, key: str) -> bool:
         return read_flag(self._config, key)

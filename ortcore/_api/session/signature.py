@@ -33,12 +33,12 @@ class Signature:
     def __init__(self, model: Model) -> None:
         self.inputs = {value.name: value.type for value in model.graph.inputs}
         self.overridable = frozenset(value.name for value in model.defaults)
+        self.without_default = [name for name in self.inputs if name not in self.overridable]
+        """The inputs that have no default."""
         self.outputs = dict(model.outputs)
         self.output_names = [name for name, _ in model.outputs]
         self._required = [
-            name
-            for name, declared in self.inputs.items()
-            if name not in self.overridable and not isinstance(declared, OptionalType)
+            name for name in self.without_default if not isinstance(self.inputs[name], OptionalType)
         ]
         # These take a tensor of any rank, as in onnxruntime.
         self.scalars = [name for name, declared in self.inputs.items() if is_scalar(declared)]
@@ -51,8 +51,7 @@ class Signature:
 
     def input_type(self, name: str) -> ValueType:
         if name not in self.inputs:
-            visible = [each for each in self.inputs if each not in self.overridable]
-            raise _unknown("input", name, visible)
+            raise _unknown("input", name, self.without_default)
         return self.inputs[name]
 
     def output_type(self, name: str) -> ValueType:

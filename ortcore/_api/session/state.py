@@ -10,7 +10,6 @@ from ortcore._api.session.building import BuiltSession
 from ortcore._api.session.logs import logged_run
 from ortcore._api.session.options import RunOptions, read_flag
 from ortcore._api.session.recipe import Recipe
-from ortcore._api.session.signature import NodeArg, node_arg
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.executor import Executor
 from ortcore._lifetimes import on_collection
@@ -43,10 +42,6 @@ class SessionState:
 
     def devices(self) -> list[DeviceState]:
         return [backend.device for backend in self.executor.compiled.backends]
-
-    def required_inputs(self) -> list[NodeArg]:
-        inputs, overridable = self.signature.inputs, self.signature.overridable
-        return [node_arg(name, inputs[name]) for name in inputs if name not in overridable]
 
     def executor_for(self, inputs: Mapping[str, Data]) -> Executor:
         name = self.signature.first_non_scalar(inputs)

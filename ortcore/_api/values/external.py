@@ -58,7 +58,7 @@ def raw_element_type(given: Any, what: str = "element_type") -> ElementType:
         raise InvalidArgument(f"{what}: {error}") from None
     if element_type is ElementType.STRING:
         raise InvalidArgument(
-            f"The element type {given!r} is string, which has no fixed size and so cannot lie in "
+            f"The element type {given!r} is string, which has no fixed size and so cannot be in "
             "raw memory. Use OrtValue.ortvalue_from_numpy with an array of strings."
         )
     return element_type

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ortcore._execution.delivery import writable_array
 from ortcore._memory.copies import clone, copy_buffer
 from ortcore._memory.counting import note_copy
 from ortcore._memory.device import DeviceState, Memory, host_can_use, owner_of
@@ -84,8 +85,7 @@ def as_array(tensor: Tensor, host: DeviceState) -> Array:
 
 def copied_array(tensor: Tensor, host: DeviceState) -> Array:
     """Return a writable array that shares nothing with `tensor`."""
-    array = host_copy(tensor, host).numpy()
-    return array if array.flags.writeable else array.copy()
+    return writable_array(host_copy(tensor, host))
 
 
 def is_viewable(tensor: Tensor) -> bool:

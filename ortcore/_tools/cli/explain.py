@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -17,9 +17,6 @@ from ortcore._tools.cli.options import (
 )
 from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table, say
-
-if TYPE_CHECKING:
-    from ortcore._explanation.explanation import Explanation
 
 
 def explain(
@@ -37,8 +34,9 @@ def explain(
         typer.Option(metavar="FILE", help="Write a page with the partitions drawn."),
     ] = None,
 ) -> None:
-    """Show who takes each node and why, where weights lie, and every copy."""
-    from ortcore._explanation.explanation import summary
+    """Show who takes each node and why, where weights are, and every copy."""
+    from ortcore._explanation.explanation import summary, tables
+    from ortcore._explanation.tables import NUMERIC
     from ortcore._tools.explain.page import as_html
 
     with plugins_to_stderr(), open_session(model, providers, no_reference=no_reference) as session:
@@ -54,15 +52,8 @@ def explain(
     elif html is not None:
         say(f"{summary(explanation)} Wrote {html}.")
     else:
-        print_explanation(explanation, complete)
+        for table in tables(explanation, complete=complete):
+            print_table(table.title, table.headings, table.rows, NUMERIC)
+        say(summary(explanation))
         if None in known.values() and any(copy.nbytes is None for copy in explanation.copies):
             say("For the bytes of each copy, give the inputs' sizes with --shape or --dim.", "dim")
-
-
-def print_explanation(explanation: Explanation, complete: bool) -> None:
-    from ortcore._explanation.explanation import summary, tables
-    from ortcore._explanation.tables import NUMERIC
-
-    for table in tables(explanation, complete=complete):
-        print_table(table.title, table.headings, table.rows, NUMERIC)
-    say(summary(explanation))

@@ -74,7 +74,7 @@ def _read(name: str | None, path: Path, signature: Signature) -> Iterator[tuple[
 
 def _guess_name(path: Path, signature: Signature) -> str | None:
     """The input that the file is named after, or else the only one."""
-    required = [name for name in signature.inputs if name not in signature.overridable]
+    required = signature.without_default
     if path.stem in signature.inputs:
         return path.stem
     numbered = re.fullmatch(r"input_([0-9]+)\.pb", path.name)  # As in ONNX's test data sets.

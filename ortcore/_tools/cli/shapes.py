@@ -32,10 +32,10 @@ class InputSizes:
         self, signature: Signature, shapes: Sequence[str] | None, dims: Sequence[str] | None
     ) -> None:
         self._signature = signature
-        self._tensors = {
-            name: declared
-            for name, declared in signature.inputs.items()
-            if isinstance(declared, TensorType)
+        self._declared = {
+            name: each.shape
+            for name, each in signature.inputs.items()
+            if isinstance(each, TensorType)
         }
         self.dimensions = {name: self._dimension(name, text) for name, text in _pairs("dim", dims)}
         self.shapes = {name: self._shape(name, text) for name, text in _pairs("shape", shapes)}
@@ -44,18 +44,16 @@ class InputSizes:
     def learn(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Take the sizes of named dimensions from inputs whose shapes are known."""
         for name, shape in shapes.items():
-            declared = self._tensors[name].shape if name in self._tensors else None
-            for dimension, size in zip(declared or (), shape, strict=False):
+            for dimension, size in zip(self._declared.get(name) or (), shape, strict=False):
                 if isinstance(dimension, str):
                     self.dimensions.setdefault(dimension, size)
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse inputs whose real shapes contradict what was asked for."""
         for name, shape in shapes.items():
-            declared = self._tensors[name].shape if name in self._tensors else None
             asked = self.shapes.get(name) or [
                 self.dimensions.get(each) if isinstance(each, str) else each
-                for each in declared or shape
+                for each in self._declared.get(name) or shape
             ]
             if not fits(shape, asked):
                 raise InvalidArgument(
@@ -67,8 +65,7 @@ class InputSizes:
         """Return an input's shape with `default` for dynamic sizes, or None if it is unknown."""
         if name in self.shapes:
             return self.shapes[name]
-        declared = self._tensors[name].shape if name in self._tensors else None
-        if declared is None:
+        if (declared := self._declared.get(name)) is None:
             return None
         sizes = [
             each if isinstance(each, int) else self.dimensions.get(each or "", default)
@@ -77,7 +74,7 @@ class InputSizes:
         return None if None in sizes else tuple(size or 0 for size in sizes)
 
     def _dimension(self, name: str, text: str) -> int:
-        shapes = [declared.shape or () for declared in self._tensors.values()]
+        shapes = [shape or () for shape in self._declared.values()]
         known = dict.fromkeys(each for shape in shapes for each in shape if isinstance(each, str))
         if name not in known:
             raise InvalidArgument(
