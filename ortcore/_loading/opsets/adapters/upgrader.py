@@ -60,6 +60,11 @@ class Upgrader(NodeBuilder):
         self.builder = builder
         self._node_names = node_names
 
+    @staticmethod
+    def is_needed(op_type: str, domain: str, version: int) -> bool:
+        """Whether `normalise` could change such a node. Most are added without an upgrader."""
+        return version < 6 or f"{domain}.{op_type}".removeprefix(".") in ADAPTERS
+
     def within(self, builder: Builder) -> Upgrader:
         """Return an upgrader that adds its nodes to a subgraph's builder."""
         inner = copy.copy(self)
