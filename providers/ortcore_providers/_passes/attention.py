@@ -1,25 +1,4 @@
-"""Scaled dot-product attention, as the node `ortcore.Attention`.
-
-    Y = Softmax(scale * Q @ transpose(K) + mask) @ V
-
-| Operand | If `head_size` is 0 | Otherwise |
-| --- | --- | --- |
-| Q | [batch, heads, queries, d] | [batch, queries, heads * head_size] |
-| K | [batch, heads, keys, d] | [batch, keys, heads * head_size] |
-| V | [batch, heads, keys, e] | [batch, keys, heads * value_head_size] |
-| Y | [batch, heads, queries, e] | [batch, queries, heads * value_head_size] |
-
-The optional fourth input, `mask`, has Q's type and a rank of at most 4, and is broadcast to
-[batch, heads, queries, keys]. Any input's batch or number of heads may be 1, and is then broadcast
-to the others'. A single query, or a single key of K, is broadcast to the mask's. Sizes that do not
-fit are an `InvalidArgument`.
-
-A row of scores that has a NaN or +inf, or is all -inf, makes a row of NaN weights. If `zero_nan`
-is 1, those weights are 0 instead.
-
-ONNX's own `Attention` differs: it pads a mask that has one column instead of broadcasting it,
-broadcasts no batch, and gives zeros for a fully masked row whatever the model did.
-"""
+"""Fuses scaled dot-product attention into `ortcore.Attention`, which docs/contract.md specifies."""
 
 from __future__ import annotations
 

@@ -63,7 +63,8 @@ class Upgrader(NodeBuilder):
     @staticmethod
     def is_needed(op_type: str, domain: str, version: int) -> bool:
         """Whether `normalise` could change such a node. Most are added without an upgrader."""
-        return version < 6 or f"{domain}.{op_type}".removeprefix(".") in ADAPTERS
+        adapters = ADAPTERS.get(f"{domain}.{op_type}" if domain else op_type, ())
+        return version < 6 or any(before is None or version < before for before, _ in adapters)
 
     def within(self, builder: Builder) -> Upgrader:
         """Return an upgrader that adds its nodes to a subgraph's builder."""
