@@ -1,6 +1,6 @@
 """Turns an ONNX file into a typed graph at one opset, without reading its weights.
 
-    scan -> parsing -> reader -> adapters -> builder -> inference
+    files -> parsing -> reader -> adapters -> builder -> inference
 
 The work is imported on first use, since it needs `onnx`, which is slow to import.
 """

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ortcore._loading import control_flow, hints, limits
-from ortcore._loading.inference import Inference, Inferred, merge
+from ortcore._loading.control_flow import Body
+from ortcore._loading.inference import Inference, types_from_provider
 from ortcore._loading.opsets.schemas import canonical
-from ortcore._loading.propagation import propagate
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph, Node, TensorType, Value, ValueType
+from ortcore_providers._for_core import Sizes
 
 
 class Names:
@@ -29,20 +30,10 @@ class Names:
         return name
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
-class Body:
-    """A subgraph that is built once the types of its inputs are known."""
-
-    name: str
-    inputs: Sequence[str]
-    declared: Sequence[ValueType | None]
-    fill: Callable[[Builder, Sequence[Value]], Sequence[Value]]
-    """Given the inputs, adds the nodes and returns the outputs."""
-    output_shapes: Sequence[tuple[int, ...] | None] = ()
-
-
 @dataclass(eq=False, repr=False, slots=True)
 class Builder:
+    """Collects the nodes of one graph or subgraph."""
+
     inference: Inference
     strict: bool = False
     """Whether shapes that do not fit are an error now. In a body they may never be met."""
@@ -68,32 +59,34 @@ class Builder:
         Graph attributes are given as `Body`. `before` are the outputs of the node that this one
         is a copy of, whose shapes still hold.
         """
-        operator = canonical(domain, op_type)
-        attributes = {**operator.defaults, **attributes} if operator else dict(attributes)
-        node = Node(op_type, trimmed(inputs), (), attributes, domain, name)
+        schema = canonical(domain, op_type)
+        attributes = {**schema.defaults, **attributes} if schema else dict(attributes)
         count = len(trimmed(outputs))
-        inferred: Sequence[Inferred]
+        node = Node(op_type, trimmed(inputs), (None,) * count, attributes, domain, name)
+        types: Sequence[ValueType | None]
+        shapes: Sequence[Sizes | None] = [None] * count
         if rule := control_flow.RULES.get(node.operator):
-            inferred = [(entry, None) for entry in rule(self, node, attributes, count)]
-        elif node.operator == "Identity":  # Of any type, where ONNX leaves out sparse and maps.
-            inferred = [(node.reads[0].type, self.inference.facts.sizes(node.reads[0]))]
-        elif operator:
-            inferred = self.inference.standard(node, operator, count or 1, strict=self.strict)
+            types = rule(self, node, attributes, count)
         else:
             control_flow.build_as_declared(self, node, attributes)
-            if custom := self.inference.type_rules().get(node.operator):
-                inferred = self.inference.custom(node, custom, count)
+            if schema is None and (custom := self.inference.type_rules().get(node.operator)):
+                types = types_from_provider(node, custom)
             else:
-                inferred = [(None if value is None else value.type, None) for value in before]
+                if before and schema is None:
+                    types = [None if value is None else value.type for value in before]
+                else:
+                    # Identity takes any type, though its schema leaves out sparse tensors and maps.
+                    types = self.inference.types(node, None if op_type == "Identity" else schema)
+                shapes = self.inference.shapes(node, strict=self.strict)
         values = [
-            self._output(node, output, inferred[index], before[index] if before else None)
+            self._output(output, types[index], shapes[index], before[index] if before else None)
             if output
             else None
             for index, output in enumerate(outputs)
         ]
         if count:
             node = Node(op_type, node.inputs, tuple(values[:count]), attributes, domain, name)
-            propagate(node, self.inference.facts)
+            self.inference.analysis.follow(node)
             self.nodes.append(node)
         return values
 
@@ -128,24 +121,16 @@ class Builder:
             copies.update(zip(node.writes, filter(None, new), strict=True))
         return [copies.get(value, value) for value in graph.outputs]
 
-    def _output(self, node: Node, name: str, inferred: Inferred, before: Value | None) -> Value:
-        value_type, sizes = inferred
-        facts = self.inference.facts
+    def _output(
+        self, name: str, value_type: ValueType | None, sizes: Sizes | None, before: Value | None
+    ) -> Value:
         if name in self.existing:
             return self.existing[name]
-        if value_type is None:
-            raise InvalidGraph(f"The type of {name!r}, an output of {node}, cannot be inferred.")
+        assert value_type is not None, "Only an omitted output has no type."
         if not isinstance(value_type, TensorType):
             return Value(name, hints.without_shape(value_type))
-        if before is not None:
-            sizes = sizes or facts.sizes(Value(name, value_type))
-            sizes = merge(facts.sizes(Value(name, before.type)), sizes)
-        if sizes is None:
-            return Value(name, value_type)
-        shape = tuple([size if isinstance(size, int) else size.name for size in sizes])
-        value = Value(name, TensorType(value_type.element_type, shape))
-        facts.known_sizes[value] = sizes
-        return value
+        known = None if before is None else before.shape
+        return self.inference.analysis.new_value(name, value_type, sizes, known)
 
 
 def trimmed(entries: Sequence[Any]) -> tuple[Any, ...]:

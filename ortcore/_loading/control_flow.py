@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from ortcore._loading import hints
+from ortcore._loading.inference import Inference
 from ortcore.errors import InvalidGraph
 from ortcore_providers import (
     ElementType,
@@ -18,25 +20,48 @@ from ortcore_providers import (
     ValueType,
 )
 
-if TYPE_CHECKING:
-    from ortcore._loading.builder import Body, Builder
-
 # Finding the shapes that a loop keeps takes several passes over its body, and so over the loops
-# within it. These bound that product.
+# within it. These limits keep the total work small.
 _REFINED_DEPTH = 2
 _REFINING_PASSES = 3
 
 
-def build_as_declared(builder: Builder, node: Node, attributes: dict[str, Any]) -> None:
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Body:
+    """A subgraph that is built once the types of its inputs are known."""
+
+    name: str
+    inputs: Sequence[str]
+    declared: Sequence[ValueType | None]
+    fill: Callable[[Any, Sequence[Value]], Sequence[Value]]
+    """Given a `Builder` and the inputs, adds the nodes and returns the outputs."""
+    output_shapes: Sequence[tuple[int, ...] | None] = ()
+
+
+class BodyBuilder(Protocol):
+    """What these rules need of `Builder`, which calls them."""
+
+    inference: Inference
+    depth: int
+
+    def build(self, body: Body, types: Sequence[ValueType]) -> Graph: ...
+
+    def rebuild(self, graph: Graph, types: Sequence[ValueType]) -> Graph: ...
+
+
+def build_as_declared(builder: BodyBuilder, node: Node, attributes: dict[str, Any]) -> None:
     """Build the bodies of an operator that has no rule here, trusting their element types."""
     for key, body in attributes.items():
-        if hasattr(body, "fill"):
-            if None in body.declared:
+        if isinstance(body, Body):
+            declared = [hints.without_shape(each) for each in body.declared if each is not None]
+            if len(declared) < len(body.declared):
                 raise InvalidGraph(f"{node} has a graph {key!r} whose inputs have no types.")
-            attributes[key] = builder.build(body, list(map(hints.without_shape, body.declared)))
+            attributes[key] = builder.build(body, declared)
 
 
-def _if(builder: Builder, node: Node, attributes: dict[str, Any], count: int) -> list[ValueType]:
+def _if(
+    builder: BodyBuilder, node: Node, attributes: dict[str, Any], count: int
+) -> list[ValueType]:
     _expect(node, "condition", node.inputs[0], ElementType.BOOL)
     branches = []
     for key in ("then_branch", "else_branch"):
@@ -47,13 +72,15 @@ def _if(builder: Builder, node: Node, attributes: dict[str, Any], count: int) ->
         if not hints.same_kind(a, b):
             raise InvalidGraph(f"{node} gives output {index} type {a} if true, but {b} if not.")
     types = list(map(hints.either, *branches))
-    if condition := builder.inference.facts.integers(node.inputs[0]):
+    if condition := builder.inference.analysis.integers(node.inputs[0]):
         taken = branches[0 if condition[0] else 1]
         return [t if isinstance(u, TensorType) else u for t, u in zip(taken, types, strict=True)]
     return types
 
 
-def _loop(builder: Builder, node: Node, attributes: dict[str, Any], count: int) -> list[ValueType]:
+def _loop(
+    builder: BodyBuilder, node: Node, attributes: dict[str, Any], count: int
+) -> list[ValueType]:
     _expect(node, "trip count", node.input(0), ElementType.INT64)
     _expect(node, "condition", node.input(1), ElementType.BOOL)
     before = [TensorType(ElementType.INT64, ()), TensorType(ElementType.BOOL, ())]
@@ -64,7 +91,9 @@ def _loop(builder: Builder, node: Node, attributes: dict[str, Any], count: int) 
     return state + [_stacked(node, v, 0, None) for v in body.outputs[1 + len(state) :]]
 
 
-def _scan(builder: Builder, node: Node, attributes: dict[str, Any], count: int) -> list[ValueType]:
+def _scan(
+    builder: BodyBuilder, node: Node, attributes: dict[str, Any], count: int
+) -> list[ValueType]:
     scanned = attributes["num_scan_inputs"]
     carried = len(node.inputs) - scanned
     if scanned < 1 or not 0 <= carried <= count:
@@ -94,7 +123,7 @@ def _scan(builder: Builder, node: Node, attributes: dict[str, Any], count: int) 
 
 
 def _sequence_map(
-    builder: Builder, node: Node, attributes: dict[str, Any], count: int
+    builder: BodyBuilder, node: Node, attributes: dict[str, Any], count: int
 ) -> list[ValueType]:
     types = _types(node)
     if not isinstance(types[0], SequenceType):
@@ -105,18 +134,8 @@ def _sequence_map(
     return [SequenceType(_tensor(node, value.type)) for value in body.outputs]
 
 
-def _flex_attention(
-    builder: Builder, node: Node, attributes: dict[str, Any], count: int
-) -> list[ValueType]:
-    build_as_declared(builder, node, attributes)
-    query, _, value = (_tensor(node, entry) for entry in _types(node))
-    if query.shape is None or value.shape is None:
-        return [hints.without_shape(query)]
-    return [TensorType(query.element_type, query.shape[:-1] + value.shape[-1:])]
-
-
 def _iterate(
-    builder: Builder,
+    builder: BodyBuilder,
     node: Node,
     body: Body,
     before: Sequence[ValueType],
@@ -156,7 +175,7 @@ def _iterate(
 def _adopt(attributes: dict[str, Any], body: Graph, first_item: int) -> None:
     """Put the built body in place, and keep what only its declaration says of its items' shapes.
 
-    A declaration may be wrong, so it never enters a type. It only shapes the result of no turns.
+    A declaration may be wrong, so it never enters a type. It is used only if no iteration runs.
     """
     shapes = dict(enumerate(attributes["body"].output_shapes[first_item:]))
     for index, item in enumerate(body.outputs[first_item:]):
@@ -172,7 +191,7 @@ def _adopt(attributes: dict[str, Any], body: Graph, first_item: int) -> None:
     attributes["body"] = body
 
 
-def _build(builder: Builder, node: Node, body: Body, types: Sequence[ValueType]) -> Graph:
+def _build(builder: BodyBuilder, node: Node, body: Body, types: Sequence[ValueType]) -> Graph:
     _expect_count(node, "inputs in its body", len(body.inputs), len(types))
     for name, declared, given in zip(body.inputs, body.declared, types, strict=True):
         if declared is not None and not hints.same_kind(declared, given):
@@ -215,10 +234,9 @@ def _expect_count(node: Node, what: str, count: int, expected: int) -> None:
         raise InvalidGraph(f"{node} has {count} {what}; expected {expected}.")
 
 
-RULES: dict[str, Callable[[Builder, Node, dict[str, Any], int], list[ValueType]]] = {
+RULES: dict[str, Callable[[BodyBuilder, Node, dict[str, Any], int], list[ValueType]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,
     "SequenceMap": _sequence_map,
-    "ai.onnx.preview.FlexAttention": _flex_attention,
 }

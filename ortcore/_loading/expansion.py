@@ -11,7 +11,7 @@ from onnx import helper
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
-from ortcore._loading.opsets.schemas import NEWEST, Operator, canonical
+from ortcore._loading.opsets.schemas import NEWEST, Schema, canonical
 from ortcore._loading.parsing.graphs import Parser
 from ortcore._loading.parsing.protos import add_attributes, type_to_proto
 from ortcore._loading.parsing.records import Attribute, RawNode
@@ -71,7 +71,7 @@ def expand(node: Node, opsets: Mapping[str, int]) -> list[Node] | None:
     return _needed(builder.nodes, node.writes)
 
 
-def _definition(node: Node, operator: Operator) -> onnx.FunctionProto | None:
+def _definition(node: Node, operator: Schema) -> onnx.FunctionProto | None:
     schema: Any = operator.schema
     if schema.has_function:
         data = schema.get_function_with_opset_version(max(schema.function_opset_versions))
@@ -91,7 +91,7 @@ def _definition(node: Node, operator: Operator) -> onnx.FunctionProto | None:
     return proto if proto.node else None
 
 
-def _describe(node: Node, operator: Operator) -> onnx.NodeProto:
+def _describe(node: Node, operator: Schema) -> onnx.NodeProto:
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if v is None else f"input{i}" for i, v in enumerate(node.inputs))
     proto.output.extend("" if v is None else f"output{i}" for i, v in enumerate(node.outputs))

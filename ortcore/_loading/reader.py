@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ortcore._loading import limits
-from ortcore._loading.builder import Body, Builder, Names, trimmed
+from ortcore._loading.adapters import Upgrader, normalise
+from ortcore._loading.builder import Builder, Names, trimmed
+from ortcore._loading.control_flow import Body
 from ortcore._loading.functions import Functions, too_deep
-from ortcore._loading.opsets import schemas as operators
-from ortcore._loading.opsets import withdrawn
-from ortcore._loading.opsets.adapters import Upgrader, normalise
+from ortcore._loading.opsets import schemas, withdrawn
 from ortcore._loading.parsing.compact_lists import CompactList
 from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
@@ -124,24 +124,25 @@ class Reader:
             caller = replace(scope, prefix=f"{name[-_LONGEST_NAME:]}/")
             return self.call(function, inputs, outputs, attributes, caller, builder)
         # A domain that the model does not import is read at its newest opset.
-        opset = scope.opsets.get(node.domain, operators.NEWEST.get(node.domain))
-        operator = operators.find(node.domain, node.op_type, opset or 0)
-        if operator is None:
+        opset = scope.opsets.get(node.domain, schemas.NEWEST.get(node.domain))
+        schema = schemas.find(node.domain, node.op_type, opset or 0)
+        if schema is None:
             check_opset(node.domain, opset)
             rules = builder.inference.type_rules()
-            if node.operator in rules and not operators.canonical(node.domain, node.op_type):
+            is_known = node.operator in rules or schemas.is_read_without_schema(node.operator)
+            if is_known and not schemas.canonical(node.domain, node.op_type):
                 values = self._with_bodies({key: entry.value for key, entry in attributes.items()})
                 return builder.add(node.op_type, inputs, outputs, values, node.domain, name)
-            if (operator := withdrawn.find(node.operator)) is None:
-                raise operators.unknown_operator(node, opset, rules)
+            if (schema := withdrawn.find(node.operator)) is None:
+                raise schemas.unknown_operator(node, opset, rules)
         inputs = list(trimmed(inputs))
-        inputs += [None] * min(len(node.inputs) - len(inputs), operator.min_inputs - len(inputs))
-        while outputs and not outputs[-1] and operator.output(len(outputs) - 1).optional:
+        inputs += [None] * min(len(node.inputs) - len(inputs), schema.min_inputs - len(inputs))
+        while outputs and not outputs[-1] and schema.output(len(outputs) - 1).optional:
             outputs.pop()
-        operator.check_arity(node, inputs, len(outputs))
-        values = operator.checked_attributes(node, attributes)
+        schema.check_arity(node, inputs, len(outputs))
+        values = schema.checked_attributes(node, attributes)
         for index, output in enumerate(outputs):
-            if not output and not operator.output(index).optional:
+            if not output and not schema.output(index).optional:
                 outputs[index] = self._value_names.unique(f"{name}/unused")
         if node.op_type == "Constant":
             return [constant_value(outputs[0], _literal(node, values))]
@@ -152,7 +153,7 @@ class Reader:
         upgrader = Upgrader(
             node.op_type, node.domain, name, inputs, outputs, values, builder, *names
         )
-        return normalise(upgrader, operator.version)
+        return normalise(upgrader, schema.version)
 
     def _count(self, nodes: int) -> None:
         self._nodes += nodes
@@ -184,7 +185,7 @@ class Reader:
 
 
 def check_opset(domain: str, version: int | None) -> None:
-    newest = operators.NEWEST.get(domain)
+    newest = schemas.NEWEST.get(domain)
     if newest is not None and version is not None and not 1 <= version <= newest:
         raise InvalidGraph(
             f"The model uses opset {version} of domain {domain or 'ai.onnx'!r}, but this ortcore "

@@ -7,26 +7,20 @@ model always gives the same graph. A node that is over a limit, or that fails, i
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
-
-import numpy as np
+from collections.abc import Collection
 
 from ortcore._simplify.half_precision import UnroundedConstants, fits_float16
 from ortcore_providers import (
-    OPSET,
     Array,
     Constant,
     ElementType,
-    Graph,
     Node,
     OrtError,
     Tensor,
     TensorType,
     Value,
-    import_atomically,
-    to_onnx,
 )
-from ortcore_providers._operators import host as _host_ops
+from ortcore_providers._for_core import can_evaluate, constant_shapes, evaluate, run_reference
 
 MAX_RESULT_BYTES = 1 << 20
 """The largest result that is computed at once and kept, if it outgrows each of its inputs."""
@@ -38,8 +32,10 @@ WORK_PER_WEIGHT_BYTE = 32
 
 _WEIGHT_BYTES = 16 << 10  # A result of anything larger is computed only when it is read.
 _MAX_GROWTH = 4  # Of such a result over its inputs: a Cast from int8 to float32.
-_PRODUCTS_PER_BYTE = 32  # The multiplications that BLAS does while a byte is moved.
-_MAX_PASSES = 24  # The work of reading one, in units of its size. It also bounds the recursion.
+_MULTIPLICATIONS_PER_BYTE = 32  # The multiplications that BLAS does while a byte is moved.
+_MAX_PASSES = (
+    24  # The work of reading a deferred result, in units of its size. It also bounds the recursion.
+)
 
 _VIEWS = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _ELEMENTWISE = ("Abs", "Add", "Cast", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
@@ -56,7 +52,7 @@ _BY_REFERENCE = frozenset(_REFERENCE_OPERATORS.split())
 _REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceMean", "ReduceSumSquare")
 
 
-class Folder:
+class ConstantFolder:
     """Folds the nodes of one model."""
 
     def __init__(self, densified: Collection[Constant]) -> None:
@@ -73,7 +69,7 @@ class Folder:
             return None
         if any(value.element_type is ElementType.STRING for value in node.reads + node.writes):
             return None  # The number of strings says nothing of their bytes.
-        on_host = _host_ops.can_evaluate(node)
+        on_host = can_evaluate(node)
         if not on_host and node.operator not in _BY_REFERENCE:
             return None
         for source in sources:
@@ -105,17 +101,18 @@ class Folder:
         return True
 
     def _compute(self, node: Node, on_host: bool, largest: int) -> list[Constant] | None:
-        operands = _operands(node)
-        size = _host_ops.result_size(node, operands) if on_host else _inferred_size(node)
-        width = max(v.element_type.dtype.itemsize for v in node.writes if v.element_type)
-        if size is None or size * width > max(MAX_RESULT_BYTES, min(largest, MAX_TABLE_BYTES)):
+        if (shapes := constant_shapes(node)) is None:
             return None
-        if not self._spend(size * (width + _product_work(node))):
+        # Checking the shapes also stops NumPy from broadcasting operands that are malformed.
+        # An empty result may still be made from large intermediates.
+        size = sum(math.prod(n if on_host else max(n, 1) for n in shape) for shape in shapes)
+        width = max(v.element_type.dtype.itemsize for v in node.writes if v.element_type)
+        if size * width > max(MAX_RESULT_BYTES, min(largest, MAX_TABLE_BYTES)):
+            return None
+        if not self._spend(size * (width + _matmul_work(node))):
             return None
         wide = self._unrounded.widen(node)
-        if wide is not node:
-            operands = _operands(wide)
-        arrays = _host_ops.evaluate(wide, operands) if on_host else _run_reference(wide)
+        arrays = evaluate(wide, _operands(wide)) if on_host else run_reference(wide)
         if arrays is None:
             return None
         pairs = zip(node.outputs, arrays, strict=True)
@@ -127,13 +124,14 @@ class Folder:
 
     def _defer(self, node: Node, cost: int, source_bytes: int) -> list[Constant] | None:
         """Return constants that are computed at each read, so that no weight is held twice."""
-        shapes, element_type = _result_shapes(node), node.writes[0].element_type
+        shapes = constant_shapes(node) if _cannot_fail(node) else None
+        element_type = node.writes[0].element_type
         if shapes is None or element_type is None:
             return None
 
         def deferred(index: int) -> Constant:
             def read() -> Tensor:
-                return Tensor.from_numpy(_host_ops.evaluate(node, _operands(node))[index])
+                return Tensor.from_numpy(evaluate(node, _operands(node))[index])
 
             return Constant(element_type, shapes[index], read)
 
@@ -145,7 +143,7 @@ class Folder:
             return None
         if element_type is ElementType.FLOAT16 and node.op_type not in (*_VIEWS, "Concat"):
             wide = self._unrounded.widen(node)
-            if not fits_float16(_host_ops.evaluate(wide, _operands(wide))[0]):
+            if not fits_float16(evaluate(wide, _operands(wide))[0]):
                 return None
         self._costs.update({result: cost + _footprint(result) for result in results})
         return results
@@ -155,12 +153,12 @@ def _footprint(constant: Constant) -> int:
     return constant.size * constant.element_type.dtype.itemsize
 
 
-def _product_work(node: Node) -> int:
-    """Weigh the multiplications behind each element of a matrix product."""
+def _matmul_work(node: Node) -> int:
+    """Return the cost, in bytes, of the multiplications behind each element of a matmul."""
     if node.op_type not in ("Gemm", "MatMul") or not (first := node.reads[0].constant):
         return 0
     depth = math.prod(first.shape[:1] if node.attributes.get("transA") else first.shape[-1:])
-    return depth // _PRODUCTS_PER_BYTE if first.element_type is ElementType.FLOAT else depth
+    return depth // _MULTIPLICATIONS_PER_BYTE if first.element_type is ElementType.FLOAT else depth
 
 
 def _operands(node: Node) -> list[Array | None]:
@@ -168,78 +166,10 @@ def _operands(node: Node) -> list[Array | None]:
     return [None if value is None else arrays[value] for value in node.inputs]
 
 
-def _result_shapes(node: Node) -> list[tuple[int, ...]] | None:
-    """Return the shapes of a node's results without reading a weight, if it is sure to succeed."""
-    constants = [None if value is None else value.constant for value in node.inputs]
-    shapes = [constant.shape for constant in constants if constant]
-    if node.op_type in _VIEWS:
-        # These make a view, and so cost nothing on a stand-in that has one element.
-        arguments = [None if c is None else c.numpy() for c in constants[1:]]
-        stand_in = np.broadcast_to(False, shapes[0])
-        return [view.shape for view in _host_ops.evaluate(node, [stand_in, *arguments])]
-    if node.op_type == "Concat" and -len(shapes[0]) <= node.attributes["axis"] < len(shapes[0]):
-        axis = node.attributes["axis"] % len(shapes[0])
-        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1:
-            length = sum(shape[axis] for shape in shapes)
-            return [(*shapes[0][:axis], length, *shapes[0][axis + 1 :])]
-    floating = (element_type := node.writes[0].element_type) and element_type.dtype.kind == "f"
-    if node.op_type in _ELEMENTWISE or (node.op_type == "Div" and floating):
-        try:
-            return [np.broadcast_shapes(*shapes)]
-        except ValueError:
-            return None
-    return None
-
-
-def _is_malformed(node: Node) -> bool:
-    """Find the shapes that ONNX's inference takes on trust, and that NumPy would broadcast.
-
-    Folding those would hide the error, and could take any amount of time and memory.
-    """
-    shapes = [value.constant.shape for value in node.inputs if value and value.constant]
-    match node.op_type, shapes:
-        case "LayerNormalization" | "PRelu", [x, *others]:
-            return any(
-                len(other) > len(x)
-                or any(a not in (1, b) for a, b in zip(other[::-1], x[::-1], strict=False))
-                for other in others
-            )
-        case "ScatterND", [data, indices, updates]:
-            return not indices or updates != indices[:-1] + data[indices[-1] :]
-        case "GatherElements" | "ScatterElements", [data, indices, *updates]:
-            if not data or len(indices) != len(data) or updates not in ([], [indices]):
-                return True
-            axis = node.attributes["axis"] % len(data)
-            return any(indices[k] > data[k] for k in range(len(data)) if k != axis)
-    return False
-
-
-def _inferred_size(node: Node) -> int | None:
-    """Count a node's output elements by ONNX's inference, trusting no shape that a model gives."""
-    import onnx
-
-    result = node.writes[0].element_type
-    if len(node.outputs) != 1 or result is None or _is_malformed(node):
-        return None
-    output = Value("", TensorType(result))
-    alone = Node(node.op_type, node.inputs, (output,), node.attributes)
-    try:
-        model = to_onnx(Graph((alone,), (), (output,)), OPSET)
-        graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
-    except (onnx.shape_inference.InferenceError, RuntimeError, ValueError):
-        return None
-    tensor = graph.output[0].type.tensor_type
-    if not tensor.HasField("shape") or not all(d.HasField("dim_value") for d in tensor.shape.dim):
-        return None
-    # An empty result may still have been made from large intermediates.
-    return math.prod(max(1, abs(dimension.dim_value)) for dimension in tensor.shape.dim)
-
-
-def _run_reference(node: Node) -> Sequence[Array] | None:
-    import_atomically("ortcore_providers._reference.interpreter")
-    from ortcore_providers._reference.interpreter import decline, prepare
-
-    if decline(node) is not None:
-        return None
-    tensors = {value: value.constant.read() for value in node.reads if value.constant}
-    return prepare(Graph((node,), (), node.writes), tensors.__getitem__).run([])
+def _cannot_fail(node: Node) -> bool:
+    """Whether a node whose shapes fit is sure to succeed, whatever its inputs hold."""
+    if node.op_type == "Div":
+        return (
+            element_type := node.writes[0].element_type
+        ) is not None and element_type.dtype.kind == "f"
+    return node.op_type in (*_VIEWS, *_ELEMENTWISE, "Concat")

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from ortcore_providers import Array, Constant, ElementType, Node, Tensor, TensorType, Value
-from ortcore_providers._passes.half_precision import MOVEMENT
+from ortcore_providers._for_core import MOVEMENT
 
 _DEPEND_ON_THE_TYPE = ("BitCast", "ConstantOfShape", "EyeLike", "IsInf")
 

@@ -1,4 +1,4 @@
-"""One pass forwards that folds, inlines and merges nodes, and one backwards that drops the dead."""
+"""Folds, inlines and merges nodes in one forward pass, then removes unused nodes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ortcore._loading.model import Model
-from ortcore._simplify.folding import Folder
+from ortcore._simplify.folding import ConstantFolder
 from ortcore._simplify.sizes import SizeFolder
 from ortcore.errors import OutOfMemory
 from ortcore_providers import Constant, Graph, Node, Value
@@ -38,7 +38,7 @@ class _Simplifier:
     def __init__(self, model: Model) -> None:
         self._replacements: dict[Value, Value] = {}
         self._keys: dict[Constant, Hashable] = {}
-        self._folder = Folder(model.densified)
+        self._folder = ConstantFolder(model.densified)
         self._sizes = SizeFolder(model.graph.inputs)
 
     def simplify(self, graph: Graph) -> Graph:
@@ -55,7 +55,7 @@ class _Simplifier:
                 node = dataclasses.replace(node, inputs=inputs)
             if node.operator == "CastLike":
                 node = _as_cast(node)
-            results = self._without(node, graph, kept)
+            results = self._replacements_for(node, graph, kept)
             if results is None:
                 node = self._with_simple_bodies(node)
                 results = kept.setdefault(self._key(node), node).outputs
@@ -64,7 +64,7 @@ class _Simplifier:
                     self._replacements[old] = new
         return tuple(self._replacements.get(value, value) for value in graph.outputs)
 
-    def _without(
+    def _replacements_for(
         self, node: Node, graph: Graph, kept: dict[Hashable, Node]
     ) -> Sequence[Value | None] | None:
         """Return values that can stand for a node's outputs, if the node is not needed."""

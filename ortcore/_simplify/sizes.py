@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortcore_providers import Array, Node, OrtError, Value
-from ortcore_providers._operators import host as _host_ops
-from ortcore_providers._operators.symbolic import ShapeAnalysis
+from ortcore_providers._for_core import ShapeAnalysis, evaluate
 
 _MAX_RANK = 64
 
@@ -16,21 +15,21 @@ _MAX_RANK = 64
 class SizeFolder:
     """Folds Shape, and Gather or Slice of it. Give it every node that is kept, in order.
 
-    A type's shape only points to a candidate. The proof starts from the model's inputs, whose sizes
-    are checked at every run, and is put off until it is needed, which in many models is never.
+    The shape in a type only suggests a candidate, which is then proved from the model's inputs,
+    whose sizes are checked at every run. Many models have no candidate, and so pay for no proof.
     """
 
     def __init__(self, inputs: Sequence[Value]) -> None:
-        self._facts = ShapeAnalysis(trusted=set(inputs))
+        self._analysis = ShapeAnalysis(trusted=set(inputs))
         self._hints: dict[Value | None, Array] = {}  # What each Shape gives, with -1 for unknown.
 
     def fold(self, node: Node) -> list[Value | None] | None:
         """Return a constant for the node's output, or None to keep the node."""
-        self._facts.visit(node)
+        self._analysis.visit(node)
         hint = self._hint(node)
         if hint is None or hint.min(initial=0) < 0:
             return None
-        if self._facts.integers(node.outputs[0]) != tuple(hint.ravel().tolist()):
+        if self._analysis.integers(node.outputs[0]) != tuple(hint.ravel().tolist()):
             return None
         return [Value.from_numpy(node.writes[0].name, hint.copy())]
 
@@ -48,6 +47,6 @@ class SizeFolder:
                 return None
             operands.append(value.constant.numpy() if value and value.constant else None)
         try:
-            return _host_ops.evaluate(node, operands)[0]
+            return evaluate(node, operands)[0]
         except OrtError:
             return None

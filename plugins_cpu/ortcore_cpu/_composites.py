@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import decline, operator
@@ -14,9 +14,6 @@ from ortcore_providers import (
     NodeBuilder,
     Rewrite,
     RewriteContext,
-    TensorType,
-    TypeRule,
-    ValueType,
     rewrite,
 )
 
@@ -25,9 +22,7 @@ Expansion: TypeAlias = Callable[[Node, NodeBuilder], None]
 _EXPANSIONS: dict[str, Expansion] = {}
 
 
-def composite(
-    *names: str, type_rule: TypeRule, types: Types = FLOATS
-) -> Callable[[Expansion], Expansion]:
+def composite(*names: str, types: Types = FLOATS) -> Callable[[Expansion], Expansion]:
     """Register `expand(node, build)`, which adds the nodes that do the operator's work.
 
     It may raise ValueError, with the reason, to decline the node.
@@ -35,7 +30,7 @@ def composite(
 
     def register(expand: Expansion) -> Expansion:
         _EXPANSIONS.update(dict.fromkeys(names, expand))
-        operator(*names, types=types, guard=_guard, widen=True, type_rule=type_rule)(_lower)
+        operator(*names, types=types, guard=_guard, widen=True)(_lower)
         return expand
 
     return register
@@ -69,30 +64,3 @@ def _expand_float32(node: Node, context: RewriteContext) -> list[Node] | None:
     # Narrower types stay whole here, and are expanded once they have been widened.
     is_float32 = node.writes[0].element_type is ElementType.FLOAT
     return _expand(node, context.builder(node)) if is_float32 else None
-
-
-Dimension: TypeAlias = int | str | None
-Inputs: TypeAlias = Sequence[ValueType | None]
-Attributes: TypeAlias = Mapping[str, Any]
-
-
-def tensors(inputs: Inputs, *required: int) -> list[TensorType]:
-    """For a type rule: return the types of some inputs, which must be there and be tensors."""
-    found = []
-    for index in required:
-        given = inputs[index] if index < len(inputs) else None
-        if not isinstance(given, TensorType):
-            raise ValueError(f"input {index} must be a tensor, but is {given or 'omitted'}")
-        found.append(given)
-    return found
-
-
-def size(tensor: TensorType, axis: int) -> Dimension:
-    """For a type rule: return what is known of one of a tensor's sizes."""
-    shape = tensor.shape or ()
-    return shape[axis] if -len(shape) <= axis < len(shape) else None
-
-
-def like_first(*required: int) -> TypeRule:
-    """Make the rule for an operator whose result has the type of its first input."""
-    return lambda inputs, attributes: tensors(inputs, 0, *required)[:1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +13,6 @@ from ortcore_providers import (
     HostAllocator,
     MemoryKind,
     Provider,
-    TypeRule,
     import_atomically,
 )
 
@@ -40,12 +38,6 @@ class CpuProvider(Provider):
 
     def devices(self) -> list[Device]:
         return [CpuDevice()]
-
-    def type_rules(self) -> Mapping[str, TypeRule]:
-        import_atomically("ortcore_cpu._table")
-        from ortcore_cpu._table import type_rules
-
-        return type_rules()
 
 
 class CpuDevice(Device):

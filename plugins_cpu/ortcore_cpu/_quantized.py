@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_providers import Array, ElementType, Node, TensorType, Value, ValueType
+from ortcore_providers import Array, ElementType, Node, Value
 
 BYTES = frozenset({ElementType.INT8, ElementType.UINT8})
 
@@ -67,13 +67,6 @@ def unpack_values(packed: Array, bits: int) -> Array:
     """Split each byte into values of `bits` bits, the lowest first, along the last axis."""
     values = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
     return values.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
-
-
-def element_type_of(type_: ValueType | None) -> ElementType:
-    """For type rules."""
-    if not isinstance(type_, TensorType):
-        raise TypeError(f"an input is {type_ or 'missing'} where a tensor was expected")
-    return type_.element_type
 
 
 def as_float(value: Value | None, emit: Emitter) -> Value | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._types import HALVES, Types
-from ortcore_providers import ElementType, Fail, Node, TypeRule, import_atomically
+from ortcore_providers import ElementType, Fail, Node, import_atomically
 
 Guard: TypeAlias = Callable[[Node], str | None]
 """Says why a node cannot run, as a phrase that can follow "declined: ", or returns None."""
@@ -66,7 +66,6 @@ class Entry(NamedTuple):
 
 
 _ENTRIES: dict[str, list[Entry]] = {}  # By `Node.operator`, with the native ones first.
-_TYPE_RULES: dict[str, TypeRule] = {}
 # The operators that were registered once each group had been imported. Lookups go by these, since
 # another thread may be halfway through registering an operator of the next group.
 _REGISTERED: dict[str, frozenset[str]] = {}
@@ -85,11 +84,6 @@ def all_entries() -> Mapping[str, Sequence[Entry]]:
     for group in FAMILIES:
         _import_group(group)
     return _ENTRIES
-
-
-def type_rules() -> Mapping[str, TypeRule]:
-    all_entries()
-    return _TYPE_RULES
 
 
 def find(node: Node) -> Entry | str:
@@ -146,15 +140,13 @@ def operator(
     guard: Guard | None = None,
     widen: bool = False,
     typed_input: int = 0,
-    type_rule: TypeRule | None = None,
     numpy: bool = False,
 ) -> Callable[[Lowering], Lowering]:
     """Register `lower(node, emit)`, which emits the steps for operators with these full names.
 
     Input number `typed_input` must be a dense tensor of one of `types`, if those are given, and
     `guard` must agree. With `widen`, float16 and bfloat16 are computed in float32, which is all
-    that `lower` sees. An operator that ONNX does not define needs a `type_rule`, unless only
-    fusions make it. `numpy` says that it lowers to a NumPy kernel, and so comes last.
+    that `lower` sees. `numpy` says that it lowers to a NumPy kernel, and so comes last.
     """
 
     def register(lower: Lowering) -> Lowering:
@@ -162,8 +154,6 @@ def operator(
             entries = _ENTRIES.setdefault(name, [])
             entries.append(Entry(lower, types, guard, widen, typed_input, numpy))
             entries.sort(key=lambda entry: entry.numpy)
-            if type_rule is not None:
-                _TYPE_RULES[name] = type_rule
         return lower
 
     return register

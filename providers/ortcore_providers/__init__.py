@@ -74,15 +74,32 @@ if _typing.TYPE_CHECKING:
     from ortcore_providers._kernels.steps import Call
     from ortcore_providers._kernels.strides import StridedView, merge_axes, strides_of
     from ortcore_providers._kernels.table import KernelTable
-    from ortcore_providers._operators.rules import shape_rule
-    from ortcore_providers._operators.rules.windows import Window
+    from ortcore_providers._operators.geometry import (
+        AttentionSizes,
+        Axis,
+        AxisPadding,
+        AxisSamples,
+        Diagonal,
+        FillValue,
+        MatMulSizes,
+        Permutation,
+        Progression,
+        ReducedAxes,
+        Repeats,
+        SliceRanges,
+        SplitPoints,
+        Window,
+    )
+    from ortcore_providers._operators.index import shape_rule
 else:
 
     def __getattr__(name: str) -> object:
         """Import kernel tables on first use, as a session on the CPU needs none."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_atomically("ortcore_providers._kernels"), name)
+        geometry = import_atomically("ortcore_providers._operators.geometry")
+        module = geometry if name in vars(geometry) else import_atomically(f"{__name__}._kernels")
+        return getattr(module, name)
 
 
 __all__ = [
@@ -95,6 +112,10 @@ __all__ = [
     "Arena",
     "ArenaConfig",
     "Array",
+    "AttentionSizes",
+    "Axis",
+    "AxisPadding",
+    "AxisSamples",
     "Backend",
     "Buffer",
     "Call",
@@ -110,11 +131,13 @@ __all__ = [
     "DeviceIdentity",
     "DeviceLost",
     "DeviceType",
+    "Diagonal",
     "DiskCache",
     "ElementType",
     "Epilogue",
     "ExternalAllocator",
     "Fail",
+    "FillValue",
     "Graph",
     "HostAllocator",
     "InvalidArgument",
@@ -122,21 +145,28 @@ __all__ = [
     "KernelProgram",
     "KernelTable",
     "MapType",
+    "MatMulSizes",
     "MemoryKind",
     "Node",
     "NodeBuilder",
     "OptionalType",
     "OrtError",
     "OutOfMemory",
+    "Permutation",
     "Profiler",
     "Program",
+    "Progression",
     "Provider",
+    "ReducedAxes",
+    "Repeats",
     "Rewrite",
     "RewriteContext",
     "RunContext",
     "SequenceType",
+    "SliceRanges",
     "Sparse",
     "SparseType",
+    "SplitPoints",
     "Stream",
     "StridedView",
     "Tensor",

@@ -201,7 +201,7 @@ def test_running_out_of_memory_is_an_error_of_ours(monkeypatch):
     def refuse(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr("ortcore_providers._operators.host.evaluate", refuse)
+    monkeypatch.setattr("ortcore._simplify.folding.evaluate", refuse)
     with pytest.raises(OutOfMemory, match="fold"):
         simplified("y = Neg(one)", one=1.0)
 

@@ -1,9 +1,12 @@
 """Compares one of onnxruntime's own operators with what onnxruntime makes of it."""
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnx import helper
 
+from ortcore._loading import load_model
+from ortcore_providers import ElementType
 from tests.support.cpu import cpu_session
 from tests.support.models import model, node, tensor
 
@@ -31,7 +34,30 @@ def contrib_model(op_type, inputs, outputs=(0,), constant=(), domain="com.micros
 
 def ours(op_type, *inputs, **settings):
     proto, feed = contrib_model(op_type, inputs, **settings)
-    return cpu_session(proto).run(None, feed)
+    results = cpu_session(proto).run(None, feed)
+    assert_rule_holds(proto, results)
+    return results
+
+
+def assert_rule_holds(proto, results):
+    """Check the operator's rule against real results: with exact inputs, then with ever less."""
+    proto = onnx.ModelProto.FromString(proto.SerializeToString())
+    for hidden in ("nothing", "sizes", "ranks"):
+        for tensor_type in (info.type.tensor_type for info in proto.graph.input):
+            for dimension in tensor_type.shape.dim if hidden == "sizes" else ():
+                dimension.dim_param = "n"
+            if hidden == "ranks":
+                tensor_type.ClearField("shape")
+        for value, result in zip(load_model(proto).graph.outputs, results, strict=True):
+            assert value.element_type is ElementType.of(result.dtype)
+            assert_hint_holds(value.shape, result.shape, f"with {hidden} hidden")
+
+
+def assert_hint_holds(hint, shape, message):
+    if hint is not None:
+        assert len(hint) == len(shape), message
+        for claimed, size in zip(hint, shape, strict=True):
+            assert claimed == size or not isinstance(claimed, int), message
 
 
 def theirs(op_type, *inputs, **settings):
@@ -49,6 +75,7 @@ def assert_as_onnxruntime(op_type, *inputs, tolerance=2e-5, **settings):
     want = theirs(op_type, *inputs, **settings)
     for optimize in (True, False):
         assert_all_close(cpu_session(proto, optimize=optimize).run(None, feed), want, tolerance)
+    assert_rule_holds(proto, want)
 
 
 def normal(*shape):

@@ -11,7 +11,7 @@ from ortcore._loading.files.fingerprints import Fingerprint, Fingerprints
 from ortcore._loading.files.sources import File, Memory, Source
 from ortcore._loading.model import LoadOptions, ModelSource
 from ortcore.errors import InvalidArgument, InvalidType, NoSuchFile
-from ortcore_providers._native import uninterruptible
+from ortcore_providers import uninterruptible
 
 _COPIED_NBYTES = 1 << 20  # A model this small is kept in memory, which spares a descriptor.
 

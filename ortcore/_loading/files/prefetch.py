@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from ortcore_providers._native import Pages, call_off_main_thread
+from ortcore_providers._for_core import Pages, call_off_main_thread
 
 # What has been read waits in memory. More would not be done by the time that it is wanted.
 BUDGET_NBYTES = 128 << 20

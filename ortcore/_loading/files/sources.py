@@ -14,7 +14,7 @@ from blake3 import blake3
 from ortcore._loading.files.prefetch import ReadAhead
 from ortcore.errors import Fail, NoSuchFile, OutOfMemory
 from ortcore_providers import Array, Buffer, Tensor
-from ortcore_providers._native import Pages, finalizer
+from ortcore_providers._for_core import Pages, finalizer
 
 _ALIGNMENT = 64  # A cache line, and the widest vector.
 _HASH_CHUNK = 1 << 20  # Small enough to stay in cache between being read and being hashed.

@@ -1,1 +1,1 @@
-"""Checking nodes against their opset, and converting them to the newest one."""
+"""The operators' schemas at each opset, and the checks of a node against them."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 import difflib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto, defs
 
 from ortcore._loading.parsing.protos import plain_attribute
 from ortcore._loading.parsing.records import Attribute, RawNode
 from ortcore.errors import InvalidGraph
-from ortcore_providers import OPSET, TensorType, ValueType
-from ortcore_providers._graph.graph import ML_OPSET, cached_property
+from ortcore_providers import OPSET, ValueType
+from ortcore_providers._for_core import ML_OPSET, OPERATORS, cached_property
 
 NEWEST = {"": OPSET, "ai.onnx.ml": ML_OPSET, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 """The opset that each of ONNX's domains is normalised to."""
@@ -22,6 +22,8 @@ NEWEST = {"": OPSET, "ai.onnx.ml": ML_OPSET, "ai.onnx.preview": 1, "ai.onnx.prev
 _USED_BEFORE_STANDARD = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
 _OPTION = defs.OpSchema.FormalParameterOption
+_Bindings: TypeAlias = dict[str, tuple[str, str]]
+"""For each type variable, the first parameter that has it, and that parameter's type."""
 
 
 class Parameter:
@@ -37,9 +39,24 @@ class Parameter:
     def types(self) -> set[str]:
         return self._formal.types
 
+    def check(self, given: ValueType, side: str, bound: _Bindings) -> None:
+        """Raise ValueError unless this can have the type, and bind its type variable to it."""
+        text = str(given)
+        if text not in self.types:
+            allowed = ", ".join(sorted(self.types))
+            raise ValueError(
+                f"its {side} {self.name!r} has type {text}, but must be one of {allowed}"
+            )
+        if self.variable is not None:
+            name, first = bound.setdefault(self.variable, (self.name, text))
+            if first != text:
+                raise ValueError(
+                    f"{name!r} and {self.name!r} must have one type, but are {first} and {text}"
+                )
 
-class Operator:
-    """One version of an operator. Holds what ONNX's bindings would rebuild at each access."""
+
+class Schema:
+    """One version of an operator. It holds what ONNX's bindings would rebuild at each access."""
 
     def __init__(self, schema: defs.OpSchema) -> None:
         self.schema = schema
@@ -97,28 +114,22 @@ class Operator:
                 raise InvalidGraph(f"{node} lacks the required attribute {name!r}.")
         return values
 
-    def type_fault(self, types: Sequence[ValueType | None]) -> str | None:
-        """Say how tensors of these types break the operator's constraints, if they do."""
-        bound: dict[str, tuple[str, TensorType]] = {}
+    def check_inputs(self, types: Sequence[ValueType | None]) -> _Bindings:
+        """Raise ValueError if the inputs' types break the operator's constraints."""
+        bound: _Bindings = {}
         for index, given in enumerate(types):
-            if not isinstance(given, TensorType):
-                continue
-            formal = self.input(index)
-            if str(given) not in formal.types:
-                allowed = ", ".join(sorted(formal.types))
-                return f"its input {formal.name!r} has type {given}, but must be one of {allowed}"
-            if formal.variable is not None:
-                name, first = bound.setdefault(formal.variable, (formal.name, given))
-                if first.element_type is not given.element_type:
-                    return (
-                        f"its inputs {name!r} and {formal.name!r} must have one type, "
-                        f"but are {first} and {given}"
-                    )
-        return None
+            if given is not None:
+                self.input(index).check(given, "input", bound)
+        return bound
+
+    def check_outputs(self, types: Sequence[ValueType], bound: _Bindings) -> None:
+        """Do the same for the outputs, given what `check_inputs` returned."""
+        for index, given in enumerate(types):
+            self.output(index).check(given, "output", bound)
 
 
 @functools.lru_cache(maxsize=4096)
-def find(domain: str, op_type: str, opset: int) -> Operator | None:
+def find(domain: str, op_type: str, opset: int) -> Schema | None:
     """Return the version of an operator that holds at `opset`, if ONNX defines one."""
     if domain not in NEWEST or not 1 <= opset <= NEWEST[domain]:
         return None
@@ -129,13 +140,18 @@ def find(domain: str, op_type: str, opset: int) -> Operator | None:
     schema = defs.get_schema(op_type, opset, domain)
     if schema.deprecated and (earlier := find(domain, op_type, schema.since_version - 1)):
         return earlier
-    return Operator(schema)
+    return Schema(schema)
 
 
 @functools.lru_cache(maxsize=1024)
-def canonical(domain: str, op_type: str) -> Operator | None:
+def canonical(domain: str, op_type: str) -> Schema | None:
     """Return the version of an operator that normalised nodes follow."""
     return find(domain, op_type, NEWEST.get(domain, 0))
+
+
+def is_read_without_schema(operator: str) -> bool:
+    """Whether a file may use this operator, which ONNX lacks. Only rewrites make `ortcore.*`."""
+    return not operator.startswith("ortcore.") and operator in OPERATORS
 
 
 def unknown_operator(node: RawNode, opset: int | None, others: Iterable[str]) -> InvalidGraph:
@@ -145,7 +161,8 @@ def unknown_operator(node: RawNode, opset: int | None, others: Iterable[str]) ->
     if canonical(node.domain, node.op_type):
         first = next(v for v in range(1, OPSET + 1) if find(node.domain, node.op_type, v))
         return InvalidGraph(f"{start}: it came in opset {first}, and the model has opset {opset}.")
-    known = [f"{schema.domain}.{schema.name}".lstrip(".") for schema in defs.get_all_schemas()]
+    known = [name for name in OPERATORS if is_read_without_schema(name)]
+    known += [f"{schema.domain}.{schema.name}".lstrip(".") for schema in defs.get_all_schemas()]
     if node.domain:  # A namesake in the default domain is another operator, not a correction.
         known = [name for name in known if "." in name]
     by_short_name = {name.rpartition(".")[2].lower(): name for name in [*others, *known]}

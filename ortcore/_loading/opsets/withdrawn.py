@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnx import helper
 from onnx.defs import OpSchema
 
-from ortcore._loading.opsets.schemas import Operator
+from ortcore._loading.opsets.schemas import Schema
 
 _FLOAT, _FLOATS, _INTS = OpSchema.AttrType.FLOAT, OpSchema.AttrType.FLOATS, OpSchema.AttrType.INTS
 
@@ -39,13 +39,13 @@ _DEFINITIONS = {
 }
 
 
-def find(operator: str) -> Operator | None:
+def find(operator: str) -> Schema | None:
     """Return an operator's only version. Its types are checked on the nodes that replace it."""
     return _operator(operator) if operator in _DEFINITIONS else None
 
 
 @functools.cache
-def _operator(op_type: str) -> Operator:
+def _operator(op_type: str) -> Schema:
     defaults, required, optional, inputs, optional_inputs = _DEFINITIONS[op_type]
     formal, omissible = OpSchema.FormalParameter, OpSchema.FormalParameterOption.Optional
     schema = OpSchema(
@@ -62,4 +62,4 @@ def _operator(op_type: str) -> Operator:
             *(OpSchema.Attribute(k, kind, required=False) for k, kind in optional.items()),
         ],
     )
-    return Operator(schema)
+    return Schema(schema)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import element_type_of, unpack_values
+from ortcore_cpu._quantized import unpack_values
 from ortcore_cpu._table import operator
 from ortcore_providers import (
     Array,
@@ -19,14 +17,7 @@ from ortcore_providers import (
     Tensor,
     TensorType,
     Value,
-    ValueType,
 )
-
-
-def _gathered_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
-    data, indices = (t.shape if isinstance(t, TensorType) else None for t in inputs[:2])
-    shape = None if data is None or indices is None else (None,) * (len(data) + len(indices) - 1)
-    return [TensorType(element_type_of(inputs[2]), shape)]
 
 
 def _gather(
@@ -80,7 +71,6 @@ def _gather(
 @operator(
     "com.microsoft.GatherBlockQuantized",
     types={ElementType.UINT8, ElementType.UINT4, ElementType.INT4},
-    type_rule=_gathered_type,
     numpy=True,
 )
 def gather_blocks(node: Node, emit: Emitter) -> None:

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ortcore_cpu import _native
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import element_type_of, unpack_values
+from ortcore_cpu._quantized import unpack_values
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import (
-    Array,
-    ElementType,
-    Node,
-    TensorType,
-    Value,
-    ValueType,
-)
+from ortcore_providers import Array, ElementType, Node, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,11 +80,6 @@ def _guard(node: Node) -> str | None:
     return None
 
 
-def _product_type(inputs: Sequence[ValueType | None], given: Mapping[str, Any]) -> list[ValueType]:
-    a = inputs[0].shape if isinstance(inputs[0], TensorType) else None
-    return [TensorType(element_type_of(inputs[0]), (*a[:-1], given["N"]) if a else None)]
-
-
 def _in_panels(
     value: Value,
     read: Callable[[Array], Array],
@@ -123,9 +110,7 @@ def _in_panels(
     return emit.packed([value], layout, nbytes, pack, element_type)
 
 
-@operator(
-    "com.microsoft.MatMulNBits", types=FLOAT32, widen=True, guard=_guard, type_rule=_product_type
-)
+@operator("com.microsoft.MatMulNBits", types=FLOAT32, widen=True, guard=_guard)
 def multiply_blocks(node: Node, emit: Emitter) -> None:
     blocks = _Blocks.of(node)
     a, b, scales, zeros, order, bias = map(node.input, range(6))

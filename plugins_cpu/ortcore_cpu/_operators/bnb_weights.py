@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortcore_cpu._composites import Attributes, Inputs, tensors
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import Array, DerivedConstant, ElementType, Node, TensorType
+from ortcore_providers import Array, DerivedConstant, ElementType, Node
 
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 # Quantiles of the normal distribution, scaled to end at -1 and 1.
@@ -19,18 +18,7 @@ _NF4 = [
 _LEVELS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)  # By `quant_type`, and then by 4-bit value.
 
 
-def _product_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    a, codes, _ = tensors(inputs, 0, 1, 2)
-    for name in ("K", "N", "block_size"):
-        if not isinstance(attributes.get(name), int) or attributes[name] <= 0:
-            raise ValueError(f"{name} is {attributes.get(name)}, not a positive integer")
-    if attributes.get("quant_type") not in (0, 1) or codes.element_type is not ElementType.UINT8:
-        raise ValueError("it takes a quant_type of 0 (FP4) or 1 (NF4), and codes of uint8")
-    width = attributes["N" if attributes.get("transB", 1) else "K"]
-    return [TensorType(a.element_type, (*a.shape[:-1], width) if a.shape else None)]
-
-
-@operator("com.microsoft.MatMulBnb4", types=FLOAT32, widen=True, type_rule=_product_type)
+@operator("com.microsoft.MatMulBnb4", types=FLOAT32, widen=True)
 def lower(node: Node, emit: Emitter) -> None:
     a, *stored = node.reads[:3]
     rows, columns, block, kind = (

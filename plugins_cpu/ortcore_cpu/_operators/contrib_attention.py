@@ -7,48 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortcore_cpu._composites import (
-    Attributes,
-    Dimension,
-    Inputs,
     composite,
-    like_first,
-    size,
-    tensors,
 )
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, TensorType, Value
+from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, Value
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
 
-def _result_types(query: TensorType, width: Dimension, *ranks: int) -> list[TensorType]:
-    """The type of the output, and then those of others, of which only the ranks are said."""
-    shapes = [(size(query, 0), size(query, 1), width), *((None,) * rank for rank in ranks)]
-    return [TensorType(query.element_type, shape) for shape in shapes]
+native(_MULTI_HEAD, types=FLOAT32, widen=True)
 
 
-def _require(attributes: Attributes, *names: str) -> None:
-    for name in names:
-        if not isinstance(attributes.get(name), int) or attributes[name] <= 0:
-            raise ValueError(f"{name} is {attributes.get(name)}, not a positive integer")
-
-
-def _multi_head_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    _require(attributes, "num_heads")
-    value = inputs[2] if len(inputs) > 2 else None
-    joined = isinstance(value, TensorType) and len(value.shape or ()) == 3
-    width = size(tensors(inputs, 2)[0], 2) if joined else None
-    return _result_types(tensors(inputs, 0)[0], width, 4, 4, 4)
-
-
-native(_MULTI_HEAD, types=FLOAT32, widen=True, type_rule=_multi_head_types)
-
-
-@composite(
-    "com.microsoft.DecoderMaskedMultiHeadAttention", type_rule=_multi_head_types, types=FLOAT32
-)
+@composite("com.microsoft.DecoderMaskedMultiHeadAttention", types=FLOAT32)
 def decoder_attention(node: Node, build: NodeBuilder) -> None:
     """MultiHeadAttention with its inputs in another order. The beam width comes from a shape."""
     q, k, v, mask, score_bias, *caches, past_length, _, beams, bias = map(node.input, range(11))
@@ -67,12 +39,6 @@ def _settings(node: Node) -> dict[str, Any]:
     return {key: node.attributes[key] for key in keys.split() if key in node.attributes}
 
 
-def _grouped_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    _require(attributes, "num_heads", "kv_num_heads")
-    query, _, _ = tensors(inputs, 0, 5, 6)
-    return _result_types(query, size(query, 2) if inputs[1] else None, 4, 4, 4)
-
-
 def _plain_cache(node: Node) -> str | None:
     if any(node.attributes.get(f"{name}_quant_type", "NONE") != "NONE" for name in "kv"):
         return "the CPU kernel does not take a quantised cache"
@@ -81,45 +47,15 @@ def _plain_cache(node: Node) -> str | None:
     return None
 
 
-native(
-    "com.microsoft.GroupQueryAttention",
-    types=FLOAT32,
-    widen=True,
-    guard=_plain_cache,
-    type_rule=_grouped_types,
-)
+native("com.microsoft.GroupQueryAttention", types=FLOAT32, widen=True, guard=_plain_cache)
 
 
-@operator("com.microsoft.RotaryEmbedding", types=FLOAT32, widen=True, type_rule=like_first(1, 2, 3))
+@operator("com.microsoft.RotaryEmbedding", types=FLOAT32, widen=True)
 def lower_rotary(node: Node, emit: Emitter) -> None:
     """As in onnxruntime, `scale` and `is_packed_batching` do not change the result."""
     x, positions, cosines, sines = node.inputs[:4]
     attributes = {**node.attributes, "contrib": 1}
     emit.step("RotaryEmbedding", [x, cosines, sines, positions], node.outputs, attributes)
-
-
-def _widths(columns: Dimension, attributes: Attributes) -> Sequence[int] | None:
-    """How many of the weights' columns make Q, K and V, if that is known."""
-    if widths := attributes.get("qkv_hidden_sizes"):
-        if len(widths) != 3 or min(widths) <= 0:
-            raise ValueError(f"qkv_hidden_sizes is {widths}, not three positive sizes")
-    elif isinstance(columns, int):
-        widths = [columns // 3] * 3
-    if isinstance(columns, int) and sum(widths or ()) != columns:
-        raise ValueError(f"the {columns} columns of the weights do not make Q, K and V")
-    return widths or None
-
-
-def _projecting_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    _require(attributes, "num_heads")
-    x, weights = tensors(inputs, 0, 1)
-    widths = _widths(size(weights, -1), attributes)
-    return _result_types(x, widths[2] if widths else None, 5)
-
-
-def _quantized_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    bias, _, _ = tensors(inputs, 2, 3, 4)
-    return [TensorType(bias.element_type, t.shape) for t in _projecting_types(inputs, attributes)]
 
 
 def _split(
@@ -143,9 +79,12 @@ def _split(
 
 
 def _widths_of(node: Node) -> Sequence[int] | None:
+    """How many of the weights' columns make Q, K and V, if that is known."""
     weights = node.inputs[1]
     assert weights is not None
-    return _widths(weights.shape[-1] if weights.shape else None, node.attributes)
+    columns = weights.shape[-1] if weights.shape else None
+    even = [columns // 3] * 3 if isinstance(columns, int) else None
+    return node.attributes.get("qkv_hidden_sizes") or even
 
 
 def _attend(
@@ -165,7 +104,7 @@ def _attend(
     build.become(_MULTI_HEAD, *inputs, stacked=1, **_settings(node))
 
 
-@composite("com.microsoft.Attention", type_rule=_projecting_types, types=FLOAT32)
+@composite("com.microsoft.Attention", types=FLOAT32)
 def projecting_attention(node: Node, build: NodeBuilder) -> None:
     x, weights, bias, *others = map(node.input, range(7))
     widths, projections = _widths_of(node), []
@@ -177,11 +116,7 @@ def projecting_attention(node: Node, build: NodeBuilder) -> None:
     _attend(node, build, projections, *others)
 
 
-@composite(
-    "com.microsoft.QAttention",
-    type_rule=_quantized_types,
-    types={ElementType.UINT8, ElementType.INT8},
-)
+@composite("com.microsoft.QAttention", types={ElementType.UINT8, ElementType.INT8})
 def quantized_attention(node: Node, build: NodeBuilder) -> None:
     x, weights, bias, x_scale, scales, mask, x_zero, zeros, past = map(node.input, range(9))
     sums = build.add("MatMulInteger", x, weights, x_zero, zeros, into=ElementType.INT32)

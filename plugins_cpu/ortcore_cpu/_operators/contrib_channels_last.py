@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ortcore_cpu._composites import Attributes, Inputs, composite, tensors
+from ortcore_cpu._composites import composite
 from ortcore_cpu._quantized import BYTES
-from ortcore_providers import Node, NodeBuilder, TensorType
+from ortcore_providers import Node, NodeBuilder
 
 _DEFAULTS = {"auto_pad": "NOTSET", "group": 1, "ceil_mode": 0}
 
@@ -19,12 +19,7 @@ def _between_transposes(name: str, node: Node, build: NodeBuilder, rank: int) ->
     build.become("Transpose", y, perm=(0, *range(2, rank), 1))
 
 
-def _convolved_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, *_, zero = tensors(inputs, *range(8))
-    return [TensorType(zero.element_type, x.shape and (None,) * len(x.shape))]
-
-
-@composite("com.microsoft.QLinearConv", type_rule=_convolved_type, types=BYTES)
+@composite("com.microsoft.QLinearConv", types=BYTES)
 def convolve(node: Node, build: NodeBuilder) -> None:
     if not node.attributes.get("channels_last"):
         attributes = {**_DEFAULTS, **node.attributes}
@@ -36,11 +31,6 @@ def convolve(node: Node, build: NodeBuilder) -> None:
     )
 
 
-def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    (x,) = tensors(inputs, 0)
-    return [TensorType(x.element_type, x.shape and (None,) * len(x.shape))]
-
-
-@composite("com.microsoft.NhwcMaxPool", type_rule=_pooled_type, types=BYTES)
+@composite("com.microsoft.NhwcMaxPool", types=BYTES)
 def max_pool(node: Node, build: NodeBuilder) -> None:
     _between_transposes("MaxPool", node, build, len(node.attributes.get("kernel_shape", ())) + 2)

@@ -6,14 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ortcore_cpu._composites import (
-    Attributes,
-    Inputs,
     composite,
-    like_first,
-    size,
-    tensors,
 )
-from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, TensorType, Value
+from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, Value
 
 _INT32, _INT64 = ElementType.INT32, ElementType.INT64
 
@@ -22,45 +17,27 @@ def _plus(build: NodeBuilder, x: Value | None, term: Value | None) -> Value | No
     return x if term is None else build.add("Add", x, term)
 
 
-@composite("com.microsoft.Gelu", "com.microsoft.FastGelu", type_rule=like_first())
-@composite("com.microsoft.BiasGelu", type_rule=like_first(1))
+@composite("com.microsoft.Gelu", "com.microsoft.FastGelu")
+@composite("com.microsoft.BiasGelu")
 def gelu(node: Node, build: NodeBuilder) -> None:
     x = _plus(build, node.input(0), node.input(1))
     approximate = "tanh" if node.op_type == "FastGelu" else "none"
     build.become("Gelu", x, approximate=approximate)
 
 
-@composite("com.microsoft.QuickGelu", type_rule=like_first())
+@composite("com.microsoft.QuickGelu")
 def quick_gelu(node: Node, build: NodeBuilder) -> None:
     build.become("Swish", node.input(0), alpha=node.attributes.get("alpha", 1.702))
 
 
-def _moment_type(x: TensorType) -> TensorType:
-    return TensorType(ElementType.FLOAT, x.shape and (None,) * len(x.shape))
-
-
-def _simplified_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, scale = tensors(inputs, 0, 1)
-    return [TensorType(scale.element_type, x.shape), _moment_type(x)]
-
-
-@composite("SimplifiedLayerNormalization", type_rule=_simplified_types)
+@composite("SimplifiedLayerNormalization")
 def simplified_normalization(node: Node, build: NodeBuilder) -> None:
     settings = {"axis": -1, "epsilon": 1e-5, **node.attributes}
     outputs = (node.outputs[0], None, *node.outputs[1:])
     build.add("RMSNormalization", *node.inputs[:2], into=outputs, **settings)
 
 
-def _skip_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, _, _ = tensors(inputs, 0, 1, 2)
-    return [x, _moment_type(x), _moment_type(x), x]
-
-
-@composite(
-    "com.microsoft.SkipLayerNormalization",
-    "com.microsoft.SkipSimplifiedLayerNormalization",
-    type_rule=_skip_types,
-)
+@composite("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_normalization(node: Node, build: NodeBuilder) -> None:
     x, skip, scale, shift, bias = map(node.input, range(5))
     name = "LayerNormalization"
@@ -71,15 +48,7 @@ def skip_normalization(node: Node, build: NodeBuilder) -> None:
     build.add(name, total, scale, shift, into=node.outputs[:3], axis=-1, epsilon=epsilon)
 
 
-def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    ids, words, *_ = tensors(inputs, 0, 2, 3, 5, 6)
-    if ids.shape is not None and len(ids.shape) != 2:
-        raise ValueError(f"input_ids has {len(ids.shape)} axes where 2 were expected")
-    result = TensorType(words.element_type, (size(ids, 0), size(ids, 1), size(words, 1)))
-    return [result, TensorType(_INT32, (size(ids, 0),)), result]
-
-
-@composite("com.microsoft.EmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
+@composite("com.microsoft.EmbedLayerNormalization", types={_INT32})
 def embed(node: Node, build: NodeBuilder) -> None:
     def read(index: int, rows: Value | None) -> Value | None:
         table = node.input(index)
@@ -116,7 +85,7 @@ def expand_embedding(
         build.add("ReduceSum", mask, [1], into=lengths, keepdims=0, noop_with_empty_axes=0)
 
 
-@composite("com.microsoft.BiasSoftmax", type_rule=like_first(1))
+@composite("com.microsoft.BiasSoftmax")
 def bias_softmax(node: Node, build: NodeBuilder) -> None:
     """The bias's rows are repeated one by one (`is_inner_broadcast`) or tiled, to match x's."""
     x, bias = node.inputs[:2]
@@ -139,16 +108,7 @@ def bias_softmax(node: Node, build: NodeBuilder) -> None:
     build.become("Reshape", weights, build.add("Shape", x, start=0), allowzero=1)
 
 
-def _product_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    a, b = tensors(inputs, 0, 1)
-    if a.shape is None or b.shape is None or min(len(a.shape), len(b.shape)) < 2:
-        return [TensorType(a.element_type)]
-    batch = (None,) * (max(len(a.shape), len(b.shape)) - 1)
-    columns = size(b, -1) if len(b.shape) == 2 and not attributes.get("transB") else None
-    return [TensorType(a.element_type, (*batch, columns))]
-
-
-@composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul", type_rule=_product_types)
+@composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(node: Node, build: NodeBuilder) -> None:
     operands = []
     in_place: dict[str, Any] = {}
@@ -216,30 +176,13 @@ def _without_activation(node: Node) -> dict[str, Any]:
     return {key: value for key, value in node.attributes.items() if "activation" not in key}
 
 
-def _gemm_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    a, b = tensors(inputs, 0, 1)
-    rows, columns = (
-        size(a, 1 if attributes.get("transA") else 0),
-        size(b, 0 if attributes.get("transB") else 1),
-    )
-    return [TensorType(a.element_type, (rows, columns))]
-
-
-@composite("com.microsoft.FusedGemm", type_rule=_gemm_types)
+@composite("com.microsoft.FusedGemm")
 def fused_gemm(node: Node, build: NodeBuilder) -> None:
     settings = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, **_without_activation(node)}
     _activate(node, build, build.add("Gemm", *node.inputs[:3], **settings))
 
 
-def _convolution_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, weights = tensors(inputs, 0, 1)
-    if weights.shape is None:
-        return [TensorType(x.element_type)]
-    spatial = (None,) * (len(weights.shape) - 2)
-    return [TensorType(x.element_type, (size(x, 0), size(weights, 0), *spatial))]
-
-
-@composite("com.microsoft.FusedConv", type_rule=_convolution_types)
+@composite("com.microsoft.FusedConv")
 def fused_convolution(node: Node, build: NodeBuilder) -> None:
     settings = {"auto_pad": "NOTSET", "group": 1, **_without_activation(node)}
     result = build.add("Conv", *node.inputs[:3], **settings)

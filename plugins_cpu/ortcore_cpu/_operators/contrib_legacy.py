@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ortcore_cpu._composites import Attributes, Inputs, composite, like_first, size, tensors
+from ortcore_cpu._composites import composite
 from ortcore_cpu._types import FLOATS, MOVABLE, SIGNED
-from ortcore_providers import ElementType, Node, NodeBuilder, TensorType, Value
+from ortcore_providers import ElementType, Node, NodeBuilder, Value
 
 _INT64 = ElementType.INT64
 
@@ -13,23 +13,19 @@ def _reshaped(build: NodeBuilder, value: Value, *shape: int) -> Value:
     return build.add("Reshape", value, shape, allowzero=0)
 
 
-def _resized_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    return [TensorType(tensors(inputs, 0, 1)[0].element_type)]
-
-
-@composite("com.microsoft.ExpandDims", types=MOVABLE, type_rule=_resized_type)
+@composite("com.microsoft.ExpandDims", types=MOVABLE)
 def expand_dims(node: Node, build: NodeBuilder) -> None:
     x, axis = map(build.required, (0, 1))
     build.become("Unsqueeze", x, _reshaped(build, build.cast(axis, _INT64), 1))
 
 
-@composite("com.microsoft.GatherND", types=MOVABLE, type_rule=_resized_type)
+@composite("com.microsoft.GatherND", types=MOVABLE)
 def gather(node: Node, build: NodeBuilder) -> None:
     x, indices = map(build.required, (0, 1))
     build.become("GatherND", x, build.cast(indices, _INT64), batch_dims=0)
 
 
-@composite("com.microsoft.Pad", type_rule=_resized_type)
+@composite("com.microsoft.Pad")
 def pad(node: Node, build: NodeBuilder) -> None:
     """The pads may be a matrix of one row, and the value a vector of one element."""
     pads, value = _reshaped(build, build.required(1), -1), node.input(2)
@@ -37,39 +33,25 @@ def pad(node: Node, build: NodeBuilder) -> None:
     build.become("Pad", *inputs, mode=node.attributes.get("mode", "constant"))
 
 
-def _range_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    return [TensorType(tensors(inputs, 0, 1)[0].element_type, (None,))]
-
-
-@composite("com.microsoft.Range", types=FLOATS | SIGNED, type_rule=_range_type)
+@composite("com.microsoft.Range", types=FLOATS | SIGNED)
 def range_(node: Node, build: NodeBuilder) -> None:
     delta = node.input(2) or build.constant(1, build.element_type())
     bounds = build.required(0), build.required(1), delta
     build.become("Range", *(_reshaped(build, value) for value in bounds))
 
 
-def _unique_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    (x,) = tensors(inputs, 0)
-    return [TensorType(element_type, (None,)) for element_type in (x.element_type, _INT64, _INT64)]
-
-
-@composite("com.microsoft.Unique", types=MOVABLE, type_rule=_unique_types)
+@composite("com.microsoft.Unique", types=MOVABLE)
 def unique(node: Node, build: NodeBuilder) -> None:
     """It lacks the standard operator's second output, the first index of each value."""
     build.add("Unique", node.inputs[0], into=(node.outputs[0], None, *node.outputs[1:]), sorted=0)
 
 
-@composite("com.microsoft.Trilu", types=MOVABLE, type_rule=like_first())
+@composite("com.microsoft.Trilu", types=MOVABLE)
 def trilu(node: Node, build: NodeBuilder) -> None:
     build.become("Trilu", *node.inputs, upper=node.attributes.get("upper", 1))
 
 
-def _sampled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, grid = tensors(inputs, 0, 1)
-    return [TensorType(x.element_type, (size(x, 0), size(x, 1), size(grid, 1), size(grid, 2)))]
-
-
-@composite("com.microsoft.GridSample", type_rule=_sampled_type)
+@composite("com.microsoft.GridSample")
 def grid_sample(node: Node, build: NodeBuilder) -> None:
     attributes = {
         "mode": "bilinear",
@@ -84,26 +66,14 @@ def grid_sample(node: Node, build: NodeBuilder) -> None:
 _SHORTS = {ElementType.INT16, ElementType.UINT16}
 
 
-def _sums_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    a, b = (operand.element_type for operand in tensors(inputs, 0, 1))
-    if not {a, b} <= _SHORTS:
-        raise ValueError(f"A is {a} and B is {b}, but each must be int16 or uint16")
-    return [TensorType(ElementType.INT32 if ElementType.INT16 in (a, b) else ElementType.UINT32)]
-
-
-@composite("com.microsoft.MatMulInteger16", types=_SHORTS, type_rule=_sums_type)
+@composite("com.microsoft.MatMulInteger16", types=_SHORTS)
 def multiply_shorts(node: Node, build: NodeBuilder) -> None:
     sum_type = node.writes[0].element_type or ElementType.INT32
     operands = (build.cast(build.required(index), sum_type) for index in (0, 1))
     build.become("MatMul", *operands)
 
 
-def _transposed_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, weights = tensors(inputs, 0, 1)
-    return [TensorType(x.element_type, weights.shape and (None,) * len(weights.shape))]
-
-
-@composite("com.microsoft.ConvTransposeWithDynamicPads", type_rule=_transposed_type)
+@composite("com.microsoft.ConvTransposeWithDynamicPads")
 def convolve_transposed(node: Node, build: NodeBuilder) -> None:
     """A transposed convolution's pads only crop its result, which negative pads can do later."""
     x, weights, pads, bias = map(node.input, range(4))

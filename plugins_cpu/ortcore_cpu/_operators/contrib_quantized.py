@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortcore_cpu._composites import Attributes, Inputs, composite, size, tensors
+from ortcore_cpu._composites import composite
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.contrib_layers import expand_embedding
 from ortcore_cpu._quantized import BYTES
@@ -16,20 +16,10 @@ from ortcore_providers import (
     ElementType,
     Node,
     NodeBuilder,
-    TensorType,
-    TypeRule,
     Value,
 )
 
 _FLOAT, _INT32 = ElementType.FLOAT, ElementType.INT32
-
-
-def _typed_as(index: int, *, same_shape: bool = False) -> TypeRule:
-    def rule(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-        (x,) = tensors(inputs, index)
-        return [x if same_shape else TensorType(x.element_type)]
-
-    return rule
 
 
 def _dequantize(node: Node, build: NodeBuilder, first: int) -> Value:
@@ -46,33 +36,19 @@ def _quantize_result(node: Node, build: NodeBuilder, y: Value, first: int) -> No
     build.become("QuantizeLinear", y, node.input(first), node.input(first + 1))
 
 
-def _binary_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    a, b, *_ = tensors(inputs, 0, 3, 1, 4, 6)
-    if a.shape is None or b.shape is None:
-        return [TensorType(a.element_type)]
-    return [TensorType(a.element_type, (None,) * max(len(a.shape), len(b.shape)))]
-
-
-@operator(
-    "com.microsoft.QLinearAdd", "com.microsoft.QLinearMul", type_rule=_binary_type, types=BYTES
-)
+@operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul", types=BYTES)
 def binary(node: Node, emit: Emitter) -> None:
     emit.step(node.op_type, [node.input(index) for index in (0, 3, 1, 2, 4, 5, 6, 7)], node.outputs)
 
 
-@composite(
-    "com.microsoft.QLinearSigmoid",
-    "com.microsoft.QLinearLeakyRelu",
-    type_rule=_typed_as(0, same_shape=True),
-    types=BYTES,
-)
+@composite("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu", types=BYTES)
 def unary(node: Node, build: NodeBuilder) -> None:
     name = node.op_type.removeprefix("QLinear")
     attributes = {"alpha": node.attributes.get("alpha", 0.01)} if name == "LeakyRelu" else {}
     _quantize_result(node, build, build.add(name, _dequantize(node, build, 0), **attributes), 3)
 
 
-@composite("com.microsoft.QLinearSoftmax", type_rule=_typed_as(0, same_shape=True), types=BYTES)
+@composite("com.microsoft.QLinearSoftmax", types=BYTES)
 def softmax(node: Node, build: NodeBuilder) -> None:
     x, axis = _dequantize(node, build, 0), node.attributes.get("axis", -1)
     if node.attributes.get("opset", 13) >= 13:
@@ -84,7 +60,7 @@ def softmax(node: Node, build: NodeBuilder) -> None:
     _quantize_result(node, build, y, 3)
 
 
-@composite("com.microsoft.QLinearConcat", type_rule=_typed_as(1), types=FLOAT32)
+@composite("com.microsoft.QLinearConcat", types=FLOAT32)
 def concat(node: Node, build: NodeBuilder) -> None:
     if "axis" not in node.attributes or len(node.inputs) < 3:
         raise ValueError("it needs an axis, and at least one tensor")
@@ -92,22 +68,14 @@ def concat(node: Node, build: NodeBuilder) -> None:
     _quantize_result(node, build, build.add("Concat", *pieces, axis=node.attributes["axis"]), 0)
 
 
-@composite("com.microsoft.QLinearWhere", type_rule=_typed_as(1), types={ElementType.BOOL})
+@composite("com.microsoft.QLinearWhere", types={ElementType.BOOL})
 def where(node: Node, build: NodeBuilder) -> None:
     choices = _dequantize(node, build, 1), _dequantize(node, build, 4)
     _quantize_result(node, build, build.add("Where", node.inputs[0], *choices), 7)
 
 
-def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    (x,) = tensors(inputs, 0)
-    return [TensorType(x.element_type, x.shape and (None,) * len(x.shape))]
-
-
 @composite(
-    "com.microsoft.QLinearAveragePool",
-    "com.microsoft.QLinearGlobalAveragePool",
-    type_rule=_pooled_type,
-    types=BYTES,
+    "com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool", types=BYTES
 )
 def average_pool(node: Node, build: NodeBuilder) -> None:
     attributes = {"count_include_pad": 0, **node.attributes}
@@ -124,15 +92,7 @@ def average_pool(node: Node, build: NodeBuilder) -> None:
     _quantize_result(node, build, build.add("Transpose", y, perm=(0, *range(2, rank), 1)), 3)
 
 
-def _embedding_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    ids, words, *_ = tensors(inputs, 0, 2, 3, 5, 6, 8, 9, 11, 12)
-    if ids.shape is not None and len(ids.shape) != 2:
-        raise ValueError(f"input_ids has {len(ids.shape)} axes where 2 were expected")
-    batch, length = size(ids, 0), size(ids, 1)
-    return [TensorType(_FLOAT, (batch, length, size(words, 1))), TensorType(_INT32, (batch,))]
-
-
-@composite("com.microsoft.QEmbedLayerNormalization", type_rule=_embedding_types, types={_INT32})
+@composite("com.microsoft.QEmbedLayerNormalization", types={_INT32})
 def embed(node: Node, build: NodeBuilder) -> None:
     """Only the rows that are looked up are dequantised, so the tables stay 8-bit."""
 
@@ -179,15 +139,7 @@ def _lstm_guard(node: Node) -> str | None:
     return decline(_as_lstm(node, *node.inputs[1:3]))
 
 
-def _lstm_types(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, r = tensors(inputs, 0, 2)
-    state = size(r, 0), size(x, 1), size(r, 1)
-    return [TensorType(_FLOAT, shape) for shape in [(size(x, 0), *state), state, state]]
-
-
-@operator(
-    "com.microsoft.DynamicQuantizeLSTM", types=FLOAT32, guard=_lstm_guard, type_rule=_lstm_types
-)
+@operator("com.microsoft.DynamicQuantizeLSTM", types=FLOAT32, guard=_lstm_guard)
 def lstm(node: Node, emit: Emitter) -> None:
     """The weights are dequantised, and the activations are never quantised."""
     weights = [[node.input(index) for index in each] for each in [(1, 8, 9), (2, 10, 11)]]

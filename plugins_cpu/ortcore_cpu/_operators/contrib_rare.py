@@ -6,28 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._composites import Attributes, Inputs, like_first, size, tensors
 from ortcore_cpu._table import native, numpy_kernel
 from ortcore_cpu._types import FLOATS, STRING
-from ortcore_providers import Array, ElementType, TensorType
+from ortcore_providers import Array, ElementType
 
 _WORDS = {ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.UINT64}
 
 
-def _hash_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    element_type = ElementType.UINT32 if attributes.get("positive", 1) else ElementType.INT32
-    return [TensorType(element_type, tensors(inputs, 0)[0].shape)]
+native("com.microsoft.MurmurHash3", types=FLOATS | STRING | _WORDS)
 
 
-native("com.microsoft.MurmurHash3", types=FLOATS | STRING | _WORDS, type_rule=_hash_type)
-
-
-def _distances_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    a, b = tensors(inputs, 0, 1)
-    return [TensorType(a.element_type, (size(a, 0), size(b, 0)))]
-
-
-@numpy_kernel("com.microsoft.CDist", types=FLOATS, type_rule=_distances_type)
+@numpy_kernel("com.microsoft.CDist", types=FLOATS)
 def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Any:
     if metric not in ("euclidean", "sqeuclidean"):
         raise ValueError(f"metric is {metric!r}, but must be euclidean or sqeuclidean")
@@ -42,6 +31,6 @@ def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Any:
     return np.sqrt(squares, out=squares) if metric == "euclidean" else squares
 
 
-@numpy_kernel("com.microsoft.Inverse", types=FLOATS, widen=True, type_rule=like_first())
+@numpy_kernel("com.microsoft.Inverse", types=FLOATS, widen=True)
 def invert(x: Array) -> Any:
     return np.linalg.inv(x.astype(np.float64))

@@ -8,15 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ortcore_cpu._composites import Attributes, Inputs, size, tensors
 from ortcore_cpu._table import numpy_kernel
 from ortcore_cpu._types import FLOAT32, FLOATS
-from ortcore_providers import Array, ElementType, TensorType
-
-
-def _crops_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, boxes, _, _ = tensors(inputs, 0, 1, 2, 3)
-    return [TensorType(x.element_type, (size(boxes, 0), size(x, 1), None, None))]
+from ortcore_providers import Array, ElementType
 
 
 def _coordinates(start: Any, end: Any, count: int, length: int) -> tuple[Array, Array]:
@@ -39,7 +33,7 @@ def _sampled(image: Array, points: Array, axis: int, mode: str) -> Any:
     return low + (high - low) * (points - below).reshape(-1, *[1] * (image.ndim - axis - 1))
 
 
-@numpy_kernel("com.microsoft.CropAndResize", types=FLOATS, widen=True, type_rule=_crops_type)
+@numpy_kernel("com.microsoft.CropAndResize", types=FLOATS, widen=True)
 def crop_and_resize(
     x: Array,
     boxes: Array,
@@ -68,15 +62,7 @@ def crop_and_resize(
     return y
 
 
-def _pooled_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    x, _ = tensors(inputs, 0, 1)
-    if not attributes.get("kernel_shape"):
-        raise ValueError("kernel_shape is missing")
-    spatial = (None,) * len(attributes["kernel_shape"])
-    return [TensorType(x.element_type, (size(x, 0), size(x, 1), *spatial))]
-
-
-@numpy_kernel("com.microsoft.MaxpoolWithMask", types=FLOAT32, type_rule=_pooled_type)
+@numpy_kernel("com.microsoft.MaxpoolWithMask", types=FLOAT32)
 def max_pool_with_mask(
     x: Array,
     mask: Array,
@@ -123,12 +109,7 @@ def max_pool_with_mask(
     return np.fmax.reduce(windows(x, lowest), tuple(range(-rank, 0)), where=counted, initial=lowest)
 
 
-def _words_type(inputs: Inputs, attributes: Attributes) -> list[TensorType]:
-    words, filters, _, _ = tensors(inputs, 0, 1, 2, 3)
-    return [TensorType(filters.element_type, (size(words, 0), size(filters, 0)))]
-
-
-@numpy_kernel("com.microsoft.WordConvEmbedding", types={ElementType.INT32}, type_rule=_words_type)
+@numpy_kernel("com.microsoft.WordConvEmbedding", types={ElementType.INT32})
 def embed_words(words: Array, filters: Array, bias: Array, table: Array, **_: int) -> Any:
     """Convolve each word's character embeddings, and take the largest tanh of each filter.
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._composites import like_first
 from ortcore_cpu._table import numpy_kernel
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import Array, Node
@@ -42,9 +41,7 @@ def _check_layers(weights: list[Any], biases: list[Any], width: int, is_fused: b
                 )
 
 
-@numpy_kernel(
-    "com.microsoft.MoE", types=FLOAT32, widen=True, guard=_guard, type_rule=like_first(1, 2, 4)
-)
+@numpy_kernel("com.microsoft.MoE", types=FLOAT32, widen=True, guard=_guard)
 def mix(
     x: Array,
     logits: Array,

@@ -14,17 +14,10 @@ import numpy as np
 
 from ortcore_cpu._integer_weights import packed_matrices
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._quantized import BYTES, apply, as_float, element_type_of, saturated
+from ortcore_cpu._quantized import BYTES, apply, as_float, saturated
 from ortcore_cpu._table import numpy_kernel, operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import (
-    Array,
-    ElementType,
-    Node,
-    TensorType,
-    Value,
-    ValueType,
-)
+from ortcore_providers import Array, ElementType, Node, Value
 
 INTEGER_MATMUL = "ortcore_cpu.IntegerMatMul"
 _INPUTS = (
@@ -74,13 +67,6 @@ def lower_integer_matmul(node: Node, emit: Emitter) -> None:
     emit.step("IntegerMatMul", inputs, node.outputs, {**node.attributes, **settings})
 
 
-def _product_type(
-    inputs: Sequence[ValueType | None], b_index: int, element_type: ElementType
-) -> list[ValueType]:
-    a, b = (t.shape if isinstance(t, TensorType) else None for t in (inputs[0], inputs[b_index]))
-    return [TensorType(element_type, (*a[:-1], b[1]) if a and b and len(b) == 2 else None)]
-
-
 def _all_bytes(node: Node) -> str | None:
     is_native = all(v and v.element_type in BYTES for v in (node.input(3), node.input(7)))
     return None if is_native else "float8 is not multiplied natively"
@@ -118,13 +104,7 @@ def _one_scale_by_column(node: Node) -> str | None:
 
 @operator("MatMulInteger", types=BYTES)
 @operator("QLinearMatMul", types=BYTES, guard=_all_bytes)
-@operator(
-    "com.microsoft.MatMulIntegerToFloat",
-    types=BYTES,
-    widen=True,
-    guard=_one_scale_by_column,
-    type_rule=lambda inputs, _: _product_type(inputs, 1, element_type_of(inputs[2])),
-)
+@operator("com.microsoft.MatMulIntegerToFloat", types=BYTES, widen=True, guard=_one_scale_by_column)
 def lower_named(node: Node, emit: Emitter) -> None:
     emit.lower(as_integer_matmul(node))
 
@@ -150,22 +130,13 @@ def dynamic_matmul(node: Node, quantized: tuple[Value, ...]) -> list[Node]:
 QUANTIZED = (ElementType.UINT8, _FLOAT, ElementType.UINT8)
 
 
-@operator(
-    "com.microsoft.DynamicQuantizeMatMul",
-    types=FLOAT32,
-    type_rule=lambda inputs, _: _product_type(inputs, 1, _FLOAT),
-)
+@operator("com.microsoft.DynamicQuantizeMatMul", types=FLOAT32)
 def lower_dynamic(node: Node, emit: Emitter) -> None:
     for part in dynamic_matmul(node, tuple(map(emit.temporary, QUANTIZED))):
         emit.lower(part)
 
 
-def _gemm_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
-    zero = inputs[8] if len(inputs) > 8 else None
-    return [TensorType(element_type_of(zero) if zero else _FLOAT, (None, None))]
-
-
-@operator("com.microsoft.QGemm", types=BYTES, type_rule=_gemm_type)
+@operator("com.microsoft.QGemm", types=BYTES)
 def lower_gemm(node: Node, emit: Emitter) -> None:
     names = ("a", "a_scale", "a_zero", "b", "b_scale", "b_zero", "bias", "y_scale", "y_zero")
     operands, attributes = named_inputs(node, names), node.attributes

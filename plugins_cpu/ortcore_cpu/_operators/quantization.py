@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from ortcore_cpu._quantized import (
     BYTES,
     broadcast_parameter,
     dequantized,
-    element_type_of,
     saturated,
 )
 from ortcore_cpu._table import native, operator
@@ -25,9 +23,7 @@ from ortcore_providers import (
     ElementType,
     Node,
     RewriteContext,
-    TensorType,
     Value,
-    ValueType,
     rewrite,
 )
 
@@ -35,19 +31,6 @@ _NATIVE_INTEGERS = BYTES | {ElementType.INT16, ElementType.UINT16}
 _DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 native("DynamicQuantizeLinear", types=FLOAT32)
-
-
-def _shaped_as(x: ValueType | None, element_type: ElementType) -> list[ValueType]:
-    return [TensorType(element_type, x.shape if isinstance(x, TensorType) else None)]
-
-
-def _quantized_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
-    zero = inputs[2] if len(inputs) > 2 else None
-    return _shaped_as(inputs[0], element_type_of(zero) if zero else ElementType.UINT8)
-
-
-def _real_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
-    return _shaped_as(inputs[0], element_type_of(inputs[1]))
 
 
 def _granularity(node: Node) -> dict[str, Any]:
@@ -69,7 +52,7 @@ def _quantize_guard(node: Node) -> str | None:
 
 
 @operator("QuantizeLinear", guard=_quantize_guard)
-@operator("com.microsoft.QuantizeLinear", guard=_quantize_guard, type_rule=_quantized_type)
+@operator("com.microsoft.QuantizeLinear", guard=_quantize_guard)
 def quantize(node: Node, emit: Emitter) -> None:
     target, precision = node.writes[0].element_type, ElementType(_precision(node) or 0)
     assert target is not None
@@ -90,7 +73,7 @@ def quantize(node: Node, emit: Emitter) -> None:
 
 
 @operator("DequantizeLinear", widen=True)
-@operator("com.microsoft.DequantizeLinear", widen=True, type_rule=_real_type)
+@operator("com.microsoft.DequantizeLinear", widen=True)
 def dequantize(node: Node, emit: Emitter) -> None:
     x, scale = (value and value.element_type for value in map(node.input, range(2)))
     if x in _NATIVE_INTEGERS | {ElementType.INT32} and scale is ElementType.FLOAT:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._patterns import compiled, splits_characters
 from ortcore_cpu._table import numpy_kernel, operator
 from ortcore_cpu._types import STRING
-from ortcore_providers import Array, ElementType, Node, TensorType, ValueType
+from ortcore_providers import Array, Node
 
 _START_MARK, _END_MARK = "\x02", "\x03"
 _RUN_OF_A_CLASS = re.compile(r"(?:\\[wd]|\[\^?(?:\w(?:-\w)?|[ '.,#@]){1,40}+\])\+")
@@ -68,12 +68,7 @@ def normalize(node: Node, emit: Emitter) -> None:
     emit.step(node.op_type, node.inputs, node.outputs, attributes)
 
 
-def _tokens_type(inputs: Sequence[ValueType | None], _: Mapping[str, Any]) -> list[ValueType]:
-    shape = inputs[0].shape if isinstance(inputs[0], TensorType) else None
-    return [TensorType(ElementType.STRING, None if shape is None else (*shape, None))]
-
-
-@numpy_kernel("com.microsoft.Tokenizer", types=STRING, type_rule=_tokens_type)
+@numpy_kernel("com.microsoft.Tokenizer", types=STRING)
 def tokenize(
     x: Array,
     *,

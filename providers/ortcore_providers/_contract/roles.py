@@ -104,7 +104,10 @@ class Provider(ABC):
         """Return the devices, or raise `Unavailable` with the remedy. Called once."""
 
     def type_rules(self) -> Mapping[str, TypeRule]:
-        """Return type rules for operators that ONNX does not define, by `Node.operator`."""
+        """Return type rules for operators that ONNX does not define, by `Node.operator`.
+
+        ortcore has its own for the com.microsoft operators that the CPU runs. Yours come first.
+        """
         return {}
 
 

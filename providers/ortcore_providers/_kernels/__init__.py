@@ -10,8 +10,7 @@ from ortcore_providers._kernels.program import KernelProgram
 from ortcore_providers._kernels.steps import Call
 from ortcore_providers._kernels.strides import StridedView, merge_axes, strides_of
 from ortcore_providers._kernels.table import KernelTable
-from ortcore_providers._operators.rules import shape_rule
-from ortcore_providers._operators.rules.windows import Window
+from ortcore_providers._operators.index import shape_rule
 
 __all__ = [
     "Call",
@@ -19,7 +18,6 @@ __all__ = [
     "KernelProgram",
     "KernelTable",
     "StridedView",
-    "Window",
     "merge_axes",
     "shape_rule",
     "strides_of",

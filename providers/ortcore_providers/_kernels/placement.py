@@ -9,8 +9,8 @@ from typing import TypeAlias
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._kernels.table import Kernel
+from ortcore_providers._operators.families.views import VIEWS
 from ortcore_providers._operators.host import can_evaluate
-from ortcore_providers._operators.rules.views import VIEWS
 
 Kernels: TypeAlias = Mapping[Node, Kernel | None]
 """The nodes that the device can run. A view has no kernel."""

@@ -18,7 +18,8 @@ from ortcore_providers._kernels.steps import Launch, Result, Step, Upload, View
 from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import byte_count
 from ortcore_providers._operators.host import evaluate
-from ortcore_providers._operators.rules import OPERATORS, Shape
+from ortcore_providers._operators.index import OPERATORS
+from ortcore_providers._operators.symbolic import Shape
 
 
 class Plan:
@@ -60,15 +61,15 @@ class Plan:
             return None
 
         operator = OPERATORS[node.operator] if kernel is None else kernel.operator
-        rule, by_value = operator.rule, set(operator.resolved)
+        by_value = {*operator.resolved, *operator.host}
         if kernel is not None and kernel.rule is not None:
-            rule, by_value = kernel.rule, by_value | kernel.host
+            by_value |= kernel.host
         operands = [
             value and (self.arrays[value] if index in by_value else self.shapes[value])
             for index, value in enumerate(node.inputs)
         ]
         try:
-            shapes, geometry = rule(node, *operands)
+            shapes, geometry = operator.rule(node, *operands)
             if len(shapes) < len(node.outputs):
                 raise ValueError(f"its rule gave {len(shapes)} shapes for {len(node.outputs)}")
             for value, shape in zip(node.outputs, shapes, strict=False):

@@ -18,7 +18,7 @@ from ortcore_providers._kernels.placement import (
 )
 from ortcore_providers._kernels.table import Kernel
 from ortcore_providers._native import Tensor
-from ortcore_providers._operators.rules import Shape
+from ortcore_providers._operators.symbolic import Shape
 
 EMPTY_SLOT = 0
 """The slot that always holds None."""

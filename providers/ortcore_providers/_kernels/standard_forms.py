@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortcore_providers._graph.graph import Node, Value
-from ortcore_providers._operators.rules.base import Shape, replaced
-from ortcore_providers._operators.rules.windows import Window
+from ortcore_providers._operators.geometry import Window
+from ortcore_providers._operators.symbolic import Shape, replaced
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from ortcore_providers._contract.contexts import RunContext
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
@@ -13,36 +13,43 @@ from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._kernels.schedule import Task
 from ortcore_providers._native import Tensor
-from ortcore_providers._operators.rules import Shape
+from ortcore_providers._operators.symbolic import Shape
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    _Geometry = typing_extensions.TypeVar("_Geometry", default=Any)
+else:
+    _Geometry = TypeVar("_Geometry")
 
 
 @dataclass(slots=True)
-class Call:
-    """One launch of a kernel. `geometry` is what the operator's shape rule worked out:
+class Call(Generic[_Geometry]):
+    """One launch of a kernel. Annotate it as `Call[Window]`, for example, to type its `geometry`.
 
     | Operators | `geometry` |
     | --- | --- |
-    | Conv, ConvTranspose, pools | a `Window` |
-    | MatMul, Gemm | (batch shape, m, k, n) |
-    | ortcore.Attention | (batch, heads, queries, keys, head size, value head size) |
-    | reductions, global pools | the reduced axes, in order |
-    | Softmax, Concat, Gather, LayerNormalization and others with an axis | it, not negative |
-    | Transpose | the permutation |
-    | Slice | for each axis, the `range` of indices taken |
-    | Split | (axis, where each output starts) |
-    | Pad | for each axis, (before, after); negative amounts crop |
-    | Tile | the repeats |
-    | Resize | for each axis, (scale, an array of each output index's input coordinate) |
-    | Trilu | the diagonal |
-    | Range | (start, delta) |
-    | ConstantOfShape | the value, as an array of no axes |
+    | Conv, ConvTranspose, pools | `Window` |
+    | MatMul, Gemm | `MatMulSizes` |
+    | ortcore.Attention | `AttentionSizes` |
+    | Reductions, global pools | `ReducedAxes` |
+    | Softmax, Concat, Gather, LayerNormalization and others with an axis | `Axis` |
+    | Transpose | `Permutation` |
+    | Slice | `SliceRanges` |
+    | Split | `SplitPoints` |
+    | Pad | A tuple with an `AxisPadding` for each axis |
+    | Tile | `Repeats` |
+    | Resize | A tuple with an `AxisSamples` for each axis |
+    | Trilu | `Diagonal` |
+    | Range | `Progression` |
+    | ConstantOfShape | `FillValue` |
     """
 
     node: Node
     """The node to compute."""
     outputs: Sequence[Any]
     """Tensors on the device, allocated and uninitialised. None where the node omits one."""
-    geometry: Any
+    geometry: _Geometry
     """What the operator's shape rule worked out, such as resolved pads or axes."""
     prepared: Any
     """What the kernel's `prepare` returned for this node."""

@@ -12,7 +12,8 @@ from ortcore_providers._contract.roles import Declined
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, cached_property
 from ortcore_providers._kernels.standard_forms import nonstandard_form
-from ortcore_providers._operators.rules import OPERATORS, Operator, Rule, shape_rule
+from ortcore_providers._operators.index import for_kernel
+from ortcore_providers._operators.rule import Operator, Rule
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
@@ -121,14 +122,14 @@ class KernelTable:
 
         def register(function: _Function) -> _Function:
             for name in operators:
-                operator = OPERATORS.get(name) or Operator(rule or shape_rule(name))
+                operator = for_kernel(name, rule)
                 kernel = Kernel(
                     function,
                     operator,
                     types,
                     decline,
                     rule,
-                    frozenset(host),
+                    frozenset({*host, *operator.host}),
                     optional_outputs,
                     prepare,
                     frozenset(packs),

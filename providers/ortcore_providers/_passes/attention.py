@@ -6,7 +6,7 @@ import math
 
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
-from ortcore_providers._operators.symbolic import Sizes, broadcast, static
+from ortcore_providers._operators.symbolic import Sizes, static
 from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
 from ortcore_providers._passes.matching import SWAP_HEADS, permutation
 
@@ -138,6 +138,5 @@ def _mask_fits(mask: Sizes | None, q: Sizes, transposed: Sizes) -> bool:
     """Whether the mask adds no axis to the scores, and is not known to enlarge their last two."""
     if mask is None or len(mask) > len(q):
         return False
-    scores = [q[-2], transposed[-1]]
-    pairs = zip(scores, broadcast(scores, mask[-2:]), strict=True)
+    pairs = zip((transposed[-1], q[-2]), reversed(mask), strict=False)
     return not any(size == 1 and isinstance(wide, int) and wide != 1 for size, wide in pairs)

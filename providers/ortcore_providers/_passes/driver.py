@@ -15,7 +15,8 @@ from ortcore_providers._graph.builder import NodeBuilder
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Graph, Node, Value, cached_property
 from ortcore_providers._graph.value_types import TensorType
-from ortcore_providers._operators.symbolic import ShapeAnalysis, Size, Sizes
+from ortcore_providers._operators.analysis import ShapeAnalysis
+from ortcore_providers._operators.symbolic import Size, Sizes
 
 Replacement: TypeAlias = Node | Sequence[Node] | Declined | None
 _Function: TypeAlias = Callable[[Node, "RewriteContext"], Replacement]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Node
-from ortcore_providers._operators.rules.resize import resize
+from ortcore_providers._operators.families.resize import sample
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
@@ -20,7 +20,7 @@ _ROUNDINGS: dict[str, Any] = {
 
 def run(node: Node, x: Array, *operands: Array | None) -> Array:
     y = x
-    for axis, (scale, positions) in enumerate(resize(node, x.shape, *operands)[1]):
+    for axis, (scale, positions) in enumerate(sample(node, x.shape, *operands)[1]):
         if node.attributes["mode"] == "nearest":
             sources = _ROUNDINGS[node.attributes["nearest_mode"]](positions)
             y = y.take(sources.astype(np.int64), axis, mode="clip")

@@ -13,7 +13,7 @@ from onnx import defs, helper
 from onnx.reference import ReferenceEvaluator
 
 from ortcore._loading import load_model
-from ortcore._loading.opsets.adapters.upgrader import ADAPTERS
+from ortcore._loading.adapters.upgrader import ADAPTERS
 from ortcore._loading.opsets.schemas import NEWEST, canonical
 from ortcore.errors import InvalidGraph
 from ortcore_providers import to_onnx

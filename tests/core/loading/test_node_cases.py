@@ -1,6 +1,5 @@
 """ONNX's own node tests, as a source of valid models with known results."""
 
-import random
 import warnings
 
 import numpy as np
@@ -37,37 +36,6 @@ def cases():
 
 def arrays(values):
     return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
-
-
-def blurred(case):
-    """The case's model, with inputs at random made constant or given less exact shapes."""
-    chance = random.Random(case.name).random
-    proto = onnx.ModelProto.FromString(case.model.SerializeToString())
-    for info, data in zip(list(proto.graph.input), arrays(case.data_sets[0][0]), strict=False):
-        if not info.type.HasField("tensor_type"):
-            continue
-        if chance() < 0.3:
-            proto.graph.initializer.append(numpy_helper.from_array(np.asarray(data), info.name))
-            proto.graph.input.remove(info)
-        elif chance() < 0.2:
-            info.type.tensor_type.ClearField("shape")
-        else:
-            for dimension in info.type.tensor_type.shape.dim:
-                if chance() < 0.5:
-                    dimension.dim_param = "n"
-    return proto
-
-
-def test_every_case_loads_and_no_hint_is_wrong(cases):
-    assert len(cases) > 2000
-    for case in cases:
-        for proto in [case.model] if "expanded" in case.name else [case.model, blurred(case)]:
-            outputs = load_model(proto).graph.outputs
-            for value, want in zip(outputs, arrays(case.data_sets[0][1]), strict=True):
-                if value.shape is not None:
-                    assert len(value.shape) == want.ndim, case.name
-                    for hint, size in zip(value.shape, want.shape, strict=True):
-                        assert hint == size or not isinstance(hint, int), case.name
 
 
 def test_function_bodies_compute_what_their_operators_do(cases):

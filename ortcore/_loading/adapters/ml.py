@@ -6,7 +6,7 @@ them, has no labels or base values.
 
 from __future__ import annotations
 
-from ortcore._loading.opsets.adapters.upgrader import Upgrader, adapter
+from ortcore._loading.adapters.upgrader import Upgrader, adapter
 from ortcore_providers import ElementType
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ortcore._loading.facts import short_length
-from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
-from ortcore_providers import ElementType
+from ortcore._loading.adapters.upgrader import Outputs, Upgrader, adapter
+from ortcore_providers import ElementType, Value
 
 _MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 # tf_half_pixel_for_nn is half_pixel plus one half, so a different rounding mode makes up for it.
@@ -49,10 +48,10 @@ def resize_by_scales(node: Upgrader) -> Outputs:
 def resize_operands(node: Upgrader) -> Outputs | None:
     """Empty tensors stood for omitted inputs. A withdrawn mode is replaced where it can be."""
     for index, value in enumerate(node.inputs[1:], 1):
-        if value is not None and short_length(value) == 0:
+        if value is not None and value.shape == (0,):
             node.inputs[index] = None
     scales, sizes = [*node.inputs, None, None, None][2:4]
-    if sizes and scales and short_length(scales) is None:
+    if sizes and scales and not _has_known_length(scales):
         node.inputs[2] = None
     attributes = node.attributes
     coordinates = attributes["coordinate_transformation_mode"]
@@ -103,3 +102,7 @@ def _asymmetric(node: Upgrader, rounding: str) -> dict[str, Any]:
         "coordinate_transformation_mode": "asymmetric",
         "nearest_mode": rounding,
     }
+
+
+def _has_known_length(value: Value) -> bool:
+    return value.shape == () or [type(size) for size in value.shape or ()] == [int]

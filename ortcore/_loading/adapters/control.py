@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ortcore._loading.builder import Body, Builder
-from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
+from ortcore._loading.adapters.upgrader import Outputs, Upgrader, adapter
+from ortcore._loading.builder import Builder
+from ortcore._loading.control_flow import Body
 from ortcore_providers import TensorType, Value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
+from ortcore._loading.adapters.upgrader import Outputs, Upgrader, adapter
 from ortcore_providers import Constant, ElementType
 
 _INT64 = ElementType.INT64

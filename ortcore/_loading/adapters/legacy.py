@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortcore._loading.opsets.adapters.upgrader import Upgrader, adapter
+from ortcore._loading.adapters.upgrader import Upgrader, adapter
 from ortcore_providers import ElementType
 
 _BINARY = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortcore._loading.opsets.adapters.upgrader import Outputs, Upgrader, adapter
+from ortcore._loading.adapters.upgrader import Outputs, Upgrader, adapter
 from ortcore_providers import Value
 
 _TO_THE_END = 2**63 - 1

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from ortcore_providers import ElementType, InvalidArgument, Node, TensorType, Value
-from ortcore_providers._operators.host import can_evaluate, evaluate, result_size
+from ortcore_providers._operators.host import can_evaluate, constant_shapes, evaluate
 from tests.support.models import model, node, ramp, tensor
 
 X = ramp(2, 3, 4)
@@ -101,7 +101,6 @@ def test_results_are_those_of_onnxruntime(op_type, arrays, outputs, attributes):
     assert can_evaluate(view)
     for got, want in zip(evaluate(view, arrays), wanted, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
-    assert result_size(view, arrays) >= sum(want.size for want in wanted)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,8 @@ def test_a_transcendental_is_the_nearest_float():
 
 def test_a_huge_result_is_sized_without_being_made():
     arrays = [np.array(0), np.array(2**50), np.array(1)]
-    assert result_size(view_of("Range", arrays, 1, {}), arrays) == 2**50
+    inputs = tuple(Value.from_numpy("x", array) for array in arrays)
+    assert constant_shapes(Node("Range", inputs, (None,))) == [(2**50,)]
 
 
 def test_only_moves_take_types_that_numpy_lacks():

@@ -3,7 +3,7 @@
 A version that only adds types, or attributes whose defaults keep the old meaning, needs no adapter.
 """
 
-from ortcore._loading.opsets.adapters import (
+from ortcore._loading.adapters import (
     control,
     images,
     legacy,
@@ -12,7 +12,7 @@ from ortcore._loading.opsets.adapters import (
     operands,
     withdrawn,
 )
-from ortcore._loading.opsets.adapters.upgrader import ADAPTERS, Outputs, Upgrader
+from ortcore._loading.adapters.upgrader import ADAPTERS, Outputs, Upgrader
 
 __all__ = [
     "Upgrader",
