@@ -147,7 +147,7 @@ class Reader:
         if node.op_type == "Constant":
             return [constant_value(outputs[0], _literal(node, values))]
         values = self._with_bodies(values)
-        if not Upgrader.is_needed(node.op_type, node.domain, operator.version):
+        if not Upgrader.is_needed(node.op_type, node.domain, schema.version):
             return builder.add(node.op_type, inputs, outputs, values, node.domain, name)
         names = self._value_names, self._node_names
         upgrader = Upgrader(
