@@ -19,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 FAMILIES = {
     "common": (
         *("attention", "casts", "channel_normalization", "control_flow", "convolution"),
-        *("elementwise", "integer_convolution", "integer_products", "lookup_tables", "matmul"),
+        *("elementwise", "integer_convolution", "integer_matmul", "lookup_tables", "matmul"),
         *("movement", "ngrams", "normalization", "pooling", "quantization", "recurrent"),
         *("reductions", "resizing", "views"),
     ),

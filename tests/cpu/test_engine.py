@@ -174,7 +174,7 @@ def test_the_arena_option_is_accepted():
 def test_every_family_is_in_the_index():
     modules = [module.name for module in pkgutil.iter_modules(_operators.__path__)]
     listed = [family for group in FAMILIES.values() for family in group]
-    assert sorted([*listed, "integer_fusions"]) == sorted(modules)  # That one has only rewrites.
+    assert sorted(listed) == sorted(modules)
 
 
 def test_a_group_of_families_is_imported_on_demand_and_adds_only_new_operators():
