@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ortcore_providers import Call, Tensor, Window
+from ortcore_providers import Call, MatMulSizes, Tensor, Window
 from ortcore_webgpu._shaders import Parameters, Shader, each, shader
 
 
@@ -63,7 +63,9 @@ def _tiled(p: Parameters, sizes: Sequence[int], a: str, b: str, store: str) -> S
 
 
 @shader("MatMul", "Gemm")
-def matmul(call: Call, p: Parameters, a: Tensor, b: Tensor, c: Tensor | None = None) -> Shader:
+def matmul(
+    call: Call[MatMulSizes], p: Parameters, a: Tensor, b: Tensor, c: Tensor | None = None
+) -> Shader:
     (batch, m, k, n), attributes = call.geometry, call.attributes
     if len(b.shape) <= 2 and not attributes.get("transA"):
         batch, m = (), math.prod(batch) * m  # One tall matrix fills its tiles better.
@@ -79,9 +81,9 @@ def matmul(call: Call, p: Parameters, a: Tensor, b: Tensor, c: Tensor | None = N
     return _tiled(p, sizes, f"return x0[{in_a}];", f"return x1[{in_b}];", store)
 
 
-def _slide(call: Call, p: Parameters, x: Tensor) -> str:
+def _slide(call: Call[Window], p: Parameters, x: Tensor) -> str:
     """From an output `position` and a `tap` of the window, find `spot`, and if it is `inside`."""
-    window: Window = call.geometry
+    window = call.geometry
     sizes, code = call.output.shape[2:], "var spot = 0; var inside = true;"
     for axis, size in enumerate(x.shape[2:]):
         p(size + window.before[axis] + window.after[axis])  # Refuses what would overflow.
@@ -97,7 +99,9 @@ def _slide(call: Call, p: Parameters, x: Tensor) -> str:
 
 
 @shader("Conv")
-def conv(call: Call, p: Parameters, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Shader:
+def conv(
+    call: Call[Window], p: Parameters, x: Tensor, w: Tensor, bias: Tensor | None = None
+) -> Shader:
     """For each image and group: filters x (channels * taps) by (channels * taps) x positions."""
     groups, taps = call.attributes["group"], math.prod(w.shape[2:])
     m, k, n = w.shape[0] // groups, w.shape[1] * taps, math.prod(call.output.shape[2:])
@@ -116,7 +120,7 @@ def conv(call: Call, p: Parameters, x: Tensor, w: Tensor, bias: Tensor | None = 
 
 
 @shader("MaxPool")
-def max_pool(call: Call, p: Parameters, x: Tensor) -> Shader:
+def max_pool(call: Call[Window], p: Parameters, x: Tensor) -> Shader:
     positions, taps = p(math.prod(call.output.shape[2:])), math.prod(call.geometry.kernel)
     body = f"""
         let position = i % {positions};

@@ -7,7 +7,16 @@ import math
 
 import numpy as np
 
-from ortcore_providers import Array, Call, InvalidArgument, StridedView, Tensor
+from ortcore_providers import (
+    Array,
+    Axis,
+    Call,
+    InvalidArgument,
+    Permutation,
+    SliceRanges,
+    StridedView,
+    Tensor,
+)
 from ortcore_webgpu._shaders import (
     KERNELS,
     Parameters,
@@ -37,7 +46,7 @@ def _offset(p: Parameters, view: StridedView) -> str:
 
 
 @shader("Transpose", dtypes=_TYPES)
-def transpose(call: Call, p: Parameters, x: Tensor) -> Shader:
+def transpose(call: Call[Permutation], p: Parameters, x: Tensor) -> Shader:
     return _move(p, x, x.size, _offset(p, StridedView.transposed(x.shape, call.geometry)))
 
 
@@ -47,12 +56,12 @@ def expand(call: Call, p: Parameters, x: Tensor) -> Shader:
 
 
 @shader("Slice", dtypes=_TYPES)
-def slice_(call: Call, p: Parameters, x: Tensor) -> Shader:
+def slice_(call: Call[SliceRanges], p: Parameters, x: Tensor) -> Shader:
     return _move(p, x, call.output.size, _offset(p, StridedView.sliced(x.shape, call.geometry)))
 
 
 @KERNELS.kernel("Concat", dtypes=_TYPES)
-def concat(call: Call, *parts: Tensor) -> None:
+def concat(call: Call[Axis], *parts: Tensor) -> None:
     axis = call.geometry
 
     def build(part: Tensor, start: int, p: Parameters) -> Shader:
@@ -67,7 +76,7 @@ def concat(call: Call, *parts: Tensor) -> None:
 
 
 @KERNELS.kernel("Gather", dtypes=_TYPES)
-def gather(call: Call, x: Tensor, indices: Tensor) -> None:
+def gather(call: Call[Axis], x: Tensor, indices: Tensor) -> None:
     """A shader cannot raise, so it sets a flag that is read when the run has been submitted."""
     node, size = call.node, x.shape[call.geometry]
 

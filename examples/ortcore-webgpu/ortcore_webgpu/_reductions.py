@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from ortcore_providers import Call, Tensor, strides_of
+from ortcore_providers import Axis, Call, ReducedAxes, Tensor, strides_of
 from ortcore_webgpu._shaders import LANES, Parameters, Shader, shader
 
 
@@ -50,21 +50,21 @@ class _Rows:
 
 
 @shader("ReduceSum", "ReduceMean", "GlobalAveragePool")
-def reduce_sum(call: Call, p: Parameters, x: Tensor) -> Shader:
+def reduce_sum(call: Call[ReducedAxes], p: Parameters, x: Tensor) -> Shader:
     rows = _Rows(p, x, call.geometry)
     result = "sum" if call.node.op_type == "ReduceSum" else f"sum / {rows.length}"
     return rows.shader(rows.fold("sum", "x") + f"if (lane == 0) {{ y0[group] = {result}; }}")
 
 
 @shader("ReduceMax", "GlobalMaxPool")
-def reduce_max(call: Call, p: Parameters, x: Tensor) -> Shader:
+def reduce_max(call: Call[ReducedAxes], p: Parameters, x: Tensor) -> Shader:
     rows = _Rows(p, x, call.geometry)
     best = rows.fold("best", "x", "larger", p(-math.inf))
     return rows.shader(best + "if (lane == 0) { y0[group] = best; }")
 
 
 @shader("Softmax")
-def softmax(call: Call, p: Parameters, x: Tensor) -> Shader:
+def softmax(call: Call[Axis], p: Parameters, x: Tensor) -> Shader:
     rows = _Rows(p, x, [call.geometry])
     return rows.shader(
         rows.fold("best", "x", "larger", p(-math.inf)),
@@ -75,7 +75,7 @@ def softmax(call: Call, p: Parameters, x: Tensor) -> Shader:
 
 @shader("LayerNormalization")
 def layer_normalization(
-    call: Call, p: Parameters, x: Tensor, scale: Tensor, bias: Tensor | None = None
+    call: Call[Axis], p: Parameters, x: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> Shader:
     rows = _Rows(p, x, range(call.geometry, len(x.shape)))
     deviation = f"sqrt(squares / {rows.length} + {p(call.attributes['epsilon'])})"

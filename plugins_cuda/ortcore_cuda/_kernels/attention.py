@@ -18,7 +18,7 @@ from ortcore_cuda._kernels.launch import (
     workspace,
 )
 from ortcore_cuda._libraries import cudnn, cudnn_graphs
-from ortcore_providers import Call, ElementType, Node, Tensor, strides_of
+from ortcore_providers import AttentionSizes, Call, ElementType, Node, Tensor, strides_of
 
 MAX_HEAD_SIZE = 256  # Our kernel's tiles must fit in 48 KiB of shared memory.
 _MAX_CUDNN_HEAD_SIZE = 128
@@ -44,7 +44,9 @@ def _by_heads(shape: Shape, head_size: int) -> tuple[Shape, Shape]:
 
 
 @planned("ortcore.Attention", decline=_too_wide)
-def attention(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Step:
+def attention(
+    call: Call[AttentionSizes], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Step:
     batch, heads, queries, keys, head_size, value_size = call.geometry
     if (widest := max(head_size, value_size)) > MAX_HEAD_SIZE:
         raise ValueError(
@@ -79,7 +81,7 @@ def attention(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None =
     return step
 
 
-def _flash(call: Call, views: list[tuple[Shape, Shape]]) -> cudnn.Plan | None:
+def _flash(call: Call[AttentionSizes], views: list[tuple[Shape, Shape]]) -> cudnn.Plan | None:
     batch, heads, queries, keys, *sizes = call.geometry
     backend, element_type = call.backend, call.output.element_type
     if (

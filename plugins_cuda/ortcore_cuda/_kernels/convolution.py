@@ -113,9 +113,9 @@ def _unusual(node: Node) -> str | None:
 
 
 @planned("Conv", decline=_unusual)
-def conv(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Step:
+def conv(call: Call[Window], x: Tensor, w: Tensor, bias: Tensor | None = None) -> Step:
     """Any convolution, with the channels second."""
-    window: Window = call.geometry
+    window = call.geometry
     y, shapes = call.output.shape, [x.shape, w.shape, call.output.shape]
     padding = None
     if window.before != window.after:

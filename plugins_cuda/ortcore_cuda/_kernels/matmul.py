@@ -25,6 +25,7 @@ from ortcore_providers import (
     Call,
     ElementType,
     Fail,
+    MatMulSizes,
     Node,
     Tensor,
     shape_rule,
@@ -78,7 +79,9 @@ class _Matmul:
             raise Fail(f"cuBLASLt has no kernel for {call.node} ({self._problem}).")
 
 
-def _sizes(call: Call, a: Shape, b: Shape, transpose_a: bool = False) -> dict[str, int]:
+def _sizes(
+    call: Call[MatMulSizes], a: Shape, b: Shape, transpose_a: bool = False
+) -> dict[str, int]:
     batch, m, k, n = call.geometry
     count = math.prod(batch)
     if math.prod(b[:-2]) == 1 and not transpose_a:
@@ -88,8 +91,8 @@ def _sizes(call: Call, a: Shape, b: Shape, transpose_a: bool = False) -> dict[st
 
 
 @planned("MatMul")
-def matmul(call: Call, a: Tensor, b: Tensor) -> Step:
-    batch = call.geometry[0]
+def matmul(call: Call[MatMulSizes], a: Tensor, b: Tensor) -> Step:
+    batch = call.geometry.batch
     multiply = _Matmul(call, **_sizes(call, a.shape, b.shape))
     # cuBLASLt has one batch stride, so an operand that is only partly broadcast is expanded first.
     spreads: dict[int, tuple[Launch, Shape]] = {}
@@ -109,7 +112,7 @@ def matmul(call: Call, a: Tensor, b: Tensor) -> Step:
 
 
 @planned("Gemm")
-def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Step:
+def gemm(call: Call[MatMulSizes], a: Tensor, b: Tensor, c: Tensor | None = None) -> Step:
     given, y = call.attributes, call.output
     transpose_a = bool(given["transA"]) and len(a.shape) > 1
     problem: dict[str, Any] = _sizes(call, a.shape, b.shape, transpose_a)

@@ -18,7 +18,25 @@ from ortcore_cuda._kernels.launch import (
     planned,
 )
 from ortcore_cuda._stream import ErrorSite
-from ortcore_providers import Array, Call, ElementType, Node, StridedView, Tensor, strides_of
+from ortcore_providers import (
+    Array,
+    Axis,
+    AxisPadding,
+    AxisSamples,
+    Call,
+    Diagonal,
+    ElementType,
+    FillValue,
+    Node,
+    Permutation,
+    Progression,
+    Repeats,
+    SliceRanges,
+    SplitPoints,
+    StridedView,
+    Tensor,
+    strides_of,
+)
 
 _NEAREST: dict[str, Any] = {
     "floor": np.floor,
@@ -54,7 +72,7 @@ def fill(call: Call, count: int, bits: int = 0) -> Launch:
 
 
 @planned("Transpose", dtypes=C_TYPES)
-def transpose(call: Call, x: Tensor) -> Step:
+def transpose(call: Call[Permutation], x: Tensor) -> Step:
     return _copy_view(call, StridedView.transposed(x.shape, call.geometry))
 
 
@@ -64,18 +82,18 @@ def expand(call: Call, x: Tensor) -> Step:
 
 
 @planned("Slice", dtypes=C_TYPES)
-def slice_(call: Call, x: Tensor) -> Step:
+def slice_(call: Call[SliceRanges], x: Tensor) -> Step:
     return _copy_view(call, StridedView.sliced(x.shape, call.geometry))
 
 
 @planned("Tile", dtypes=C_TYPES)
-def tile(call: Call, x: Tensor) -> Step:
+def tile(call: Call[Repeats], x: Tensor) -> Step:
     shape = [size for pair in zip(call.geometry, x.shape, strict=True) for size in pair]
     return copy(call, shape, [each for stride in strides_of(x.shape) for each in (0, stride)])
 
 
 @planned("Concat", dtypes=C_TYPES)
-def concat(call: Call, *parts: Tensor) -> Step:
+def concat(call: Call[Axis], *parts: Tensor) -> Step:
     axis, launches, first = call.geometry, {}, 0
     for index, part in enumerate(parts):
         if part.size:
@@ -93,7 +111,7 @@ def concat(call: Call, *parts: Tensor) -> Step:
 
 
 @planned("Split", dtypes=C_TYPES)
-def split(call: Call, x: Tensor) -> Step:
+def split(call: Call[SplitPoints], x: Tensor) -> Step:
     axis, starts = call.geometry
     launches = {
         index: _copy_view(call, StridedView.part(x.shape, axis, starts[index], y.shape[axis]))
@@ -109,7 +127,7 @@ def split(call: Call, x: Tensor) -> Step:
 
 
 @planned("Gather", "GatherElements", dtypes=C_TYPES)
-def gather(call: Call, x: Tensor, indices: Tensor) -> Step:
+def gather(call: Call[Axis], x: Tensor, indices: Tensor) -> Step:
     axis, strides, own = call.geometry, strides_of(x.shape), strides_of(indices.shape)
     before, after = strides[:axis], strides[axis + 1 :]
     if call.node.op_type == "Gather":
@@ -146,7 +164,7 @@ def _lookup(call: Call, x: Tensor, sources: Sequence[Array]) -> Step:
 
 
 @planned("Pad", dtypes=C_TYPES)
-def pad(call: Call, x: Tensor, value: Tensor | None = None) -> Step:
+def pad(call: Call[tuple[AxisPadding, ...]], x: Tensor, value: Tensor | None = None) -> Step:
     mode, sources = call.attributes["mode"], []
     for size, (before, after) in zip(x.shape, call.geometry, strict=True):
         if mode == "constant":
@@ -167,7 +185,7 @@ def _interpolates(node: Node) -> str | None:
 
 
 @planned("Resize", dtypes=C_TYPES, decline=_interpolates)
-def resize(call: Call, x: Tensor) -> Step:
+def resize(call: Call[tuple[AxisSamples, ...]], x: Tensor) -> Step:
     nearest = _NEAREST[call.attributes["nearest_mode"]]
     sources = [
         np.arange(len(coordinates))
@@ -179,19 +197,19 @@ def resize(call: Call, x: Tensor) -> Step:
 
 
 @planned("Trilu", dtypes=C_TYPES)
-def trilu(call: Call, x: Tensor) -> Step:
+def trilu(call: Call[Diagonal], x: Tensor) -> Step:
     words = [x.size, *x.shape[-2:], call.geometry, call.attributes["upper"]]
     return Launch(call, "movement", f"Triangle<{_word(call)}>", 2, words, x.size)
 
 
 @planned("ConstantOfShape", dtypes=C_TYPES)
-def constant_of_shape(call: Call) -> Step:
+def constant_of_shape(call: Call[FillValue]) -> Step:
     bits = int.from_bytes(call.geometry.tobytes(), "little", signed=True)
     return fill(call, math.prod(call.output.shape), bits)
 
 
 @planned("Range", dtypes=[ElementType.FLOAT, ElementType.INT32, ElementType.INT64])
-def range_(call: Call) -> Step:
+def range_(call: Call[Progression]) -> Step:
     y = call.output
     kernel = f"Range<{C_TYPES[y.element_type]}, {'double' if y.element_type in FLOATS else 'i64'}>"
     return Launch(call, "movement", kernel, 1, [y.size, *call.geometry], y.size)

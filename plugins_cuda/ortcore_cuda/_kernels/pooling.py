@@ -34,8 +34,8 @@ def _channels_last_rule(node: Node, x: Shape) -> Any:
 
 @planned("MaxPool", "AveragePool", decline=_unusual)
 @planned("ortcore_cuda.MaxPool", "ortcore_cuda.AveragePool", rule=_channels_last_rule)
-def pool(call: Call, x: Tensor) -> Step:
-    window: Window = call.geometry
+def pool(call: Call[Window], x: Tensor) -> Step:
+    window = call.geometry
     y, is_last = call.output, bool(call.node.domain)
     spatial = slice(1, -1) if is_last else slice(2, None)
     parts = window.kernel, window.strides, window.dilations, window.before

@@ -16,7 +16,7 @@ from ortcore_cuda._kernels.launch import (
     Walk,
     planned,
 )
-from ortcore_providers import Call, ElementType, Node, Tensor, strides_of
+from ortcore_providers import Axis, Call, ElementType, Node, ReducedAxes, Tensor, strides_of
 
 _NUMBERS = (*FLOATS, ElementType.INT32, ElementType.INT64)
 _BUSY_THREADS = 1 << 16  # About what a large GPU needs to hide the latency of memory.
@@ -61,7 +61,7 @@ def _accumulator(x: Tensor) -> str:
 
 
 @planned("Softmax", "LogSoftmax")
-def softmax(call: Call, x: Tensor) -> Step:
+def softmax(call: Call[Axis], x: Tensor) -> Step:
     rows, length, stride = _rows(x.shape, call.geometry)
     lanes, log = _lanes(rows.size, length, stride == 1), int(call.node.op_type == "LogSoftmax")
     kernel = f"Softmax<{C_TYPES[x.element_type]}, {lanes}, {log}, {rows.type}>"
@@ -88,7 +88,7 @@ def _mixed(node: Node) -> str | None:
 
 
 @planned("LayerNormalization", "RMSNormalization", decline=_mixed)
-def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Step:
+def layer_norm(call: Call[Axis], x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Step:
     length = math.prod(x.shape[call.geometry :])
     return _normalize(call, x, length, scale.shape, (bias or scale).shape)
 
@@ -102,7 +102,7 @@ def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Step:
 
 @planned(*_FLOATS_ONLY)
 @planned(*[name for name in _REDUCTIONS if name not in _FLOATS_ONLY], dtypes=_NUMBERS)
-def reduce(call: Call, x: Tensor) -> Step:
+def reduce(call: Call[ReducedAxes], x: Tensor) -> Step:
     combine, mapped, finished = _REDUCTIONS[call.node.op_type]
     items = _walk(x.shape, call.geometry)
     rows = _walk(x.shape, [axis for axis in range(len(x.shape)) if axis not in call.geometry])
@@ -124,7 +124,7 @@ def reduce(call: Call, x: Tensor) -> Step:
 
 
 @planned("ArgMax", "ArgMin", dtypes=_NUMBERS)
-def arg_best(call: Call, x: Tensor) -> Step:
+def arg_best(call: Call[Axis], x: Tensor) -> Step:
     rows, length, stride = _rows(x.shape, call.geometry)
     lanes = _lanes(rows.size, length, stride == 1)
     rule = f"{_accumulator(x)}, {'Larger' if call.node.op_type == 'ArgMax' else 'Smaller'}"
@@ -134,7 +134,7 @@ def arg_best(call: Call, x: Tensor) -> Step:
 
 
 @planned("CumSum", dtypes=_NUMBERS)
-def cumulative_sum(call: Call, x: Tensor) -> Step:
+def cumulative_sum(call: Call[Axis], x: Tensor) -> Step:
     rows, length, stride = _rows(x.shape, call.geometry)
     kernel = f"CumSum<{C_TYPES[x.element_type]}, {_accumulator(x)}, {rows.type}>"
     words = [length, stride, call.attributes["exclusive"], call.attributes["reverse"], *rows.words]

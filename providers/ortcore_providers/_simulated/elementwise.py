@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers import Array, ElementType, Node, shape_rule
+from ortcore_providers import Array, Axis, ElementType, Node, ReducedAxes, shape_rule
 from ortcore_providers._simulated.launch import EVERYTHING, FLOATS, NUMBERS, Op, operation
 
 
@@ -96,7 +96,7 @@ def clip(op: Op, x: Array, low: Array | None = None, high: Array | None = None) 
     return x if high is None else np.minimum(x, high.reshape(()))
 
 
-def _total(op: Op, x: Array) -> Any:
+def _total(op: Op[ReducedAxes], x: Array) -> Any:
     return x.sum(op.geometry, np.float64 if x.dtype.kind == "f" else x.dtype).reshape(op.shape)
 
 
@@ -109,16 +109,16 @@ operation("ReduceMin")(lambda op, x: x.min(op.geometry, initial=np.inf).reshape(
 
 
 @operation("ReduceMax", "GlobalMaxPool")
-def reduce_max(op: Op, x: Array) -> Any:
+def reduce_max(op: Op[ReducedAxes], x: Array) -> Any:
     return x.max(op.geometry, initial=-np.inf).reshape(op.shape)
 
 
 @operation("ReduceMean", "GlobalAveragePool")
-def reduce_mean(op: Op, x: Array) -> Any:
+def reduce_mean(op: Op[ReducedAxes], x: Array) -> Any:
     return _total(op, x) / math.prod(x.shape[axis] for axis in op.geometry)
 
 
-def _arg_reduce(find: Callable[[Array, int], Any], op: Op, x: Array) -> Any:
+def _arg_reduce(find: Callable[[Array, int], Any], op: Op[Axis], x: Array) -> Any:
     axis = op.geometry
     if op.attributes["select_last_index"]:
         return np.reshape(x.shape[axis] - 1 - find(np.flip(x, axis), axis), op.shape)
@@ -130,7 +130,7 @@ operation("ArgMin", dtypes=NUMBERS)(lambda op, x: _arg_reduce(np.argmin, op, x))
 
 
 @operation("CumSum", dtypes=NUMBERS)
-def cumulative_sum(op: Op, x: Array) -> Any:
+def cumulative_sum(op: Op[Axis], x: Array) -> Any:
     order = slice(None, None, -1 if op.attributes["reverse"] else 1)
     sums = np.moveaxis(x, op.geometry, 0)[order].cumsum(0, x.dtype)
     if op.attributes["exclusive"]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,14 +29,20 @@ EVERYTHING = (*NUMBERS, ElementType.BOOL)
 
 KERNELS = KernelTable(FLOATS)
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    _Geometry = typing_extensions.TypeVar("_Geometry", default=Any)
+else:
+    _Geometry = TypeVar("_Geometry")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Op(NamedTuple):
+class Op(NamedTuple, Generic[_Geometry]):
     """What a NumPy function knows besides its operands."""
 
     attributes: Mapping[str, Any]
-    geometry: Any
+    geometry: _Geometry
     shapes: Sequence[tuple[int, ...] | None]
 
     @property

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers import Array, Node
+from ortcore_providers import (
+    Array,
+    Axis,
+    AxisPadding,
+    AxisSamples,
+    Diagonal,
+    Node,
+    SliceRanges,
+    SplitPoints,
+)
 from ortcore_providers._simulated.launch import EVERYTHING, NUMBERS, Op, operation
 
 operation("Transpose", dtypes=EVERYTHING)(lambda op, x: x.transpose(op.geometry))
@@ -16,12 +25,12 @@ operation("Expand", dtypes=EVERYTHING)(lambda op, x: x)
 operation("Tile", dtypes=EVERYTHING)(lambda op, x: np.tile(x, op.geometry))
 operation("ConstantOfShape", dtypes=EVERYTHING)(lambda op: op.geometry)
 operation("Range", dtypes=NUMBERS)(
-    lambda op: op.geometry[0] + op.geometry[1] * np.arange(*op.shape)
+    lambda op: op.geometry.start + op.geometry.delta * np.arange(*op.shape)
 )
 
 
 @operation("Split", dtypes=EVERYTHING)
-def split(op: Op, x: Array) -> list[Array | None]:
+def split(op: Op[SplitPoints], x: Array) -> list[Array | None]:
     axis, starts = op.geometry
     return [
         None if shape is None else x.take(np.arange(start, start + shape[axis]), axis)
@@ -30,29 +39,29 @@ def split(op: Op, x: Array) -> list[Array | None]:
 
 
 @operation("Slice", dtypes=EVERYTHING)
-def slice_(op: Op, x: Array) -> Any:
+def slice_(op: Op[SliceRanges], x: Array) -> Any:
     return x[tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in op.geometry)]
 
 
 @operation("Gather", dtypes=EVERYTHING)
-def gather(op: Op, x: Array, indices: Array) -> Any:
+def gather(op: Op[Axis], x: Array, indices: Array) -> Any:
     return x.take(indices, op.geometry)
 
 
 @operation("GatherElements", dtypes=EVERYTHING)
-def gather_elements(op: Op, x: Array, indices: Array) -> Any:
+def gather_elements(op: Op[Axis], x: Array, indices: Array) -> Any:
     index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[op.geometry] = indices
     return x[tuple(index)]
 
 
 @operation("Trilu", dtypes=EVERYTHING)
-def trilu(op: Op, x: Array) -> Any:
+def trilu(op: Op[Diagonal], x: Array) -> Any:
     return (np.triu if op.attributes["upper"] else np.tril)(x, op.geometry)
 
 
 @operation("Pad", dtypes=EVERYTHING)
-def pad(op: Op, x: Array, value: Array | None = None) -> Any:
+def pad(op: Op[tuple[AxisPadding, ...]], x: Array, value: Array | None = None) -> Any:
     if op.attributes["mode"] == "constant":
         result = np.full(op.shape, 0 if value is None else value.reshape(()), x.dtype)
         source, target = [], []
@@ -88,7 +97,7 @@ def _unusual_resize(node: Node) -> str | None:
 
 
 @operation("Resize", decline=_unusual_resize)
-def resize(op: Op, x: Array) -> Any:
+def resize(op: Op[tuple[AxisSamples, ...]], x: Array) -> Any:
     for axis, (scale, coordinates) in enumerate(op.geometry):
         if scale == 1:
             continue

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers import Array, Node, Window
+from ortcore_providers import Array, Axis, Node, Window
 from ortcore_providers._simulated.launch import Op, operation
 
 operation("MatMul")(lambda op, a, b: np.matmul(a, b))
@@ -30,9 +30,9 @@ def _padded(x: Array, window: Window, value: float) -> Array:
     return np.pad(x, amounts, constant_values=value)
 
 
-def _taps(op: Op, padded: Array, beyond: float) -> Iterator[Array]:
+def _taps(op: Op[Window], padded: Array, beyond: float) -> Iterator[Array]:
     """For each position in the window, yield the input that every output reads there."""
-    window: Window = op.geometry
+    window = op.geometry
     slices, overhang = [], [(0, 0), (0, 0)]
     for size, count, kernel, stride, dilation in zip(
         padded.shape[2:], op.shape[2:], window.kernel, window.strides, window.dilations, strict=True
@@ -51,7 +51,7 @@ def _per_channel(parameter: Array, x: Array) -> Array:
 
 
 @operation("Conv")
-def conv(op: Op, x: Array, w: Array, bias: Array | None = None) -> Any:
+def conv(op: Op[Window], x: Array, w: Array, bias: Array | None = None) -> Any:
     groups, (batch, filters) = op.attributes["group"], op.shape[:2]
     depth = w[0].size
     patches = np.stack(list(_taps(op, _padded(x, op.geometry, 0), 0)), axis=2)
@@ -61,7 +61,7 @@ def conv(op: Op, x: Array, w: Array, bias: Array | None = None) -> Any:
 
 
 @operation("MaxPool")
-def max_pool(op: Op, x: Array) -> Any:
+def max_pool(op: Op[Window], x: Array) -> Any:
     return functools.reduce(np.maximum, _taps(op, _padded(x, op.geometry, -np.inf), -np.inf))
 
 
@@ -73,20 +73,20 @@ def _disputed_divisor(node: Node) -> str | None:
 
 
 @operation("AveragePool", decline=_disputed_divisor)
-def average_pool(op: Op, x: Array) -> Any:
+def average_pool(op: Op[Window], x: Array) -> Any:
     ones = np.ones((1, 1, *x.shape[2:]), x.dtype)
     counted = _padded(ones, op.geometry, 1 if op.attributes["count_include_pad"] else 0)
     return sum(_taps(op, _padded(x, op.geometry, 0), 0)) / sum(_taps(op, counted, 0))
 
 
 @operation("Softmax")
-def softmax(op: Op, x: Array) -> Any:
+def softmax(op: Op[Axis], x: Array) -> Any:
     exponentials = np.exp(x - x.max(op.geometry, keepdims=True))
     return exponentials / exponentials.sum(op.geometry, keepdims=True)
 
 
 @operation("LogSoftmax")
-def log_softmax(op: Op, x: Array) -> Any:
+def log_softmax(op: Op[Axis], x: Array) -> Any:
     shifted = x - x.max(op.geometry, keepdims=True)
     # With one largest term left out of the sum, log1p keeps the digits of a result near zero.
     largest = shifted == 0
@@ -108,13 +108,13 @@ def _standardise(op: Op, x: Array, first_axis: int) -> tuple[Array, Array, Array
 
 
 @operation("LayerNormalization", optional_outputs=True)
-def layer_norm(op: Op, x: Array, scale: Array, bias: Array | None = None) -> list[Array]:
+def layer_norm(op: Op[Axis], x: Array, scale: Array, bias: Array | None = None) -> list[Array]:
     y, mean, inverse = _standardise(op, x, op.geometry)
     return [y * scale if bias is None else y * scale + bias, mean, inverse]
 
 
 @operation("RMSNormalization")
-def rms_norm(op: Op, x: Array, scale: Array) -> Any:
+def rms_norm(op: Op[Axis], x: Array, scale: Array) -> Any:
     power = _mean(np.square(x, dtype=np.float64), op.geometry)
     return x / np.sqrt(power + op.attributes["epsilon"]) * scale
 

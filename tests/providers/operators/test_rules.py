@@ -92,6 +92,18 @@ def test_bad_operands_are_refused(operator, operands, attributes, message):
         apply(operator, *operands, **attributes)
 
 
+def test_a_geometry_has_names_and_still_unpacks():
+    sizes = apply("MatMul", (5, 2, 3), (3, 4))[1]
+    assert (sizes.batch, sizes.m, sizes.k, sizes.n) == tuple(sizes) == ((5,), 2, 3, 4)
+    (padding,) = apply("Pad", (3,), [1, 2], mode="constant")[1]
+    assert (padding.before, padding.after) == tuple(padding) == (1, 2)
+
+
+def test_a_rule_that_leaves_sizes_open_is_not_offered_to_kernels():
+    with pytest.raises(InvalidArgument, match=r"'NonZero'.*rule="):
+        shape_rule("NonZero")
+
+
 def test_asking_for_a_rule_that_is_not_there_gives_the_remedy():
     with pytest.raises(InvalidArgument, match=r"'acme\.Magic'.*rule="):
         shape_rule("acme.Magic")
