@@ -12,7 +12,6 @@ from ortcore_providers._operators.geometry import (
 )
 from ortcore_providers._operators.rule import Family, Resolved, require, require_at_run
 from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
     Disputed,
     Shape,
     may_divide,
@@ -109,7 +108,6 @@ def _scatter(
 @FAMILY.rule("Conv ConvTranspose")
 def conv(node: Node, x: Shape, w: Shape, bias: Shape | None = None) -> Resolved:
     groups, transposed = node.attributes.get("group", 1), node.op_type == "ConvTranspose"
-    x, w = (symbols(len(w)), w) if x is UNKNOWN else (x, symbols(len(x)) if w is UNKNOWN else w)
     require(len(x) == len(w) >= 3, "the input and the weight must have one rank, of at least 3")
     require(groups > 0, f"the channels cannot form {groups} groups")
     require_at_run(may_divide(groups, w[0]), f"{w[0]} filters cannot form {groups} groups")
@@ -157,7 +155,6 @@ def causal_conv(
 )
 def pool(node: Node, x: Shape) -> Resolved:
     kernel = tuple(node.attributes["kernel_shape"])
-    x = symbols(2 + len(kernel)) if x is UNKNOWN else x
     sizes, window = _slide(node, x, kernel)
     if static(x[2:]):
         axes = zip(x[2:], window.before, window.after, kernel, window.dilations, strict=True)
