@@ -16,7 +16,7 @@ from ortcore_providers._for_core import Sizes
 
 
 class Names:
-    """Hands out names, none twice."""
+    """Makes names that are unique."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._suffixes = dict.fromkeys(taken, 0)
@@ -36,7 +36,7 @@ class Builder:
 
     inference: Inference
     strict: bool = False
-    """Whether shapes that do not fit are an error now. In a body they may never be met."""
+    """Whether shapes that do not fit are an error at load. A body with them may never run."""
     depth: int = 0
     existing: Mapping[str, Value] = field(default_factory=dict)
     """Values to write, by name, in place of new ones."""

@@ -1,4 +1,4 @@
-"""A model's local functions, and how large they would make it."""
+"""Finds a model's local functions, and limits how far inlining them may enlarge it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operations on the shapes within types."""
+"""Compares and combines types, and the shapes that they carry as hints."""
 
 from __future__ import annotations
 

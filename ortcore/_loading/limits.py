@@ -1,4 +1,4 @@
-"""What a model may ask of the loader. Each limit is far above what real models need."""
+"""The limits on the size of a model. Each limit is far above what real models need."""
 
 MAX_NODES = 500_000
 """In the whole model, with every call of a local function replaced by its body."""

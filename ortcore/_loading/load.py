@@ -1,4 +1,4 @@
-"""Loads a model: reads its graph, and settles its interface."""
+"""Loads a model: reads its graph, and works out its inputs and outputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What loading a model gives."""
+"""The options for loading a model, and the loaded model."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 class LoadOptions(NamedTuple):
-    """The session's settings that bear on loading."""
+    """The session's settings that affect loading."""
 
     external_data_folder: str | None = None
     external_files: Mapping[str, bytes] = _NONE
@@ -65,7 +65,7 @@ class Model(NamedTuple):
     """Its inputs keep their declared names and types, and include those with a default."""
     outputs: tuple[tuple[str, ValueType], ...]
     """The name and type of each of the graph's outputs, whose values may be renamed or merged.
-    These shapes are the file's word, to show to users; those of `graph.outputs` are inferred."""
+    These shapes are the declared ones, to show to users. Those of `graph.outputs` are inferred."""
     defaults: Mapping[Value, Constant]
     """The overridable initializers, by the input that each is the default of."""
     metadata: ModelMetadata

@@ -63,7 +63,8 @@ class ExternalData:
 
     def count_use(self, what: str, source: Source, nbytes: int) -> None:
         """Refuse a model that makes large weights by reading one file over and over."""
-        file = source.stamp[:2] if isinstance(source, File) else source  # By any of its names.
+        # A file is counted once, whichever of its names is used.
+        file = source.stamp[:2] if isinstance(source, File) else source
         self._used[file] += nbytes
         if self._used[file] > limits.MAX_EXTERNAL_USES * source.size:
             raise InvalidGraph(
@@ -74,7 +75,7 @@ class ExternalData:
 
     @property
     def locations(self) -> list[str]:
-        """Those that have been opened."""
+        """The locations of the files that have been opened."""
         return list(self._sources)
 
     def source(self, what: str, location: str) -> Source:

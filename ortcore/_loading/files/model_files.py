@@ -1,4 +1,4 @@
-"""A model's open files: what is hashed and what is loaded are the same bytes."""
+"""A model's open files, kept open so that the bytes that are hashed are those that are loaded."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ortcore._loading.model import LoadOptions, ModelSource
 from ortcore.errors import InvalidArgument, InvalidType, NoSuchFile
 from ortcore_providers import uninterruptible
 
-_COPIED_NBYTES = 1 << 20  # A model this small is kept in memory, which spares a descriptor.
+_COPIED_NBYTES = 1 << 20  # A model this small is kept in memory, which saves a file descriptor.
 
 
 class ModelFiles:

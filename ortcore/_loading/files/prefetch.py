@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from ortcore_providers._for_core import Pages, call_off_main_thread
 
-# What has been read waits in memory. More would not be done by the time that it is wanted.
+# What has been read waits in memory. More than this would not be ready in time anyway.
 BUDGET_NBYTES = 128 << 20
 # Under a cap on address space, a thread that starts with too little hangs or aborts the process.
 _ROOM_NBYTES = 4 * BUDGET_NBYTES
@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 
 
 class ReadAhead(Generic[_Result]):
-    """Only ever saves time: whatever it has not read, or failed to, the caller reads itself."""
+    """Reads ranges of a file early. The caller reads whatever this has not, or has failed to."""
 
     def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Choose the largest of `ranges`, each an offset and a size, that fit the budget."""

@@ -55,7 +55,7 @@ class Source(ABC):
         """Return such a range as aligned uint8, which must not be written to."""
 
     def buffer(self, offset: int, nbytes: int, alignment: int) -> Buffer:
-        """As `array`, for a tensor's data."""
+        """Return such a range as a buffer, for a tensor's data."""
         return Tensor.from_numpy(self.array(offset, nbytes, alignment)).buffer
 
     def read_ahead(self, ranges: Iterable[tuple[int, int]]) -> None:
@@ -68,7 +68,7 @@ class Source(ABC):
         return hasher.hexdigest()
 
     def duplicate(self) -> Source:
-        """Return a source of the same bytes, which is closed apart from this one."""
+        """Return a source of the same bytes, which is closed separately."""
         return self
 
     def close(self) -> None:
@@ -125,7 +125,7 @@ class File(Source):
         status = os.fstat(descriptor.number)
         self._version = _version(status)
         self.stamp = (*self._version, status.st_ctime_ns)
-        """Changes with the content, even if the writer then sets the old times."""
+        """Return a stamp that changes with the content, even if the old times are restored."""
         self.size = status.st_size
 
     def read(self, offset: int, nbytes: int) -> bytes:

@@ -103,7 +103,7 @@ class Parser:
         kind: int = proto.type
         if proto.ref_attr_name:
             return Attribute(kind, Reference(text(proto.ref_attr_name)))
-        if not kind:  # The earliest files leave it to be seen from the field that is set.
+        if not kind:  # The earliest files omit the type, so it is taken from the field that is set.
             kind = max((_FIELDS.get(field.name, 0) for field, _ in proto.ListFields()), default=0)
         if kind in _PLAIN_KINDS:
             return Attribute(kind, plain_attribute(proto, kind, compact))

@@ -12,7 +12,6 @@ from ortcore._loading import limits
 from ortcore._loading.parsing.compact_lists import CompactList
 from ortcore.errors import InvalidGraph
 from ortcore_providers import (
-    Constant,
     ElementType,
     MapType,
     OptionalType,
@@ -117,21 +116,10 @@ def plain_attribute(proto: AttributeProto, kind: int, compact: bool = False) -> 
             return tuple([entry.decode(errors="surrogateescape") for entry in proto.strings])
 
 
-def _shortened(name: str, value: Any) -> Any:
-    """Cut a tree ensemble's tables to one row. Its types do not depend on the others."""
-    if not name.startswith(("nodes_", "leaf_", "class_", "target_", "tree_")):
-        return value
-    if isinstance(value, Constant):
-        return Constant(value.element_type, [min(size, 1) for size in value.shape], value.read)
-    return value[:1]
-
-
 def add_attributes(
     node: onnx.NodeProto, attributes: Mapping[str, Any], kinds: Mapping[str, int]
 ) -> None:
     """Describe attributes to ONNX. Tensors go without their data, and graphs must be protos."""
-    if any(isinstance(value, CompactList) for value in attributes.values()):
-        attributes = {name: _shortened(name, value) for name, value in attributes.items()}
     for name, value in attributes.items():
         proto = node.attribute.add(name=name, type=kinds[name])
         match kinds[name]:

@@ -59,7 +59,7 @@ class Skeleton:
         """The ranges of the source that are attributes which were cut out."""
 
     def parse(self) -> onnx.ModelProto:
-        """Call it once. Only this needs `onnx`, so weights can be read while that is imported."""
+        """Parse the model, once. Only this needs `onnx`, so weights are read during its import."""
         import onnx
         from google.protobuf.message import DecodeError
 

@@ -157,7 +157,7 @@ def _typed_data(proto: onnx.TensorProto, element_type: ElementType) -> bytes:
     entries = np.array(getattr(proto, field), storage)
     if element_type is ElementType.BOOL:
         return bytes((entries != 0).tobytes())
-    if element_type.bits == 6:  # One to an entry, where 2- and 4-bit elements come packed.
+    if element_type.bits == 6:  # One to an entry, whereas 2- and 4-bit elements come packed.
         bits = np.unpackbits(entries.astype(np.uint8)[:, None], 1, 6, "little")
         return np.packbits(bits, bitorder="little").tobytes()
     if element_type.dtype.itemsize < entries.itemsize:
