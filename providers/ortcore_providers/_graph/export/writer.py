@@ -21,6 +21,7 @@ from ortcore_providers._graph.value_types import (
     ValueType,
 )
 
+_MIN_EXTERNAL_NBYTES = 4096  # Shape inference reads small constants, and only from the model.
 _OLDEST_IR = 4  # Before it, every initializer had to be an input too.
 _IR_BY_LAST_TYPE = {
     ElementType.BFLOAT16: _OLDEST_IR,
@@ -33,12 +34,12 @@ _IR_BY_LAST_TYPE = {
 """Element types are numbered in the order in which IR versions added them."""
 
 
-def write_model(graph: Graph) -> onnx.ModelProto:
+def write_model(graph: Graph, external: dict[str, Constant] | None = None) -> onnx.ModelProto:
     """Write a graph whose nodes have been converted to its `opsets`."""
     model = onnx.ModelProto(producer_name="ortcore")
     for domain, version in graph.opsets.items():
         model.opset_import.add(domain=domain, version=version)
-    _Writer(graph, model.graph).write(graph, model.graph)
+    _Writer(graph, model.graph, external).write(graph, model.graph)
     model.ir_version = _ir_version(graph)
     return model
 
@@ -56,7 +57,10 @@ def _ir_version(graph: Graph) -> int:
 
 
 class _Writer:
-    def __init__(self, root: Graph, root_proto: onnx.GraphProto) -> None:
+    def __init__(
+        self, root: Graph, root_proto: onnx.GraphProto, external: dict[str, Constant] | None
+    ) -> None:
+        self._external = external
         self._root = root
         self._root_proto = root_proto
         self._names: dict[Value, str] = {}
@@ -83,8 +87,12 @@ class _Writer:
             _write_type(value.type, proto.input.add(name=self._name(value)).type)
         for value in _constants(graph):
             if (owner := self._owners.pop(value, None)) and value.constant is not None:
-                tensor = (self._root_proto if owner is self._root else proto).initializer.add()
-                _write_tensor(value.constant, tensor)
+                if self._external is not None and value.constant.nbytes >= _MIN_EXTERNAL_NBYTES:
+                    tensor = self._root_proto.initializer.add()
+                    _write_reference(value.constant, tensor, self._external)
+                else:
+                    tensor = (self._root_proto if owner is self._root else proto).initializer.add()
+                    _write_tensor(value.constant, tensor)
                 tensor.name = self._name(value)
         for node in graph.nodes:
             self._write_node(node, proto.node.add())
@@ -193,6 +201,17 @@ def _write_tensor(constant: Constant, proto: onnx.TensorProto) -> None:
         proto.raw_data = tensor.buffer.numpy()[: tensor.nbytes].tobytes()
     else:
         proto.string_data.extend(map(_encode, constant.numpy().flat))
+
+
+def _write_reference(
+    constant: Constant, proto: onnx.TensorProto, external: dict[str, Constant]
+) -> None:
+    location = f"weight{len(external)}.bin"
+    external[location] = constant
+    proto.data_type = int(constant.element_type)
+    proto.dims.extend(constant.shape)
+    proto.data_location = onnx.TensorProto.EXTERNAL
+    proto.external_data.add(key="location", value=location)
 
 
 def _write_type(value_type: ValueType, proto: onnx.TypeProto) -> None:
