@@ -17,7 +17,13 @@ from ortcore._api.devices.enums import (
 )
 from ortcore._api.devices.environment import get_device
 from ortcore._api.devices.ep_device import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
-from ortcore._api.devices.manager import SessionManager, get_available_providers, get_ep_devices
+from ortcore._api.devices.manager import (
+    SessionManager,
+    get_available_providers,
+    get_ep_devices,
+    register_execution_provider_library,
+    unregister_execution_provider_library,
+)
 from ortcore._api.devices.memory_info import OrtMemoryInfo
 from ortcore._api.devices.ort_device import OrtDevice
 from ortcore._api.session.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
@@ -91,7 +97,9 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "get_ep_devices",
+    "register_execution_provider_library",
     "set_default_logger_callback",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "unregister_execution_provider_library",
 ]

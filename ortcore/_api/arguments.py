@@ -56,6 +56,11 @@ def path_text(given: object, what: str) -> str:
     return os.fsdecode(given)
 
 
+def library_path(given: object, what: str) -> str:
+    """Return an absolute path, so that a pickle or a later session finds the same file."""
+    return os.path.join(os.getcwd(), path_text(given, what))
+
+
 def any_integer(given: Any, what: str) -> int:
     try:
         return operator.index(given)

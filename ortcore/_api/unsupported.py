@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from ortcore.errors import NotImplemented
 
-PLUGINS = "Providers and custom operators are Python plugins: install one, or see `ortcore new`."
 ADAPTERS = "Feed the adapter's weights as inputs, or with SessionOptions.add_initializer."
 COMPILED = "Load the ONNX model itself; the config entry session.cache_dir speeds that up."
 

@@ -36,7 +36,7 @@ def has_collective_ops() -> bool:
 
 def get_all_providers() -> list[str]:
     """Return the installed providers, with or without a device."""
-    return list(SessionManager.default()._registry.registrations)
+    return [entry.provider.name for entry in SessionManager.default()._registry.listed()]
 
 
 def get_version_string() -> str:

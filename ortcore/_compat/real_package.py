@@ -7,12 +7,13 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import PathFinder
+from importlib.machinery import ExtensionFileLoader, PathFinder
 from types import ModuleType
 from typing import Any
 
 from ortcore._compat.environment import FOLDER, silence_telemetry
-from ortcore.errors import NotImplemented
+from ortcore.errors import NotImplemented, Unavailable
+from ortcore_providers import call_importing
 
 TOOLS = ("datasets", "quantization", "tools", "transformers")
 """onnxruntime's subpackages that are plain Python over its public API."""
@@ -23,6 +24,8 @@ QUANTIZERS = (
     "pack_fp4_weights_for_cuda_moe_gemm",
 )
 """The native functions with which those tools pack weights. They run no model."""
+
+_NATIVE_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 
 @functools.cache
@@ -54,7 +57,7 @@ def quantizer(name: str) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         if (installed := folder()) is None:
             raise NotImplemented(missing_message(name))
-        if (function := getattr(_native_module(installed), name, None)) is None:
+        if (function := getattr(native_module(), name, None)) is None:
             raise NotImplemented(f"The onnxruntime in {installed} has no {name}. Upgrade it.")
         return function(*arguments, **keywords)
 
@@ -63,13 +66,52 @@ def quantizer(name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _native_module(installed: str) -> ModuleType:
-    # Under its own name, it would replace the stand-in's module in `sys.modules`.
+def native_module() -> ModuleType:
+    """Return its native module, with telemetry off, or raise `Unavailable` with the remedy.
+
+    The Python package is not imported, so the name `onnxruntime` can be the stand-in's, before or
+    after this. A process that also imports the real package gets the same native module.
+    """
+    if (module := _imported_native_module()) is not None:
+        return module
+    if (installed := folder()) is None:
+        raise Unavailable(
+            "onnxruntime is not installed. Run `pip install 'ortcore[onnxruntime]'`, or install "
+            "another build of it, such as onnxruntime-gpu."
+        )
     capi = os.path.join(installed, "capi")
-    spec = PathFinder.find_spec(f"{__package__}.onnxruntime_pybind11_state", [capi])
+    try:
+        return call_importing(functools.partial(_load_native_module, capi))
+    except ImportError as error:
+        raise Unavailable(
+            f"The native module in {capi} cannot be loaded: {error}. Reinstall onnxruntime."
+        ) from None
+
+
+def is_loaded() -> bool:
+    """Whether the native module is in this process already."""
+    return native_module.cache_info().currsize > 0 or _imported_native_module() is not None
+
+
+def _imported_native_module() -> ModuleType | None:
+    module = sys.modules.get(_NATIVE_MODULE)
+    is_real = isinstance(getattr(module, "__loader__", None), ExtensionFileLoader)
+    return module if is_real else None
+
+
+def _load_native_module(capi: str) -> ModuleType:
+    # Under any other name, a later import of the real package would register its classes twice.
+    spec = PathFinder.find_spec(_NATIVE_MODULE, [capi])
     if spec is None or spec.loader is None:
-        raise NotImplemented(f"{capi} has no native module for this Python. Reinstall onnxruntime.")
+        raise ImportError("there is none for this Python")
     silence_telemetry(os.environ)
+    stand_in = sys.modules.get(_NATIVE_MODULE)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    # A build with a pybind11 before 3.0 puts itself in `sys.modules`.
+    if stand_in is None:
+        sys.modules.pop(_NATIVE_MODULE, None)
+    else:
+        sys.modules[_NATIVE_MODULE] = stand_in
+    module.disable_telemetry_events()
     return module

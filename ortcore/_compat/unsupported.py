@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from ortcore._api.unsupported import ADAPTERS, COMPILED, PLUGINS, refusal
+from ortcore._api.unsupported import ADAPTERS, COMPILED, refusal
 from ortcore.errors import NotImplemented
 
 _PACKAGES = "Give InferenceSession the path of the package's .onnx file."
@@ -23,8 +23,6 @@ TOP_LEVEL = {
     **dict.fromkeys(["ModelPackageContext", "ModelPackageOptions"], _PACKAGES),
     "ModelPackageWriteMode": _PACKAGES,
     "SessionIOBinding": "Use session.io_binding().",
-    "register_execution_provider_library": PLUGINS,
-    "unregister_execution_provider_library": "Use SessionManager.default().unregister(name).",
 }
 
 NATIVE = {

@@ -34,7 +34,11 @@ def parse_options(provider: Provider, settings: Mapping[str, Any]) -> tuple[Any,
     """Return the provider's options, and `device_id`, which every provider accepts."""
     kinds = _kinds(provider.options)
     accepted = {"device_id": int, **kinds}
-    values = {}
+    values: dict[str, Any] = {}
+    if rest := _field_for_the_rest(provider.options):
+        others = {name: given for name, given in settings.items() if name not in accepted}
+        values[rest] = {str(name): str(each) for name, each in others.items() if each is not None}
+        settings = {name: given for name, given in settings.items() if name in accepted}
     for name, given in settings.items():
         if name not in accepted:
             raise InvalidArgument(
@@ -43,24 +47,40 @@ def parse_options(provider: Provider, settings: Mapping[str, Any]) -> tuple[Any,
         if given is not None:
             values[name] = _convert(f"Option {name!r} of {provider.name}", given, accepted[name])
     try:
-        options = provider.options(**{name: values[name] for name in kinds if name in values})
+        given = {name: value for name, value in values.items() if name in kinds or name == rest}
+        options = provider.options(**given)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"Bad options for {provider.name}: {error}") from error
     return options, values.get("device_id")
 
 
+def option_names(provider: Provider) -> list[str]:
+    return list(_kinds(provider.options))
+
+
 def options_as_text(options: Any) -> dict[str, str]:
     """Return typed options as strings, in the form that onnxruntime reports."""
+    values = dataclasses.asdict(options)
+    if rest := _field_for_the_rest(type(options)):
+        values |= values.pop(rest)
     return {
         name: str(int(value) if isinstance(value, bool) else value)
-        for name, value in dataclasses.asdict(options).items()
+        for name, value in values.items()
         if value is not None
     }
 
 
 def _kinds(schema: type) -> dict[str, Any]:
+    """Return the type of each field that is one option."""
+    hints, rest = typing.get_type_hints(schema), _field_for_the_rest(schema)
+    names = [field.name for field in dataclasses.fields(schema) if field.name != rest]
+    return {name: _without_none(hints[name]) for name in names}
+
+
+def _field_for_the_rest(schema: type) -> str | None:
+    """Return the name of the field that collects all other settings, if there is one."""
     hints = typing.get_type_hints(schema)
-    return {field.name: _without_none(hints[field.name]) for field in dataclasses.fields(schema)}
+    return next((name for name, kind in hints.items() if kind == dict[str, str]), None)
 
 
 def _without_none(kind: Any) -> Any:

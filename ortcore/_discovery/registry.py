@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-import gc
-import warnings
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ortcore._discovery.validation import devices_fault, provider_fault
+from ortcore._discovery.bridges import Bridges
+from ortcore._discovery.registration import Registration, check_unused
+from ortcore._discovery.validation import provider_fault
 from ortcore._memory.device import DeviceState
 from ortcore.errors import Fail, InvalidArgument, Unavailable
 from ortcore_providers import Backend, Device, Provider, TypeRule, import_atomically
-from ortcore_providers._for_core import Lock
 
 # The two providers that sessions fall back on. The core knows nothing of them but their names.
 CPU = "CPUExecutionProvider"
@@ -32,51 +33,6 @@ class SetAside:
     """Why it is not used."""
 
 
-class Registration:
-    """A provider that passed its checks. It is asked for its devices when they are first wanted."""
-
-    def __init__(self, provider: Provider, distribution: str | None) -> None:
-        self.provider = provider
-        self.distribution = distribution
-        """The package that it came from, or None if it was registered by hand."""
-        self.known_devices: list[DeviceState] = []
-        self._absence: str | None = None
-        self._lock = Lock()
-
-    @property
-    def devices(self) -> list[DeviceState]:
-        with self._lock:
-            if not self.known_devices and self._absence is None:
-                self._absence = self._find_devices()
-        return self.known_devices
-
-    @property
-    def absence(self) -> str | None:
-        """Why there is no device, if there is none."""
-        return None if self.devices else self._absence
-
-    def type_rules(self) -> Mapping[str, TypeRule]:
-        """Return the provider's rules. Every load asks every provider, so an error only warns."""
-        try:
-            return self.provider.type_rules()
-        except Exception as error:
-            message = f"{self.provider.name} raised {type(error).__name__} in type_rules(): {error}"
-            warnings.warn(message, stacklevel=2)
-            return {}
-
-    def _find_devices(self) -> str | None:
-        try:
-            devices = self.provider.devices()
-            if fault := devices_fault(devices):
-                return fault
-        except Unavailable as error:
-            return str(error)
-        except (Exception, SystemExit) as error:
-            return f"devices() raised {type(error).__name__}: {error}"
-        self.known_devices = [DeviceState(self.provider, device) for device in devices]
-        return None if devices else "it found no device"
-
-
 class Registry:
     """The providers of one `SessionManager`."""
 
@@ -84,6 +40,7 @@ class Registry:
         self.registrations: dict[str, Registration] = {}
         self.set_aside: list[SetAside] = []
         self._plain_host = Registration(_PlainHost(), None)
+        self.bridges = Bridges(self.registrations, reserved=(CPU, REFERENCE))
 
     def discover(self) -> None:
         # importlib.metadata would be a quarter of `import ortcore`, even with no model to open.
@@ -115,17 +72,19 @@ class Registry:
             known = ", ".join(self.registrations) or "none"
             raise InvalidArgument(f"Cannot unregister {name!r}: the providers are {known}.")
         devices = self.registrations[name].known_devices
-        if _users(devices):
-            gc.collect()  # A user that only a reference cycle holds is not a live one.
-        if users := _users(devices):
-            raise Fail(f"Cannot unregister {name}: it is used by {', and by '.join(users)}.")
+        check_unused(name, devices)
         del self.registrations[name]
         for device in devices:
             device.retire()
 
     def usable(self, name: str) -> Registration:
         """Return a provider that has a device, or raise `Unavailable` with the reason."""
-        if registration := self.registrations.get(name):
+        message = f"{name!r} is not an installed provider."
+        try:
+            registration = self._find(name)
+        except Unavailable as error:
+            registration, message = None, f"{message} {error}"
+        if registration:
             if registration.absence is not None:
                 raise Unavailable(f"{name} has no device: {registration.absence.rstrip('.')}.")
             return registration
@@ -134,7 +93,6 @@ class Registry:
                 raise Unavailable(
                     f"{name}, of {aside.distribution}, was set aside: {aside.reason}."
                 )
-        message = f"{name!r} is not an installed provider."
         stems = {_stem(known): known for known in self.registrations}
         if near := difflib.get_close_matches(_stem(name), stems, 1, 0.75):
             message += f" Did you mean {stems[near[0]]!r}?"
@@ -143,9 +101,13 @@ class Registry:
             message += f" {aside.name}, of {aside.distribution}, was set aside: {aside.reason}."
         raise Unavailable(message)
 
+    def listed(self) -> list[Registration]:
+        """Return the providers that may be used without being named."""
+        return [entry for entry in list(self.registrations.values()) if entry.provider.listed]
+
     def devices(self) -> list[DeviceState]:
-        """Return every device, best first. This asks every provider for its devices."""
-        found = [device for entry in list(self.registrations.values()) for device in entry.devices]
+        """Return every device, best first. This asks every listed provider for its devices."""
+        found = [device for entry in self.listed() for device in entry.devices]
         return sorted(found, key=_rank)
 
     def real_devices(self) -> list[DeviceState]:
@@ -155,9 +117,21 @@ class Registry:
     def type_rules(self) -> dict[str, TypeRule]:
         """Return all providers' rules. If two describe one operator, the first registered wins."""
         rules: dict[str, TypeRule] = {}
-        for entry in reversed(self.registrations.values()):
+        for entry in reversed(list(self.registrations.values())):
             rules.update(entry.type_rules())
         return rules
+
+    def session_type_rules(
+        self, names: Iterable[str], libraries: tuple[str, ...]
+    ) -> Mapping[str, TypeRule]:
+        """Add to `type_rules` what a session's operator libraries and bridged providers know."""
+        entries = [self.bridges.operator_libraries(libraries)] if libraries else []
+        for name in names:
+            with contextlib.suppress(Unavailable):  # Opening the provider reports this.
+                if (entry := self._find(name)) and entry.is_bridged:
+                    entries.append(entry)
+        rules: list[Any] = [self.type_rules(), *(entry.type_rules() for entry in entries)]
+        return ChainMap(*rules)
 
     @property
     def host(self) -> DeviceState:
@@ -168,9 +142,15 @@ class Registry:
         return entry.devices[0]
 
     def retire(self) -> None:
-        for entry in [*self.registrations.values(), self._plain_host]:
+        for entry in [*self.registrations.values(), *self.bridges.unnamed(), self._plain_host]:
             for device in entry.known_devices:
                 device.retire()
+
+    def _find(self, name: str) -> Registration | None:
+        """Return an installed provider, or else one that a bridge has."""
+        if name in self.registrations or any(aside.name == name for aside in self.set_aside):
+            return self.registrations.get(name)
+        return self.bridges.find_provider(name)
 
     def _fault(self, provider: Provider) -> str | None:
         if fault := provider_fault(provider):
@@ -188,17 +168,6 @@ def _stem(name: str) -> str:
 def _rank(state: DeviceState) -> tuple[bool, bool, bool, bool]:
     name = state.provider.name
     return name == REFERENCE, state.device.emulated, name == CPU, state.is_host
-
-
-def _users(devices: list[DeviceState]) -> list[str]:
-    sessions = [session for device in devices for session in device.sessions.values()]
-    values = [
-        f"OrtValues, bindings or arrays that hold {nbytes} bytes of {memory}"
-        for device in devices
-        for memory in device.memories.values()
-        if (nbytes := memory.stats().bytes_in_use)
-    ]
-    return list(dict.fromkeys(sessions)) or values
 
 
 class _PlainHost(Provider, Device):

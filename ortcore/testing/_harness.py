@@ -15,7 +15,8 @@ from ortcore._api.devices.manager import SessionManager
 from ortcore._api.session.feeds import to_python
 from ortcore._api.session.inference_session import InferenceSession
 from ortcore._api.session.options import GraphOptimizationLevel, SessionOptions
-from ortcore._discovery.registry import CPU, REFERENCE, Registration
+from ortcore._discovery.registration import Registration
+from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._execution.context import Destination
 from ortcore._memory.copies import clone, to_host
 from ortcore._memory.device import DeviceState, Memory

@@ -4,6 +4,7 @@ import typing as _typing
 
 from ortcore_providers import _public_names
 from ortcore_providers._contract.allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
+from ortcore_providers._contract.bridge import Bridge
 from ortcore_providers._contract.contexts import CompileContext, Profiler, RunContext
 from ortcore_providers._contract.disk_cache import DiskCache
 from ortcore_providers._contract.external_allocator import ExternalAllocator
@@ -117,6 +118,7 @@ __all__ = [
     "AxisPadding",
     "AxisSamples",
     "Backend",
+    "Bridge",
     "Buffer",
     "Call",
     "Cancellation",

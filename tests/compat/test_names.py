@@ -91,7 +91,6 @@ def test_an_unsupported_name_imports_but_raises_with_a_remedy(name):
 
 def test_unsupported_methods_raise_with_a_remedy():
     for method in (
-        ortcore.SessionOptions().register_custom_ops_library,
         ortcore.SessionOptions().set_ep_context_data_read_func,
         ortcore.RunOptions().add_active_adapter,
         ortcore.InferenceSession(unary("Neg")).set_ep_dynamic_options,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ortcore._api.arguments import flag, instance_of
+import os
+
+from ortcore._api.arguments import flag, instance_of, library_path
 from ortcore._api.devices.ep_device import OrtEpDevice
 from ortcore._discovery.registry import Registry, SetAside
 from ortcore._lifetimes import on_collection
@@ -48,6 +50,27 @@ class SessionManager:
         """Remove a provider, or raise `Fail` if a live session or value uses it."""
         self._registry.unregister(instance_of(str, name, "name"))
 
+    def register_execution_provider_library(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Add the providers of a native plugin library, which onnxruntime hosts.
+
+        Their devices appear in `get_ep_devices` under the providers' own names. One that has the
+        name of an installed provider takes its place until the library is unregistered.
+
+        Args:
+            name: Identifies the library in `unregister_execution_provider_library`.
+            path: The library's file.
+
+        Raises:
+            Fail: `name` is taken, the library is missing or broken, or onnxruntime is missing.
+        """
+        self._registry.bridges.register_library(
+            instance_of(str, name, "name"), library_path(path, "path")
+        )
+
+    def unregister_execution_provider_library(self, name: str) -> None:
+        """Remove a library's providers, or raise `Fail` if a live session or value uses one."""
+        self._registry.bridges.unregister_library(instance_of(str, name, "name"))
+
     def get_available_providers(self, *, include_emulated: bool = False) -> list[str]:
         """Return the names of the providers in `get_ep_devices`, best first."""
         devices = self.get_ep_devices(include_emulated=include_emulated)
@@ -71,3 +94,13 @@ def get_available_providers(*, include_emulated: bool = False) -> list[str]:
 def get_ep_devices(*, include_emulated: bool = False) -> list[OrtEpDevice]:
     """Return every provider's devices, best first, without emulated ones unless asked for."""
     return SessionManager.default().get_ep_devices(include_emulated=include_emulated)
+
+
+def register_execution_provider_library(name: str, path: str | os.PathLike[str]) -> None:
+    """Add the providers of a native plugin library to the default `SessionManager`."""
+    SessionManager.default().register_execution_provider_library(name, path)
+
+
+def unregister_execution_provider_library(name: str) -> None:
+    """Remove a library's providers, or raise `Fail` if a live session or value uses one."""
+    SessionManager.default().unregister_execution_provider_library(name)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from blake3 import blake3
+
 from ortcore._api.devices.environment import NO_REFERENCE_VARIABLE, process, variable_is_set
 from ortcore._api.session.assignment import log_assignment
 from ortcore._api.session.logs import Log
@@ -30,7 +32,7 @@ from ortcore._execution.trace import Trace
 from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
 from ortcore._loading.files.fingerprints import Fingerprints
 from ortcore._memory.weights import WeightSharing
-from ortcore._planning.compiled_session import CompiledSession
+from ortcore._planning.compiled_session import CompiledSession, DeviceChoice
 from ortcore._planning.compiling import CompileSettings
 from ortcore._simplify import simplify
 from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
@@ -91,11 +93,15 @@ def _build(
         config=dict(options._config),
         check_cancelled=check_cancelled,
     )
+    if options._operator_libraries:
+        registry.bridges.operator_libraries(
+            options._operator_libraries
+        )  # A pickle's may be missing here.
     loading = _load_options(recipe, registry, settings.threads)
     files = kept_files.duplicate(loading) if kept_files else ModelFiles(recipe.source, loading)
     cache, description = None, "the model"
     try:
-        cache = _open_cache(options, files, registry, bool(level), rebuild_cache)
+        cache = _open_cache(recipe, files, registry, bool(level), rebuild_cache)
         model = cache.model if cache else _load(files, bool(level))
         check_cancelled()
         description = _describe(recipe.source, model)
@@ -134,7 +140,8 @@ def _build(
         files.close()
     providers: dict[str, dict[str, str]] = {}
     for backend in compiled.backends:
-        providers.setdefault(backend.name, dict(backend.options))
+        if backend.name in registry.registrations:  # That of operator libraries cannot be named.
+            providers.setdefault(backend.name, dict(backend.options))
     return BuiltSession(executor, signature, model.metadata, providers, fingerprints, log, kept)
 
 
@@ -158,29 +165,40 @@ def _save(model: Model, signature: Signature, files: ModelFiles, options: Sessio
 
 
 def _open_cache(
-    options: SessionOptions, files: ModelFiles, registry: Registry, simplified: bool, rebuild: bool
+    recipe: Recipe, files: ModelFiles, registry: Registry, simplified: bool, rebuild: bool
 ) -> CachedLoad | None:
+    options = recipe.options
     folder = DiskCache.from_config(options._config, warn=lambda text: warn(text, UserWarning))
     if folder is None:
         return None
     import_atomically("ortcore._cache")
     from ortcore._cache import CachedLoad
 
-    distributions = {name: each.distribution for name, each in registry.registrations.items()}
+    entries = dict(registry.registrations)
+    distributions = {name: each.distribution for name, each in entries.items()}
+    # Libraries and bridged providers give types to operators, but only in the sessions that ask.
+    names = {request.name for request in recipe.requests or options._requests}
+    bridged = sorted(name for name in names if name not in entries or entries[name].is_bridged)
+    variant = [simplified, bridged, [_file_digest(path) for path in options._operator_libraries]]
     return CachedLoad(
-        folder, files, distributions, simplified, lambda: _load(files, simplified), rebuild=rebuild
+        folder, files, distributions, variant, lambda: _load(files, simplified), rebuild=rebuild
     )
+
+
+def _file_digest(path: str) -> str:
+    return blake3().update_mmap(path).hexdigest()
 
 
 def _load_options(recipe: Recipe, registry: Registry, threads: int) -> LoadOptions:
     options = recipe.options
+    names = [request.name for request in recipe.requests or options._requests]
     return LoadOptions(
         external_data_folder=options._config.get(EXTERNAL_FOLDER),
         external_files=options._files,
         initializers=recipe.initializers,
         dimensions_by_name=options._dimensions_by_name,
         dimensions_by_denotation=options._dimensions_by_denotation,
-        type_rules=registry.type_rules,
+        type_rules=lambda: registry.session_type_rules(names, options._operator_libraries),
         any_rank=recipe.any_rank,
         read_ahead=threads != 1 and len(os.sched_getaffinity(0)) > 1,
     )
@@ -217,6 +235,12 @@ def _open_backends(
     wants_cpu = not requests or (cpu_allowed and CPU in registry.registrations)
     if wants_cpu and all(backend.name != CPU for backend in compiled.backends):
         compiled.open(resolve(registry, Request(CPU)))
+    if libraries := recipe.options._operator_libraries:
+        entry = registry.bridges.operator_libraries(libraries)
+        compiled.open(DeviceChoice(entry.devices[0], entry.provider.options()))
+        for backend in compiled.backends:
+            with backend.device.calling("loading the custom operator libraries"):
+                backend.backend.use_operator_libraries(libraries)
     if problems:
         instead = ", ".join(map(str, compiled.backends)) or REFERENCE
         warn(f"{' '.join(problems)} The session runs on {instead} instead.")

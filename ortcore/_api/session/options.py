@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -14,12 +15,14 @@ from ortcore._api.arguments import (
     dict_of,
     flag,
     instance_of,
+    library_path,
     list_of,
     path_text,
 )
 from ortcore._api.devices.enums import Enumeration
 from ortcore._api.devices.ep_device import OrtEpDevice
-from ortcore._api.unsupported import ADAPTERS, COMPILED, PLUGINS, unsupported_method
+from ortcore._api.devices.manager import SessionManager
+from ortcore._api.unsupported import ADAPTERS, COMPILED, unsupported_method
 from ortcore._api.values.value import OrtValue
 from ortcore._execution.context import RunSettings
 from ortcore.errors import InvalidArgument, InvalidType
@@ -146,6 +149,7 @@ class SessionOptions:
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
     _dimensions_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _dimensions_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _operator_libraries: tuple[str, ...] = field(default=(), init=False, repr=False)
     _load_cancelled: bool = field(default=False, init=False, repr=False)
 
     def __setattr__(self, name: str, given: object) -> None:
@@ -234,6 +238,19 @@ class SessionOptions:
         subject = f"The size of dimension {instance_of(str, denotation, 'denotation')!r}"
         self._dimensions_by_denotation[denotation] = as_count(size, subject)
 
+    def register_custom_ops_library(self, path: str | os.PathLike[str]) -> None:
+        """Let sessions with these options use the operators of a native library.
+
+        onnxruntime hosts the library and runs its operators. The rest of the model stays on the
+        session's providers.
+
+        Raises:
+            Fail: The library is missing or broken, or onnxruntime is missing.
+        """
+        paths = tuple(dict.fromkeys([*self._operator_libraries, library_path(path, "path")]))
+        SessionManager.default()._registry.bridges.operator_libraries(paths)
+        self._operator_libraries = paths
+
     def set_load_cancellation_flag(self, value: bool) -> None:
         """From any thread, stop the sessions that are being created with these options."""
         self._load_cancelled = flag(value, "value")
@@ -243,8 +260,6 @@ class SessionOptions:
 
     set_ep_context_data_read_func = unsupported_method("set_ep_context_data_read_func", COMPILED)
     """Not supported. It raises `NotImplemented`, with what to use instead."""
-    register_custom_ops_library = unsupported_method("register_custom_ops_library", PLUGINS)
-    """Not supported, since custom operators are Python plugins. It raises `NotImplemented`."""
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {

@@ -87,6 +87,8 @@ def resolve(registry: Registry, request: Request) -> DeviceChoice:
         settings["device_id"] = entry.devices[0].identity.device_id
     options, device_id = parse_options(entry.provider, settings)
     devices = {device.identity.device_id: device for device in entry.devices}
+    if not entry.provider.listed and hasattr(options, "device_id") and device_id is not None:
+        devices.setdefault(device_id, entry.devices[0])  # It checks the number when it is opened.
     if device_id not in devices:
         raise InvalidArgument(
             f"{request.name} has no device {device_id}. It has: {', '.join(map(str, devices))}."

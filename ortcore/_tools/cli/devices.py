@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from ortcore._discovery.options import options_as_text
-from ortcore._discovery.registry import Registration
+from ortcore._discovery.options import option_names, options_as_text
+from ortcore._discovery.registration import Registration
 from ortcore._memory.device import DeviceState
 from ortcore._reports.text import short_name
 from ortcore._tools.cli.options import JsonOption, default_manager
@@ -36,11 +36,10 @@ def _provider(entry: Registration) -> dict[str, Any]:
         "name": provider.name,
         "vendor": str(provider.vendor),
         "distribution": entry.distribution,
-        "options": {
-            field.name: defaults.get(field.name) for field in dataclasses.fields(provider.options)
-        },
-        "devices": [_device(state) for state in entry.devices],
-        "unavailable": entry.absence,
+        "options": {name: defaults.get(name) for name in option_names(provider)},
+        "listed": bool(provider.listed),
+        "devices": [_device(state) for state in entry.devices] if provider.listed else [],
+        "unavailable": entry.absence if provider.listed else None,
     }
 
 
@@ -94,8 +93,13 @@ def _print_tables(providers: list[dict[str, Any]], set_aside: list[dict[str, Any
         [
             [styled(each["name"], "yellow"), each["distribution"], each["unavailable"]]
             for each in providers
-            if not each["devices"]
+            if each["unavailable"] is not None
         ],
+    )
+    print_table(
+        "Used only when named",
+        ["Provider", "From"],
+        [[each["name"], each["distribution"]] for each in providers if not each["listed"]],
     )
     print_table(
         "Set aside",

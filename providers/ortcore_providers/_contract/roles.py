@@ -95,7 +95,11 @@ class Provider(ABC):
     """Who makes the provider, as listings of devices show it."""
     options: type = NoOptions
     """A dataclass whose fields have defaults and are bool, int, float, str or a Literal, or one
-    of those or None. The core converts users' settings; `__post_init__` may raise ValueError."""
+    of those or None. The core converts users' settings; `__post_init__` may raise ValueError.
+    One field may be a `dict[str, str]`, which collects every setting that has no field."""
+    listed: bool = True
+    """If False, it is used only when named: no listing shows it or asks for its devices. With a
+    `device_id` option, it then checks that number itself."""
     expected_failures: Mapping[str, str] = {}
     """The cases of `ortcore check` that are known to fail, by name or pattern, with the reasons."""
 
@@ -107,6 +111,9 @@ class Provider(ABC):
         """Return type rules for operators that ONNX does not define, by `Node.operator`.
 
         ortcore has its own for the com.microsoft operators that the CPU runs. Yours come first.
+
+        A `Bridge` and the providers that it returns may answer for operators that the mapping does
+        not list. Those count only in the sessions that use the provider.
         """
         return {}
 
@@ -173,6 +180,9 @@ class Backend(ABC):
     """The settings of the session's own pool of default memory, or None to use the shared pool."""
     stream: Stream | None = None
     """The stream for every run, such as the caller's. By default each run borrows one."""
+
+    def use_operator_libraries(self, paths: Sequence[str]) -> None:
+        """Take note of the session's custom operator libraries. Called before `claim`, if any."""
 
     def decline(self, node: Node) -> Declined | None:
         """Return why the backend cannot run `node`, or None if it can."""
