@@ -49,7 +49,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: bench test-sanitizers test-clients test-lowest
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
-.PHONY: test-ray soak
+.PHONY: test-bridge test-ray soak
 .PHONY: test-cuda test-gpu
 .NOTPARALLEL:
 
@@ -98,6 +98,15 @@ test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan,
 test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
 	@$(INSTALL) '.[ray]'
 	$(BIN)/python -m pytest -m ray tests/serving/test_ray.py
+
+test-bridge: dev build/lavapipe ## Test the bridge to onnxruntime with real libraries (needs micromamba)
+	@$(INSTALL) '.[bridge-test]'
+	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
+		VK_ICD_FILENAMES=$$(echo $(CURDIR)/build/lavapipe/share/vulkan/icd.d/lvp_icd.*.json) \
+		$(BIN)/python -m pytest -m bridge tests/onnxruntime $(ARGS)
+
+build/lavapipe:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge mesa-lavapipe
 
 soak: dev ## Do a million runs on 8 threads and a thousand loads, and check that memory stays flat
 	$(BIN)/python -m tests.serving.soak $(ARGS)

@@ -15,6 +15,7 @@ nav:
       - docs/serving.md
       - docs/cpu.md
       - docs/cuda.md
+      - docs/onnxruntime-providers.md
       - docs/operators.md
       - docs/performance.md
       - docs/security.md

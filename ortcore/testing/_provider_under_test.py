@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
+import re
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -12,7 +14,7 @@ from typing import Any
 from ortcore._api.session.options import Request
 from ortcore._api.session.selection import resolve
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
-from ortcore.errors import InvalidArgument
+from ortcore.errors import InvalidArgument, Unavailable
 from ortcore.testing._allocation_tracker import AllocationTracker
 
 
@@ -20,14 +22,21 @@ class ProviderUnderTest:
     """The provider that is being checked, with its device and options."""
 
     def __init__(self, target: str, settings: Mapping[str, str]) -> None:
-        """`target` is a provider's name, or `module:attribute`, or `file.py:attribute`."""
+        """`target` is a provider's name, a native library's path, or the place of an attribute.
+
+        That is `module:attribute` or `file.py:attribute`. The attribute is a provider or a
+        library's path, or something that returns one of them when it is called.
+        """
         registry = Registry()
         registry.discover()
-        if ":" in target:
-            provider = _load(target)
+        is_library = re.search(r"\.so(\.\d+)*$", target) or ("/" in target and ":" not in target)
+        provider: Any = target if is_library else _load(target) if ":" in target else None
+        if isinstance(provider, str | os.PathLike):
+            self.name: str = _register_library(os.path.abspath(provider), registry)
+        elif ":" in target:
             registry.registrations.pop(getattr(provider, "name", ""), None)
             registry.register(provider)
-            self.name: str = provider.name
+            self.name = provider.name
         else:
             self.name = _full_name(target, registry)
         self.settings = dict(settings)
@@ -45,6 +54,14 @@ class ProviderUnderTest:
         self.tracker = AllocationTracker(self.devices)
         self.cache: dict[object, Any] = {}
         """A cache of what cases have found out about the provider."""
+
+
+def _register_library(path: str, registry: Registry) -> str:
+    """Return the name of a native library's first provider."""
+    # Some libraries give their provider the name that they are registered under.
+    if not (names := registry.bridges.register_library("CheckedExecutionProvider", path)):
+        raise Unavailable(f"The library {path!r} loads, but it found no device.")
+    return names[0]
 
 
 def _full_name(name: str, registry: Registry) -> str:

@@ -72,7 +72,7 @@ _add(demo.demo, "", "--provider simulated")
 _add(devices.devices, "", "--json")
 _add(run.run, "model.onnx -i pixels=cat.npy -o results", "model.onnx --dim batch=2 --json")
 _add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")
-_add(bench.bench, "model.onnx --dim batch=8 --threads 2", "model.onnx -p cpu -p simulated")
+_add(bench.bench, "model.onnx --dim batch=8 --threads 2", "model.onnx -p cpu -p onnxruntime")
 _add(
     exec.exec,
     "embed.py --batch 32",
@@ -81,5 +81,5 @@ _add(
     **exec.PARSING,
 )
 _add(new.new, "acme", "acme --style native --dir my-provider")
-_add(diff.diff, "model.onnx -p acme", "model.onnx -p acme -i inputs.npz --against reference")
+_add(diff.diff, "model.onnx -p acme", "model.onnx -i inputs.npz --against onnxruntime")
 _add(check.check, "simulated", "acme -k generated/Add", "acme -o device_id=1 --html report.html")

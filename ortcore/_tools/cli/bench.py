@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import math
 import time
@@ -22,6 +24,7 @@ from ortcore._tools.cli.options import (
     ModelArgument,
     NoReferenceOption,
     ThreadsOption,
+    open_in_other_runtime,
     open_session,
     parse_provider,
 )
@@ -75,30 +78,40 @@ def bench(
         parse_provider(provider)  # Report a mistake in any of them before timing starts.
     importlib.import_module("ortcore._loading.load")  # Keep it out of the first load's time.
 
+    def make_inputs(session: InferenceSession) -> Inputs:
+        sizes = InputSizes(session._ortcore.signature, shapes, dims)
+        return gather_inputs(session, files, sizes, random, seed)
+
     inputs: Inputs | None = None
     baseline: list[Any] | None = None
     results = []
     for provider in providers:
-        with plugins_to_stderr():
+        with plugins_to_stderr(), contextlib.ExitStack() as stack:
             manager = SessionManager()  # A new one, so that no other provider adds to its peaks.
-        start = time.perf_counter()
-        with (
-            plugins_to_stderr(),
-            open_session(model, [provider], threads, no_reference, manager) as session,
-        ):
+            start, session = time.perf_counter(), None
+            # Another runtime gets the file itself, so that it applies all its own optimisations.
+            if (runner := open_in_other_runtime(model, provider, threads)) is None:
+                session = open_session(model, [provider], threads, no_reference, manager)
+                runner = functools.partial(stack.enter_context(session).run, None)
             result: Result = {"provider": provider, "load_seconds": time.perf_counter() - start}
-            sizes = InputSizes(session._ortcore.signature, shapes, dims)
-            inputs = inputs or gather_inputs(session, files, sizes, random, seed)
+            if inputs is None and session is None:
+                with open_session(model, [provider], threads) as for_signature:
+                    inputs = make_inputs(for_signature)
+            elif session is not None:
+                inputs = inputs or make_inputs(session)
+            assert inputs is not None
+            run = functools.partial(runner, inputs.feed)
             start = time.perf_counter()
-            outputs = session.run(None, inputs.feed)
+            outputs = run()
             result["first_run_seconds"] = time.perf_counter() - start
             result["relative_error"] = None if baseline is None else _error(outputs, baseline)
             baseline = baseline or [_detached(each) for each in outputs]
             del outputs
             with console(stderr=True).status(styled(f"Timing {provider}"), refresh_per_second=1):
-                timing.time_runs(session, inputs.feed, warmup, 0)
-                times = timing.time_runs(session, inputs.feed, runs, seconds)
-            results.append(result | _measured(session, inputs.feed, times))
+                timing.time_runs(run, warmup, 0)
+                times = timing.time_runs(run, runs, seconds)
+            results.append(result | _timed(times) | _observed(session, inputs.feed, len(times)))
+            del run, runner  # Another runtime's threads must not compete with the next provider's.
 
     described = inputs.described if inputs else []
     if as_json:
@@ -109,15 +122,23 @@ def bench(
         _print_results(results)
 
 
-def _measured(session: InferenceSession, feed: dict[str, Any], times: Sequence[float]) -> Result:
-    with count_transfers() as transfers:
-        session.run(None, feed)
-    profiled = min(_MAX_PROFILED_RUNS, math.ceil(len(times) / 5))
+def _timed(times: Sequence[float]) -> Result:
     return {
-        "nodes": Counter(node.provider or "core" for node in session.explain().nodes),
         "runs": len(times),
         "latency_seconds": timing.latency(times),
         "runs_per_second": len(times) / sum(times),
+    }
+
+
+def _observed(session: InferenceSession | None, feed: dict[str, Any], runs: int) -> Result:
+    """Return what ortcore sees inside a run, which is nothing if another runtime has the model."""
+    if session is None:
+        return {"nodes": {}, "copies": None, "copied_bytes": None, "memory": [], "operators": []}
+    with count_transfers() as transfers:
+        session.run(None, feed)
+    profiled = min(_MAX_PROFILED_RUNS, math.ceil(runs / 5))
+    return {
+        "nodes": Counter(node.provider or "core" for node in session.explain().nodes),
         "copies": transfers.copies,
         "copied_bytes": transfers.bytes,
         "memory": memory.allocator_use(session),
@@ -158,8 +179,16 @@ def _print_results(results: Sequence[Result]) -> None:
         found = result["relative_error"]
         return f"{found:.1e}" if isinstance(found, float) else found or "-"
 
+    def nodes(result: Result) -> str:
+        counts = [f"{count} {short_name(name)}" for name, count in result["nodes"].items()]
+        return "the original model" if result["copies"] is None else ", ".join(counts)
+
+    def copies(result: Result) -> str:
+        count = result["copies"]
+        return "-" if count is None else f"{count} ({format_bytes(result['copied_bytes'])})"
+
     rows: list[Sequence[object]] = [
-        row("Nodes", lambda r: ", ".join(f"{n} {short_name(p)}" for p, n in r["nodes"].items())),
+        row("Nodes", nodes),
         row("Load", lambda r: format_seconds(r["load_seconds"])),
         row("First run", lambda r: format_seconds(r["first_run_seconds"])),
         *(
@@ -168,7 +197,7 @@ def _print_results(results: Sequence[Result]) -> None:
         ),
         row("Runs timed", lambda r: f"{r['runs']:,}"),
         row("Runs per second", lambda r: f"{r['runs_per_second']:,.1f}"),
-        row("Copies per run", lambda r: f"{r['copies']} ({format_bytes(r['copied_bytes'])})"),
+        row("Copies per run", copies),
     ]
     if len(results) > 1:
         first = results[0]["latency_seconds"]["p50"]

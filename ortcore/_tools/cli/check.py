@@ -27,7 +27,9 @@ def check(
     provider: Annotated[
         str,
         typer.Argument(
-            metavar="PROVIDER", help="An installed provider's name, or file.py:Class, module:Class."
+            metavar="PROVIDER",
+            help="An installed provider's name, file.py:Class, module:Class, or the path of a "
+            "plugin library for onnxruntime.",
         ),
     ],
     options: Annotated[

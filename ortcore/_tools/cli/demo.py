@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ortcore import count_transfers
@@ -27,7 +29,7 @@ def demo(providers: ProvidersOption = None) -> None:
     with open_session(tiny.as_onnx(weights), providers) as session:
         with count_transfers() as transfers:
             (got,) = session.run(None, feed)
-        times = timing.time_runs(session, feed, _RUNS, 0)
+        times = timing.time_runs(functools.partial(session.run, None, feed), _RUNS, 0)
         explanation, uses = session.explain(), memory.allocator_use(session)
         backends = session._ortcore.executor.compiled.backends
         tolerance = _TOLERANCE + max(each.backend.tolerance for each in backends)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import shlex
 import warnings
@@ -21,6 +22,7 @@ from ortcore._tools.cli.options import (
     JsonOption,
     ModelArgument,
     default_manager,
+    open_in_other_runtime,
     open_session,
     parse_provider,
 )
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 
 _MODEL_NAME = "model.onnx"
 _SHOWN_NODES = 20
+_OUTPUTS_DIFFER = "outputs differ"
 _HEADLINES = {
     "wrong kernel": "Wrong kernel: given the trusted inputs, {provider} gets {last} wrong.",
     "wrong group": (
@@ -52,10 +55,13 @@ def diff(
     model: ModelArgument,
     provider: Annotated[
         str, typer.Option("--provider", "-p", metavar=PROVIDER_SYNTAX, help="The one to test.")
-    ],
+    ] = "cpu",
     against: Annotated[
         str | None,
-        typer.Option(metavar=PROVIDER_SYNTAX, help="The trusted one: cpu, or for cpu, reference."),
+        typer.Option(
+            metavar=PROVIDER_SYNTAX,
+            help="The trusted one, such as onnxruntime. By default cpu, or for cpu, reference.",
+        ),
     ] = None,
     files: InputOption = None,
     folder: Annotated[
@@ -91,7 +97,8 @@ def diff(
             any_rank = any(
                 np.ndim(feed.get(name, 0)) for name in session._ortcore.signature.scalars
             )
-        options = LoadOptions(type_rules=default_manager()._registry.type_rules, any_rank=any_rank)
+        rules = functools.partial(default_manager()._registry.session_type_rules, [suspect[0]], ())
+        options = LoadOptions(type_rules=rules, any_rank=any_rank)
         with contextlib.closing(load_model(model, options)) as original:
             loaded = simplify(original)
             known: dict[Value, Any] = {
@@ -105,11 +112,44 @@ def diff(
                 finding = search.run(lambda: bar.advance(task))
             report = {"provider": suspect[0], "trusted": trusted[0], "compared": len(search.nodes)}
             report |= _describe(finding, trials, folder)
+        if not search.has_random_nodes:
+            report |= _compare_original(model, provider, against, feed, trials, finding)
     if as_json:
         print_json(report)
     else:
         _print(report, finding, ["-p", provider, "--against", against])
-    raise typer.Exit(finding is not None and finding.verdict is not Verdict.ROUNDING)
+        if "original" in report:
+            _print_original(report, against)
+    raise typer.Exit(report["verdict"] not in ("same", Verdict.ROUNDING))
+
+
+def _compare_original(
+    model: Path,
+    provider: str,
+    against: str,
+    feed: dict[str, Any],
+    trials: Trials,
+    finding: Finding | None,
+) -> dict[str, Any]:
+    """If the trusted side is another runtime, compare the outputs that it gives for the file.
+
+    The search gives both sides the graph as ortcore loaded it, so it cannot see a fault in loading.
+    """
+    from ortcore._tools.diff.distance import distance
+    from ortcore._tools.diff.search import ROUNDING_SPREAD
+
+    if (finding and finding.is_fault) or (runner := open_in_other_runtime(model, against)) is None:
+        return {}
+    with open_session(model, [provider]) as session:
+        names = [output.name for output in session.get_outputs()]
+        pairs = zip(names, session.run(None, feed), runner(feed), strict=True)
+        found = {name: distance(got, want, trials.extra_tolerance) for name, got, want in pairs}
+    name, worst = max(found.items(), key=lambda item: item[1].excess)
+    error = worst.error if math.isfinite(worst.error) else None
+    report: dict[str, Any] = {"original": {"output": name, "error": error, "detail": worst.detail}}
+    if finding is None and worst.excess > ROUNDING_SPREAD:
+        report["verdict"] = _OUTPUTS_DIFFER
+    return report
 
 
 def _describe(finding: Finding | None, trials: Trials, folder: Path) -> dict[str, Any]:
@@ -157,3 +197,17 @@ def _print(report: dict[str, Any], finding: Finding | None, choices: list[str]) 
     inputs = [word for name, path in files["inputs"].items() for word in ("-i", f"{name}={path}")]
     say("\nTo see it in a minimal model:")
     say("  " + shlex.join(["ortcore", "diff", files["model"], *choices, *inputs]))
+
+
+def _print_original(report: dict[str, Any], against: str) -> None:
+    original = report["original"]
+    if report["verdict"] == _OUTPUTS_DIFFER or original["error"] is None:
+        say(
+            f"But the outputs differ when {against} runs the file itself. The cause is one of its "
+            "graph optimisations, or the way in which ortcore loads the model.",
+            "bold",
+        )
+        say(f"Output {original['output']!r}: {original['detail']}")
+    else:
+        error = original["error"]
+        say(f"When {against} runs the file itself, the outputs' largest error is {error:.1e}.")

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from ortcore import InferenceSession, SessionManager, SessionOptions
 from ortcore._api.session.building import NO_REFERENCE
+from ortcore._discovery.options import parse_options
 from ortcore._reports.text import short_name
 from ortcore._tools.cli.terminal import plugins_to_stderr
 from ortcore.errors import InvalidArgument
+from ortcore_providers import Bridge
 
 ProviderChoice: TypeAlias = tuple[str, dict[str, str]]
+Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
+"""A function from a feed to all of a model's outputs."""
 
 PROVIDER_SYNTAX = "NAME[:KEY=VALUE,...]"
 
@@ -76,6 +80,15 @@ def open_session(
     options.add_session_config_entry(NO_REFERENCE, str(int(no_reference)))
     choices = [parse_provider(text) for text in providers or ()]
     return InferenceSession(model, options, choices, manager=manager or default_manager())
+
+
+def open_in_other_runtime(model: Path, provider: str, threads: int = 0) -> Runner | None:
+    """If `provider` is a bridge, load the model's file in the runtime that it leads to."""
+    name, settings = parse_provider(provider)
+    bridge = default_manager()._registry.usable(name).provider
+    if not isinstance(bridge, Bridge):
+        return None
+    return bridge.open_model(str(model), parse_options(bridge, settings)[0], threads)
 
 
 def _full_name(name: str) -> str:

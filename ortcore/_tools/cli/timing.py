@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,14 @@ PERCENTILES = (50, 90, 99)
 _MIN_RUNS = 5
 
 
-def time_runs(
-    session: InferenceSession, feed: Mapping[str, Any], runs: int | None, seconds: float
-) -> list[float]:
+def time_runs(run: Callable[[], object], runs: int | None, seconds: float) -> list[float]:
     """Return the seconds of each of `runs` runs, or else of as many as fit in `seconds`."""
     times: list[float] = []
     deadline = time.perf_counter() + (0 if runs is not None else seconds)
     least = _MIN_RUNS if runs is None else runs
     while len(times) < least or time.perf_counter() < deadline:
         start = time.perf_counter()
-        session.run(None, feed)
+        run()
         times.append(time.perf_counter() - start)
     return times
 

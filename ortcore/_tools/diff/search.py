@@ -14,7 +14,7 @@ from ortcore_providers import Graph, Node
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # Two runs' rounding errors differ by chance, so one explains another that is this much larger.
-_ROUNDING_SPREAD = 10
+ROUNDING_SPREAD = 10
 # A real fused group is smaller than this. A longer part is not worth trying without each node.
 _MAX_SINGLE_DROPS = 64
 
@@ -33,21 +33,27 @@ class Finding:
     """The smallest part found that shows it, when given the trusted inputs."""
     outcome: Outcome
 
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict is not Verdict.ROUNDING
+
 
 class Search:
     """Compares nodes one at a time, and then in ranges, to find a wrong kernel or fusion."""
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
+        live = without_dead_nodes(trials.graph).nodes
         self.nodes = [
             node
-            for node in without_dead_nodes(trials.graph).nodes
+            for node in live
             if not any(inner.op_type.startswith(_RANDOM) for inner in Graph((node,), (), ()).walk())
         ]
         """The nodes to compare.
 
         Random nodes are left out, and their readers get the trusted result.
         """
+        self.has_random_nodes = len(self.nodes) < len(live)
 
     def run(self, advance: Callable[[], None]) -> Finding | None:
         """Return the first fault; failing that, the first departure that rounding explains.
@@ -77,7 +83,7 @@ class Search:
         excess = outcome.distance.excess
         if len(part.nodes) == 1 and math.isinf(excess):
             return False
-        return self._trials.rounding(part) * _ROUNDING_SPREAD >= excess
+        return self._trials.rounding(part) * ROUNDING_SPREAD >= excess
 
     def _departs(self, nodes: Sequence[Node]) -> bool:
         return bool(nodes) and self._trials.try_suspect(self._trials.part(nodes)).departs

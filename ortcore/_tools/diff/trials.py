@@ -6,7 +6,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -67,7 +67,7 @@ class Trials:
             backend = compiled.backends[0]
             if fault := tolerance_fault(backend.backend):
                 raise EPFail(f"{suspect[0]} cannot be compared: {fault}.")
-            self._extra_tolerance = backend.backend.tolerance
+            self.extra_tolerance = backend.backend.tolerance
             taken = [step for step in compiled.plan.program_steps() if step.backend is backend]
         if not taken:
             raise InvalidArgument(
@@ -77,7 +77,7 @@ class Trials:
         everything = tuple(value for node in graph.nodes for value in node.writes)
         self.known = dict(feed)
         """The trusted result for every value."""
-        self.known |= self._run(Graph(graph.nodes, graph.inputs, everything), trusted, self.known)
+        self.known |= self._run(replace(graph, outputs=everything), trusted, self.known)
 
     def part(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> Graph:
         """Cut `nodes` out. Its outputs are by default whatever the rest of the model reads."""
@@ -129,7 +129,7 @@ class Trials:
 
     def _compare(self, results: Known, expected: Known) -> Outcome:
         outcomes = [
-            Outcome(value, distance(got, expected[value], self._extra_tolerance))
+            Outcome(value, distance(got, expected[value], self.extra_tolerance))
             for value, got in results.items()
         ]
         return max(outcomes, key=lambda outcome: outcome.distance.excess)
@@ -147,7 +147,9 @@ class Trials:
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         # What the suspect declines runs on the trusted provider, and so never departs.
         sides = [side] if side[0] == self._trusted[0] else [side, self._trusted]
-        model: onnx.ModelProto = to_onnx(part, OPSET)
+        # Another runtime may not read the newest opset, so it gets the model's own.
+        is_bridged = self._manager._registry.usable(side[0]).is_bridged
+        model: onnx.ModelProto = to_onnx(part, None if is_bridged else OPSET)
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
             return InferenceSession(
                 model.SerializeToString(), options, sides, manager=self._manager
