@@ -171,7 +171,10 @@ def unknown_operator(node: RawNode, opset: int | None, others: Iterable[str]) ->
         return InvalidGraph(
             f"{start}. Did you mean {' or '.join(map(by_short_name.__getitem__, near))}?"
         )
-    return InvalidGraph(f"{start}. Install and select a provider that offers it.")
+    return InvalidGraph(
+        f"{start}. Install and select a provider that offers it, or pass its library to "
+        "SessionOptions.register_custom_ops_library."
+    )
 
 
 def _describe(counts: range) -> str:

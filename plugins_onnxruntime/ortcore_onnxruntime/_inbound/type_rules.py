@@ -25,6 +25,7 @@ from ortcore_providers import (
     Unavailable,
     Value,
     ValueType,
+    import_atomically,
     to_onnx,
 )
 
@@ -58,7 +59,9 @@ class InferredRules(Mapping[str, TypeRule]):
 
     def _find(self, operator: str) -> TypeRule | None:
         # The default domain is left to the loader, which converts its withdrawn operators.
-        if "." not in operator or operator in self._excluding:
+        # ortcore's own rules are left to it too, since they give shapes as well.
+        described = import_atomically("ortcore_providers._operators.index").OPERATORS
+        if "." not in operator or operator in described or operator in self._excluding:
             return None
         for version in _DOMAIN_VERSIONS:
             try:

@@ -187,6 +187,13 @@ def test_an_operator_that_only_onnxruntime_has_runs_only_where_it_is_named(tmp_p
             InferenceSession(proto, options)
 
 
+def test_an_operator_that_ortcore_describes_keeps_its_shapes():
+    proto = parse("g (float[2, 3] x) => (float[a, b] y) { y = com.microsoft.Gelu(x) }")
+    session = alone(proto)
+    (step,) = session._ortcore.executor.compiled.plan.program_steps()
+    assert step.partition.outputs[0].shape == (2, 3)
+
+
 def test_an_operator_that_nobody_has_is_still_unknown():
     proto = parse("g (float[2] x) => (float[2] y) { y = com.microsoft.Nonesuch(x) }")
     with pytest.raises(InvalidGraph, match="unknown operator 'Nonesuch'"):
