@@ -21,12 +21,14 @@ _SMALLEST_SIZE = 1 << 16  # A smaller matrix is likely to stay in the processor'
 _NEEDS_FLOAT32: weakref.WeakSet[Emitter] = weakref.WeakSet()
 
 
-def fit_bfloat16(matrices: Sequence[Value | None], emit: Emitter) -> bool:
+def fit_bfloat16(
+    matrices: Sequence[Value | None], emit: Emitter, smallest_size: int = _SMALLEST_SIZE
+) -> bool:
     """Whether all of these float32 constants are worth packing as bfloat16, and lose nothing."""
     values = [value for value in matrices if value]
     if not emit.context.optimize or emit in _NEEDS_FLOAT32:
         return False
-    if sum(value.constant.size for value in values if value.constant) < _SMALLEST_SIZE:
+    if sum(value.constant.size for value in values if value.constant) < smallest_size:
         return False
     # The answer is kept as a weight of one byte, so a warm cache need not read the matrices.
     (fits,) = emit.packed_bytes(values, "whether bfloat16 holds them", 1, _check_low_bits).numpy()

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from ortcore_cpu import _composites, _table
 from ortcore_cpu._operators import (
+    block_linear,
+    block_weights,
     channel_normalization,
     convolution,
     integer_matmul,
@@ -50,6 +52,10 @@ def _passes() -> list[Sequence[Rewrite]]:
             integer_matmul.absorb_scales,
             *integer_matmul.EPILOGUE.rewrites(),
             integer_matmul.MERGE_PROJECTIONS,
+            block_weights.make_block_linear,
+            *block_linear.EPILOGUE.rewrites(),
+            block_linear.MERGE_PROJECTIONS,
+            block_linear.merge_gate,
             ngrams.number_tokens,
             matmul.make_linear,
             *matmul.EPILOGUE.rewrites(),

@@ -18,6 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FAMILIES = {
     "common": (
+        *("block_linear", "block_weights"),
         *("attention", "casts", "channel_normalization", "control_flow", "convolution"),
         *("elementwise", "integer_convolution", "integer_matmul", "lookup_tables", "matmul"),
         *("movement", "ngrams", "normalization", "pooling", "quantization", "recurrent"),
@@ -28,7 +29,7 @@ FAMILIES = {
         *("sequences", "signal", "strings"),
     ),
     "com.microsoft": (
-        *("block_gather", "block_weights", "bnb_weights", "contrib_attention"),
+        *("block_gather", "bnb_weights", "contrib_attention"),
         *("contrib_channels_last", "contrib_layers", "contrib_legacy", "contrib_quantized"),
         *("contrib_rare", "contrib_windows", "experts"),
     ),

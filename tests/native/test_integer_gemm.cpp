@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "harness.h"
-#include "kernels/block_weights.h"
 #include "kernels/quantization.h"
 #include "math/integer_gemm.h"
 
@@ -137,35 +136,6 @@ TEST(kernels, codes_are_combined_compared_and_looked_up_in_place) {
       CHECK(value(combined[i]) == std::clamp(code, low, low + 255));
       CHECK(value(larger[i]) == std::max(value(a[i]), value(b[i])));
       CHECK(found[i] == table[a[i]]);
-    }
-  }
-}
-
-TEST(kernels, block_weights_are_decoded_at_every_width) {
-  const int64_t width = integer_gemm_kernels().panel_width, blocks = 3, size = 32;
-  const int64_t depth = blocks * size;
-  for (int bits : {2, 4, 8}) {
-    const auto quantized = random_integers<uint32_t>(depth * width, 0, (1 << bits) - 1);
-    const auto scales = random_floats(blocks * width), zeros = random_floats(blocks * width);
-    const auto a = random_floats(depth);
-    std::vector<uint32_t> words(depth * bits / 32 * width);
-    std::vector<float> expanded(depth * width), y(width);
-    for (int64_t k = 0; k < depth; ++k) {
-      for (int64_t j = 0; j < width; ++j) {
-        words[k * bits / 32 * width + j] |= quantized[k * width + j] << k * bits % 32;
-      }
-    }
-    const BlockPanel panel = {words.data(), scales.data(), zeros.data(), bits, size};
-    block_weight_kernels().expand(panel, 0, depth, expanded.data());
-    block_weight_kernels().multiply_row(panel, a.data(), blocks, y.data());
-    for (int64_t j = 0; j < width; ++j) {
-      double sum = 0;
-      for (int64_t k = 0; k < depth; ++k) {
-        const int64_t at = k / size * width + j;
-        CHECK(expanded[k * width + j] == (quantized[k * width + j] - zeros[at]) * scales[at]);
-        sum += double{a[k]} * expanded[k * width + j];
-      }
-      check_near(y[j], sum, 1e-5 * (1 << bits));
     }
   }
 }

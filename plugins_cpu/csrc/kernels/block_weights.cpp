@@ -1,127 +1,170 @@
 #include "kernels/block_weights.h"
 
+#include "simd/block_panel.h"
+#include "simd/loops.h"
 #include "simd/tile.h"
 
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-ORTCORE_INLINE Bits load_words(const uint32_t* words) {
-  Bits v;
-  __builtin_memcpy(&v, words, sizeof v);
-  return v;
-}
-
-ORTCORE_INLINE Floats to_floats(Bits v) { return __builtin_convertvector(Integers(v), Floats); }
-
-ORTCORE_INLINE Floats zeros_at(const BlockPanel& panel, int64_t at) {
-  return panel.zeros ? load(panel.zeros + at) : splat(float(1 << (panel.bits - 1)));
+// Returns the levels that the low four bits of each lane select.
+ORTCORE_INLINE Floats look_up(const float* levels, Bits indices) {
+#if defined(ORTCORE_ISA_AVX512)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(indices), load(levels));
+#elif defined(ORTCORE_ISA_AVX2)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(levels), __m256i(indices)),
+                          _mm256_permutevar8x32_ps(load(levels + 8), __m256i(indices)),
+                          __m256(indices << 28));
+#elif defined(ORTCORE_ISA_NEON)
+  const Bits bytes = (indices & 15) * 0x04040404u + 0x03020100u;
+  return Floats(
+      vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(levels)), uint8x16_t(bytes)));
+#else
+  Floats values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = levels[indices[lane] & 15];
+  return values;
+#endif
 }
 
 // Turns the quantised values of a word into floats, less their zero points. Subtracting those once
 // for a whole block would be faster, but then a weight of zero would cancel its input only up to
 // rounding.
-template <int Width, bool HasZeros>
+template <BlockFormat Format, bool HasZeros>
 struct Decoder {
-  static constexpr uint32_t kMask = (1 << Width) - 1;
+  static constexpr int kWidth = bits_of(Format), kPerWord = 32 / kWidth;
+  static constexpr uint32_t kMask = (1 << kWidth) - 1;
+  static constexpr float kMiddle = 1 << (kWidth - 1);
 #if defined(ORTCORE_ISA_AVX512)
-  static constexpr bool kByTable = Width <= 4;  // A permutation looks up the low four bits.
+  static constexpr bool kByTable = kWidth <= 4;  // One permutation looks up the low four bits.
 #else
-  static constexpr bool kByTable = false;
+  static constexpr bool kByTable = Format == BlockFormat::Lookup4;
 #endif
   // How many values are taken from a word before it is shifted.
-  static constexpr int kGroup = kByTable ? 1 : Width == 8 ? 2 : 4;
+  static constexpr int kGroup = kByTable ? 1 : kWidth == 8 ? 2 : 4;
 
-  ORTCORE_INLINE static Floats decode(Bits words, int position, Floats minus_zeros) {
-#if defined(ORTCORE_ISA_AVX512)
-    if constexpr (kByTable) {
-      const Floats table =
-          to_floats(Bits(lane_numbers()) & kMask) - (HasZeros ? 0.f : float(1 << (Width - 1)));
-      const Floats value = _mm512_maskz_permutexvar_ps(0xffff, __m512i(words), table);
-      return HasZeros ? value + minus_zeros : value;
+  ORTCORE_INLINE explicit Decoder(const BlockLayout& layout) {
+    for (uint32_t i = 0; kByTable && i < 16; ++i) {
+      levels[i] = Format == BlockFormat::Lookup4 ? layout.levels[i]
+                                                 : (i & kMask) - (HasZeros ? 0 : kMiddle);
     }
-#endif
-    // A value that is masked but not shifted is too large by a power of two.
-    const Floats value = to_floats(words & kMask << position * Width);
-    if (position == 0) return value + minus_zeros;
-    return multiply_add(value, splat(1.0f / (1 << position * Width)), minus_zeros);
   }
+
+  // Returns value number `index` of each word.
+  ORTCORE_INLINE Floats decode(Bits words, int index, Floats zeros) const {
+    const int position = index % kGroup;
+    words >>= (index - position) * kWidth;
+    if constexpr (kByTable) {
+      return HasZeros ? look_up(levels, words) - zeros : look_up(levels, words);
+    }
+    if constexpr (!HasZeros) zeros = splat(kMiddle);
+    // A value that is masked but not shifted is too large by a power of two.
+    const Floats value = to_floats(words & kMask << position * kWidth);
+    if (position == 0) return value - zeros;
+    return multiply_add(value, splat(1.0f / (1 << position * kWidth)), -zeros);
+  }
+
+  float levels[16];
 };
 
-template <int Width, bool HasZeros>
-void multiply_row_of(const BlockPanel& panel, const float* a, int64_t blocks, float* y) {
-  using Values = Decoder<Width, HasZeros>;
-  constexpr int kGroup = Values::kGroup;
-  const uint32_t* words = panel.words;
-  const int64_t words_per_block = panel.block_size * Width / 32;
-  for (int v = 0; v < kTileVectors; ++v) store(y + v * kLanes, Floats{});
+template <BlockFormat Format, bool HasZeros>
+void multiply_row(const BlockLayout& layout, const uint32_t* words, const float* a, int64_t blocks,
+                  float* y) {
+  constexpr int kChains = kRegisters / 8;  // Independent sums, which hide the latency.
+  const Decoder<Format, HasZeros> decoder(layout);
+  Floats totals[kBlockVectors] = {};
   for (int64_t block = 0; block < blocks; ++block) {
-    Floats sums[2][kTileVectors] = {}, minus_zeros[kTileVectors];
-    ORTCORE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v)
-      minus_zeros[v] = -zeros_at(panel, block * kPanelWidth + v * kLanes);
-    for (int64_t word = 0; word < words_per_block; ++word, words += kPanelWidth) {
+    const BlockHeader header(layout, words);
+    words = header.weights;
+    Floats sums[kChains][kBlockVectors] = {};
+    for (const float* end = a + layout.block_size; a < end; words += kBlockWidth) {
+      prefetch_ahead<kBlockWidth>(words);
+      const Bits quantized[] = {load_words(words), load_words(words + kLanes)};
       ORTCORE_UNROLL
-      for (int line = 0; line < kPanelWidth; line += 16) __builtin_prefetch(words + line + 512);
-      Bits quantized[kTileVectors];
-      ORTCORE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) quantized[v] = load_words(words + v * kLanes);
-      ORTCORE_UNROLL
-      for (int k = 0; k < 32 / Width; ++k) {
-        const int position = k % kGroup;
+      for (int k = 0; k < decoder.kPerWord; ++k) {
         const Floats element = splat(*a++);
         ORTCORE_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          if (k > 0 && position == 0) quantized[v] >>= kGroup * Width;
-          add_product(sums[k % 2][v], element,
-                      Values::decode(quantized[v], position, minus_zeros[v]));
+        for (int v = 0; v < kBlockVectors; ++v) {
+          add_product(sums[k % kChains][v], element,
+                      decoder.decode(quantized[v], k, header.zeros[v]));
         }
       }
     }
     ORTCORE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      const int64_t at = block * kPanelWidth + v * kLanes;
-      const Floats sum = sums[0][v] + sums[1][v];
-      store(y + v * kLanes, multiply_add(sum, load(panel.scales + at), load(y + v * kLanes)));
+    for (int v = 0; v < kBlockVectors; ++v) {
+      ORTCORE_UNROLL
+      for (int chain = 1; chain < kChains; ++chain) sums[0][v] += sums[chain][v];
+      totals[v] = multiply_add(sums[0][v], header.scales[v], totals[v]);
     }
   }
+  for (int v = 0; v < kBlockVectors; ++v) store(y + v * kLanes, totals[v]);
 }
 
-template <int Width>
-void expand_of(const BlockPanel& panel, int64_t first, int64_t count, float* y) {
-  constexpr int kPerWord = 32 / Width;
-  for (int64_t k = 0; k < count; k += 16) {
-    const int64_t block = (first + k) / panel.block_size;
-    for (int column = 0; column < kPanelWidth; column += kLanes) {
-      const Floats zeros = zeros_at(panel, block * kPanelWidth + column);
-      const Floats scales = load(panel.scales + block * kPanelWidth + column);
-      const uint32_t* words = panel.words + (first + k) / kPerWord * kPanelWidth + column;
+template <BlockFormat Format, bool HasZeros>
+void expand(const BlockLayout& layout, const uint32_t* panel, int64_t first, int64_t count,
+            float* y, int64_t y_stride) {
+  const Decoder<Format, HasZeros> decoder(layout);
+  const int64_t block_words = layout.column_bits() * kBlockWidth / 32;
+  for (int64_t k = first, end = first + count; k < end;) {
+    const BlockHeader header(layout, panel + k / layout.block_size * block_words);
+    const int64_t skipped = k % layout.block_size;
+    const uint32_t* words = header.weights + skipped / decoder.kPerWord * kBlockWidth;
+    const int64_t stop = smaller(end, k - skipped + layout.block_size);
+    for (; k < stop; k += decoder.kPerWord, words += kBlockWidth) {
+      prefetch_ahead<kBlockWidth>(words);
+      const Bits quantized[] = {load_words(words), load_words(words + kLanes)};
       ORTCORE_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        const Bits word = load_words(words + i / kPerWord * kPanelWidth);
-        const Bits quantized = word >> i % kPerWord * Width & ((1u << Width) - 1);
-        store(y + (k + i) * kPanelWidth + column, (to_floats(quantized) - zeros) * scales);
+      for (int i = 0; i < decoder.kPerWord; ++i, y += y_stride) {
+        ORTCORE_UNROLL
+        for (int v = 0; v < kBlockVectors; ++v) {
+          store(y + v * kLanes,
+                decoder.decode(quantized[v], i, header.zeros[v]) * header.scales[v]);
+        }
       }
     }
   }
 }
 
-void multiply_row(const BlockPanel& panel, const float* a, int64_t blocks, float* y) {
-  const auto choose = [&]<bool HasZeros>() {
-    return panel.bits == 2   ? multiply_row_of<2, HasZeros>
-           : panel.bits == 4 ? multiply_row_of<4, HasZeros>
-                             : multiply_row_of<8, HasZeros>;
-  };
-  const auto multiply = panel.zeros ? choose.operator()<true>() : choose.operator()<false>();
-  multiply(panel, a, blocks, y);
-}
+template <BlockFormat Format>
+constexpr BlockWeightKernels::Format kKernelsOf = {
+    [](const BlockLayout& layout, auto... rest) {
+      (layout.zero_bits ? multiply_row<Format, true> : multiply_row<Format, false>)(layout,
+                                                                                    rest...);
+    },
+    [](const BlockLayout& layout, auto... rest) {
+      (layout.zero_bits ? expand<Format, true> : expand<Format, false>)(layout, rest...);
+    }};
 
-void expand(const BlockPanel& panel, int64_t first, int64_t count, float* y) {
-  const auto write = panel.bits == 2 ? expand_of<2> : panel.bits == 4 ? expand_of<4> : expand_of<8>;
-  write(panel, first, count, y);
+void finish(const BlockTile& tile, const Epilogue& epilogue, const float* factors) {
+  const auto add = [](Floats a, Floats b) { return a + b; };
+  const int64_t rows = tile.rows, columns = tile.columns, width = tile.width;
+  float* const sums = tile.sums;
+  if (const float* bias = epilogue.bias) {
+    for (int64_t row = 0; row < rows; ++row) {
+      transform(sums + row * width, columns, add, sums + row * width, bias);
+    }
+  }
+  if (const float* addend = epilogue.addend) {
+    for (int64_t row = 0; row < rows; ++row, addend += epilogue.addend_stride) {
+      transform(sums + row * width, columns, add, sums + row * width, addend);
+    }
+  }
+  if (epilogue.activation.kind != UnaryKind::Identity) {
+    elementwise_kernels.unary(epilogue.activation, sums, sums, rows * width);
+  }
+  if (factors)
+    transform(sums, rows * width, [](Floats a, Floats b) { return a * b; }, sums, factors);
+  float* y = tile.y;
+  for (int64_t row = 0; y && row < rows; ++row, y += tile.y_stride) {
+    transform(y, columns, [](Floats v) { return v; }, sums + row * width);
+  }
 }
 
 }  // namespace
 
-constinit const BlockWeightKernels block_weight_kernels = {multiply_row, expand};
+constinit const BlockWeightKernels block_weight_kernels = {
+    kBlockWidth,
+    {kKernelsOf<BlockFormat::Int2>, kKernelsOf<BlockFormat::Int4>, kKernelsOf<BlockFormat::Int8>,
+     kKernelsOf<BlockFormat::Lookup4>},
+    finish};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

@@ -1,10 +1,13 @@
-"""MatMulBnb4, whose weights are bitsandbytes' 4-bit floats. They are widened to float32."""
+"""MatMulBnb4, whose weights are bitsandbytes' 4-bit floats."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._operators.block_linear import Blocks
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import Array, DerivedConstant, ElementType, Node
@@ -38,9 +41,36 @@ def lower(node: Node, emit: Emitter) -> None:
 
     constants = [value.constant for value in stored if value.constant is not None]
     if len(constants) == 2 and constants[0].size >= sizes[0] and constants[1].size >= sizes[1]:
+        if transposed and math.gcd(columns, block) % 16 == 0:
+            emit.lower(_as_block_linear(node))
+            return
         shape = (columns, rows) if transposed else (rows, columns)
         weights = DerivedConstant(ElementType.FLOAT, shape, widen, stored).named(stored[0].name)
     else:
         weights = emit.temporary(ElementType.FLOAT)
         emit.numpy(widen, stored, [weights])
     emit.lower(Node("MatMul", (a, weights), node.outputs))
+
+
+def _as_block_linear(node: Node) -> Node:
+    """Keep constant weights compressed. Stored blocks may span rows, so they are subdivided."""
+    a, packed, absmax = node.reads[:3]
+    depth, columns, stored_size = (node.attributes[key] for key in ("K", "N", "block_size"))
+    blocks = Blocks(depth, columns, 4, math.gcd(depth, stored_size))
+    nbytes, count = columns * blocks.row_nbytes, columns * blocks.count
+
+    def low_half_first(pairs: Array) -> Array:
+        pairs = pairs.ravel()[:nbytes]
+        return np.asarray(pairs << 4 | pairs >> 4)
+
+    def scale_each_block(scales: Array) -> Array:
+        return scales.ravel()[np.arange(count) // (stored_size // blocks.size)]
+
+    weights = DerivedConstant(
+        ElementType.UINT8, [nbytes], low_half_first, [packed], "with the low halves first"
+    ).named(packed.name)
+    scales = DerivedConstant(
+        ElementType.FLOAT, [count], scale_each_block, [absmax], f"{blocks} from {stored_size}"
+    ).named(absmax.name)
+    levels = tuple(_LEVELS[node.attributes["quant_type"]].tolist())
+    return blocks.matmul(a, (weights, None, scales, None), node.outputs, levels=levels)

@@ -102,7 +102,7 @@ def make_linear(node: Node, context: RewriteContext) -> Node | None:
     return _as_linear(node, rank=len(context.shape(node.inputs[0]) or ()))
 
 
-def _addend_input(linear: Node, addend: Value, context: RewriteContext) -> int | None:
+def addend_input(linear: Node, addend: Value, context: RewriteContext) -> int | None:
     """A constant row becomes the bias, and a tensor that is not constant the residual."""
     (columns,), rank = linear.attributes["columns"], len(context.shape(linear.inputs[0]) or ())
     if addend.constant is None:
@@ -119,7 +119,7 @@ def _merged_attributes(linears: Sequence[Node]) -> dict[str, Any] | None:
     return attributes
 
 
-EPILOGUE = Epilogue([_LINEAR], ACTIVATIONS, activation_attributes, _addend_input)
+EPILOGUE = Epilogue([_LINEAR], ACTIVATIONS, activation_attributes, addend_input)
 MERGE_PROJECTIONS = projection_rule(EPILOGUE, _WEIGHTS, _RESIDUAL, _merged_attributes)
 
 

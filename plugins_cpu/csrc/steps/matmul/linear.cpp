@@ -1,11 +1,9 @@
 // Float32 matmuls with packed weights: y = activation(alpha * (x @ w) + bias + residual).
-#include "engine/elementwise.h"
 #include "engine/helper.h"
 #include "engine/step.h"
-#include "engine/walk.h"
 #include "math/gemm.h"
-#include "parallel/parallel_for.h"
 #include "steps/elementwise/activation.h"
+#include "steps/matmul/residual.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -38,8 +36,14 @@ class Linear : public Step {
     }
     Shape shape = x.shape;
     shape.back() = columns_[0];
-    const Slot* residual = call.optional_input(1);
-    if (residual) return run_with_residual(call, x, *residual, shape);
+    if (const Slot* residual = call.optional_input(1)) {
+      const auto multiply = [&](Slot& y, const float* addend, Unary activation) {
+        Gemm gemm = plan(call, x, 0, y);
+        gemm.epilogue = {alpha_, gemm.epilogue.bias, addend, gemm.columns, activation};
+        multiply_packed(gemm, call.threads());
+      };
+      return multiply_with_residual(call, x, *residual, shape, activation_, multiply);
+    }
 
     SmallVector<Gemm> gemms;
     for (size_t index = 0; index < columns_.size(); ++index) {
@@ -65,46 +69,6 @@ class Linear : public Step {
             columns,
             {alpha_, bias ? bias->data<float>() : nullptr, nullptr, 0, activation_},
             is_bfloat16_};
-  }
-
-  void run_with_residual(Call& call, const Slot& x, const Slot& residual,
-                         const Shape& shape) const {
-    const Shape result = broadcast_shapes(shape, residual.shape);
-    if (element_count(result) != residual.size || element_count(shape) != residual.size) {
-      Slot& partial = call.temporary(x.type, shape);
-      Gemm gemm = plan(call, x, 0, partial);
-      gemm.epilogue.activation = {};
-      multiply_packed(gemm, call.threads());
-      return add_and_activate(partial, residual, call.output(0, x.type, result), call.threads());
-    }
-    Slot& y = residual.bytes == x.bytes ? call.output(0, x.type, result)
-                                        : call.output_over({&residual}, 0, x.type, result);
-    Gemm gemm = plan(call, x, 0, y);
-    gemm.epilogue.addend = residual.data<float>();
-    gemm.epilogue.addend_stride = gemm.columns;
-    multiply_packed(gemm, call.threads());
-  }
-
-  // Handles a residual that broadcasts, which is often known only at run time.
-  void add_and_activate(const Slot& a, const Slot& b, Slot& y, int threads) const {
-    const float *left = a.data<float>(), *right = b.data<float>();
-    float* sums = y.data<float>();
-    const Walk<2> walk(
-        y.shape, {broadcast_strides(a.shape, y.rank()), broadcast_strides(b.shape, y.rank())});
-    const ElementwiseKernels& kernels = elementwise_kernels();
-    parallel_for(threads, y.size, kCheapGrain, [&](int64_t begin, int64_t end) {
-      walk.rows(begin, end, [&](int64_t at, int64_t length, const auto& offsets) {
-        const float *p = left + offsets[0], *q = right + offsets[1];
-        if (walk.steps()[0] == 0) {
-          kernels.scalar_vector(BinaryKind::Add, *p, q, sums + at, length);
-        } else if (walk.steps()[1] == 0) {
-          kernels.vector_scalar(BinaryKind::Add, p, *q, sums + at, length);
-        } else {
-          kernels.vector_vector(BinaryKind::Add, p, q, sums + at, length);
-        }
-        kernels.unary(activation_, sums + at, sums + at, length);
-      });
-    });
   }
 
   int64_t depth_;
