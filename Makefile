@@ -111,7 +111,7 @@ build/lavapipe:
 soak: dev ## Do a million runs on 8 threads and a thousand loads, and check that memory stays flat
 	$(BIN)/python -m tests.serving.soak $(ARGS)
 
-bench: .venv-bench/installed ## Time ortcore beside onnxruntime (ARGS="MiniLM --threads 1" narrows it)
+bench: .venv-bench/installed .venv-builder/installed ## Time ortcore beside its peers (ARGS="MiniLM" or "--parts language")
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 test-providers: build ## Run the conformance suite on the built-in providers
@@ -237,7 +237,8 @@ clean: ## Remove .venv and all that was built
 	@touch $@
 
 # Apart from .venv, since optimum needs older releases of huggingface_hub and tokenizers.
-.venv-clients/installed .venv-bench/installed: .venv-%/installed: pyproject.toml | .venv/dev
+.venv-bench/installed: export CMAKE_ARGS = -DLLAVA_BUILD=OFF
+.venv-clients/installed .venv-bench/installed .venv-builder/installed: .venv-%/installed: pyproject.toml | .venv/dev
 	@echo "Installing the $* extra in $(@D). PyTorch makes it large."
 	@$(call overlay,$(@D))
 	@$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \

@@ -24,7 +24,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
 ISA = "ORTCORE_CPU_ISA"
-PARTS = ("speed", "footprint", "scaling", "sharing", "one-thread", "avx2")
+PARTS = ("speed", "language", "footprint", "scaling", "sharing", "one-thread", "avx2")
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     arguments = parser.parse_args()
     workloads = [each for each in WORKLOADS if (arguments.only or "") in each.name]
-    if not workloads:
+    if not workloads and arguments.parts != ["language"]:
         parser.error(f"no workload has {arguments.only!r} in its name")
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
@@ -169,13 +169,17 @@ def main() -> None:
     fewer_rounds = -(-arguments.rounds // 3)
 
     print(f"{processor()};", ", ".join(f"{n} {version(n)}" for n in (OURS, PEER, *others)))
-    results = []
+    results, wrong = [], []
     if "speed" in parts:
         results += speed_table(workloads, others, arguments.threads, arguments.rounds)
         if not arguments.only:
             draw_chart(
                 results, others, f"{processor()}; {arguments.threads} threads", arguments.chart
             )
+    if "language" in parts:
+        from benchmarks.language import print_language  # Imports onnx, which workers must not.
+
+        wrong += print_language(arguments.only or "", arguments.threads, fewer_rounds)
     if "footprint" in parts:
         print_footprint([OURS, PEER, *others], fewer_rounds)
     if "scaling" in parts:
@@ -191,7 +195,8 @@ def main() -> None:
         results += speed_table(workloads, [], arguments.threads, fewer_rounds)
     elif "avx2" in parts:
         print("\nThis processor has no AVX-512, so there is no table with AVX2 forced.")
-    if wrong := [r.workload.name for r in results if not r.error <= r.workload.tolerance]:
+    wrong += [r.workload.name for r in results if not r.error <= r.workload.tolerance]
+    if wrong:
         sys.exit(f"The results differ from {PEER}'s on: {', '.join(wrong)}.")
 
 

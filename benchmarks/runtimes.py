@@ -5,26 +5,33 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 Load = Callable[[str, int], Run]  # From a model's path and a number of threads.
 
 
-def _with_session_api(module: str, config: dict[str, str]) -> Load:
+def _import(module: str) -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    runtime = importlib.import_module(module)
+    return importlib.import_module(module)
 
-    def load(path: str, threads: int) -> Run:
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Subnormals are slow on some processors, and no timing should depend on that.
-        for key, value in {"session.set_denormal_as_zero": "1", **config}.items():
-            options.add_session_config_entry(key, value)
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return partial(session.run, None)
 
-    return load
+def open_session(module: str, path: str, threads: int) -> Any:
+    """Load a model in ortcore or onnxruntime."""
+    runtime = _import(module)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Subnormals are slow on some processors, and no timing should depend on that.
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    if module == "ortcore":
+        options.add_session_config_entry("session.disable_reference_fallback", "1")
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _with_session_api(module: str) -> Load:
+    _import(module)
+    return lambda path, threads: partial(open_session(module, path, threads).run, None)
 
 
 def _openvino() -> Load:
@@ -41,7 +48,7 @@ def _openvino() -> Load:
 
 # Each imports its runtime, and returns the function that loads a model.
 RUNTIMES: dict[str, Callable[[], Load]] = {
-    "ortcore": partial(_with_session_api, "ortcore", {"session.disable_reference_fallback": "1"}),
-    "onnxruntime": partial(_with_session_api, "onnxruntime", {}),
+    "ortcore": partial(_with_session_api, "ortcore"),
+    "onnxruntime": partial(_with_session_api, "onnxruntime"),
     "openvino": _openvino,
 }

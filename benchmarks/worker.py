@@ -8,13 +8,13 @@ import os
 import signal
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.runtimes import RUNTIMES, Run
+from benchmarks.runtimes import RUNTIMES, Load, Run
 from benchmarks.workloads import Feed
 
 SAMPLE_SECONDS = 0.2
@@ -47,16 +47,25 @@ class Worker:
         self._freeze()
         return sample
 
+    def peak_nbytes(self) -> int:
+        """Return the most memory that the process has had resident."""
+        status = Path(f"/proc/{self._pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
     def _freeze(self) -> None:
         """Keep the runtime's spinning threads from taking processors from the other runtimes."""
         os.kill(self._pid, signal.SIGSTOP)
 
 
 @contextlib.contextmanager
-def start_worker(runtime: str, model: str, feeds: list[Feed], threads: int) -> Iterator[Worker]:
+def start_worker(
+    runtime: str | Callable[[], Load], model: str, feeds: list[Feed], threads: int
+) -> Iterator[Worker]:
+    """`runtime` is a name in `RUNTIMES`, or a function like those."""
+    loader = RUNTIMES[runtime] if isinstance(runtime, str) else runtime
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, runtime, model, feeds, threads))
+    process = context.Process(target=_serve, args=(theirs, loader, model, feeds, threads))
     process.start()
     theirs.close()
     try:
@@ -76,9 +85,9 @@ def measure_alternately(workers: Mapping[str, Worker], rounds: int) -> list[dict
 
 
 def _serve(
-    connection: Connection, runtime: str, model: str, feeds: list[Feed], threads: int
+    connection: Connection, loader: Callable[[], Load], model: str, feeds: list[Feed], threads: int
 ) -> None:
-    run = RUNTIMES[runtime]()(model, threads)
+    run = loader()(model, threads)
     for feed in feeds:  # A runtime may plan its memory on seeing a shape again.
         run(feed)
     connection.send(WarmUp([run(feed) for feed in feeds]))

@@ -34,6 +34,12 @@ def minilm_int8() -> str:
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 
 
+def minilm_int4() -> str:
+    from benchmarks import four_bit_models  # Imports onnx, which workers must not.
+
+    return four_bit_models.minilm()
+
+
 def has_vnni() -> bool:
     return "vnni" in Path("/proc/cpuinfo").read_text()
 
@@ -108,6 +114,14 @@ WORKLOADS = [
         minilm_int8,
         lambda: tokens(1, [128] * 8),  # The error of one text is mostly chance.
         target=1.2 if has_vnni() else 1.0,
+        tolerance=0.1,
+        float_model=minilm,
+    ),
+    Workload(
+        "MiniLM 4-bit 1x128",
+        minilm_int4,
+        lambda: tokens(1, [128] * 8),
+        target=1.75,
         tolerance=0.1,
         float_model=minilm,
     ),
