@@ -12,7 +12,9 @@ from ortcore_providers import (
     Device,
     DeviceIdentity,
     DeviceType,
+    Graph,
     MemoryKind,
+    Program,
     Provider,
 )
 
@@ -55,6 +57,18 @@ def tolerance_fault(backend: Backend) -> str | None:
     return (
         f"its backend's tolerance is {backend.tolerance!r}, but must be from 0 to "
         f"{_MAX_TOLERANCE}, or wrong results would pass"
+    )
+
+
+def aliases_fault(program: Program, partition: Graph) -> str | None:
+    outputs, inputs = range(len(partition.outputs)), range(len(partition.inputs))
+    if isinstance(program.aliases, Mapping) and all(
+        output in outputs and source in inputs for output, source in program.aliases.items()
+    ):
+        return None
+    return (
+        f"its program's aliases are {program.aliases!r:.200}, but must map positions among its "
+        f"{len(outputs)} outputs to positions among its {len(inputs)} inputs"
     )
 
 

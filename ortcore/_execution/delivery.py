@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ortcore._execution.context import Destination
 from ortcore._execution.results import describe_data
 from ortcore._memory.copies import clone, copy_buffer, map_tensors, tensors_in
 from ortcore._memory.device import Memory, Place, host_can_use, owner_of
 from ortcore._memory.pending_work import PendingWork
+from ortcore._planning.aliases import Alias
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Buffer, Data, Tensor
 from ortcore_providers._for_core import overlap
@@ -40,18 +42,38 @@ def take_as_output(
     return None
 
 
+def bound_in_place(
+    aliases: Mapping[str, Alias],
+    inputs: Mapping[str, Data],
+    destinations: Mapping[str, Destination],
+) -> set[str]:
+    """Return the outputs that are bound to the very input which their program can update."""
+    return {
+        name
+        for name, (input_name, device) in aliases.items()
+        if isinstance(target := destinations.get(name), Tensor)
+        and isinstance(source := inputs.get(input_name), Tensor)
+        and (source is target or _same_tensor(source, target))
+        and device.can_use(source.buffer)
+        and device.can_use(target.buffer)
+    }
+
+
 class OutputDelivery:
     """Delivers one run's outputs. An unbound output gets memory that nothing else shares."""
 
-    def __init__(self, inputs: list[Data], destinations: Mapping[str, Destination]) -> None:
+    def __init__(
+        self, inputs: list[Data], destinations: Mapping[str, Destination], in_place: Collection[str]
+    ) -> None:
+        """`in_place` is what `bound_in_place` returns."""
         self._destinations = destinations
-        self._inputs = {tensor.buffer for tensor in tensors_in(inputs)}
+        self._inputs = [tensor.buffer for tensor in tensors_in(inputs)]
         self._taken: dict[Buffer | Place, str] = dict.fromkeys(self._inputs, IS_INPUT)
         self._bound = {
             name: place for name, place in destinations.items() if isinstance(place, Tensor)
         }
-        self.over_inputs = self._check_bound() if self._bound else set[str]()
-        """The outputs whose memory overlaps an input's. They are written after the run."""
+        self.over_inputs = self._check_bound(in_place) if self._bound else set[str]()
+        """The outputs that would overwrite an input too soon, and so are written after the run."""
 
     def deliver(self, results: Mapping[str, Data], work: PendingWork) -> list[Data]:
         for name, target in self._bound.items():
@@ -66,20 +88,22 @@ class OutputDelivery:
             self._deliver(results[name], place, work) for name, place in self._destinations.items()
         ]
 
-    def _check_bound(self) -> set[str]:
+    def _check_bound(self, in_place: Collection[str]) -> set[str]:
         buffers: list[tuple[str | None, Buffer]] = [(None, buffer) for buffer in self._inputs]
         for name, target in self._bound.items():
             if target.buffer.read_only:
                 raise InvalidArgument(f"Output {name!r} is bound to read-only memory.")
             buffers.append((name, target.buffer))
-        over_inputs: set[str] = set()
+        inputs_under: Counter[str] = Counter()
         for first, second in _overlaps(buffers):
             if first is not None and second is not None:
                 raise InvalidArgument(
                     f"Outputs {first!r} and {second!r} are bound to memory that overlaps."
                 )
-            over_inputs.update(name for name in (first, second) if name is not None)
-        return over_inputs
+            if (output := second if first is None else first) is not None:
+                inputs_under[output] += 1
+        # If the memory is bound to a second input too, that one must keep its value.
+        return {name for name, count in inputs_under.items() if count > 1 or name not in in_place}
 
     def _copy_if_overwritten(self, data: Data, work: PendingWork) -> Data:
         """Copy any result that is a view of an input which an output is about to overwrite."""
@@ -135,6 +159,14 @@ def _start(buffer: Buffer) -> tuple[int, int]:
 
 def _same_bytes(first: Buffer, second: Buffer) -> bool:
     return first is second or _start(first) == _start(second)
+
+
+def _same_tensor(first: Tensor, second: Tensor) -> bool:
+    return (
+        first.element_type is second.element_type
+        and first.shape == second.shape
+        and _same_bytes(first.buffer, second.buffer)
+    )
 
 
 def _overlaps(

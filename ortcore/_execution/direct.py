@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 from ortcore._execution.context import Context, Destination, RunSettings
@@ -16,8 +18,17 @@ from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.failed_outputs import failures, has_failed
 from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.compiled_session import CompiledSession
-from ortcore_providers import Data, ElementType, MapType, SequenceType, Tensor, TensorType, Value
-from ortcore_providers._for_core import FastIoCheck
+from ortcore_providers import (
+    Buffer,
+    Data,
+    ElementType,
+    MapType,
+    SequenceType,
+    Tensor,
+    TensorType,
+    Value,
+)
+from ortcore_providers._for_core import FastIoCheck, overlap
 
 
 @dataclass(slots=True)
@@ -32,6 +43,13 @@ class PreparedBinding:
     """The position of each output among the program's."""
     context: Context
     devices: set[DeviceState]
+    in_place: Collection[str] = ()
+    """The outputs that the program computes in their inputs' memory."""
+    targets: Sequence[Buffer] = ()
+    """The memory of the outputs that are bound to tensors."""
+    fresh: Sequence[int] = ()
+    """If there are such outputs, the positions of the others."""
+    fresh_check: FastIoCheck | None = None
 
 
 class DirectRun:
@@ -47,6 +65,7 @@ class DirectRun:
         self._host = compiled.host
         self._to_tensors = _fast_check(partition.inputs).to_tensors
         self._to_arrays = _fast_check(partition.outputs).to_arrays
+        self._input_positions = {value.name: index for index, value in enumerate(partition.inputs)}
         self._run = self._step.program.run
         # With no stream there is nothing to wait for, so one context serves every run.
         work = PendingWork(self._host, {backend.device: (backend.arena, None)})
@@ -96,6 +115,7 @@ class DirectRun:
         inputs: Mapping[str, Data],
         outputs: Mapping[str, Destination],
         order: Mapping[str, int],
+        in_place: Collection[str],
     ) -> PreparedBinding | None:
         """Prepare a binding whose types have been checked. `order` numbers the model's outputs."""
         types = {value.element_type for value in self._step.partition.outputs}
@@ -106,24 +126,42 @@ class DirectRun:
             return None  # An input that is planned as a scalar may be bound to any tensor.
         bound = [place for place in outputs.values() if place is not None]
         devices = {self._device}
-        for tensor in (*given, *bound):
-            if not isinstance(tensor, Tensor):
-                return None
-            if (owner := owner_of(buffer := tensor.buffer)) is not None:
-                if not host_can_use(buffer):
-                    return None
-                devices.add(owner)
+        if not all(_note_owner(tensor, devices) for tensor in (*given, *bound)):
+            return None
         moved = self._order
         positions = {name: moved[order[name]] if moved else order[name] for name in outputs}
-        context = self._context
+        prepared = PreparedBinding(
+            self._work, given, dict(outputs), positions, self._context, devices, in_place
+        )
         if bound:
-            if OutputDelivery(given, outputs).over_inputs:
+            if OutputDelivery(given, outputs, in_place).over_inputs:
                 return None
             places: list[Destination] = [None] * len(self._step.outputs)
             for name, position in positions.items():
                 places[position] = outputs[name]
-            context = Context(self._work, self._work.queue(self._device), RunSettings(), places)
-        return PreparedBinding(self._work, given, dict(outputs), positions, context, devices)
+            queue, values = self._work.queue(self._device), self._step.partition.outputs
+            prepared.context = Context(self._work, queue, RunSettings(), places)
+            prepared.targets = [place.buffer for place in bound if isinstance(place, Tensor)]
+            prepared.fresh = [index for index, place in enumerate(places) if place is None]
+            prepared.fresh_check = _fast_check([values[index] for index in prepared.fresh])
+        return prepared
+
+    def rebind(self, prepared: PreparedBinding, name: str, data: Data) -> PreparedBinding | None:
+        """Check only the input that changes. A decoder rebinds two or three of its hundred."""
+        index = self._input_positions.get(name)
+        if prepared.token is not self._work or index is None or not isinstance(data, Tensor):
+            return None
+        if data is prepared.inputs[index]:
+            return prepared
+        devices, inputs = {*prepared.devices}, [*prepared.inputs]
+        inputs[index] = data
+        if (
+            conforms(data, self._step.partition.inputs[index].type)
+            and _note_owner(data, devices)
+            and not any(map(overlap, prepared.targets, repeat(data.buffer)))
+        ):
+            return replace(prepared, inputs=inputs, devices=devices)
+        return None
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         if prepared.token is not self._work:
@@ -137,8 +175,9 @@ class DirectRun:
             results = copy_context().run(self._run, [*prepared.inputs], prepared.context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
-        places = prepared.context.bound_outputs
-        if _are_in(results, places) if places else self._to_arrays(results):
+        if prepared.targets and type(results) is list:
+            results = [*results]  # The check moves its items, and the program may keep its list.
+        if _are_delivered(results, prepared) if prepared.targets else self._to_arrays(results):
             return {name: results[position] for name, position in prepared.positions.items()}
         return self._deliver(results, prepared)
 
@@ -147,7 +186,8 @@ class DirectRun:
         check_results(self._step, results)
         wanted = {name: results[position] for name, position in binding.positions.items()}
         with PendingWork(self._host) as work:
-            delivered = OutputDelivery(binding.inputs, binding.outputs).deliver(wanted, work)
+            delivery = OutputDelivery(binding.inputs, binding.outputs, binding.in_place)
+            delivered = delivery.deliver(wanted, work)
         return dict(zip(binding.outputs, delivered, strict=True))
 
 
@@ -164,19 +204,39 @@ def _is_maps(value: Value) -> bool:
     return isinstance(value.type, SequenceType) and isinstance(value.type.element, MapType)
 
 
-def _are_in(results: Sequence[Data], places: Sequence[Tensor | None]) -> bool:
-    if type(results) is not list or len(results) != len(places):
+def _note_owner(tensor: object, devices: set[DeviceState]) -> bool:
+    """Add the tensor's device to `devices`, and return whether it is a tensor on the host."""
+    if not isinstance(tensor, Tensor):
         return False
-    for result, place in zip(results, places, strict=True):
-        if place is None or not isinstance(result, Tensor):
-            return False
-        if result is not place and (
-            result.buffer is not place.buffer
-            or result.shape != place.shape
-            or result.element_type is not place.element_type
-        ):
-            return False
-    return True
+    if (owner := owner_of(tensor.buffer)) is None:
+        return True
+    devices.add(owner)
+    return host_can_use(tensor.buffer)
+
+
+def _are_delivered(results: Sequence[Data], prepared: PreparedBinding) -> bool:
+    """Whether each bound output is in its place, and each other one has memory of its own."""
+    places = prepared.context.bound_outputs
+    if type(results) is not list or len(results) != len(places) or prepared.fresh_check is None:
+        return False
+    fresh = [results[index] for index in prepared.fresh]
+    for index in prepared.fresh:
+        results[index] = None  # The check requires that nothing else refers to the tensor.
+    delivered = prepared.fresh_check.to_arrays(fresh) is not None and (
+        all(map(operator.is_, results, places)) or all(map(_is_in, results, places))
+    )
+    for index, result in zip(prepared.fresh, fresh, strict=True):
+        results[index] = result
+    return delivered
+
+
+def _is_in(result: Data, place: Tensor | None) -> bool:
+    return place is None or (
+        isinstance(result, Tensor)
+        and result.buffer is place.buffer
+        and result.shape == place.shape
+        and result.element_type is place.element_type
+    )
 
 
 def _fast_check(values: Sequence[Value]) -> FastIoCheck:

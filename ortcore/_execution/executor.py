@@ -11,7 +11,7 @@ from threading import active_count, get_ident
 from typing import Any
 
 from ortcore._execution.context import Destination, RunSettings
-from ortcore._execution.delivery import OutputDelivery
+from ortcore._execution.delivery import OutputDelivery, bound_in_place
 from ortcore._execution.direct import DirectRun, PreparedBinding
 from ortcore._execution.steps import NOT_FED, Run
 from ortcore._execution.trace import Trace
@@ -20,6 +20,7 @@ from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.failed_outputs import check_readable, failures, has_failed, note_written
 from ortcore._memory.pending_work import PendingWork
+from ortcore._planning.aliases import find_aliases
 from ortcore._planning.compiled_session import CompiledSession
 from ortcore.errors import Fail
 from ortcore_providers import Data
@@ -39,6 +40,7 @@ class Executor:
         self._preparation: CompiledSession | None = compiled
         plan = compiled.plan
         self._positions = {name: index for index, name in enumerate(output_names)}
+        self._aliases = find_aliases(plan, output_names)
         backends = compiled.backends
         self._resources = {each.device: (each.arena, each.backend.stream) for each in backends}
         exclusive = any(not each.backend.concurrent or each.backend.stream for each in backends)
@@ -90,7 +92,15 @@ class Executor:
     ) -> PreparedBinding | None:
         """Return what `run_prepared` takes, if the model and a checked binding allow."""
         direct = self._direct
-        return None if direct is None else direct.prepare(inputs, outputs, self._positions)
+        if direct is None:
+            return None
+        in_place = bound_in_place(self._aliases, inputs, outputs)
+        return direct.prepare(inputs, outputs, self._positions, in_place)
+
+    def rebind(self, prepared: PreparedBinding, name: str, data: Data) -> PreparedBinding | None:
+        """Return `prepared` with another input, or None if it must be prepared again."""
+        direct = self._direct
+        return None if direct is None else direct.rebind(prepared, name, data)
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         """Like `run_plain`, for a binding. Return None, having done nothing, if it needs `run`."""
@@ -131,7 +141,8 @@ class Executor:
                 for tensor in tensors_in(data):
                     check_readable(tensor, name)
             given = [inputs.get(name, unfed) for name, unfed in self._unfed.items()]
-            delivery = OutputDelivery(given, outputs)
+            in_place = bound_in_place(self._aliases, inputs, outputs)
+            delivery = OutputDelivery(given, outputs, in_place)
             destinations = {
                 plan.outputs[self._positions[name]]: place
                 for name, place in outputs.items()

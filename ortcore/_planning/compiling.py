@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ortcore._discovery.validation import role_fault
+from ortcore._discovery.validation import aliases_fault, role_fault
 from ortcore._memory.device import DeviceState
 from ortcore._memory.weights import Pack, WeightPlacer
 from ortcore._planning.backends import OpenBackend
@@ -50,7 +50,7 @@ def compile_partition(
         weights = context.end()
     if isinstance(program, Declined):
         return program
-    if fault := role_fault(program, Program):
+    if fault := role_fault(program, Program) or aliases_fault(program, partition):
         raise EPFail(f"{backend.name} broke the contract compiling {describe(partition)}: {fault}.")
     return CompiledPartition(backend, program, weights)
 

@@ -12,6 +12,7 @@ GROUPS = (
     "streams",
     "placement",
     "runs",
+    "aliases",
     "faults",
     "models",
     "generated",

@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "engine/helper.h"
 #include "engine/step_list.h"
 #include "ortcore/python.h"
@@ -268,8 +270,9 @@ class Plan {
     return lists_.size() - 1;
   }
 
-  void finish(std::vector<int> destinations, py::object report) {
+  void finish(std::vector<int> destinations, std::map<int, int> aliases, py::object report) {
     destinations_ = std::move(destinations);
+    aliases_.assign(aliases.begin(), aliases.end());
     report_ = std::move(report);
   }
 
@@ -289,7 +292,7 @@ class Plan {
 
     Lease lease(*this, caller);
     py::list outputs =
-        run_frame(*lease.frame, py::tuple(py::reinterpret_borrow<py::object>(inputs)));
+        run_frame(*lease.frame, py::tuple(py::reinterpret_borrow<py::object>(inputs)), bound);
     lease.failed = false;
     for (const StepTiming& timing : timings) {
       report_(profiler, timing.step, timing.start_ns, timing.end_ns);
@@ -360,7 +363,7 @@ class Plan {
     return frame;
   }
 
-  py::list run_frame(Frame& frame, const py::tuple& inputs) const {
+  py::list run_frame(Frame& frame, const py::tuple& inputs, const py::tuple& bound) const {
     const StepList& steps = lists_.back();
     if (inputs.size() != steps.inputs().size()) {
       refuse("The program takes ", steps.inputs().size(), " inputs, not ", inputs.size(), ".");
@@ -369,12 +372,21 @@ class Plan {
       store_input(frame, PyTuple_GET_ITEM(inputs.ptr(), index),
                   frame.slots()[steps.inputs()[index]]);
     }
+    for (const auto& [output, input] : aliases_) {
+      frame.alias(frame.slots()[steps.inputs()[input]], output);
+    }
     run_without_gil(frame);
     py::list outputs(steps.outputs().size());
     for (size_t index = 0; index < outputs.size(); ++index) {
       const Slot& slot = frame.slots()[steps.outputs()[index]];
       const bool dense = slot.layout != Layout::Opaque && slot.type != ElementType::String;
-      py::object output = dense ? wrap(slot, slot.storage->buffer) : view_of(frame, slot);
+      const Tensor* place = index < bound.size() ? frame.caller().bound_outputs[index] : nullptr;
+      const bool is_in_place = dense && place && place->buffer == slot.storage->buffer &&
+                               place->element_type == slot.type &&
+                               std::ranges::equal(place->shape, slot.shape);
+      py::object output = is_in_place ? py::object(bound[index])
+                          : dense     ? wrap(slot, slot.storage->buffer)
+                                      : view_of(frame, slot);
       PyList_SET_ITEM(outputs.ptr(), index, output.release().ptr());
     }
     steps.release_outputs(frame);
@@ -407,6 +419,7 @@ class Plan {
   std::vector<Weight> weights_;
   std::deque<StepList> lists_;  // Bodies first, the partition last.
   std::vector<int> destinations_;
+  std::vector<std::pair<int, int>> aliases_;  // The positions of an output and an input.
   py::object report_;
   std::vector<std::unique_ptr<Frame>> idle_frames_;
 };
@@ -419,7 +432,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<int, bool>(), "threads"_a, "subnormals_as_zero"_a)
       .def("add_weight", &Plan::add_weight, "slot"_a, "tensor"_a)
       .def("add_list", &Plan::add_list, "steps"_a, "inputs"_a, "outputs"_a)
-      .def("finish", &Plan::finish, "destinations"_a, "report"_a)
+      .def("finish", &Plan::finish, "destinations"_a, "aliases"_a, "report"_a)
       .def("run", &Plan::run);
   module.def("instruction_set", [] { return name_of(active_isa()); });
   module.def("thread_count", &thread_count, "threads"_a);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ortcore_cpu import _native, _table
 from ortcore_cpu._lowering import Emitter
@@ -40,8 +40,18 @@ class CpuBackend(Backend):
         emit = Emitter(plan, context, _table.lower_node)
         graph = fuse(partition) if context.optimize else partition
         graph = _with_lists(widen_halves(graph, _table.widens, emit.widen), partition)
-        emit.finish(emit.body(graph).outputs)
-        return CpuProgram(plan)
+        aliases = emit.finish(graph.inputs, emit.body(_shape_queries_first(graph)).outputs)
+        return CpuProgram(plan, aliases)
+
+
+def _shape_queries_first(graph: Graph) -> Graph:
+    """Read the inputs' shapes first, since only an input's last reader may update it in place."""
+    inputs = set(graph.inputs)
+
+    def is_later(node: Node) -> bool:
+        return node.operator not in ("Shape", "Size") or node.inputs[0] not in inputs
+
+    return dataclasses.replace(graph, nodes=tuple(sorted(graph.nodes, key=is_later)))
 
 
 def _with_lists(graph: Graph, partition: Graph) -> Graph:
@@ -59,7 +69,8 @@ def _with_lists(graph: Graph, partition: Graph) -> Graph:
 
 
 class CpuProgram(Program):
-    def __init__(self, plan: _native.Plan) -> None:
+    def __init__(self, plan: _native.Plan, aliases: Mapping[int, int]) -> None:
+        self.aliases = aliases
         self._plan: _native.Plan | None = plan
 
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:

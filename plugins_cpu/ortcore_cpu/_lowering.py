@@ -57,6 +57,8 @@ class Emitter:
         self._lower = lower
         self._slots: dict[Value, int] = {}
         self._sources: dict[int, list[int]] = {}  # The slots whose bytes a slot may share.
+        self._updated: dict[int, int] = {}  # The state that a slot may be computed in.
+        self._converted: dict[int, int] = {}  # The operand of each Cast.
         self._widened: dict[Value, Value] = {}
         self._steps: list[_Step] = []
         self._records: list[tuple[str, Sequence[Node]]] = []
@@ -70,12 +72,15 @@ class Emitter:
         attributes: Mapping[str, Any] | None = None,
         *,
         view: bool = False,
+        in_place: Mapping[int, int] | None = None,
     ) -> None:
         """Add the native step registered as `name`.
 
         An attribute is a number, a string, a sequence of either, a `Body`, or None for none.
         `view` says that the first output is all the bytes of the first input, so that whatever
         writes those can write them straight to where the partition's output goes.
+        `in_place` maps the position of each output that the step gets from `output_in_place` to
+        that of the input which it updates. Omitted operands are ignored.
         """
         given = attributes or {}
         bodies = {key: value.number for key, value in given.items() if isinstance(value, Body)}
@@ -85,6 +90,11 @@ class Emitter:
         self._add(name, name, inputs, outputs, plain, bodies)
         if view and inputs and outputs:
             self.shares(outputs[0], inputs[0])
+        sources, results = dict(enumerate(inputs)), dict(enumerate(outputs))
+        links = self._converted if name == "Cast" else self._updated
+        for output, source in ({0: 0} if name == "Cast" else in_place or {}).items():
+            if (result := results.get(output)) and (state := sources.get(source)):
+                links[self._slot_of(result)] = self._slot_of(state)
 
     def numpy(self, kernel: Callable[..., Any], inputs: Operands, outputs: Operands) -> None:
         """Add a step that calls `kernel(*inputs)` with the GIL.
@@ -229,8 +239,17 @@ class Emitter:
         buffer = self.packed_bytes([value], "dense", constant.nbytes, copy)
         return Tensor(buffer, constant.element_type, constant.shape)
 
-    def finish(self, outputs: Sequence[Value]) -> None:
-        """Complete the plan, telling it which slots can be written straight to which output."""
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> dict[int, int]:
+        """Complete the plan, and return its `Program.aliases`.
+
+        The plan is told which slots can be written straight to which output.
+        """
+        positions = {slot: index for index, slot in enumerate(self._slots_of(inputs))}
+        aliases = {
+            index: positions[state]
+            for index, slot in enumerate(self._slots_of(outputs))
+            if (state := self._original_state(slot)) in positions
+        }
         pending = list(enumerate(self._slots_of(outputs)))[::-1]
         destinations = [_OMITTED] * len(self._slots)
         while pending:
@@ -238,7 +257,24 @@ class Emitter:
             if destinations[slot] == _OMITTED:
                 destinations[slot] = index
                 pending.extend((index, source) for source in self._sources.get(slot, ()))
-        self._plan.finish(destinations, _Reporter(self._records))
+        self._plan.finish(destinations, aliases, _Reporter(self._records))
+        return aliases
+
+    def _original_state(self, slot: int) -> int:
+        """Return the slot that `slot` is an update of, through views and casts, or `_OMITTED`.
+
+        This only pairs the two. The engine checks at each run that the old value is not needed.
+        """
+        is_update = False
+        while True:
+            if slot in self._updated:
+                slot, is_update = self._updated[slot], True
+            elif slot in self._converted:
+                slot = self._converted[slot]
+            elif len(sources := self._sources.get(slot, ())) == 1:
+                slot = sources[0]
+            else:
+                return slot if is_update else _OMITTED
 
 
 def _with_recipe(value: Value) -> DerivedConstant | None:

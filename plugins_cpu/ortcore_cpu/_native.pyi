@@ -23,9 +23,12 @@ class Plan:
     def add_list(self, steps: list[_Step], inputs: list[int], outputs: list[int]) -> int:
         """Add a body's steps, or last of all the partition's, and return the list's number."""
     def finish(
-        self, destinations: list[int], report: Callable[[Profiler, int, int, int], None]
+        self,
+        destinations: list[int],
+        aliases: dict[int, int],
+        report: Callable[[Profiler, int, int, int], None],
     ) -> None:
-        """Give, for each slot, the output that its bytes end as, or -1.
+        """Give, for each slot, the output that its bytes end as, or -1, and `Program.aliases`.
 
         A profiled run calls `report(profiler, step, start_ns, end_ns)` for each step that ran.
         """

@@ -160,15 +160,19 @@ def operator(
     return register
 
 
-def native(*names: str, view: bool = False, **acceptance: Any) -> None:
+def native(
+    *names: str, view: bool = False, in_place: Mapping[int, int] | None = None, **acceptance: Any
+) -> None:
     """Register operators that are each one step, with the node's `op_type` and attributes.
 
-    `view` is as for `Emitter.step`, and the other arguments are as for `operator`.
+    `view` and `in_place` are as for `Emitter.step`, and the other arguments are as for `operator`.
     """
 
     @operator(*names, **acceptance)
     def lower(node: Node, emit: Emitter) -> None:
-        emit.step(node.op_type, node.inputs, node.outputs, node.attributes, view=view)
+        emit.step(
+            node.op_type, node.inputs, node.outputs, node.attributes, view=view, in_place=in_place
+        )
 
 
 def numpy_kernel(*names: str, **acceptance: Any) -> Callable[[_Function], _Function]:

@@ -39,7 +39,7 @@ class Runner:
         self.plan = _native.Plan(2, False)
         listed = [(i, f"step {i}", *step, {}, {}) for i, step in enumerate(steps)]
         self.plan.add_list(listed, [0], outputs)
-        self.plan.finish(destinations, lambda profiler, *timing: profiler.append(timing))
+        self.plan.finish(destinations, {}, lambda profiler, *timing: profiler.append(timing))
         self.statistics = Statistics()
         self.arena = Arena(HostAllocator(), ArenaConfig(limit=limit), self.statistics)
 

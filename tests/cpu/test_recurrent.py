@@ -1,10 +1,12 @@
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from ortcore.errors import InvalidArgument
-from tests.support.cpu import run_operator, sample
+from ortcore.testing import assert_no_copies
+from tests.support.cpu import cpu_session, run_operator, sample
+from tests.support.in_place import bind_in_place
 from tests.support.models import model, node, tensor
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -105,3 +107,26 @@ def test_operands_that_do_not_fit_are_refused(index, given, message):
     inputs[index] = given
     with pytest.raises(InvalidArgument, match=message):
         run("LSTM", inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_bound_states_are_updated_in_place(dtype):
+    w, r, x = (sample(shape, dtype) for shape in [(2, 12, 4), (2, 12, 3), (2, 2, 4)])
+    feed = {"x": x, "h": sample((2, 2, 3), dtype, 1), "c": sample((2, 2, 3), dtype, 2)}
+    inputs, outputs = ["x", "w", "r", "", "lengths", "h", "c"], ["y", "new_h", "new_c"]
+    element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    proto = model(
+        [node("LSTM", inputs, outputs, hidden_size=3, direction="bidirectional")],
+        [tensor(name, None, element_type) for name in feed],
+        [tensor(name, None, element_type) for name in outputs],
+        w=w,
+        r=r,
+        lengths=np.int32([2, 0]),
+    )
+    session = cpu_session(proto)
+    binding, _ = bind_in_place(session, feed, {"new_h": "h", "new_c": "c"})
+    for _ in range(2):
+        expected = session.run(None, feed)
+        with assert_no_copies():
+            session.run_with_iobinding(binding)
+        np.testing.assert_array_equal([feed["h"], feed["c"]], expected[1:])

@@ -289,6 +289,18 @@ def ignores_bound_outputs():
     return compiling(Program)
 
 
+@mutant("aliases/Add/in_place", r"A state that is bound as input and output holds")
+def clears_an_aliased_output_first():
+    kernels = KernelTable()
+
+    @kernels.kernel("Add", in_place={0: 0})
+    def add(call, a, b):
+        view(call.output)[...] = view(b)
+        view(call.output)[...] += view(a)
+
+    return Toy(kernels)
+
+
 @mutant("placement/weights", r"The weights of MatMul are not in read-only memory")
 def hides_its_weights():
     class Program(Compiled):

@@ -137,7 +137,10 @@ class IOBinding:
         self._bind_to_value(name, self._external(allocation), allocation)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """Have each run write into a value. It may be an input too."""
+        """Have each run write into a value.
+
+        It may be an input too. A KV cache or a recurrent state is then updated in place.
+        """
         self._bind_to_value(name, ortvalue, None)
 
     def synchronize_inputs(self) -> None:
@@ -272,8 +275,12 @@ class IOBinding:
         with self._in_use:
             data = instance_of(OrtValue, value, "ortvalue")._data
             self._session._ortcore.signature.check_input(instance_of(str, name, "name"), data)
+            prepared = self._prepared
             self._note_change()
             self._inputs[name] = _Input(data, None if value._is_plain else value, owner)
+            if prepared is not None and value._is_plain:
+                prepared = self._session._ortcore.executor.rebind(prepared, name, data)
+                self._prepared, self._changed = prepared, prepared is None
 
     def _bind_to_value(
         self, name: str, value: OrtValue, owner: OrtExternalAllocation | None
@@ -300,7 +307,9 @@ class IOBinding:
         return None if memory is self._host.default else memory
 
     def _set_output(self, name: str, bound: _Output) -> None:
-        self._note_change()
+        old = self._outputs.get(name)
+        if old is None or old.place is not bound.place or old.is_rewritten != bound.is_rewritten:
+            self._note_change()
         self._results.pop(name, None)
         self._outputs[name] = bound
 

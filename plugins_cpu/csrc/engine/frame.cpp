@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/strided.h"
 
@@ -47,7 +48,8 @@ Frame::Frame(const std::vector<int>& destinations, size_t output_count, int thre
     : destinations_(destinations),
       threads_(threads),
       slots_(destinations.size()),
-      bound_in_use_(output_count) {}
+      bound_in_use_(output_count),
+      aliased_(output_count) {}
 
 void Frame::open(Caller& caller) {
   caller_ = &caller;
@@ -60,6 +62,9 @@ void Frame::close(bool failed) {
   release_temporaries(0);
   if (failed) {
     for (Slot& slot : slots_) release(slot);
+  }
+  for (Storage*& storage : aliased_) {
+    if (storage) workspace_.release(std::exchange(storage, nullptr));
   }
   workspace_.close();
 }
@@ -78,9 +83,15 @@ void Frame::poll() {
 Storage* Frame::allocate_output(int index, ElementType type, Dimensions shape, bool exact) {
   const size_t nbytes = byte_count(type, shape);
   const Tensor* bound = caller_->bound_outputs.empty() ? nullptr : caller_->bound_outputs[index];
-  if (bound && !bound_in_use_[index] && bound->element_type == type && bound->buffer->host &&
+  Storage* const aliased = aliased_[index];
+  const bool in_use = aliased ? aliased->users > 1 : bound_in_use_[index];
+  if (bound && !in_use && bound->element_type == type && bound->buffer->host &&
       !bound->buffer->read_only && bound->buffer->nbytes == nbytes &&
       (!exact || std::ranges::equal(bound->shape, shape))) {
+    if (aliased) {
+      ++aliased->users;
+      return aliased;
+    }
     bound_in_use_[index] = true;
     return workspace_.adopt(Kind::Output, bound->buffer, index);
   }
@@ -111,6 +122,25 @@ void Frame::hold_input(Slot& slot, const Tensor& tensor) {
     refuse("The CPU provider was given a tensor in memory that the host cannot address.");
   }
   attach(slot, workspace_.adopt(Kind::Input, tensor.buffer));
+}
+
+void Frame::alias(Slot& slot, int output) {
+  const Tensor* bound = caller_->bound_outputs.empty() ? nullptr : caller_->bound_outputs[output];
+  if (!bound || slot.layout == Layout::Opaque || !slot.size || bound->buffer->host != slot.bytes) {
+    return;
+  }
+  release(slot);
+  attach(slot, workspace_.adopt(Kind::Output, bound->buffer, output));
+  aliased_[output] = slot.storage;
+  ++slot.storage->users;
+}
+
+bool Frame::may_overwrite(const Slot& slot, int destination) const {
+  const Storage* storage = slot.storage;
+  if (!storage) return false;
+  if (storage->kind != Kind::Output) return destination == kOmitted && storage->is_sole_workspace();
+  return storage == aliased_[storage->index] && storage->users == 2 &&
+         (destination == kOmitted || destination == storage->index);
 }
 
 void Frame::hold_object(Slot& slot, Opaque object) {

@@ -63,6 +63,9 @@ class Frame final : public StopCheck {
   }
   void hold_weight(Slot& slot, ElementType type, Dimensions shape, std::byte* bytes);
   void hold_input(Slot& slot, const Tensor& tensor);
+  // If the caller has bound `output` to the memory of the input in `slot`, makes that memory the
+  // output's. Until the input's last reader has run, only `Call::output_in_place` can write it.
+  void alias(Slot& slot, int output);
   void hold_object(Slot& slot, Opaque object);
 
   void release(Slot& slot) {
@@ -70,6 +73,8 @@ class Frame final : public StopCheck {
     workspace_.release(slot.storage);
     slot.storage = nullptr;
   }
+  // Whether the last reader of `slot` may overwrite it with a result that goes to `destination`.
+  bool may_overwrite(const Slot& slot, int destination) const;
   // Replaces the content of `to` with that of `from`.
   void move(Slot& from, Slot& to);
 
@@ -102,6 +107,8 @@ class Frame final : public StopCheck {
   std::deque<Temporary> temporaries_;
   size_t temporary_count_ = 0;
   std::vector<char> bound_in_use_;
+  // For each output, the memory that it shares with an input, or null. The frame is one user.
+  std::vector<Storage*> aliased_;
   Workspace workspace_;
   Caller* caller_ = nullptr;
   int64_t next_signal_check_ns_ = 0;

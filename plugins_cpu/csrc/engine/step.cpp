@@ -74,6 +74,20 @@ Slot& Call::output_over(std::initializer_list<const Slot*> inputs, size_t index,
   return output(index, type, shape, layout);
 }
 
+Slot& Call::output_in_place(size_t index, const Slot& state, Dimensions shape) {
+  const auto is_state = [&](int slot) { return slot != kOmitted && slots_ + slot == &state; };
+  const int destination = has_output(index) ? frame_.destination(wiring_.outputs[index]) : kOmitted;
+  if (!std::ranges::equal(state.shape, shape) || state.layout != Layout::Plain ||
+      std::ranges::none_of(wiring_.last_uses, is_state) ||
+      std::ranges::count_if(wiring_.inputs, is_state) != 1 ||
+      !frame_.may_overwrite(state, destination)) {
+    return output(index, state.type, shape);
+  }
+  Slot& slot = target(index);
+  frame_.share(slot, state, shape);
+  return slot;
+}
+
 void Call::view(size_t index, const Slot& source, Dimensions shape, int64_t offset) {
   const int64_t size = element_count(shape);
   if (offset < 0 || offset > source.size - size) {

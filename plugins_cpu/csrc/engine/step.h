@@ -58,6 +58,10 @@ class Call {
   // it.
   Slot& output_over(std::initializer_list<const Slot*> inputs, size_t index, ElementType type,
                     Dimensions shape, Layout layout = Layout::Plain);
+  // Returns a row-major output that is an update of `state`, such as a KV cache. It has the bytes
+  // of `state` if they may be overwritten, which `bytes == state.bytes` tells. Otherwise it is
+  // uninitialised. Declare the pair with `in_place` when the step is emitted.
+  Slot& output_in_place(size_t index, const Slot& state, Dimensions shape);
   // Makes an output a row-major view of a tensor, starting at element `offset`.
   void view(size_t index, const Slot& source, Dimensions shape, int64_t offset = 0);
   // Makes an output an alias of `source`, whatever that holds.

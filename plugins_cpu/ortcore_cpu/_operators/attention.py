@@ -30,7 +30,7 @@ def lower_attention(node: Node, emit: Emitter) -> None:
 
 
 native("RotaryEmbedding", types=FLOAT32, widen=True)
-native("TensorScatter", types=MOVABLE)
+native("TensorScatter", types=MOVABLE, in_place={0: 0})
 native("ortcore.RotateHalves", types=FLOAT32)
 
 

@@ -49,4 +49,4 @@ def lower(node: Node, emit: Emitter) -> None:
         attributes[f"{parameter}s"] = [
             0.0 if each is None else next(given, each) for each in defaults
         ]
-    emit.step("Recurrent", node.inputs, node.outputs, attributes)
+    emit.step("Recurrent", node.inputs, node.outputs, attributes, in_place={1: 5, 2: 6})

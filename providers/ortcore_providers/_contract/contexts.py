@@ -86,7 +86,7 @@ class RunContext(Protocol):
     def bound_outputs(self) -> Sequence[Tensor | None]:
         """The tensor that the caller has bound to each output, if any. It may be empty.
 
-        No bound output overlaps an input.
+        No bound output overlaps an input, except that one in `Program.aliases` may be its input.
         """
 
     @property

@@ -10,6 +10,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import pluggy
@@ -219,6 +220,12 @@ class Program(ABC):
     """The positions of inputs that it wants in host memory, such as a shape."""
     host_outputs: Collection[int] = ()
     """The positions of outputs that it returns in host memory."""
+    aliases: Mapping[int, int] = MappingProxyType({})
+    """For each output that can be computed in an input's memory, the position of that input.
+
+    If the caller has bound the two to one tensor, and nothing outside the partition needs the
+    old value, `context.output` returns the input's memory. The results must be the same as ever.
+    """
     private_weight_bytes: int = 0
     """The bytes of weights that a vendor's runtime holds, outside the device's allocators."""
 
@@ -226,8 +233,8 @@ class Program(ABC):
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:
         """Compute the partition's outputs, or queue that on `context.stream`.
 
-        Never write to an input. An output may be a view of an input or a weight, but must not
-        share memory that a later run writes to.
+        Never write to an input, except through an output in `aliases`. An output may be a view of
+        an input or a weight, but must not share memory that a later run writes to.
         """
 
     def close(self) -> None:

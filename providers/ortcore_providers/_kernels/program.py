@@ -30,6 +30,7 @@ class KernelProgram(Program):
     def __init__(self, backend: Any, schedule: Schedule) -> None:
         self.host_inputs = schedule.host_inputs
         self.host_outputs = schedule.host_outputs
+        self.aliases = schedule.aliases
         self._backend = backend
         self._schedule = schedule
         self._keyed = [schedule.graph.inputs.index(value) for value in schedule.stages[0].reads]

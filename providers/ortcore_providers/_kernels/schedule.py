@@ -123,6 +123,11 @@ class Schedule:
                 self._add(value)
                 on_device.add(value)
         self._find_destinations(kernels, host)
+        self.aliases = {
+            index: graph.inputs.index(state)
+            for result, (index, _) in self.destinations.items()
+            if (state := self._state_updated_by(result, kernels, host)) is not None
+        }
         self._find_last_uses()
 
     def _add(self, value: Value, tensor: Tensor | None = None) -> int:
@@ -137,6 +142,25 @@ class Schedule:
                 root = node.reads[0]
             if root is output or root not in self.destinations:
                 self.destinations[root] = index, output
+
+    def _state_updated_by(self, result: Value, kernels: Kernels, host: set[Node]) -> Value | None:
+        """Return the input in whose memory `result` can be computed, if nothing else reads it."""
+        graph = self.graph
+        node = graph.producer(result)
+        if node is None or node in host or (kernel := kernels[node]) is None:
+            return None
+        position = kernel.in_place.get(node.outputs.index(result))
+        value = None if position is None else node.input(position)
+        while value is not None and value not in graph.outputs:
+            readers = {each for each in graph.consumers(value) if not is_shape_query(each)}
+            if readers != {node} or node.inputs.count(value) > 1:
+                return None
+            if (node := graph.producer(value)) is None:
+                return value if value in graph.inputs else None
+            if node in host or kernels[node]:
+                return None
+            value = node.reads[0]  # The node is a view.
+        return None
 
     def _find_last_uses(self) -> None:
         later = set(self.graph.outputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ class Kernel:
     optional_outputs: bool
     prepare: Callable[[Any, Node, CompileContext], Any] | None
     packs: frozenset[int]
+    in_place: Mapping[int, int]
 
     def arguments(self, node: Node) -> list[int]:
         """Return the positions of the inputs that the function is called with."""
@@ -95,6 +96,7 @@ class KernelTable:
         optional_outputs: bool = False,
         prepare: Callable[[Any, Node, CompileContext], Any] | None = None,
         packs: Collection[int] = (),
+        in_place: Mapping[int, int] | None = None,
     ) -> Callable[[_Function], _Function]:
         """Register `function(call, *inputs)`, which writes every element of `call.outputs`.
 
@@ -117,6 +119,8 @@ class KernelTable:
             prepare: `prepare(backend, node, compile_context)` makes `call.prepared`, once.
             packs: The positions of inputs that `prepare` takes care of when they are constant.
                 They are then not placed on the device as they are, and are passed as None.
+            in_place: For each output that may be given an input's own memory, the position of
+                that input. The function must be right either way, and can tell by the addresses.
         """
         types = frozenset(map(ElementType.of, self._dtypes if dtypes is None else dtypes))
 
@@ -133,6 +137,7 @@ class KernelTable:
                     optional_outputs,
                     prepare,
                     frozenset(packs),
+                    dict(in_place or {}),
                 )
                 self._kernels.setdefault(name, []).append(kernel)
             return function

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     _Geometry = typing_extensions.TypeVar("_Geometry", default=Any)
 else:
     _Geometry = TypeVar("_Geometry")
+_Arrays: TypeAlias = Sequence[Array | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -65,6 +66,7 @@ def operation(*operators: str, **options: Any) -> Callable[[_Function], _Functio
     """Register `function(op, *arrays)`, which returns the output or a list of the outputs.
 
     It is given 16-bit floats as float32. What it returns is broadcast and rounded to the outputs.
+    With `in_place`, it is instead given its output after `op`, and every array as it is stored.
     """
 
     def register(function: _Function) -> _Function:
@@ -74,7 +76,8 @@ def operation(*operators: str, **options: Any) -> Callable[[_Function], _Functio
             sources = [_pointer(tensor, space, node) for tensor in inputs]
             targets = [_pointer(tensor, space, node) for tensor in call.outputs]
             op = Op(node.attributes, call.geometry, [t.shape if t else None for t in targets])
-            work = functools.partial(_execute, function, space, node, op, sources, targets)
+            compute = functools.partial(_update if "in_place" in options else _assign, function, op)
+            work = functools.partial(_execute, compute, space, node, sources, targets)
             submit(call.context.stream, work)
 
         KERNELS.kernel(*operators, **options)(kernel)
@@ -92,10 +95,9 @@ def _pointer(tensor: Tensor | None, space: AddressSpace, node: Node) -> _Pointer
 
 
 def _execute(
-    function: Callable[..., Any],
+    compute: Callable[[_Arrays, _Arrays], None],
     space: AddressSpace,
     node: Node,
-    op: Op,
     sources: Sequence[_Pointer | None],
     targets: Sequence[_Pointer | None],
 ) -> None:
@@ -103,15 +105,23 @@ def _execute(
     outputs = [None if target is None else target.view(space, node, True) for target in targets]
     try:
         with np.errstate(all="ignore"):
-            results = function(op, *map(_widen, arrays))
-            results = results if isinstance(results, list) else [results]
-            for index, output in enumerate(outputs):
-                if output is not None:
-                    np.copyto(output, results[index], casting="unsafe")
+            compute(arrays, outputs)
     except MemoryError as error:
         raise OutOfMemory(f"{node} ran out of host memory: {error}") from None
     except (IndexError, ZeroDivisionError) as error:
         raise InvalidArgument(f"{node} failed: {error}.") from None
+
+
+def _assign(function: Callable[..., Any], op: Op, inputs: _Arrays, outputs: _Arrays) -> None:
+    results = function(op, *map(_widen, inputs))
+    results = results if isinstance(results, list) else [results]
+    for index, output in enumerate(outputs):
+        if output is not None:
+            np.copyto(output, results[index], casting="unsafe")
+
+
+def _update(function: Callable[..., Any], op: Op, inputs: _Arrays, outputs: _Arrays) -> None:
+    function(op, *outputs, *inputs)
 
 
 def _widen(array: Array | None) -> Array | None:

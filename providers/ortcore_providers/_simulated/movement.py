@@ -55,6 +55,22 @@ def gather_elements(op: Op[Axis], x: Array, indices: Array) -> Any:
     return x[tuple(index)]
 
 
+@operation("TensorScatter", dtypes=EVERYTHING, in_place={0: 0})
+def scatter_tokens(
+    op: Op, y: Array, cache: Array, update: Array, starts: Array | None = None
+) -> None:
+    axis, count, capacity = op.geometry, update.shape[op.geometry], y.shape[op.geometry]
+    firsts = [0] * len(y) if starts is None else starts.tolist()
+    for first in firsts:
+        if op.attributes["mode"] != "circular" and not 0 <= first <= capacity - count:
+            raise IndexError(f"{count} tokens from position {first} do not fit in {capacity}")
+    if not np.may_share_memory(y, cache):
+        y[...] = cache
+    for item, first in enumerate(firsts):
+        rows = (first % capacity + np.arange(count)) % capacity
+        y[item][(slice(None),) * (axis - 1) + (rows,)] = update[item]
+
+
 @operation("Trilu", dtypes=EVERYTHING)
 def trilu(op: Op[Diagonal], x: Array) -> Any:
     return (np.triu if op.attributes["upper"] else np.tril)(x, op.geometry)

@@ -101,8 +101,7 @@ class TensorScatter final : public Step {
       }
     }
 
-    Slot& y = update.bytes == cache.bytes ? call.output(0, cache.type, cache.shape)
-                                          : call.output_over({&cache}, 0, cache.type, cache.shape);
+    Slot& y = call.output_in_place(0, cache, cache.shape);
     if (y.bytes != cache.bytes) copy_bytes(y.bytes, cache.bytes, cache.nbytes(), call.threads());
     if (update.size == 0) return;
     const int64_t lines = product(cache.shape.between(1, axis));

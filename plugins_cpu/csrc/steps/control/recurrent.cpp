@@ -66,10 +66,10 @@ class Run {
         refuse("sequence_lens holds ", length(row), ", but X has ", steps_, " steps");
       }
     }
-    y_ = result(0, s_.batch_first ? Shape{batch_, steps_, directions, h_}
-                                  : Shape{steps_, directions, batch_, h_});
-    final_[0] = result(1, state);
-    final_[1] = result(2, state);
+    y_ = all_states(s_.batch_first ? Shape{batch_, steps_, directions, h_}
+                                   : Shape{steps_, directions, batch_, h_});
+    final_[0] = final_state(1, kInitialH, state);
+    final_[1] = final_state(2, kInitialC, state);
   }
 
   void sweep(int64_t direction) {
@@ -140,8 +140,8 @@ class Run {
     for (int part = 0; part < 2; ++part) {
       for (int64_t row = 0; final_[part] && row < batch_; ++row) {
         // A row that sequence_lens makes empty ends as zeros, as it does in onnxruntime.
-        if (!lengths_ || length(row))
-          std::copy_n(state[part] + row * h_, h_, final_[part] + state_at(row));
+        if (lengths_ && !length(row)) std::fill_n(state[part] + row * h_, h_, 0);
+        std::copy_n(state[part] + row * h_, h_, final_[part] + state_at(row));
       }
     }
   }
@@ -156,9 +156,18 @@ class Run {
     return slot ? slot->data<Element>() : nullptr;
   }
 
-  T* result(size_t index, const Shape& shape) {
+  // Each direction copies its initial state before it writes its final one, so they can be one.
+  T* final_state(size_t index, Input initial, const Shape& shape) {
     if (!call_.has_output(index)) return nullptr;
-    Slot& slot = call_.output(index, x_.type, shape);
+    Slot& slot = call_.has_input(initial)
+                     ? call_.output_in_place(index, call_.input(initial), shape)
+                     : call_.output(index, x_.type, shape);
+    return slot.data<T>();
+  }
+
+  T* all_states(const Shape& shape) {
+    if (!call_.has_output(0)) return nullptr;
+    Slot& slot = call_.output(0, x_.type, shape);
     if (lengths_) std::fill_n(slot.data<T>(), slot.size, 0);
     return slot.data<T>();
   }

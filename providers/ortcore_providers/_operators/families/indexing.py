@@ -61,13 +61,20 @@ def scatter_nd(node: Node, x: Shape, indices: Shape, updates: Shape) -> Resolved
     return [x], None
 
 
-@FAMILY.rule("TensorScatter", partial=True)
+@FAMILY.rule("TensorScatter", fixed_inputs=[2])
 def update_cache(node: Node, cache: Shape, update: Shape, starts: Shape | None = None) -> Resolved:
     axis = check.axis(node.attributes["axis"], len(cache))
     require(axis > 0, "the axis must not be that of the batch")
     check.shape(update, replaced(cache, axis, Symbol()), "the update")
     check.shape(starts, cache[:1], "write_indices")
     return [cache], axis
+
+
+@FAMILY.kernel_rule("TensorScatter")
+def update_that_fits(node: Node, cache: Shape, update: Shape, *starts: Shape | None) -> Resolved:
+    shapes, axis = update_cache(node, cache, update, *starts)
+    require(update[axis] <= cache[axis], "the update must be no longer than the cache")
+    return shapes, axis
 
 
 @FAMILY.rule("ReverseSequence", partial=True)
