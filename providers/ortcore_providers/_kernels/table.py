@@ -113,7 +113,7 @@ class KernelTable:
             decline: Given a node of those types, returns a reason not to take it, or None.
             rule: `rule(node, *inputs)` returns (the outputs' shapes, a geometry) or raises
                 ValueError. It is given arrays for host operands and shapes for the other inputs.
-                Common operators have a standard one.
+                Most tensor operators have a standard one, and `shape_rule` says which do not.
             host: The positions of inputs to pass as read-only NumPy arrays.
             optional_outputs: Whether it computes those too, such as MaxPool's indices.
             prepare: `prepare(backend, node, compile_context)` makes `call.prepared`, once.

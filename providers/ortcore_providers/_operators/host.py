@@ -9,7 +9,7 @@ import numpy as np
 from ortcore_providers._errors import InvalidArgument, OutOfMemory
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
-from ortcore_providers._operators.index import find
+from ortcore_providers._operators.index import find, shape_rule
 from ortcore_providers._operators.rule import Evaluation
 from ortcore_providers._operators.symbolic import Shape
 
@@ -42,7 +42,7 @@ def constant_shapes(node: Node) -> list[Shape] | None:
         for index, c in enumerate(value and value.constant for value in node.inputs)
     ]
     try:
-        return list(operator.rule(node, *operands)[0][: len(node.outputs)])
+        return list(shape_rule(node.operator)(node, *operands)[0][: len(node.outputs)])
     except (ValueError, ArithmeticError):
         return None
 

@@ -36,6 +36,12 @@ def resize(call, x):
     call.output.numpy()[...] = np.nan
 
 
+@KERNELS.kernel("OneHot", dtypes=["float32", "int64"])
+def one_hot(call, indices, depth, values):
+    is_hot = indices.numpy()[..., None] == np.arange(depth.item())
+    call.output.numpy()[...] = values.numpy()[is_hot.astype(int)]
+
+
 class Strict(Provider, Device):
     name = "StrictExecutionProvider"
     contract_version = 1
@@ -98,3 +104,10 @@ def test_a_withdrawn_resize_mode_is_left_to_the_cpu():
     y, ours = run("float[1, 2] x", body, 11, x=np.float32([[0, 4]]))
     assert not ours
     assert y.tolist() == [[1, 3, 4, 4]]
+
+
+def test_an_input_that_a_standard_rule_reads_reaches_the_kernel_as_an_array():
+    feed = {"i": np.array([2, 0]), "n": np.array(3), "v": np.float32([5, 7])}
+    y, claimed = run("int64[2] i, int64 n, float[2] v", "y = OneHot(i, n, v)", **feed)
+    assert claimed
+    assert_array_equal(y, np.float32([[5, 5, 7], [7, 5, 5]]), strict=True)
