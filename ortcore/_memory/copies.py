@@ -23,7 +23,7 @@ def copy_buffer(source: Buffer, target: Buffer, work: PendingWork) -> None:
     """
     if source.nbytes != target.nbytes:
         raise InvalidArgument(f"Cannot copy {source.nbytes} bytes into {target.nbytes}.")
-    if not target.nbytes:
+    if not target.nbytes or source is target:
         return
     if target.read_only:
         raise InvalidArgument("Cannot copy into a read-only buffer.")

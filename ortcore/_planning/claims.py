@@ -15,7 +15,7 @@ from ortcore_providers import Claims, Graph, Node
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 # Function bodies use other functions, but no real one goes deeper than a few levels.
-_MAX_EXPANSION_DEPTH = 6
+MAX_EXPANSION_DEPTH = 6
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -62,7 +62,7 @@ class Assigner:
             self.reasons[node][str(backend)] = reason
 
     def assign(self, graph: Graph) -> Assignment:
-        assignment = self._assign(graph, _MAX_EXPANSION_DEPTH)
+        assignment = self._assign(graph, MAX_EXPANSION_DEPTH)
         if unclaimed := assignment.unclaimed:
             last = self._last_resort()
             if isinstance(last, OpenBackend):
