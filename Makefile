@@ -50,6 +50,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-bridge test-ray soak
+.PHONY: test-in-onnxruntime bench-in-onnxruntime
 .PHONY: test-cuda test-gpu
 .NOTPARALLEL:
 
@@ -99,11 +100,11 @@ test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
 	@$(INSTALL) '.[ray]'
 	$(BIN)/python -m pytest -m ray tests/serving/test_ray.py
 
-test-bridge: dev build/lavapipe ## Test the bridge to onnxruntime with real libraries (needs micromamba)
+test-bridge: test-in-onnxruntime build/lavapipe ## Test the bridge to onnxruntime with real libraries (needs micromamba)
 	@$(INSTALL) '.[bridge-test]'
 	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 		VK_ICD_FILENAMES=$$(echo $(CURDIR)/build/lavapipe/share/vulkan/icd.d/lvp_icd.*.json) \
-		$(BIN)/python -m pytest -m bridge tests/onnxruntime $(ARGS)
+		$(BIN)/python -m pytest -m bridge tests/onnxruntime/inbound $(ARGS)
 
 build/lavapipe:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge mesa-lavapipe
@@ -136,6 +137,21 @@ test-examples: example-providers ## Test and check the WebGPU and OpenVINO provi
 test-examples-models: example-providers ## Run MiniLM and ResNet-50 on both (downloads models)
 	$(BESIDE) -m pip --quiet install safetensors torch==2.13.0
 	$(BESIDE) -m pytest -rP examples/tests
+
+test-in-onnxruntime: example-providers build/onnxruntime-cpp build/onnxruntime-1.24 ## Test our providers in onnxruntime 1.32 and 1.24 (needs micromamba)
+	$(BESIDE) -m pytest -m bridge tests/onnxruntime/outbound $(ARGS)
+	PYTHONPATH=build/onnxruntime-1.24 \
+		$(BESIDE) -m pytest -m 'bridge or not bridge' tests/onnxruntime/outbound $(ARGS)
+
+build/onnxruntime-cpp:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge --no-deps \
+		'onnxruntime-cpp=1.24.*=*cpu*'
+
+build/onnxruntime-1.24: | dev
+	$(PIP) install --no-deps --target $@ 'onnxruntime==1.24.*'
+
+bench-in-onnxruntime: .venv-bench/installed ## Time the CPU provider inside onnxruntime
+	.venv-bench/bin/python -m benchmarks.in_onnxruntime $(ARGS)
 
 bench-openvino: example-providers ## Time OpenVINO alone and through ortcore
 	$(BESIDE) -m benchmarks.openvino_overhead $(ARGS)

@@ -23,6 +23,7 @@ nav:
       - docs/tutorial.md
       - docs/contract.md
       - docs/testing.md
+      - docs/in-onnxruntime.md
       - "Example: WebGPU": examples/ortcore-webgpu/README.md
       - "Example: OpenVINO": examples/ortcore-openvino/README.md
   - API reference:
@@ -33,6 +34,7 @@ nav:
       - docs/api/ray.md
       - docs/api/providers.md
       - docs/api/testing.md
+      - docs/api/onnxruntime.md
   - Internals:
       - docs/architecture.md
       - docs/internals/cpu-engine.md
@@ -58,7 +60,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [., providers]
+          paths: [., providers, plugins_onnxruntime]
           options:
             # Sources and stubs are read, not imported, so native classes come from _native.pyi.
             allow_inspection: false

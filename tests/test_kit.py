@@ -13,6 +13,18 @@ import pytest
 pytestmark = pytest.mark.kit
 
 TUTORIAL = Path(__file__).parent.parent / "docs" / "tutorial.md"
+IN_ONNXRUNTIME = """
+import numpy as np, onnx.parser, onnxruntime, ortcore_acme
+name = ortcore_acme.get_ep_name()
+onnxruntime.register_execution_provider_library(name, ortcore_acme.get_library_path())
+options = onnxruntime.SessionOptions()
+options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+model = onnx.parser.parse_model(
+    "<ir_version: 10, opset_import: [\\"\\": 21]> m (float[2] x) => (float[2] y) { y = Relu(x) }"
+)
+session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[name])
+print("onnxruntime gave", session.run(None, {"x": np.float32([-1, 2])})[0])
+"""
 
 
 @pytest.fixture
@@ -56,6 +68,7 @@ def test_every_step_of_the_tutorial_works(shell):
         "gets LeakyRelu node 'leaky' wrong",
         "diff failed, as it should",
         "agrees with CPUExecutionProvider",
+        "onnxruntime ran AcmeExecutionProvider and got [ 4. -3.]",
         "1 passed",
     ):
         assert shown in printed
@@ -72,5 +85,7 @@ def test_the_other_styles_pass_untouched(shell, style):
         pip install --no-build-isolation .
         ortcore check AcmeExecutionProvider {selection}
         pytest
+        python -c '{IN_ONNXRUNTIME}'
     """)
     assert "1 passed" in printed
+    assert "onnxruntime gave [0. 2.]" in printed

@@ -16,6 +16,7 @@ MODULES = [
     "ortcore.errors",
     "ortcore.ray",
     "ortcore.testing",
+    "ortcore_onnxruntime",
     "ortcore_providers",
 ]
 PROTOCOLS = {"__call__", "__enter__", "__array__", "__dlpack__", "__dlpack_device__", "__len__"}

@@ -1,0 +1,5 @@
+# One file is both the plugin library that onnxruntime loads and a Python extension module.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+pybind11_add_module(_library ${sources})
+target_link_libraries(_library PRIVATE ortcore_headers)
+install(TARGETS _library DESTINATION ortcore_onnxruntime/_outbound)
