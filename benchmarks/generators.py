@@ -32,12 +32,15 @@ def with_bound_cache(module: str, path: str, threads: int) -> Evaluate:
             binding.bind_ortvalue_output(past.name.replace("past_key_values", "present"), cache)
     mask = np.ones((1, CAPACITY), np.int64)
     buffer = np.empty((1, CHUNK, session.get_outputs()[0].shape[-1]), np.float32)
+    logits = buffer[:, :0]
 
     def evaluate(tokens: NDArray[np.int64], start: int) -> NDArray[np.float32]:
-        logits = buffer[:, : len(tokens) - start]
+        nonlocal logits
+        if logits.shape[1] != len(tokens) - start:
+            logits = buffer[:, : len(tokens) - start]
+            binding.bind_ortvalue_output("logits", as_value(logits))
         binding.bind_cpu_input("input_ids", tokens[None, start:])
         binding.bind_cpu_input("attention_mask", mask[:, : len(tokens)])
-        binding.bind_ortvalue_output("logits", as_value(logits))
         session.run_with_iobinding(binding)
         return logits[0]  # type: ignore[no-any-return]
 

@@ -43,44 +43,85 @@ ORTCORE_INLINE Floats load_in_quad_order(const float* group, int index) {
   }
 }
 
+// Reduces each of kLanes vectors to one lane of the result, and overwrites them. That takes far
+// fewer shuffles than reducing them one at a time.
+template <typename Combine>
+ORTCORE_INLINE Integers reduce_each(Integers (&vectors)[kLanes], Combine combine) {
+  const Integers even = 2 * lane_numbers();
+  ORTCORE_UNROLL
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+    ORTCORE_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const Floats a = Floats(vectors[2 * i]), b = Floats(vectors[2 * i + 1]);
+      vectors[i] = combine(Integers(shuffle(a, b, even)), Integers(shuffle(a, b, even + 1)));
+    }
+  }
+  return vectors[0];
+}
+
+// Quantises up to kLanes groups, whose activations start at `sources`.
 template <int Width>
-ORTCORE_INLINE void quantize_group(const float* x, ActivationGroup& group) {
+ORTCORE_INLINE void quantize_groups(const float* const* sources, int count,
+                                    ActivationGroup* groups) {
   // Compared as integers, magnitudes keep their order, and a NaN is the largest.
-  const auto greater = [](Floats a, Floats b) {
-    return Floats(Integers(a) > Integers(b) ? Integers(a) : Integers(b));
-  };
-  Floats values[kGroupVectors], magnitudes = {};
+  const auto greater = [](Integers a, Integers b) { return a > b ? a : b; };
+  Integers partial[kLanes];
   ORTCORE_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) {
-    values[v] = load_in_quad_order<Width>(x, v);
-    magnitudes = greater(magnitudes, absolute(values[v]));
+  for (int g = 0; g < kLanes; ++g) {
+    const float* x = sources[g < count ? g : 0];
+    partial[g] = Integers(absolute(load(x)));
+    ORTCORE_UNROLL
+    for (int v = 1; v < kGroupVectors; ++v) {
+      partial[g] = greater(partial[g], Integers(absolute(load(x + v * kLanes))));
+    }
   }
-  const float largest = reduce_lanes(magnitudes, greater);
-  const float inverse = 127 / (largest + 0x1p-120f);  // The tiny term keeps this finite.
-  Integers sums = {};
-  ORTCORE_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) {
-    const Integers quantized = to_quantized(values[v] * inverse, 0, -127, 127);
-    store_bytes(reinterpret_cast<uint8_t*>(group.values) + v * kLanes, quantized, kLanes);
-    sums += quantized;
+  const Floats largest = Floats(reduce_each(partial, greater));
+  const Floats inverses = 127 / (largest + 0x1p-120f);  // The tiny term keeps these finite.
+  const Floats scales = largest * (1.0f / 127) + (largest - largest);  // An infinity becomes NaN.
+  // Adding this rounds to an integer, which is left in the low bits. Nothing needs to be clamped.
+  const Floats shifter = splat(0x1.8p23f);
+  for (int g = 0; g < count; ++g) {
+    const float* x = sources[g];
+    const Floats inverse = splat(inverses[g]);
+    Bits sums = {};
+    ORTCORE_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const Bits shifted = Bits(multiply_add(load_in_quad_order<Width>(x, v), inverse, shifter));
+      store_bytes(reinterpret_cast<uint8_t*>(groups[g].values) + v * kLanes, Integers(shifted),
+                  kLanes);
+      sums += shifted;
+    }
+    partial[g] = Integers(sums);
   }
-  group.scale = largest * (1.0f / 127) + (largest - largest);  // An infinity becomes NaN.
-  group.sum = sum_of_lanes(to_floats(Bits(sums)));
-  group.start = kSignedWeights<Width> ? 0 : int32_t(group.sum) * -(1 << (Width - 1));
+  const auto add = [](Integers a, Integers b) { return Integers(Bits(a) + Bits(b)); };
+  const Bits sums = Bits(reduce_each(partial, add)) - Bits(shifter) * kGroupSize;
+  const Floats float_sums = to_floats(sums);
+  const Integers starts = kSignedWeights<Width> ? Integers{} : Integers(-(sums << (Width - 1)));
+  for (int g = 0; g < count; ++g) {
+    groups[g].scale = scales[g];
+    groups[g].sum = float_sums[g];
+    groups[g].start = starts[g];
+  }
 }
 
 template <int Width>
 void quantize(const float* a, int64_t rows, int64_t depth, ActivationGroup* tile) {
-  for (int64_t row = 0; row < rows; ++row, a += depth) {
-    ActivationGroup* group = tile + row;
-    int64_t k = 0;
-    for (; k + kGroupSize <= depth; k += kGroupSize, group += rows) {
-      quantize_group<Width>(a + k, *group);
-    }
-    if (k < depth) {
-      float padded[kGroupSize] = {};
-      __builtin_memcpy(padded, a + k, (depth - k) * sizeof(float));
-      quantize_group<Width>(padded, *group);
+  float padded[kRows][kGroupSize];  // For a last group that is not whole.
+  const float* sources[kLanes];
+  int count = 0;
+  for (int64_t k = 0; k < depth; k += kGroupSize) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* x = a + row * depth + k;
+      if (k + kGroupSize > depth) {
+        for (int i = 0; i < kGroupSize; ++i) padded[row][i] = k + i < depth ? x[i] : 0;
+        x = padded[row];
+      }
+      sources[count++] = x;
+      if (count == kLanes || (k + kGroupSize >= depth && row + 1 == rows)) {
+        quantize_groups<Width>(sources, count, tile);
+        tile += count;
+        count = 0;
+      }
     }
   }
 }

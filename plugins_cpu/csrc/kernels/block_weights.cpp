@@ -134,29 +134,38 @@ constexpr BlockWeightKernels::Format kKernelsOf = {
       (layout.zero_bits ? expand<Format, true> : expand<Format, false>)(layout, rest...);
     }};
 
+// y = sums + bias + addend, for one vector's worth of columns in every row.
+template <bool IsWhole>
+ORTCORE_INLINE void add_columns(const BlockTile tile, const Epilogue epilogue, int64_t left) {
+  const int64_t count = tile.columns - left;
+  const auto read = [=](const float* x) { return IsWhole ? load(x) : load_first(x, count); };
+  const Floats bias = epilogue.bias ? read(epilogue.bias + left) : Floats{};
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    Floats v = load(tile.sums + row * tile.width + left);
+    if (epilogue.bias) v += bias;
+    if (epilogue.addend) v += read(epilogue.addend + row * epilogue.addend_stride + left);
+    float* y = tile.y + row * tile.y_stride + left;
+    IsWhole ? store(y, v) : store_first(y, v, count);
+  }
+}
+
+ORTCORE_INLINE void add_and_store(const BlockTile& tile, const Epilogue& epilogue) {
+  int64_t left = 0;
+  for (; left + kLanes <= tile.columns; left += kLanes) add_columns<true>(tile, epilogue, left);
+  if (left < tile.columns) add_columns<false>(tile, epilogue, left);
+}
+
 void finish(const BlockTile& tile, const Epilogue& epilogue, const float* factors) {
-  const auto add = [](Floats a, Floats b) { return a + b; };
-  const int64_t rows = tile.rows, columns = tile.columns, width = tile.width;
+  const bool activates = epilogue.activation.kind != UnaryKind::Identity;
+  if (tile.y && !activates && !factors) return add_and_store(tile, epilogue);
   float* const sums = tile.sums;
-  if (const float* bias = epilogue.bias) {
-    for (int64_t row = 0; row < rows; ++row) {
-      transform(sums + row * width, columns, add, sums + row * width, bias);
-    }
+  const int64_t size = tile.rows * tile.width;
+  if (epilogue.bias || epilogue.addend) {
+    add_and_store({sums, tile.rows, tile.columns, tile.width, sums, tile.width}, epilogue);
   }
-  if (const float* addend = epilogue.addend) {
-    for (int64_t row = 0; row < rows; ++row, addend += epilogue.addend_stride) {
-      transform(sums + row * width, columns, add, sums + row * width, addend);
-    }
-  }
-  if (epilogue.activation.kind != UnaryKind::Identity) {
-    elementwise_kernels.unary(epilogue.activation, sums, sums, rows * width);
-  }
-  if (factors)
-    transform(sums, rows * width, [](Floats a, Floats b) { return a * b; }, sums, factors);
-  float* y = tile.y;
-  for (int64_t row = 0; y && row < rows; ++row, y += tile.y_stride) {
-    transform(y, columns, [](Floats v) { return v; }, sums + row * width);
-  }
+  if (activates) elementwise_kernels.unary(epilogue.activation, sums, sums, size);
+  if (factors) transform(sums, size, [](Floats a, Floats b) { return a * b; }, sums, factors);
+  if (tile.y) add_and_store(tile, {});
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ ORTCORE_INLINE Floats to_floats(Bits v) { return __builtin_convertvector(Integer
 // which is usually the same thread's next task.
 template <int Count>
 ORTCORE_INLINE void prefetch_ahead(const uint32_t* words) {
-  constexpr uintptr_t kDistance = 2048;
+  constexpr uintptr_t kDistance = 4096;
   ORTCORE_UNROLL
   for (int offset = 0; offset < 4 * Count; offset += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(words) + kDistance + offset));
