@@ -7,7 +7,7 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from ortcore._execution.context import Context, Destination, RunSettings
@@ -29,6 +29,8 @@ from ortcore_providers import (
     Value,
 )
 from ortcore_providers._for_core import FastIoCheck, overlap
+
+_BUFFER = operator.attrgetter("buffer")
 
 
 @dataclass(slots=True)
@@ -146,7 +148,9 @@ class DirectRun:
             prepared.fresh_check = _fast_check([values[index] for index in prepared.fresh])
         return prepared
 
-    def rebind(self, prepared: PreparedBinding, name: str, data: Data) -> PreparedBinding | None:
+    def rebind_input(
+        self, prepared: PreparedBinding, name: str, data: Data
+    ) -> PreparedBinding | None:
         """Check only the input that changes. A decoder rebinds two or three of its hundred."""
         index = self._input_positions.get(name)
         if prepared.token is not self._work or index is None or not isinstance(data, Tensor):
@@ -162,6 +166,32 @@ class DirectRun:
         ):
             return replace(prepared, inputs=inputs, devices=devices)
         return None
+
+    def rebind_output(
+        self, prepared: PreparedBinding, name: str, place: Destination
+    ) -> PreparedBinding | None:
+        """The same for an output, such as logits, that moves from one tensor to another."""
+        if prepared.token is not self._work or name not in prepared.outputs:
+            return None
+        if (old := prepared.outputs[name]) is place:
+            return prepared
+        if not isinstance(old, Tensor) or not isinstance(place, Tensor):
+            return None
+        buffer, devices = place.buffer, {*prepared.devices}
+        targets = [*prepared.targets]
+        targets.remove(old.buffer)
+        others = chain(targets, map(_BUFFER, prepared.inputs))
+        if not _note_owner(place, devices) or any(map(overlap, others, repeat(buffer))):
+            return None
+        places = [*prepared.context.bound_outputs]
+        places[prepared.positions[name]] = place
+        return replace(
+            prepared,
+            outputs={**prepared.outputs, name: place},
+            context=Context(self._work, self._work.queue(self._device), RunSettings(), places),
+            devices=devices,
+            targets=[*targets, buffer],
+        )
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         if prepared.token is not self._work:

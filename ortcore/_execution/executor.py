@@ -97,10 +97,19 @@ class Executor:
         in_place = bound_in_place(self._aliases, inputs, outputs)
         return direct.prepare(inputs, outputs, self._positions, in_place)
 
-    def rebind(self, prepared: PreparedBinding, name: str, data: Data) -> PreparedBinding | None:
+    def rebind_input(
+        self, prepared: PreparedBinding, name: str, data: Data
+    ) -> PreparedBinding | None:
         """Return `prepared` with another input, or None if it must be prepared again."""
         direct = self._direct
-        return None if direct is None else direct.rebind(prepared, name, data)
+        return None if direct is None else direct.rebind_input(prepared, name, data)
+
+    def rebind_output(
+        self, prepared: PreparedBinding, name: str, place: Destination
+    ) -> PreparedBinding | None:
+        """Return `prepared` with another place for an output, or None as `rebind_input` does."""
+        direct = self._direct
+        return None if direct is None else direct.rebind_output(prepared, name, place)
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         """Like `run_plain`, for a binding. Return None, having done nothing, if it needs `run`."""

@@ -39,7 +39,9 @@ class CpuBackend(Backend):
         plan = _native.Plan(context.threads, flush_denormals)
         emit = Emitter(plan, context, _table.lower_node)
         graph = fuse(partition) if context.optimize else partition
-        graph = _with_lists(widen_halves(graph, _table.widens, emit.widen), partition)
+        graph = _with_lists(
+            widen_halves(graph, _table.widens, emit.widen, _table.stored_values), partition
+        )
         aliases = emit.finish(graph.inputs, emit.body(_shape_queries_first(graph)).outputs)
         return CpuProgram(plan, aliases)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import decline, operator
+from ortcore_cpu._table import Stored, decline, operator
 from ortcore_cpu._types import FLOATS, Types
 from ortcore_providers import (
     ElementType,
@@ -22,15 +22,17 @@ Expansion: TypeAlias = Callable[[Node, NodeBuilder], None]
 _EXPANSIONS: dict[str, Expansion] = {}
 
 
-def composite(*names: str, types: Types = FLOATS) -> Callable[[Expansion], Expansion]:
+def composite(
+    *names: str, types: Types = FLOATS, stored: Stored | None = None
+) -> Callable[[Expansion], Expansion]:
     """Register `expand(node, build)`, which adds the nodes that do the operator's work.
 
-    It may raise ValueError, with the reason, to decline the node.
+    It may raise ValueError, with the reason, to decline the node. `stored` is as for `operator`.
     """
 
     def register(expand: Expansion) -> Expansion:
         _EXPANSIONS.update(dict.fromkeys(names, expand))
-        operator(*names, types=types, guard=_guard, widen=True)(_lower)
+        operator(*names, types=types, guard=_guard, widen=True, stored=stored)(_lower)
         return expand
 
     return register

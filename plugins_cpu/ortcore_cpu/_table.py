@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._types import HALVES, Types
-from ortcore_providers import ElementType, Fail, Node, import_atomically
+from ortcore_providers import ElementType, Fail, Node, Value, import_atomically
 
 Guard: TypeAlias = Callable[[Node], str | None]
 """Says why a node cannot run, as a phrase that can follow "declined: ", or returns None."""
 Lowering: TypeAlias = Callable[[Node, Emitter], None]
+Stored: TypeAlias = Callable[[Node], Collection[Value]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FAMILIES = {
@@ -46,6 +47,7 @@ class Entry(NamedTuple):
     types: Types | None
     guard: Guard | None
     widen: bool
+    stored: Stored | None
     typed_input: int
     numpy: bool
 
@@ -116,6 +118,11 @@ def widens(node: Node) -> bool:
     return not isinstance(entry := find(node), str) and entry.widen
 
 
+def stored_values(node: Node) -> Collection[Value]:
+    """Return the inputs and outputs that `node` takes as they are, although it widens."""
+    return entry.stored(node) if not isinstance(entry := find(node), str) and entry.stored else ()
+
+
 def lower_node(node: Node, emit: Emitter) -> None:
     """Emit the steps of `node`."""
     if isinstance(entry := find(node), str):
@@ -124,9 +131,14 @@ def lower_node(node: Node, emit: Emitter) -> None:
         entry.lower(node, emit)
         return
     # `widen_halves` has done this for the graph's own nodes, but not for those a lowering makes.
-    inputs = tuple(value and emit.widen(value) for value in node.inputs)
+    stored = stored_values(node)
+    inputs = tuple(
+        value if value is None or value in stored else emit.widen(value) for value in node.inputs
+    )
     outputs = tuple(
-        emit.temporary(ElementType.FLOAT) if value and value.element_type in HALVES else value
+        emit.temporary(ElementType.FLOAT)
+        if value and value.element_type in HALVES and value not in stored
+        else value
         for value in node.outputs
     )
     entry.lower(dataclasses.replace(node, inputs=inputs, outputs=outputs), emit)
@@ -140,6 +152,7 @@ def operator(
     types: Types | None = None,
     guard: Guard | None = None,
     widen: bool = False,
+    stored: Stored | None = None,
     typed_input: int = 0,
     numpy: bool = False,
 ) -> Callable[[Lowering], Lowering]:
@@ -147,13 +160,14 @@ def operator(
 
     Input number `typed_input` must be a dense tensor of one of `types`, if those are given, and
     `guard` must agree. With `widen`, float16 and bfloat16 are computed in float32, which is all
-    that `lower` sees. `numpy` says that it lowers to a NumPy kernel, and so comes last.
+    that `lower` sees, except for the values that `stored(node)` returns. `numpy` says that it
+    lowers to a NumPy kernel, and so comes last.
     """
 
     def register(lower: Lowering) -> Lowering:
         for name in names:
             entries = _ENTRIES.setdefault(name, [])
-            entries.append(Entry(lower, types, guard, widen, typed_input, numpy))
+            entries.append(Entry(lower, types, guard, widen, stored, typed_input, numpy))
             entries.sort(key=lambda entry: entry.numpy)
         return lower
 

@@ -279,7 +279,7 @@ class IOBinding:
             self._note_change()
             self._inputs[name] = _Input(data, None if value._is_plain else value, owner)
             if prepared is not None and value._is_plain:
-                prepared = self._session._ortcore.executor.rebind(prepared, name, data)
+                prepared = self._session._ortcore.executor.rebind_input(prepared, name, data)
                 self._prepared, self._changed = prepared, prepared is None
 
     def _bind_to_value(
@@ -307,11 +307,13 @@ class IOBinding:
         return None if memory is self._host.default else memory
 
     def _set_output(self, name: str, bound: _Output) -> None:
-        old = self._outputs.get(name)
-        if old is None or old.place is not bound.place or old.is_rewritten != bound.is_rewritten:
-            self._note_change()
+        prepared = self._prepared
+        self._note_change()
         self._results.pop(name, None)
         self._outputs[name] = bound
+        if prepared is not None and not bound.is_rewritten:
+            prepared = self._session._ortcore.executor.rebind_output(prepared, name, bound.place)
+            self._prepared, self._changed = prepared, prepared is None
 
     def _note_change(self) -> None:
         self._prepared, self._changed = None, True

@@ -1,12 +1,10 @@
 #include "math/attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
-#include "kernels/normalization.h"
 #include "kernels/packing.h"
-#include "math/gemm.h"
+#include "math/decoding.h"
 #include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
@@ -20,7 +18,8 @@ constexpr int64_t kMaxCompactSize = 1 << 20;
 bool is_decoding(const Attention& attention) {
   const Head& head = attention.first;
   return head.queries == 1 && head.q.column_stride == 1 && head.k.column_stride == 1 &&
-         (!head.mask.data || head.mask.column_stride == 1) && (!head.causal || head.past >= 0);
+         head.v.column_stride == 1 && (!head.mask.data || head.mask.column_stride == 1) &&
+         (!head.causal || head.past >= 0);
 }
 
 // Rows of one head among many lie far apart, and crowd a few sets of the cache. Where many blocks
@@ -36,9 +35,7 @@ int64_t compact_size(const Head& head) {
 int64_t scratch_per_thread(const Attention& attention) {
   const Head& head = attention.first;
   const int64_t size =
-      is_decoding(attention)
-          ? attention.group * head.keys
-          : attention_kernels().scratch_size(head.depth, head.value_depth) + compact_size(head);
+      attention_kernels().scratch_size(head.depth, head.value_depth) + compact_size(head);
   return (size + 31) / 32 * 32;  // So that threads share no cache line.
 }
 
@@ -56,25 +53,30 @@ Head head_at(const Attention& attention, int64_t index) {
   return head;
 }
 
-// The heads of a group are the rows of both matmuls, so K and V are read once.
-void decode_group(const Attention& attention, const Head& head, float* scores) {
-  const int64_t rows = attention.group;
-  const int64_t keys = head.causal ? std::min(head.keys, head.past + 1) : head.keys;
-  gemm_kernels().multiply_by_dots({rows,
-                                   keys,
-                                   head.depth,
-                                   {head.q.data, attention.q.head},
-                                   head.k.transposed(),
-                                   scores,
-                                   keys,
-                                   {head.scale, nullptr, head.mask.data, attention.mask.head}});
-  for (float* row = scores; row < scores + rows * keys; row += keys) {
-    normalization_kernels().softmax_row(row, row, keys, false);
-    if (head.zero_nan && std::isnan(*row)) std::fill_n(row, keys, 0.f);
-  }
-  multiply(
-      {rows, head.value_depth, keys, {scores, keys}, head.v, head.output, attention.output.head},
-      1);
+Decoding as_decoding(const Attention& attention) {
+  const Head& head = attention.first;
+  const auto cache = [](Matrix first, HeadStrides strides) {
+    const auto* data = reinterpret_cast<const std::byte*>(first.data);
+    return CacheHeads{
+        {data, 4 * first.row_stride, CacheFormat::Float32, nullptr, 4 * strides.batch},
+        4 * strides.head};
+  };
+  return {.batch = attention.batch,
+          .heads = attention.heads,
+          .group = attention.group,
+          .keys = head.causal ? std::min(head.keys, head.past + 1) : head.keys,
+          .depth = head.depth,
+          .value_depth = head.value_depth,
+          .q = head.q.data,
+          .q_strides = attention.q,
+          .k = cache(head.k, attention.k),
+          .v = cache(head.v, attention.v),
+          .mask = head.mask.data,
+          .mask_strides = attention.mask,
+          .output = head.output,
+          .output_strides = attention.output,
+          .scale = head.scale,
+          .zero_nan = head.zero_nan};
 }
 
 // Makes `head` read K and V from `copy`, filling the copy first if `fresh` is set.
@@ -121,6 +123,7 @@ void attend_in_blocks(const Attention& attention, float* scratch, int64_t grain,
 }  // namespace
 
 int64_t attention_scratch_size(const Attention& attention, int threads) {
+  if (is_decoding(attention)) return decoding_scratch_size(as_decoding(attention));
   return scratch_per_thread(attention) * thread_count(threads);
 }
 
@@ -138,17 +141,9 @@ void attend(const Attention& attention, float* scratch, int threads) {
     return;
   }
 
+  if (is_decoding(attention)) return decode(as_decoding(attention), scratch, threads);
   const int64_t queries_per_task = kTaskWork / first.keys / (first.depth + first.value_depth);
-  if (!is_decoding(attention))
-    return attend_in_blocks(attention, scratch, queries_per_task, threads);
-  const int64_t group = attention.group, per_thread = scratch_per_thread(attention);
-  const auto decode = [&](int64_t begin, int64_t end, int slot) {
-    for (int64_t index = begin; index < end; ++index) {
-      decode_group(attention, head_at(attention, index * group), scratch + slot * per_thread);
-    }
-  };
-  // Decoding is bound by reading K and V, which costs several times the arithmetic.
-  parallel_for(threads, heads / group, queries_per_task / group / 4 + 1, decode);
+  attend_in_blocks(attention, scratch, queries_per_task, threads);
 }
 
 }  // namespace ortcore::cpu

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from ortcore_cpu._caches import float16_caches
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import FLOAT32, HALVES, MOVABLE
-from ortcore_providers import ElementType, Node
+from ortcore_providers import ElementType, Node, Value
 
 
 def _single_precision(node: Node) -> str | None:
@@ -17,7 +18,13 @@ def _single_precision(node: Node) -> str | None:
     return None
 
 
-@operator("Attention", types=FLOAT32, widen=True, guard=_single_precision)
+def _caches(node: Node) -> set[Value]:
+    if node.input(4) or any(node.outputs[1:3]):
+        return float16_caches(node, (4, 5), (1, 2))
+    return float16_caches(node, (1, 2), ())  # K and V may be caches that TensorScatter updates.
+
+
+@operator("Attention", types=FLOAT32, widen=True, stored=_caches, guard=_single_precision)
 def lower_attention(node: Node, emit: Emitter) -> None:
     inputs = list(node.inputs)
     if (mask := node.input(3)) is not None and mask.element_type is ElementType.BOOL:

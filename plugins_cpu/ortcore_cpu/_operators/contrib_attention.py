@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from ortcore_cpu._caches import past_at
 from ortcore_cpu._composites import (
     composite,
 )
@@ -17,10 +18,10 @@ from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, V
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
 
-native(_MULTI_HEAD, types=FLOAT32, widen=True)
+native(_MULTI_HEAD, types=FLOAT32, widen=True, stored=past_at(6, 7), in_place={1: 6, 2: 7})
 
 
-@composite("com.microsoft.DecoderMaskedMultiHeadAttention", types=FLOAT32)
+@composite("com.microsoft.DecoderMaskedMultiHeadAttention", types=FLOAT32, stored=past_at(5, 6))
 def decoder_attention(node: Node, build: NodeBuilder) -> None:
     """MultiHeadAttention with its inputs in another order. The beam width comes from a shape."""
     q, k, v, mask, score_bias, *caches, past_length, _, beams, bias = map(node.input, range(11))
@@ -39,15 +40,13 @@ def _settings(node: Node) -> dict[str, Any]:
     return {key: node.attributes[key] for key in keys.split() if key in node.attributes}
 
 
-def _plain_cache(node: Node) -> str | None:
-    if any(node.attributes.get(f"{name}_quant_type", "NONE") != "NONE" for name in "kv"):
-        return "the CPU kernel does not take a quantised cache"
-    if node.attributes.get("sliding_window_cache"):
-        return "the CPU kernel does not take sliding_window_cache"
-    return None
-
-
-native("com.microsoft.GroupQueryAttention", types=FLOAT32, widen=True, guard=_plain_cache)
+native(
+    "com.microsoft.GroupQueryAttention",
+    types=FLOAT32,
+    widen=True,
+    stored=past_at(3, 4),
+    in_place={1: 3, 2: 4},
+)
 
 
 @operator("com.microsoft.RotaryEmbedding", types=FLOAT32, widen=True)
@@ -104,7 +103,7 @@ def _attend(
     build.become(_MULTI_HEAD, *inputs, stacked=1, **_settings(node))
 
 
-@composite("com.microsoft.Attention", types=FLOAT32)
+@composite("com.microsoft.Attention", types=FLOAT32, stored=past_at(4))
 def projecting_attention(node: Node, build: NodeBuilder) -> None:
     x, weights, bias, *others = map(node.input, range(7))
     widths, projections = _widths_of(node), []

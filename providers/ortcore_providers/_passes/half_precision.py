@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Graph, Node, Value
@@ -34,13 +34,19 @@ MOVEMENT = _SELECTIONS | {
 
 
 def widen_halves(
-    graph: Graph, computes: Callable[[Node], bool], widen_constant: Callable[[Value], Value]
+    graph: Graph,
+    computes: Callable[[Node], bool],
+    widen_constant: Callable[[Value], Value],
+    stored: Callable[[Node], Collection[Value]] = lambda node: (),
 ) -> Graph:
     """Return `graph` with its float16 and bfloat16 arithmetic in float32, bodies included.
 
     `computes` says whether a node does arithmetic that can be given float32 instead, and
     `widen_constant` returns the float32 form of a constant. The graph's inputs and outputs keep
     their types. Each changed node has the node that it stands for in `origins`.
+
+    `stored` returns those of such a node's inputs and outputs that its kernel can take as they
+    are, such as a KV cache. They stay narrow, unless one of them is the result of arithmetic.
 
     Two operators of the domain `ortcore` may appear, each with one input and one output:
 
@@ -51,7 +57,7 @@ def widen_halves(
     """
     if not any(_is_half(v) for node in graph.walk() for v in node.reads + node.writes):
         return graph
-    rewriter = _Rewriter(graph, computes, widen_constant)
+    rewriter = _Rewriter(graph, computes, widen_constant, stored)
     return rewriter.rewrite(graph, [False] * len(graph.inputs), [False] * len(graph.outputs))
 
 
@@ -106,8 +112,8 @@ def _reachable(starts: Iterable[Value], edges: dict[Value, list[Value]]) -> set[
     return found
 
 
-def _needing_float32(graph: Graph, arithmetic: set[Node]) -> set[Value]:
-    """Return the values on a path from one arithmetic node to another."""
+def _needing_float32(graph: Graph, arithmetic: Mapping[Node, Collection[Value]]) -> set[Value]:
+    """Return the values on a path from one arithmetic node to another, except stored ones."""
     forwards: dict[Value, list[Value]] = defaultdict(list)
     backwards: dict[Value, list[Value]] = defaultdict(list)
     for node in graph.walk():
@@ -116,9 +122,11 @@ def _needing_float32(graph: Graph, arithmetic: set[Node]) -> set[Value]:
                 forwards[source].append(target)
                 backwards[target].append(source)
     casts = [node for node in graph.walk() if _converts(node)]
-    operands = _reachable((v for node in arithmetic for v in node.reads), backwards)
+    operands = _reachable(
+        (v for n, stored in arithmetic.items() for v in n.reads if v not in stored), backwards
+    )
     converted = _reachable((node.reads[0] for node in casts), backwards)
-    results = [value for node in arithmetic for value in node.writes]
+    results = [v for node, stored in arithmetic.items() for v in node.writes if v not in stored]
     # As in onnxruntime, a Cast to float16 overflows only if no arithmetic reads its result.
     results += [n.writes[0] for n in casts if n.writes[0] in operands and _may_overflow(n)]
     return _reachable(results, forwards) & (operands | converted)
@@ -136,9 +144,10 @@ class _Rewriter:
         graph: Graph,
         computes: Callable[[Node], bool],
         widen_constant: Callable[[Value], Value],
+        stored: Callable[[Node], Collection[Value]],
     ) -> None:
         self._arithmetic = {
-            node
+            node: stored(node)
             for node in graph.walk()
             if any(map(_is_half, node.reads + node.writes)) and computes(node)
         }
@@ -184,7 +193,12 @@ class _Rewriter:
                 for name, body in node.attributes.items()
                 if isinstance(body, Graph)
             }
-            self._replace(node, [wide] * len(node.inputs), [wide] * len(node.outputs), bodies)
+            stored = self._arithmetic.get(node, ())
+            if any(value in self._written_wide for value in stored):
+                stored = ()
+            reads = [wide and value not in stored for value in node.inputs]
+            writes = [wide and value not in stored for value in node.outputs]
+            self._replace(node, reads, writes, bodies)
 
     def _add_cast(self, node: Node) -> None:
         x, y = node.reads[0], node.writes[0]

@@ -132,6 +132,29 @@ def test_rebinding_an_input_between_runs():
     assert values["past"].numpy().sum() == ramp(4).sum()
 
 
+def test_rebinding_an_output_between_runs():
+    session = load([SCATTER, node("Neg", ["new"], ["y"])], ["present", "y"])
+    feed, present = operands()
+    binding, values = bind_in_place(session, feed, STATES)
+    as_value = ortcore.OrtValue.ortvalue_from_numpy
+    for y in np.zeros((2, 1, 2, 4), np.float32):
+        binding.bind_ortvalue_output("y", as_value(y))
+        session.run_with_iobinding(binding)
+        np.testing.assert_array_equal(y, ramp(1, 2, 4))
+
+    binding.bind_ortvalue_output("y", as_value(feed["past"][:, :2]))
+    with pytest.raises(InvalidArgument, match="memory that overlaps"):
+        session.run_with_iobinding(binding)
+
+    binding.bind_ortvalue_output("y", as_value(y))
+    session.run_with_iobinding(binding)
+    binding.bind_ortvalue_output("present", as_value(other := np.zeros_like(present)))
+    binding.bind_cpu_input("at", np.int64([0]))
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(values["past"].numpy(), present)
+    np.testing.assert_array_equal(other[:, :2], feed["new"])
+
+
 @pytest.mark.parametrize("provider", [CPU, SIMULATED])
 def test_a_refused_update_leaves_the_cache_as_it_was(provider):
     session = load([SCATTER], ["present"], [provider])

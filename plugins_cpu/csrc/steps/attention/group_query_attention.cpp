@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/normalization.h"
+#include "steps/attention/grouped_cache.h"
 #include "steps/attention/head_attention.h"
 
 namespace ortcore::cpu {
@@ -21,7 +22,9 @@ enum Input {
   kPositions,
   kScoreBias,
   kSinks,
-  kQueryNorm = 14,
+  kKeyScale,
+  kValueScale,
+  kQueryNorm,
   kKeyNorm,
   kQueryLengths,
 };
@@ -45,7 +48,8 @@ HeadView normalized(Call& call, const HeadView& x, const Slot& scale, double eps
 class GroupQueryAttention final : public Step {
  public:
   explicit GroupQueryAttention(const Attributes& attributes)
-      : heads_(attributes.integer("num_heads")),
+      : cache_(attributes),
+        heads_(attributes.integer("num_heads")),
         shared_heads_(attributes.integer("kv_num_heads")),
         window_(attributes.integer("local_window_size", -1)),
         stage_(attributes.integer("qk_output", 0)),
@@ -64,6 +68,9 @@ class GroupQueryAttention final : public Step {
     if (window_ != -1 && (window_ <= 0 || !causal_)) {
       refuse("local_window_size is ", window_, ", but must be -1, or positive and causal");
     }
+    if (stage_ && attributes.flag("sliding_window_cache")) {
+      refuse("qk_output cannot be used with sliding_window_cache");
+    }
     if (stage_ < 0 || stage_ > 2) refuse("qk_output is ", stage_, ", not 0 to 2");
   }
 
@@ -77,35 +84,43 @@ class GroupQueryAttention final : public Step {
       k = normalized(call, k, call.input(kKeyNorm), key_epsilon_);
     }
     if (rotary_ && !q.empty()) rotate(call, q, k, growths, total);
-    std::vector<CacheGrowth> stored = growths;
-    if (k.tokens == 0) {  // A layer that shares another's cache finds all its keys there.
-      for (size_t item = 0; item < stored.size(); ++item) stored[item] = {lengths[item], 0};
+    const Slot* bias = call.optional_input(kScoreBias);
+    if (bias && (bias->rank() != 4 || bias->shape[3] < total)) {
+      refuse("an attention bias of shape ", bias->shape, " does not fit ", total, " keys");
     }
-    k = extended(call, kPastKey, k, stored, total, 1);
-    v = extended(call, kPastValue, v, stored, total, 2);
+    const Slot* sinks = call.optional_input(kSinks);
+    if (sinks && sinks->size != heads_) {
+      refuse("there are ", sinks->size, " sinks for ", heads_, " heads");
+    }
+    if (call.has_output(3) && !stage_) refuse("output_qk is wanted, but qk_output is 0");
 
-    HeadAttention task(q, k, v, scale_, 0);
+    const Slot *past_key = call.optional_input(kPastKey),
+               *past_value = call.optional_input(kPastValue);
+    if (!past_key != !past_value || (past_key && past_key->rank() == 4 && past_value->rank() == 4 &&
+                                     past_key->shape[2] != past_value->shape[2])) {
+      refuse("past_key and past_value must be given together, and have one length");
+    }
+    const GroupedCache::Tokens tokens = {growths, lengths, total, call.has_input(kQueryLengths)};
+    const CacheView keys =
+        cache_.extend(call, 1, past_key, call.optional_input(kKeyScale), k, tokens);
+    const CacheView values =
+        cache_.extend(call, 2, past_value, call.optional_input(kValueScale), v, tokens);
+    HeadAttention task(q, keys, values, scale_, 0);
     for (size_t item = 0; item < task.extents.size(); ++item) {
-      task.extents[item] = {lengths[item], growths[item].kept};
+      const int64_t evicted = cache_.first_position(past_key, tokens, item);
+      task.extents[item] = {lengths[item] - evicted, growths[item].kept - evicted, evicted};
     }
     task.left = window_ < 0 ? -1 : window_ - 1;
     task.right = causal_ ? 0 : -1;
     task.softcap = static_cast<float>(softcap_);
-    if (const Slot* sinks = call.optional_input(kSinks)) {
-      if (sinks->size != heads_) refuse("there are ", sinks->size, " sinks for ", heads_, " heads");
+    if (sinks) {
       task.sinks = sinks->data<float>();
     } else if (smooth_) {
       float* zeros = call.scratch<float>(heads_);
       std::fill_n(zeros, heads_, 0.f);
       task.sinks = zeros;
     }
-    if (const Slot* bias = call.optional_input(kScoreBias)) {
-      if (bias->rank() != 4 || bias->shape[3] < total) {
-        refuse("an attention bias of shape ", bias->shape, " does not fit ", total, " keys");
-      }
-      task.set_bias(*bias);
-    }
-    if (call.has_output(3) && !stage_) refuse("output_qk is wanted, but qk_output is 0");
+    if (bias) task.set_bias(*bias);
     task.write_scores(call, 3, stage_ == 1 ? ScoreStage::Biased : ScoreStage::Weights, total);
     task.run(call, true);
     if (float* scores = task.scores.data) {  // onnxruntime gives 0 for a key that is hidden.
@@ -186,7 +201,7 @@ class GroupQueryAttention final : public Step {
     }
     int64_t* positions = call.scratch<int64_t>(q.batch * q.tokens);
     for (int64_t i = 0; i < q.batch * q.tokens; ++i) {
-      const auto [kept, added] = growths[i / q.tokens];
+      const int64_t kept = growths[i / q.tokens].kept, added = growths[i / q.tokens].added;
       const int64_t token = i % q.tokens;
       positions[i] = token >= added ? 0
                      : !given       ? kept + token
@@ -202,21 +217,7 @@ class GroupQueryAttention final : public Step {
     }
   }
 
-  static HeadView extended(Call& call, Input index, const HeadView& fresh,
-                           std::span<const CacheGrowth> growths, int64_t total, size_t output) {
-    const HeadView past =
-        call.has_input(index) ? HeadView::of("the cache", call.input(index)) : HeadView{};
-    const Shape shape = {fresh.batch, fresh.heads, std::max(total, past.tokens), fresh.depth};
-    if (total - fresh.tokens > past.tokens && !call.has_input(kQueryLengths)) {
-      refuse("total_sequence_length is ", total, ", but there are only ", past.tokens, " past and ",
-             fresh.tokens, " new tokens");
-    }
-    const HeadView present =
-        HeadView::of("the cache", call.output(output, ElementType::Float32, shape));
-    extend_cache(call, past, fresh, present, growths);
-    return present;
-  }
-
+  GroupedCache cache_;
   int64_t heads_, shared_heads_, window_, stage_;
   double scale_, softcap_, query_epsilon_, key_epsilon_;
   bool causal_, rotary_, interleaved_, smooth_;

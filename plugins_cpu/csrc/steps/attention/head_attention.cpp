@@ -11,23 +11,31 @@ namespace ortcore::cpu {
 namespace {
 
 constexpr int64_t kQueryBlock = 48;
+// Up to this many tokens are decoded one by one. The block kernel has a lane for each token.
+constexpr int64_t kMaxDecodedTokens = 4;
 
 struct Keys {
   int64_t begin, end;
 };
 
 Keys visible_keys(const HeadAttention& task, int64_t item, int64_t query) {
-  const auto [keys, past] = task.extents[item];
+  const auto [keys, past, evicted] = task.extents[item];
   const int64_t position = past + query;
   const int64_t end =
       task.right < 0 ? keys : std::clamp<int64_t>(position + task.right + 1, 0, keys);
   return {task.left < 0 ? 0 : std::clamp<int64_t>(position - task.left, 0, end), end};
 }
 
+const float* bias_row(const HeadAttention& task, int64_t item, int64_t head, int64_t query) {
+  return task.bias.row(item, head, query) + task.extents[item].evicted;
+}
+
+HeadStrides strides(const HeadView& view) { return {view.batch_stride, view.head_stride}; }
+
 bool sees_nothing(const HeadAttention& task, int64_t item, int64_t head, int64_t query) {
   const auto [begin, end] = visible_keys(task, item, query);
   if (!task.bias.data) return begin == end;
-  const float* bias = task.bias.row(item, head, query);
+  const float* bias = bias_row(task, item, head, query);
   return std::all_of(bias + begin, bias + end, [](float term) { return term == -INFINITY; });
 }
 
@@ -40,12 +48,46 @@ bool suits_fused_kernel(const HeadAttention& task) {
   return true;
 }
 
-// Handles `count` batch items that have the same extent.
-void attend_fused(Call& call, const HeadAttention& task, int64_t item, int64_t count) {
-  const auto strides = [](const HeadView& view) {
-    return HeadStrides{view.batch_stride, view.head_stride};
+// Calls `function(first item, count)` for each run of batch items that have the same extent.
+template <typename Function>
+void for_each_extent(const HeadAttention& task, const Function& function) {
+  for (int64_t item = 0, next = 1; item < task.q.batch; item = next++) {
+    while (next < task.q.batch && task.extents[next] == task.extents[item]) ++next;
+    function(item, next - item);
+  }
+}
+
+void decode_token(Call& call, const HeadAttention& task, int64_t item, int64_t count,
+                  int64_t token) {
+  const Keys keys = visible_keys(task, item, token);
+  const auto visible = [&](CacheHeads heads) {
+    heads.first = heads.at(item, 0).from(keys.begin);
+    return heads;
   };
-  const auto [keys, past] = task.extents[item];
+  const Decoding decoding = {
+      .batch = count,
+      .heads = task.q.heads,
+      .group = task.q.heads / task.k.heads,
+      .keys = keys.end - keys.begin,
+      .depth = task.q.depth,
+      .value_depth = task.v.depth,
+      .q = task.q.row(item, 0, token),
+      .q_strides = strides(task.q),
+      .k = visible(task.k.rows),
+      .v = visible(task.v.rows),
+      .mask = task.bias.data ? bias_row(task, item, 0, token) + keys.begin : nullptr,
+      .mask_strides = strides(task.bias),
+      .output = task.y.row(item, 0, token),
+      .output_strides = strides(task.y),
+      .scale = task.scale,
+      .softcap = task.softcap,
+      .sinks = task.sinks};
+  decode(decoding, call.scratch<float>(decoding_scratch_size(decoding)), call.threads());
+}
+
+void attend_fused(Call& call, const HeadAttention& task, const HeadView& k, const HeadView& v,
+                  int64_t item, int64_t count) {
+  const auto [keys, past, evicted] = task.extents[item];
   const int64_t skipped = visible_keys(task, item, 0).begin;
   const Attention attention = {
       .first = {.queries = task.q.tokens,
@@ -53,9 +95,10 @@ void attend_fused(Call& call, const HeadAttention& task, int64_t item, int64_t c
                 .depth = task.q.depth,
                 .value_depth = task.v.depth,
                 .q = task.q.matrix(item, 0),
-                .k = task.k.matrix(item, 0).from(skipped, 0),
-                .v = task.v.matrix(item, 0).from(skipped, 0),
-                .mask = task.bias.data ? task.bias.matrix(item, 0).from(0, skipped) : Matrix{},
+                .k = k.matrix(item, 0).from(skipped, 0),
+                .v = v.matrix(item, 0).from(skipped, 0),
+                .mask = task.bias.data ? task.bias.matrix(item, 0).from(0, evicted + skipped)
+                                       : Matrix{},
                 .output = task.y.row(item, 0, 0),
                 .output_stride = task.y.token_stride,
                 .scale = task.scale,
@@ -65,8 +108,8 @@ void attend_fused(Call& call, const HeadAttention& task, int64_t item, int64_t c
       .heads = task.q.heads,
       .group = task.q.heads / task.k.heads,
       .q = strides(task.q),
-      .k = strides(task.k),
-      .v = strides(task.v),
+      .k = strides(k),
+      .v = strides(v),
       .mask = strides(task.bias),
       .output = strides(task.y)};
   attend(attention, call.scratch<float>(attention_scratch_size(attention, call.threads())),
@@ -94,7 +137,7 @@ void weigh(const HeadAttention& task, int64_t item, int64_t head, int64_t query,
   std::fill(row, first, -INFINITY);
   std::fill(last, row + count, -INFINITY);
   if (task.bias.data) {
-    kernels.vector_vector(BinaryKind::Add, first, task.bias.row(item, head, query) + begin, first,
+    kernels.vector_vector(BinaryKind::Add, first, bias_row(task, item, head, query) + begin, first,
                           end - begin);
   }
   reach(ScoreStage::Biased);
@@ -107,9 +150,9 @@ void weigh(const HeadAttention& task, int64_t item, int64_t head, int64_t query,
   reach(ScoreStage::Weights);
 }
 
-void attend_by_blocks(Call& call, const HeadAttention& task) {
+void attend_by_blocks(Call& call, const HeadAttention& task, const HeadView& k, const HeadView& v) {
   const HeadView& q = task.q;
-  const int64_t blocks = (q.tokens + kQueryBlock - 1) / kQueryBlock, stride = task.k.tokens + 1;
+  const int64_t blocks = (q.tokens + kQueryBlock - 1) / kQueryBlock, stride = k.tokens + 1;
   const int64_t per_thread = checked_multiply(std::min(q.tokens, kQueryBlock), stride);
   float* scratch = call.scratch<float>(checked_multiply(per_thread, thread_count(call.threads())));
   const auto run = [&](int64_t begin, int64_t end, int slot) {
@@ -122,7 +165,7 @@ void attend_by_blocks(Call& call, const HeadAttention& task) {
       const Keys held = task.scores.data ? Keys{0, task.scores.depth}
                                          : Keys{visible_keys(task, item, top).begin,
                                                 visible_keys(task, item, top + rows - 1).end};
-      const Matrix keys = task.k.matrix(item, shared).from(held.begin, 0);
+      const Matrix keys = k.matrix(item, shared).from(held.begin, 0);
       multiply({rows,
                 held.end - held.begin,
                 q.depth,
@@ -138,7 +181,7 @@ void attend_by_blocks(Call& call, const HeadAttention& task) {
                 task.v.depth,
                 used,
                 {own, stride},
-                task.v.matrix(item, shared).from(held.begin, 0),
+                v.matrix(item, shared).from(held.begin, 0),
                 task.y.row(item, head, top),
                 task.y.token_stride},
                1);
@@ -149,8 +192,8 @@ void attend_by_blocks(Call& call, const HeadAttention& task) {
 
 }  // namespace
 
-HeadAttention::HeadAttention(const HeadView& queries, const HeadView& keys, const HeadView& values,
-                             double factor, int64_t past)
+HeadAttention::HeadAttention(const HeadView& queries, const CacheView& keys,
+                             const CacheView& values, double factor, int64_t past)
     : q(queries),
       k(keys),
       v(values),
@@ -197,14 +240,22 @@ void HeadAttention::run(Call& call, bool joined) {
   const int64_t reach = q.tokens + k.tokens;
   left = std::min(left, reach);
   right = std::min(right, reach);
+  int64_t used = scores.data ? scores.depth : 0;
   for (Extent& extent : extents) {
-    if (bias.data) extent.keys = std::min(extent.keys, bias.depth);
+    if (bias.data) extent.keys = std::min(extent.keys, bias.depth - extent.evicted);
+    used = std::max(used, extent.keys);
   }
-  if (!suits_fused_kernel(*this)) return attend_by_blocks(call, *this);
-
-  for (int64_t item = 0, next = 1; item < q.batch; item = next++) {
-    while (next < q.batch && extents[next] == extents[item]) ++next;
-    attend_fused(call, *this, item, next - item);
+  if (q.tokens <= kMaxDecodedTokens && !scores.data && k.format() == v.format()) {
+    for_each_extent(*this, [&](int64_t item, int64_t count) {
+      for (int64_t token = 0; token < q.tokens; ++token)
+        decode_token(call, *this, item, count, token);
+    });
+  } else {
+    const HeadView keys = k.floats(call, used), values = v.floats(call, used);
+    if (!suits_fused_kernel(*this)) return attend_by_blocks(call, *this, keys, values);
+    for_each_extent(*this, [&](int64_t item, int64_t count) {
+      attend_fused(call, *this, keys, values, item, count);
+    });
   }
   for_each_row(call, y, [&](int64_t item, int64_t head, int64_t query) {
     float* row = y.row(item, head, query);

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "steps/attention/heads.h"
+#include "steps/attention/cache.h"
 
 namespace ortcore::cpu {
 
@@ -14,12 +14,13 @@ struct HeadAttention {
   // For one batch item: how many keys are valid, and the position among them of its first query.
   struct Extent {
     int64_t keys, past;
+    int64_t evicted = 0;  // How many columns of the bias come before that of the first key.
     bool operator==(const Extent&) const = default;
   };
 
   // Checks that Q, K and V match. At first every query sees every key. A scale of 0 means the
   // default.
-  HeadAttention(const HeadView& q, const HeadView& k, const HeadView& v, double scale,
+  HeadAttention(const HeadView& q, const CacheView& k, const CacheView& v, double scale,
                 int64_t past);
 
   // Adds a tensor that broadcasts to [batch, heads, queries, any number of keys] to the scores.
@@ -31,7 +32,8 @@ struct HeadAttention {
   // key gets zeros.
   void run(Call& call, bool joined);
 
-  HeadView q, k, v, y, scores;
+  HeadView q, y, scores;
+  CacheView k, v;
   float scale;
   std::vector<Extent> extents;
   // How many keys a query sees before and after its own position; -1 for all.

@@ -1,8 +1,6 @@
 // Float32 tensors seen as [batch, heads, tokens, depth], for the attention and rotary steps.
 #pragma once
 
-#include <span>
-
 #include "engine/step.h"
 #include "kernels/matrix.h"
 #include "parallel/parallel_for.h"
@@ -43,21 +41,6 @@ void for_each_row(Call& call, const HeadView& view, const Function& function) {
   parallel_for(call.threads(), view.batch * view.tokens, 8192 / (view.heads * view.depth) + 1,
                visit);
 }
-
-// For one batch item's cache: how many tokens are kept, and how many new ones follow them.
-struct CacheGrowth {
-  int64_t kept, added;
-};
-
-// Fills `present` with tokens of `past` and then those of `fresh`. If the two caches have one
-// length, they stand for one shared buffer, whose unused tail stays as it was; any other tail is
-// zeros. `past` has no data if there is none. `growths` has one element for each batch item, or one
-// for all.
-void extend_cache(Call& call, const HeadView& past, const HeadView& fresh, const HeadView& present,
-                  std::span<const CacheGrowth> growths);
-
-// Returns `fresh` after all of `past`, as the call's output number `output` if that is wanted.
-HeadView concatenated_cache(Call& call, const Slot* past, const HeadView& fresh, size_t output);
 
 // Rotary position embedding, which rotates the first `pairs` pairs of each head's elements.
 struct Rotation {

@@ -49,22 +49,25 @@ HeadView with_bias(Call& call, const HeadView& x, const float* bias) {
 }
 
 // Beam search does not reorder its caches: `beams`, of [batch, beams, tokens], says which of an
-// item's beams holds each past token. Returns the first `cache.tokens` in their places.
-HeadView follow_beams(Call& call, const HeadView& cache, int64_t past, const Slot& beams) {
+// item's beams holds each past token. Makes `k` and `v` read each token from there.
+void follow_beams(Call& call, CacheView& k, CacheView& v, int64_t past, const Slot& beams) {
   const Shape& shape = beams.shape;
-  if (beams.rank() != 3 || shape[0] * shape[1] != cache.batch || shape[2] < past) {
-    refuse("cache_indirection has the shape ", shape, ", which does not fit ", cache.batch,
+  if (beams.rank() != 3 || shape[0] * shape[1] != k.batch || shape[2] < past) {
+    refuse("cache_indirection has the shape ", shape, ", which does not fit ", k.batch,
            " beams of ", past, " past tokens");
   }
   const int32_t* sources = beams.data<int32_t>();
-  const HeadView y = HeadView::of("the cache", call.temporary(ElementType::Float32, cache.shape()));
-  for_each_row(call, y, [&](int64_t item, int64_t head, int64_t token) {
-    const int64_t own = item % shape[1],
-                  beam = token < past ? sources[item * shape[2] + token] : own;
-    if (beam < 0 || beam >= shape[1]) refuse("beam ", beam, " is not among ", shape[1], " beams");
-    std::copy_n(cache.row(item - own + beam, head, token), y.depth, y.row(item, head, token));
-  });
-  return y;
+  int32_t* distances = call.scratch<int32_t>(k.batch * k.tokens);
+  for (int64_t item = 0; item < k.batch; ++item) {
+    const int64_t own = item % shape[1];
+    for (int64_t token = 0; token < k.tokens; ++token) {
+      const int64_t beam = token < past ? sources[item * shape[2] + token] : own;
+      if (beam < 0 || beam >= shape[1]) refuse("beam ", beam, " is not among ", shape[1], " beams");
+      distances[item * k.tokens + token] = static_cast<int32_t>(beam - own);
+    }
+  }
+  k.rows.first.beams = v.rows.first.beams = distances;
+  k.rows.beams_stride = v.rows.beams_stride = k.tokens;
 }
 
 // GPT-NeoX's rotary embedding, of the first `width` elements of each head, or of all if that is 0.
@@ -118,14 +121,13 @@ class MultiHeadAttention final : public Step {
   }
 
   void run(Call& call) const override {
-    auto [q, k, v] = operands(call);
-    const int64_t fresh = k.tokens;
-    if (rotates_) rotate(call, q, k, stated_past(call), rotated_width_);
-    const int64_t past = extend_caches(call, k, v);
+    auto [q, new_keys, new_values] = operands(call);
+    const int64_t fresh = new_keys.tokens;
+    if (rotates_) rotate(call, q, new_keys, stated_past(call), rotated_width_);
+    auto [k, v, past] = extend_caches(call, new_keys, new_values);
     k.tokens = v.tokens = past + fresh;
     if (const Slot* beams = call.optional_input(kBeams); beams && past > 0) {
-      k = follow_beams(call, k, past, *beams);
-      v = follow_beams(call, v, past, *beams);
+      follow_beams(call, k, v, past, *beams);
     }
     HeadAttention task(q, k, v, scale_, past);
     if (const Slot* bias = call.optional_input(kScoreBias)) {
@@ -155,6 +157,11 @@ class MultiHeadAttention final : public Step {
  private:
   struct Operands {
     HeadView q, k, v;
+  };
+
+  struct Caches {
+    CacheView k, v;
+    int64_t past;  // How many of their tokens come before the new ones.
   };
 
   Operands operands(Call& call) const {
@@ -193,45 +200,47 @@ class MultiHeadAttention final : public Step {
                                        : past->shape[past->rank() - 2];
   }
 
-  // Makes `k` and `v` the whole caches, and returns how many of their tokens are past.
-  int64_t extend_caches(Call& call, HeadView& k, HeadView& v) const {
-    HeadView past_k, past_v;
-    if (const Slot* past = call.optional_input(kPastKey); past && stacked_) {
+  // Returns K or V of a cache that has them both.
+  static CacheView half_of(const Slot& both, int index) {
+    return CacheView::dense(both.bytes + index * both.nbytes() / 2, float_format(both.type),
+                            both.shape.from(1));
+  }
+
+  Caches extend_caches(Call& call, const HeadView& k, const HeadView& v) const {
+    const Slot *past = call.optional_input(kPastKey), *past_value = call.optional_input(kPastValue);
+    CacheView past_k, past_v;
+    if (past && stacked_) {
       if (past->rank() != 5 || past->shape[0] != 2) {
         refuse("past has the shape ", past->shape, ", not [2, batch, heads, tokens, head size]");
       }
-      past_k = HeadView::dense(past->data<float>(), past->shape.from(1));
-      past_v = HeadView::dense(past_k.data + past->size / 2, past->shape.from(1));
-    } else if (past || call.has_input(kPastValue)) {
-      past_k = HeadView::of("past_key", call.input(kPastKey));
-      past_v = HeadView::of("past_value", call.input(kPastValue));
+      past_k = half_of(*past, 0);
+      past_v = half_of(*past, 1);
+    } else if (past || past_value) {
+      past_k = CacheView::of("past_key", call.input(kPastKey));
+      past_v = CacheView::of("past_value", call.input(kPastValue));
       if (past_k.tokens != past_v.tokens) refuse("past_key and past_value differ in length");
     } else if (!call.has_output(1) && !call.has_output(2)) {
-      return 0;
+      return {k, v, 0};
     }
-    const bool has_room = past_k.data && call.has_input(kPastLength);
+    const bool has_room = past && call.has_input(kPastLength);
     const CacheGrowth growth = {has_room ? call.input(kPastLength).integer() : past_k.tokens,
                                 k.tokens};
     const int64_t tokens = checked_add(past_k.tokens, has_room ? 0 : k.tokens);
     const Shape k_shape = {k.batch, heads_, tokens, k.depth};
     const Shape v_shape = {k.batch, heads_, tokens, v.depth};
-    float *keys, *values;
+    Caches present = {{}, {}, growth.kept};
     if (stacked_) {
       if (k.depth != v.depth) refuse("with a cache, the heads of K and V must have one size");
-      Slot& both = call.output(1, ElementType::Float32, Shape{2, k.batch, heads_, tokens, k.depth});
-      keys = both.data<float>();
-      values = keys + both.size / 2;
+      const Slot& both = present_output(call, 1, past, Shape{2, k.batch, heads_, tokens, k.depth});
+      present.k = half_of(both, 0);
+      present.v = half_of(both, 1);
     } else {
-      keys = call.output(1, ElementType::Float32, k_shape).data<float>();
-      values = call.output(2, ElementType::Float32, v_shape).data<float>();
+      present.k = CacheView::of("present_key", present_output(call, 1, past, k_shape));
+      present.v = CacheView::of("present_value", present_output(call, 2, past_value, v_shape));
     }
-    const HeadView present_k = HeadView::dense(keys, k_shape);
-    const HeadView present_v = HeadView::dense(values, v_shape);
-    extend_cache(call, past_k, k, present_k, {&growth, 1});
-    extend_cache(call, past_v, v, present_v, {&growth, 1});
-    k = present_k;
-    v = present_v;
-    return growth.kept;
+    extend_cache(call, past_k, k, present.k, {&growth, 1});
+    extend_cache(call, past_v, v, present.v, {&growth, 1});
+    return present;
   }
 
   // Returns [batch, 1, 1 or queries, keys], or null if the mask hides nothing.

@@ -8,6 +8,20 @@
 namespace ortcore::cpu {
 namespace {
 
+// Returns the call's input `index` after all of `past`, as its output `index` if that is wanted.
+CacheView concatenated(Call& call, const char* name, size_t index, int64_t heads,
+                       const Slot* past) {
+  if (!past && !call.has_output(index)) return CacheView::of(name, call.input(index), heads);
+  const HeadView fresh = HeadView::of(name, call.input(index), heads);
+  const CacheView old = past ? CacheView::of("the cache", *past) : CacheView{};
+  const Shape shape = {fresh.batch, fresh.heads, checked_add(old.tokens, fresh.tokens),
+                       fresh.depth};
+  const CacheView present = CacheView::of("the cache", present_output(call, index, past, shape));
+  const CacheGrowth growth = {old.tokens, fresh.tokens};
+  extend_cache(call, old, fresh, present, {&growth, 1});
+  return present;
+}
+
 // The mask has been made additive.
 class StandardAttention final : public Step {
  public:
@@ -33,12 +47,10 @@ class StandardAttention final : public Step {
     if (!past_key != !past_value) refuse("past_key and past_value must be given together");
     if (past_key && lengths) refuse("nonpad_kv_seqlen cannot be given with past_key");
     const HeadView q = HeadView::of("Q", call.input(0), heads_);
-    const HeadView fresh = HeadView::of("K", call.input(1), shared_heads_);
-    const HeadView k = concatenated_cache(call, past_key, fresh, 1);
-    const HeadView v =
-        concatenated_cache(call, past_value, HeadView::of("V", call.input(2), shared_heads_), 2);
+    const CacheView k = concatenated(call, "K", 1, shared_heads_, past_key);
+    const CacheView v = concatenated(call, "V", 2, shared_heads_, past_value);
 
-    HeadAttention task(q, k, v, scale_, k.tokens - fresh.tokens);
+    HeadAttention task(q, k, v, scale_, past_key ? past_key->shape[2] : 0);
     if (zero_scale_) task.scale = 0;
     task.left = left_;
     task.right = right_;

@@ -98,7 +98,16 @@ def multi_head_attention(node: Node, q: Shape, k: Any = None, v: Any = None, *_:
     return _attended(q, v[2] if is_joined else Symbol(), 4, 4, 4)
 
 
-@_rule("GroupQueryAttention", 5, 6, counts="num_heads kv_num_heads")
+def _grouped_types(node: Node) -> list[ElementType]:
+    plain = node.reads[0].element_type
+    assert plain is not None
+    if node.attributes.get("k_quant_type", "NONE") == "NONE":
+        return [plain]
+    cache = _UINT8 if node.attributes.get("kv_cache_bit_width") == 4 else ElementType.INT8
+    return [plain, cache, cache, plain]
+
+
+@_rule("GroupQueryAttention", 5, 6, counts="num_heads kv_num_heads", types=_grouped_types)
 def grouped_attention(node: Node, q: Shape, k: Shape | None, *_: Shape | None) -> Resolved:
     return _attended(q, Symbol() if k is None else size_at(q, 2), 4, 4, 4)
 
