@@ -30,6 +30,9 @@ class BridgedBackend(Backend):
         self._target = target
         self._operators = operators
         self._prober = Prober(target)
+        # Binding copies inputs to the device outside onnxruntime's own lock. On WebGPU, two threads
+        # that do so at once crash the process.
+        self.concurrent = target.provider == CPU
         # A missing driver or a bad option must be an error, not a reason to decline every node.
         doing = f"start its {target.provider}"
         call(doing, lambda: start(target, one_node_graph(), target.settings()))

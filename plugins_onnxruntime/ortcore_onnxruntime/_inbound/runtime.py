@@ -27,9 +27,9 @@ SILENT = 4
 
 _Result = TypeVar("_Result")
 
-_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: ")
+_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: "
 # A source file and line, and the C++ signature that may follow them.
-_SOURCE = re.compile(r"\S+\.(?:cc|h|cpp):\d+ (?:(?:\w+ ){0,2}\S*::.*?\)>?(?: const)? )?")
+_SOURCE = r"\S+\.(?:cc|h|cpp):\d+ (?:(?:\w+ ){0,2}\S*::.*?\)>?(?: const)? )?"
 
 
 def native() -> ModuleType:
@@ -67,7 +67,7 @@ def call(doing: str, function: Callable[..., _Result], *arguments: Any) -> _Resu
     except OrtError as error:
         kind, message = type(error), str(error)
     except Exception as error:
-        text = " ".join(_SOURCE.sub("", _STATUS.sub("", str(error))).split())
+        text = " ".join(re.sub(f"{_STATUS}|{_SOURCE}", "", str(error)).split())
         kind, message = _kind(error), f"onnxruntime cannot {doing}: {text}"
     raise kind(message)
 

@@ -3,6 +3,10 @@
 `make test-bridge` gives it lavapipe, a Vulkan driver that runs on the CPU.
 """
 
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -120,3 +124,15 @@ def test_an_output_shape_that_depends_on_the_data_is_never_guessed(manager):
         for shape in ([2, 3], [3, 2]):
             (y,) = session.run(None, {"x": ramp(6), "s": shape})
             np.testing.assert_array_equal(y, -ramp(*shape), strict=True)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_threads_share_its_sessions(count, manager):
+    def negates(index):
+        x = ramp(1000 + index % 3) + index
+        return (sessions[index % count].run(None, {"x": x})[0] == -x).all()
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+        create = functools.partial(InferenceSession, providers=[WEBGPU], manager=manager)
+        sessions = list(map(stack.enter_context, pool.map(create, [unary("Neg")] * count)))
+        assert all(pool.map(negates, range(400)))
