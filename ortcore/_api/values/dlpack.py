@@ -31,6 +31,8 @@ from ortcore_providers._for_core import (
 # DLPack's numbers for kinds of memory.
 CPU, CUDA, CUDA_HOST, ROCM_HOST, UNNAMED, CUDA_MANAGED = 1, 2, 3, 11, 12, 13
 _HOST = (CPU, 0)
+_PINNED = (CUDA_HOST, ROCM_HOST)
+_UNNUMBERED = (CPU, *_PINNED, CUDA_MANAGED)  # DLPack gives these the device id 0.
 _VERSION = (1, 1)
 
 
@@ -97,10 +99,12 @@ def _capsule_of(source: Any) -> object:
 def _memory_of(registry: Registry, device_type: int, device_id: int) -> Memory | None:
     if device_type == CPU:
         return None
+    devices = [device for device in registry.devices() if device.identity.device_id == device_id]
+    if device_type == CUDA_MANAGED:  # Any GPU can use it, and there may be no GPU 0.
+        devices += registry.devices()
     memories = {
         memory.allocator.dlpack_device_type: memory
-        for device in reversed(registry.devices())
-        if device.identity.device_id == device_id
+        for device in reversed(devices)
         for kind in (MemoryKind.HOST_ACCESSIBLE, MemoryKind.DEFAULT)
         if (memory := device.memories.get(kind))
     }
@@ -108,7 +112,7 @@ def _memory_of(registry: Registry, device_type: int, device_id: int) -> Memory |
         return memories[device_type]
     if device_type == CUDA_MANAGED and CUDA in memories:
         return memories[CUDA]
-    if device_type in (CUDA_HOST, ROCM_HOST):
+    if device_type in _PINNED:
         return None
     raise Unavailable(
         f"The DLPack tensor is on device {device_id} of DLPack type {device_type}, which no "
@@ -123,7 +127,7 @@ def dlpack_device(buffer: Buffer) -> tuple[int, int]:
     device_type = memory.allocator.dlpack_device_type
     if device_type is None:
         device_type = CPU if host_can_use(buffer) else UNNAMED
-    return _HOST if device_type == CPU else (device_type, memory.device.identity.device_id)
+    return device_type, 0 if device_type in _UNNUMBERED else memory.device.identity.device_id
 
 
 def to_capsule(
@@ -147,7 +151,9 @@ def to_capsule(
             raise NotShareable(f"A tensor in {buffer.memory} reaches the CPU only as a copy.")
         if copied := bool(copy) or not host_can_use(buffer):
             tensor = host_copy(tensor, host)
-        address, own = tensor.buffer.host_address, _HOST
+        address = tensor.buffer.host_address
+        if own[0] in _PINNED and not copied:
+            tensor = _lend(tensor)
     elif device != own:
         raise NotShareable(f"The tensor is on DLPack device {own}, and cannot move to {device}.")
     elif buffer.memory.allocator.dlpack_device_type is None or (
@@ -160,14 +166,17 @@ def to_capsule(
     else:
         if copied := bool(copy):
             tensor = device_copy(tensor, buffer.memory, host)
-        tensor = _lend(tensor)
         address = tensor.address
+        if dl_device is None and own[0] in _PINNED and host_can_use(tensor.buffer):
+            # PyTorch refuses a capsule of pinned memory, and exports its own as the CPU's too.
+            address, device = tensor.buffer.host_address, _HOST
+        tensor = _lend(tensor)
     if tensor.buffer.read_only and not versioned:
         raise NotShareable(
             "The tensor is read-only, which DLPack can say only from version 1. Pass "
             "max_version=(1, 0), or copy=True."
         )
-    return export_dlpack(tensor, address, own, versioned=versioned, copied=copied)
+    return export_dlpack(tensor, address, device, versioned=versioned, copied=copied)
 
 
 def _pair(given: object, what: str) -> tuple[int, ...]:

@@ -97,9 +97,13 @@ inline DataType data_type_of(ElementType type) {
   refuse("cannot hold elements of type " + std::string(name_of(type)));
 }
 
+// PyTorch has float4 only in pairs: one element with two lanes is two neighbours on the last axis.
+inline bool can_pair(ElementType type) { return type == ElementType::Float4E2M1; }
+
 inline ElementType element_type_of(DataType given) {
   for (const auto& [type, code] : kCodes) {
-    if (given.code == code && given.bits == bit_width(type) && given.lanes == 1) return type;
+    const bool lanes_fit = given.lanes == 1 || (given.lanes == 2 && can_pair(type));
+    if (given.code == code && given.bits == bit_width(type) && lanes_fit) return type;
   }
   refuse("has an element type that ONNX lacks: code " + std::to_string(given.code) + ", " +
          std::to_string(given.bits) + " bits, " + std::to_string(given.lanes) + " lanes");
@@ -142,10 +146,16 @@ py::object export_as(const Tensor& tensor, View view, uint64_t flags) {
   struct Export {
     Managed managed;
     Tensor tensor;
+    std::vector<int64_t> shape;
     std::vector<int64_t> strides;
   };
-  std::unique_ptr<Export> kept(new Export{{}, tensor, dense_strides(tensor.shape)});
-  view.shape = kept->tensor.shape.data();
+  std::vector<int64_t> shape(tensor.shape.begin(), tensor.shape.end());
+  if (can_pair(tensor.element_type) && !shape.empty() && shape.back() % 2 == 0) {
+    view.type.lanes = 2;
+    shape.back() /= 2;
+  }
+  std::unique_ptr<Export> kept(new Export{{}, tensor, shape, dense_strides(shape)});
+  view.shape = kept->shape.data();
   view.strides = kept->strides.data();
   Managed& managed = kept->managed;
   managed.view = view;
@@ -179,10 +189,14 @@ inline py::object describe_view(const View& view, uint64_t flags) {
   if (is_packed(type) && (flags & kPaddedToBytes)) {
     refuse("pads each " + std::string(name_of(type)) + " to a byte, where ONNX packs them");
   }
-  const std::vector<int64_t> shape(view.shape, view.shape + view.rank);
+  std::vector<int64_t> shape(view.shape, view.shape + view.rank);
   if (element_count(shape) && !view.data) refuse("has elements, but a null pointer");
   std::optional<std::vector<int64_t>> strides;
   if (!is_dense(shape, view.strides)) strides.emplace(view.strides, view.strides + view.rank);
+  if (view.type.lanes == 2) {
+    if (shape.empty()) shape.push_back(1);
+    if (__builtin_mul_overflow(shape.back(), 2, &shape.back())) refuse("has no valid shape");
+  }
   return py::make_tuple(types().members[static_cast<int>(type)], shape, strides,
                         reinterpret_cast<uintptr_t>(view.data) + view.byte_offset,
                         std::pair(view.device_type, view.device_id), (flags & kReadOnly) != 0);

@@ -182,18 +182,61 @@ def test_only_cuda_memory_has_the_cuda_array_interface(manager):
         assert not hasattr(other, "__cuda_array_interface__")
 
 
+def field_of(capsule, offset, kind):
+    return kind.from_address(pointer_of(capsule, b"dltensor_versioned") + offset)
+
+
+@pytest.mark.parametrize(
+    ("asked", "copy", "said"),
+    [(None, None, [1, 0]), (None, True, [1, 0]), ((1, 0), None, [1, 0]), ((3, 0), None, [3, 0])],
+)
+def test_pinned_memory_exports_as_the_cpus_unless_asked_for_by_type(manager, asked, copy, said):
+    manager.register(gpu := CudaLike())
+    pinned = value_in(device_of(manager, CudaLike.name).memory_info(HOST_ACCESSIBLE), ramp(2))
+    assert pinned.__dlpack_device__() == (3, 0)
+    capsule = pinned.__dlpack__(max_version=(1, 0), dl_device=asked, copy=copy)
+    assert list(field_of(capsule, 40, ctypes.c_int32 * 2)) == said
+    assert (field_of(capsule, 32, ctypes.c_uint64).value == pinned.data_ptr()) == (not copy)
+    # The consumer may have queued a copy from it to the GPU.
+    waits = gpu.log.count("synchronized")
+    del capsule
+    from_numpy(ramp(3), "cudalike", 7)
+    assert gpu.log.count("synchronized") == waits + 1
+
+
+def test_managed_memory_has_device_id_0_whatever_the_gpus_number(manager):
+    manager.register(CudaLike())
+    value = from_numpy(ramp(3), "cudalike", 7)
+    capsule = value.__dlpack__(max_version=(1, 0))
+    field_of(capsule, 40, ctypes.c_int32 * 2)[:] = 13, 0
+    back = from_dlpack(capsule)
+    assert (back.device_name(), back.data_ptr()) == ("cudalike", value.data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("shape", "lanes", "said"), [((3, 4), 2, [3, 2]), ((2, 3), 1, [2, 3]), ((), 1, [])]
+)
+def test_float4_crosses_in_pairs_if_its_last_axis_is_even(shape, lanes, said):
+    array = ramp(*shape, dtype=ml_dtypes.float4_e2m1fn)
+    capsule = from_numpy(array).__dlpack__(max_version=(1, 0))
+    assert field_of(capsule, 54, ctypes.c_uint16).value == lanes
+    assert field_of(capsule, 56, ctypes.POINTER(ctypes.c_int64))[: len(shape)] == said
+    back = from_dlpack(capsule).numpy()
+    assert (back.shape, back.tobytes()) == (shape, array.tobytes())
+
+
 @pytest.mark.parametrize(
     ("offset", "field", "setting", "message"),
     [
         (0, ctypes.c_uint32, 2, "version 2"),
         (32, ctypes.c_uint64, 0, "null pointer"),
         (48, ctypes.c_int32, -1, "no valid shape"),
-        (54, ctypes.c_uint16, 4, "4 lanes"),
+        (54, ctypes.c_uint16, 2, "2 lanes"),
     ],
 )
 def test_a_malformed_capsule_is_refused(offset, field, setting, message):
     capsule = from_numpy(ramp(4)).__dlpack__(max_version=(1, 0))
-    field.from_address(pointer_of(capsule, b"dltensor_versioned") + offset).value = setting
+    field_of(capsule, offset, field).value = setting
     with pytest.raises(InvalidArgument, match=message):
         from_dlpack(capsule)
 

@@ -3,8 +3,9 @@ import pytest
 
 from ortcore import InferenceSession, OrtExternalAllocation, OrtValue
 from ortcore.errors import InvalidArgument
-from tests.support.memories import HOST_ACCESSIBLE, same, simulated_info, value_in
+from tests.support.memories import HOST_ACCESSIBLE, CudaLike, same, simulated_info, value_in
 from tests.support.models import ramp, unary
+from tests.support.providers import device_of
 
 torch = pytest.importorskip("torch")
 
@@ -34,6 +35,26 @@ def test_torch_writes_into_host_accessible_memory():
     value = value_in(simulated_info(HOST_ACCESSIBLE), ramp(3))
     torch.from_dlpack(value).mul_(2)
     same(value.numpy(), 2 * ramp(3))
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_torch_shares_pinned_memory(manager, device):
+    manager.register(CudaLike())
+    value = value_in(device_of(manager, CudaLike.name).memory_info(HOST_ACCESSIBLE), ramp(3))
+    torch.from_dlpack(value, device=device).mul_(2)
+    same(value.numpy(), 2 * ramp(3))
+
+
+def test_a_pair_of_float4_is_two_elements_of_the_last_axis():
+    source = torch.tensor([[0x21, 0x43], [0x65, 0xF7]], dtype=torch.uint8)
+    source = source.view(torch.float4_e2m1fn_x2)
+    value = OrtValue.from_dlpack(source)
+    assert value.numpy().astype(float).tolist() == [[0.5, 1, 1.5, 2], [3, 4, 6, -6]]
+    back = torch.from_dlpack(value)
+    assert (back.dtype, back.shape, back.data_ptr()) == (source.dtype, (2, 2), source.data_ptr())
+    assert OrtValue.from_dlpack(source[0, 0]).shape() == [2]
+    with pytest.raises(BufferError, match="not contiguous"):
+        OrtValue.from_dlpack(source.T)
 
 
 def test_a_tensor_of_any_layout_is_a_feed():
