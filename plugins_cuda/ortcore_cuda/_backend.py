@@ -33,6 +33,7 @@ from ortcore_providers import (
 
 _TF32_TOLERANCE = 2e-3  # TF32 keeps 10 bits of each factor's fraction.
 _MAX_WORKSPACE_NBYTES = 256 << 20
+_SMALL_WORKSPACE_NBYTES = 32 << 20  # As in onnxruntime, for cudnn_conv_use_max_workspace=0.
 _LIBRARY_OPERATORS = ("Conv", "Gemm", "MatMul")
 
 
@@ -43,7 +44,7 @@ class Toolkit:
         self.gpu = gpu
         self.functions = Functions(gpu)
         self.cublaslt = CublasLt(gpu.lock)
-        self.cudnn = Cudnn(gpu.lock)
+        self.cudnn = Cudnn(gpu.lock, gpu.release)
 
 
 class CudaBackend(KernelBackend):
@@ -55,8 +56,10 @@ class CudaBackend(KernelBackend):
         self.options = options
         self.tolerance = _TF32_TOLERANCE if options.use_tf32 else 0.0
         self.kernel_cache: DiskCache | None = None
+        use_max = options.cudnn_conv_use_max_workspace
         self.max_workspace_nbytes = min(
-            _MAX_WORKSPACE_NBYTES, (options.gpu_mem_limit or 1 << 62) // 8
+            _MAX_WORKSPACE_NBYTES if use_max else _SMALL_WORKSPACE_NBYTES,
+            (options.gpu_mem_limit or 1 << 62) // 8,
         )
         """The most workspace that one call of a library may use."""
         self.engines: dict[Any, Any] = {}
@@ -74,10 +77,11 @@ class CudaBackend(KernelBackend):
         separate_copy_stream = not options.do_copy_in_default_stream
         if (
             options.enable_cuda_graph
-            or options.user_compute_stream is not None
+            or options.use_ep_level_unified_stream
+            or options.callers_stream is not None
             or separate_copy_stream
         ):
-            self.stream = CudaStream(gpu, options.user_compute_stream, separate_copy_stream)
+            self.stream = CudaStream(gpu, options.callers_stream, separate_copy_stream)
             self._replayer = Replayer(self.stream) if options.enable_cuda_graph else None
 
     def decline(self, node: Node) -> str | None:
@@ -114,9 +118,9 @@ class CudaBackend(KernelBackend):
         self._release(graph_id)
 
     def close(self) -> None:
-        self.engines.clear()
         try:
             self._release(None)
+            self.engines.clear()  # After the graphs, which hold these engines' kernels.
         finally:
             if self.stream is not None:
                 self.stream.close()

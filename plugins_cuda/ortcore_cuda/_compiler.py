@@ -14,7 +14,13 @@ from ortcore_cuda._libraries.loading import load
 from ortcore_providers import DiskCache, Fail
 
 _LOG = logging.getLogger("ortcore.cuda")
-_FLAGS = ("--std=c++17", "--no-cache")  # Ours makes the driver's cache redundant.
+_FLAGS = (
+    "--std=c++17",
+    "--no-cache",  # Ours makes the driver's cache redundant.
+    # Contraction would skip the rounding between a Mul and an Add, so that fusing them changed the
+    # result. A kernel that wants a fused multiply-add calls fmaf.
+    "--fmad=false",
+)
 
 
 def kernel_cache(config: Mapping[str, str]) -> DiskCache | None:

@@ -32,6 +32,14 @@ class CudaOptions:
     has_user_compute_stream: bool | None = None
     enable_cuda_graph: bool = False
     use_tf32: bool = False
+    cudnn_conv_use_max_workspace: bool = True
+    use_ep_level_unified_stream: bool = False
+    # These choose among onnxruntime's own kernels, so they have no effect here.
+    cudnn_conv1d_pad_to_nc1d: bool = False
+    enable_skip_layer_norm_strict_mode: bool = False
+    fuse_conv_bias: bool = False
+    prefer_nhwc: bool = False
+    sdpa_kernel: int = 0
 
     def __post_init__(self) -> None:
         if self.gpu_mem_limit is not None and not 0 < self.gpu_mem_limit < 1 << 64:
@@ -49,5 +57,11 @@ class CudaOptions:
             raise ValueError("an external allocator needs gpu_external_alloc and gpu_external_free")
         if self.tunable_op_tuning_enable and not self.tunable_op_enable:
             raise ValueError("tunable_op_tuning_enable needs tunable_op_enable")
-        if self.has_user_compute_stream not in (None, self.user_compute_stream is not None):
-            raise ValueError("has_user_compute_stream must say whether user_compute_stream is set")
+
+    @property
+    def callers_stream(self) -> int | None:
+        """The handle of the stream that the caller wants all work on, if there is one."""
+        # onnxruntime writes "no stream" as two zeros, and otherwise ignores the flag.
+        if self.has_user_compute_stream is False and self.user_compute_stream == 0:
+            return None
+        return self.user_compute_stream

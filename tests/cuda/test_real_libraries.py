@@ -3,8 +3,11 @@
 import ctypes
 import dataclasses
 import json
+import operator
+import re
 import subprocess
 import threading
+from unittest import mock
 
 import pytest
 
@@ -15,7 +18,9 @@ if reason := standin.missing():
 
 from ortcore_cuda import _compiler
 from ortcore_cuda._driver import cu, failure
+from ortcore_cuda._kernels import elementwise
 from ortcore_cuda._kernels.convolution import unwanted_notes
+from ortcore_cuda._kernels.formulas import float_formula
 from ortcore_cuda._kernels.launch import kernel_source
 from ortcore_cuda._libraries import cublaslt, cudnn, cudnn_constants
 from ortcore_cuda._libraries.cudnn_graphs import Attention, Convolution
@@ -59,7 +64,7 @@ class DevicelessCudnn(cudnn.Cudnn):
     DEVICEPROP = {"ENGINEHEUR": 204, "EXECUTION_PLAN": 407}
 
     def __init__(self):
-        super().__init__(threading.RLock())
+        super().__init__(threading.RLock(), operator.call)
         self.device, text = ctypes.c_void_p(), json.dumps(H100).encode()
         self.call(
             "cudnnBackendCreateDescriptor", self.DEVICEPROP_DESCRIPTOR, ctypes.byref(self.device)
@@ -100,7 +105,7 @@ def test_our_numbers_and_signatures_are_those_of_the_headers():
 
 
 def test_cublaslt_takes_our_descriptors_and_would_refuse_others():
-    problem = cublaslt.Problem(FLOATS[1], 8, 16, 24, 3, has_bias=True, activation="GeluTanh")
+    problem = cublaslt.Problem(FLOATS[1], 8, 16, 24, 3, has_bias=True)
     plan = cublaslt.MatmulPlan(cublaslt.CublasLt(threading.RLock()), problem)
     plan._set_bias(1 << 20)
     with pytest.raises(Fail, match="INVALID_VALUE"):
@@ -144,6 +149,18 @@ def test_no_winograd_engine_is_taken(library, monkeypatch, tile):
     assert not any(cudnn.plans(library, problem.describe(library), ["A"], notes, 1 << 28))
 
 
+def test_a_required_note_rules_out_the_engines_that_lack_it(library):
+    window, image = Window(*[(each, each) for each in (3, 1, 1, 1, 1)]), (1, 64, 28, 28)
+    problem = Convolution(FLOATS[1], image, (64, 64, 3, 3), image, window, True, True, True, True)
+    strict = ["NUMERICAL_NOTE_STRICT_NAN_PROP"]
+
+    def count(unwanted=(), required=()):
+        operations, modes = problem.describe(library), ["A", "FALLBACK"]
+        return len(list(cudnn.plans(library, operations, modes, unwanted, 1 << 28, required)))
+
+    assert 0 < count(required=strict) == count() - count(unwanted=strict) < count()
+
+
 def test_a_client_that_the_mps_server_ended_has_lost_its_device():
     status = cu.CUresult.CUDA_ERROR_MPS_CLIENT_TERMINATED
     assert isinstance(failure("cuStreamSynchronize", status), DeviceLost)
@@ -160,6 +177,32 @@ def test_cudnn_takes_our_description_of_attention(library):
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert b".entry ortcore_Fill" in _compiler.compile_image(FILL, 990)
+
+
+def test_nvrtc_does_not_contract_a_chain(monkeypatch):
+    call, kind = mock.Mock(), ElementType.FLOAT
+    formulas = [float_formula("Mul", (0, 1), kind), float_formula("Add", (3, 2), kind)]
+    elementwise.chain(call, formulas, [(kind, (8,))] * 3, (8,))
+    source = call.backend.toolkit.functions.load.call_args.args[0]
+
+    def arithmetic():
+        return set(
+            re.findall(rb"(?:add|mul|fma)[.a-z]*\.f32", _compiler.compile_image(source, 990))
+        )
+
+    # The assembler may not fuse instructions that name their rounding either.
+    assert arithmetic() == {b"mul.rn.f32", b"add.rn.f32"}
+    monkeypatch.setattr(_compiler, "_FLAGS", ("--std=c++17",))
+    assert arithmetic() == {b"fma.rn.f32"}
+
+
+def test_a_kernel_that_was_cached_under_other_flags_is_not_used(tmp_path, monkeypatch):
+    cache = _compiler.kernel_cache({"session.cache_dir": str(tmp_path)})
+    with monkeypatch.context() as patch:
+        patch.setattr(_compiler, "_FLAGS", ("--std=c++17", "--no-cache"))
+        patch.setattr(_compiler, "compile_image", lambda *_: b"contracted")
+        _compiler.cached_image(FILL, 90, cache)
+    assert _compiler.cached_image(FILL, 90, cache).startswith(b"\x7fELF")
 
 
 def test_arguments_that_do_not_match_a_kernel_do_not_compile():

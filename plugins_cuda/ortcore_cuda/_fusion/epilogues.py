@@ -1,12 +1,11 @@
 """What cuBLASLt and cuDNN can absorb after a matmul or a convolution.
 
-`ortcore_cuda.Linear` and `ortcore_cuda.Conv` both take (x, weight, bias, residual), and have the
-attribute `activation`.
+`ortcore_cuda.Linear` and `ortcore_cuda.Conv` both take (x, weight, bias, residual). Only the
+convolution has the attribute `activation`, which is "Relu" or empty.
 """
 
 from __future__ import annotations
 
-from ortcore_cuda._kernels.formulas import activation_of
 from ortcore_providers import Epilogue, Node, RewriteContext, Value, rewrite
 
 _BIAS, _RESIDUAL = 2, 3
@@ -25,7 +24,7 @@ def make_linear(node: Node, context: RewriteContext) -> Node | None:
     transposed = bool(given.get("transB"))
     if c is not None and (given["beta"] != 1 or _constant_shape(c) != (w[not transposed],)):
         return None
-    attributes = {"transA": 0, "transB": transposed, "activation": ""}
+    attributes = {"transA": 0, "transB": transposed}
     return Node("Linear", node.inputs, node.outputs, attributes, "ortcore_cuda")
 
 
@@ -35,11 +34,9 @@ def _linear_addend(linear: Node, addend: Value, context: RewriteContext) -> int:
     return _BIAS if is_row and not any(linear.inputs[_BIAS:]) else _RESIDUAL
 
 
-def _activation(node: Node) -> dict[str, str] | None:
-    # cuBLASLt's GELU is the tanh form, so the exact one stays a kernel of ours.
-    name = activation_of(node)
-    return None if name == "Gelu" else {"activation": name}
-
-
-LINEAR = Epilogue(["ortcore_cuda.Linear"], ["Relu", "Gelu"], _activation, _linear_addend)
-CONVOLUTION = Epilogue(["ortcore_cuda.Conv"], ["Relu"], _activation, lambda *_: _RESIDUAL)
+# cuBLASLt's activations change values: its GELU uses an approximate tanh instruction, and its Relu
+# does not promise to keep a NaN.
+LINEAR = Epilogue(["ortcore_cuda.Linear"], [], lambda _: None, _linear_addend)
+CONVOLUTION = Epilogue(
+    ["ortcore_cuda.Conv"], ["Relu"], lambda _: {"activation": "Relu"}, lambda *_: _RESIDUAL
+)

@@ -58,7 +58,7 @@ struct Attention {
       if (lane < count) {
         float product = 0;
 #pragma unroll 8
-        for (int i = 0; i < kWidth; ++i) product += own[warp][i] * tile[lane][i];
+        for (int i = 0; i < kWidth; ++i) product = fmaf(own[warp][i], tile[lane][i], product);
         score = product * float(scale);
         const i64 at = mask_strides.at(b, h, row) + (first + lane) * mask_key_stride;
         if (mask) score += widen(mask[at]);
@@ -76,7 +76,7 @@ struct Attention {
         const float share = __shfl_sync(kWholeWarp, weight, key);
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk) {
-          result[chunk] += share * tile[key][chunk * kWarp + lane];
+          result[chunk] = fmaf(share, tile[key][chunk * kWarp + lane], result[chunk]);
         }
       }
     }

@@ -24,6 +24,9 @@ MAX_HEAD_SIZE = 256  # Our kernel's tiles must fit in 48 KiB of shared memory.
 _MAX_CUDNN_HEAD_SIZE = 128
 # cuDNN compiles for each shape, which takes longer than our kernel would on fewer scores.
 _MIN_CUDNN_SCORES = 128 * 128
+# The cuda extra's lowest version. The process may have loaded an older cuDNN, as PyTorch's, and
+# those before 9.13 have no attention operation. All of cuDNN 9 has the convolutions that we use.
+_MIN_CUDNN_VERSION = 9_15_00
 
 
 def _too_wide(node: Node) -> str | None:
@@ -84,8 +87,10 @@ def attention(
 def _flash(call: Call[AttentionSizes], views: list[tuple[Shape, Shape]]) -> cudnn.Plan | None:
     batch, heads, queries, keys, *sizes = call.geometry
     backend, element_type = call.backend, call.output.element_type
+    library = backend.toolkit.cudnn
     if (
         element_type is ElementType.FLOAT
+        or library.version < _MIN_CUDNN_VERSION
         or call.attributes["zero_nan"]
         or queries * keys < _MIN_CUDNN_SCORES
         or any(size % 8 or size > _MAX_CUDNN_HEAD_SIZE for size in sizes)
@@ -94,7 +99,6 @@ def _flash(call: Call[AttentionSizes], views: list[tuple[Shape, Shape]]) -> cudn
         return None
     problem = cudnn_graphs.Attention(element_type, *zip(*views, strict=True))
     if problem not in backend.engines:
-        library = backend.toolkit.cudnn
         try:
             operations = problem.describe(library)
         except cudnn.Unsupported:

@@ -46,6 +46,7 @@ _INEXACT = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "NONDET
 _WINOGRAD = ("WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
 _BELOW_FLOAT32 = ("TENSOR_CORE",)  # On float32, a tensor core means TF32.
 _COMPILED = "BEHAVIOR_NOTE_RUNTIME_COMPILATION"
+_KEEPS_NAN = "NUMERICAL_NOTE_STRICT_NAN_PROP"
 
 
 def unwanted_notes(problem: Convolution, use_tf32: bool) -> list[str]:
@@ -66,11 +67,16 @@ def _choose(call: Call, problem: Convolution, addresses: Sequence[int]) -> cudnn
         operations = problem.describe(library)
     except cudnn.Unsupported:
         return None
+    modes, required = _MODES[search], []
+    if problem.relu:
+        # Only an engine with this note promises that its Relu keeps a NaN. Often just a fallback
+        # engine has it, and one kernel saved is no reason to give up the suggested engines.
+        modes, required = tuple(mode for mode in modes if mode != "FALLBACK"), [_KEEPS_NAN]
     # An engine that compiles takes about a second. A separate epilogue kernel costs less.
     is_fused = len(operations) > 1
     for unwanted in ([*notes, _COMPILED], notes)[: 1 if is_fused else 2]:
         found = cudnn.plans(
-            library, operations, _MODES[search], unwanted, backend.max_workspace_nbytes
+            library, operations, modes, unwanted, backend.max_workspace_nbytes, required
         )
         plans = list(itertools.islice(found, _TIMED_ENGINES if search == "EXHAUSTIVE" else 1))
         if len(plans) == 1:
@@ -133,7 +139,7 @@ def conv(call: Call[Window], x: Tensor, w: Tensor, bias: Tensor | None = None) -
         parts = zip((1, 1, 1, 0, 0), dataclasses.astuple(window), strict=True)
         window = Window(*[(first, *part) for first, part in parts])
     problem = Convolution(x.element_type, shapes[0], shapes[1], shapes[2], window)
-    add = None if bias is None else epilogue(call, y, [y[1:2] + (1,) * (len(y) - 2)], "")
+    add = None if bias is None else epilogue(call, y, [y[1:2] + (1,) * (len(y) - 2)])
 
     def step(call: Call, x: Tensor, w: Tensor, *others: Tensor) -> None:
         if padding is not None:
@@ -179,12 +185,12 @@ def fused_conv(
 ) -> Step:
     """activation(Conv(x, w) + bias + residual), for images and a constant weight."""
     (source, weight, result), window, raw_shape = call.geometry
-    activation, is_last = call.attributes["activation"], call.attributes["channels_last"]
+    relu, is_last = bool(call.attributes["activation"]), call.attributes["channels_last"]
     plain = Convolution(x.element_type, source, weight, result, window, is_last)
     fused = None
     if x.size and (residual is None or residual.shape == raw_shape):
         extras = {"has_bias": bias is not None, "has_residual": residual is not None}
-        fused = dataclasses.replace(plain, **extras, relu=bool(activation))  # type: ignore[arg-type]
+        fused = dataclasses.replace(plain, **extras, relu=relu)  # type: ignore[arg-type]
 
     def step(call: Call, x: Tensor, _: None, *others: Any) -> None:
         (*addends, y), w = others, call.prepared
@@ -195,7 +201,7 @@ def fused_conv(
             shapes = [addend.shape for addend in addends]
             if others[0] is not None and len(others) > 1 and not is_last:
                 shapes[0] += (1, 1)  # The bias.
-            call.cache[epilogue] = epilogue(call, raw_shape, shapes, activation)
+            call.cache[epilogue] = epilogue(call, raw_shape, shapes, relu)
         raw = y if y.shape == raw_shape else call.context.empty(y.element_type, raw_shape)
         _convolve(call, plain, x, w, raw)
         call.cache[epilogue](call, raw, *addends, y)

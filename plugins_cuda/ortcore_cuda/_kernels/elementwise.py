@@ -62,14 +62,14 @@ def chain(call: Call, formulas: Sequence[Formula], inputs: Sequence[Operand], y:
     )
 
 
-def epilogue(call: Call, x: Shape, addends: Sequence[Shape], activation: str) -> Launch:
-    """Return the kernel for activation(x + each addend), where a library cannot fuse that."""
+def epilogue(call: Call, x: Shape, addends: Sequence[Shape], relu: bool = False) -> Launch:
+    """Return the kernel for x + each addend, and then a Relu, where a library cannot fuse that."""
     kind, count = call.output.element_type, 1 + len(addends)
     formulas, last = [], 0
     for addend in range(1, count):
         formulas.append(float_formula("Add", (last, addend), ElementType.FLOAT))
         last = count + addend - 1
-    formulas.append(float_formula(activation or "Cast", (last,), kind))
+    formulas.append(float_formula("Relu" if relu else "Cast", (last,), kind))
     return chain(call, formulas, [(kind, shape) for shape in (x, *addends)], call.output.shape)
 
 

@@ -91,15 +91,11 @@ def float_formula(name: str, operands: tuple[int, ...], element_type: ElementTyp
     return Formula(_ON_FLOATS.get(name) or _ON_ANY[name], operands, element_type)
 
 
-def activation_of(node: Node) -> str:
-    """The operator's name, with GELU's two forms told apart."""
-    return "GeluTanh" if node.attributes.get("approximate") == "tanh" else node.op_type
-
-
 def formula_of(node: Node) -> Formula | Declined:
     """Return a node as a chain of one, over the inputs that it does not omit."""
     types = [value.element_type for value in node.inputs if value is not None]
-    result, name = node.writes[0].element_type, activation_of(node)
+    result = node.writes[0].element_type
+    name = "GeluTanh" if node.attributes.get("approximate") == "tanh" else node.op_type
     if result not in C_TYPES or not all(each in C_TYPES for each in types):
         return f"the {node.op_type} kernel does not take these types"
     if len(types) > MAX_OPERANDS:

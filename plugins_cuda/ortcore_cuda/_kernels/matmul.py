@@ -141,14 +141,13 @@ def _linear_rule(
 def linear(
     call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Step:
-    """activation(x @ w + bias + residual), where the bias is a vector and w a matrix."""
+    """x @ w + bias + residual, where the bias is a vector and w a matrix."""
     product, (batch, m, k, n) = call.geometry
-    activation = call.attributes["activation"]
     problem = {"m": math.prod(batch) * m, "k": k, "n": n, "transpose_b": call.attributes["transB"]}
     plain, fused = _Matmul(call, **problem), None
     if k and (residual is None or residual.shape == product):
         extras = {"has_bias": bias is not None, "has_c": residual is not None}
-        fused = _Matmul(call, **problem, **extras, activation=activation)
+        fused = _Matmul(call, **problem, **extras)
 
     def step(call: Call, x: Tensor, w: Tensor, *others: Any) -> None:
         *addends, y = others
@@ -157,7 +156,7 @@ def linear(
         addends = [addend for addend in addends if addend is not None]
         if epilogue not in call.cache:
             shapes = [addend.shape for addend in addends]
-            call.cache[epilogue] = epilogue(call, product, shapes, activation)
+            call.cache[epilogue] = epilogue(call, product, shapes)
         raw = y if y.shape == product else call.context.empty(y.element_type, product)
         plain(call, x, w, raw)
         call.cache[epilogue](call, raw, *addends, y)

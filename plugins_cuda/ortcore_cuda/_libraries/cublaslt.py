@@ -34,9 +34,7 @@ class Constants(enum.IntEnum):
     CUBLASLT_MATMUL_DESC_EPILOGUE = 7
     CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8
     CUBLASLT_EPILOGUE_DEFAULT = 1
-    CUBLASLT_EPILOGUE_RELU = 2
     CUBLASLT_EPILOGUE_BIAS = 4
-    CUBLASLT_EPILOGUE_GELU = 32
     CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1
     CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 3
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5
@@ -82,12 +80,11 @@ _TYPES = {
     ElementType.FLOAT16: _C.CUDA_R_16F,
     ElementType.BFLOAT16: _C.CUDA_R_16BF,
 }
-ACTIVATIONS = {"": 0, "Relu": _C.CUBLASLT_EPILOGUE_RELU, "GeluTanh": _C.CUBLASLT_EPILOGUE_GELU}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """D[m, n] = activation(alpha * A[m, k] @ B[k, n] + C + bias), for each of a batch."""
+    """D[m, n] = alpha * A[m, k] @ B[k, n] + C + bias, for each of a batch."""
 
     element_type: ElementType
     m: int
@@ -100,13 +97,14 @@ class Problem:
     transpose_b: bool = False
     has_bias: bool = False
     has_c: bool = False
-    activation: str = ""
     tf32: bool = False
     alignment: int = 256
     """The alignment of every operand's address."""
 
     def __str__(self) -> str:
-        return ",".join(f"{name}={value}" for name, value in vars(self).items())
+        """Return the problem's key in tuning results, whose version 1 has an activation field."""
+        fields = ",".join(f"{name}={value}" for name, value in vars(self).items())
+        return fields.replace(",tf32=", ",activation=,tf32=")
 
 
 class CublasLt:
@@ -165,8 +163,7 @@ class MatmulPlan:
             (_C.CUBLASLT_MATMUL_DESC_TRANSB, p.transpose_a),
         ):
             operation.set(attribute, c_int(_C.CUBLAS_OP_T if transposed else _C.CUBLAS_OP_N))
-        epilogue = ACTIVATIONS[p.activation] | (_C.CUBLASLT_EPILOGUE_BIAS if p.has_bias else 0)
-        epilogue = epilogue or _C.CUBLASLT_EPILOGUE_DEFAULT
+        epilogue = _C.CUBLASLT_EPILOGUE_BIAS if p.has_bias else _C.CUBLASLT_EPILOGUE_DEFAULT
         operation.set(_C.CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(epilogue))
         self._a = self._layout(*((p.k, p.m) if p.transpose_a else (p.m, p.k)), p.a_stride)
         self._b = self._layout(*((p.n, p.k) if p.transpose_b else (p.k, p.n)), p.b_stride)

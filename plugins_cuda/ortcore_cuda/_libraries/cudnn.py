@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from ctypes import byref, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cached_property
 from typing import Any
 
 from ortcore_cuda._libraries.cudnn_constants import Constants
 from ortcore_cuda._libraries.loading import declare
-from ortcore_providers import Fail, OutOfMemory, finalizer
+from ortcore_providers import Fail, OrtError, OutOfMemory, finalizer
 
 _C = Constants
 _P = c_void_p
@@ -47,10 +48,17 @@ class Unsupported(Fail):
 
 
 class Cudnn:
-    def __init__(self, lock: AbstractContextManager[Any]) -> None:
+    def __init__(self, lock: AbstractContextManager[Any], release: Callable[..., None]) -> None:
+        """`lock` and `release` are those of the `Gpu`."""
         self.library = declare("cudnn", SIGNATURES)
         self.lock = lock
         """One thread at a time may use a handle."""
+        self.release = release
+
+    @property
+    def version(self) -> int:
+        """The version of the loaded library, such as 91500 for 9.15.0."""
+        return int(self.library.cudnnGetVersion())
 
     @cached_property
     def handle(self) -> int:
@@ -96,7 +104,10 @@ class Descriptor:
         # The handle is dropped first, so that a restart after Ctrl-C cannot destroy it twice.
         handle, self._as_parameter_ = self._as_parameter_, _NULL
         if handle:
-            self._cudnn.library.cudnnBackendDestroyDescriptor(handle)
+            self._destroy(handle)
+
+    def _destroy(self, handle: c_void_p) -> None:
+        self._cudnn.library.cudnnBackendDestroyDescriptor(handle)
 
     def set(self, attribute: str, kind: str, *values: Any) -> Descriptor:
         array = (_C_TYPES.get(kind, c_int) * len(values))(*values)
@@ -130,16 +141,23 @@ class Descriptor:
         return count.value
 
 
-class Plan:
+class Plan(Descriptor):
     """One engine, ready to run a graph."""
 
     def __init__(self, cudnn: Cudnn, configuration: Descriptor) -> None:
-        self._cudnn = cudnn
-        self._plan = plan = Descriptor(cudnn, "EXECUTION_PLAN")
+        self._process = os.getpid()
+        super().__init__(cudnn, "EXECUTION_PLAN")
         with cudnn.lock:
-            cudnn.bind_device(plan, "EXECUTION_PLAN")
-            plan.link("EXECUTION_PLAN_ENGINE_CONFIG", configuration).finalize()
-        self.workspace_nbytes: int = plan.get("EXECUTION_PLAN_WORKSPACE_SIZE", "INT64")[0]
+            cudnn.bind_device(self, "EXECUTION_PLAN")
+            self.link("EXECUTION_PLAN_ENGINE_CONFIG", configuration).finalize()
+        self.workspace_nbytes: int = self.get("EXECUTION_PLAN_WORKSPACE_SIZE", "INT64")[0]
+
+    def _destroy(self, handle: c_void_p) -> None:
+        # A plan may own kernels on the GPU, so it is released as memory is: in the GPU's context,
+        # and outside any capture. A forked child, or a lost device, has no context to do that in.
+        if os.getpid() == self._process:
+            with suppress(OrtError):
+                self._cudnn.release(super()._destroy, handle)
 
     def launch(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
         """`addresses` are those of the tensors numbered 1, 2, ...; 0 for one that is absent."""
@@ -151,7 +169,7 @@ class Plan:
         pack.set("VARIANT_PACK_WORKSPACE", "VOID_PTR", workspace).finalize()
         with cudnn.lock:
             cudnn.call("cudnnSetStream", cudnn.handle, stream)
-            cudnn.call("cudnnBackendExecute", cudnn.handle, self._plan, pack)
+            cudnn.call("cudnnBackendExecute", cudnn.handle, self, pack)
 
 
 def plans(
@@ -160,10 +178,12 @@ def plans(
     modes: Sequence[str],
     unwanted: Collection[str],
     max_workspace_nbytes: int,
+    required: Collection[str] = (),
 ) -> Iterator[Plan]:
     """Yield plans for a graph, in the order that the heuristics in `modes` suggest them.
 
-    `unwanted` names the numerical and behavioural notes that rule an engine out.
+    `unwanted` names the numerical and behavioural notes that rule an engine out, and `required`
+    those that it must have.
     """
     graph = Descriptor(cudnn, "OPERATIONGRAPH")
     try:
@@ -174,7 +194,8 @@ def plans(
         return
     for mode in modes:
         for configuration in _suggestions(cudnn, graph, mode):
-            if _has_note(configuration, unwanted):
+            notes = _notes(configuration)
+            if notes.intersection(unwanted) or not notes.issuperset(required):
                 continue
             try:
                 plan = Plan(cudnn, configuration)
@@ -197,10 +218,13 @@ def _suggestions(cudnn: Cudnn, graph: Descriptor, mode: str) -> list[Descriptor]
         return []
 
 
-def _has_note(configuration: Descriptor, notes: Collection[str]) -> bool:
+def _notes(configuration: Descriptor) -> set[str]:
+    """Return the names of an engine's notes, as far as `Constants` has them."""
     (engine,) = configuration.get_parts("ENGINECFG_ENGINE", "ENGINE")
-    for kind in ("NUMERICAL_NOTE", "BEHAVIOR_NOTE"):
-        found = engine.get(f"ENGINE_{kind}", kind, _MAX_NOTES)
-        if any(Constants[f"CUDNN_{note}"] in found for note in notes if note.startswith(kind)):
-            return True
-    return False
+    return {
+        name.removeprefix("CUDNN_")
+        for kind in ("NUMERICAL_NOTE", "BEHAVIOR_NOTE")
+        for note in engine.get(f"ENGINE_{kind}", kind, _MAX_NOTES)
+        for name, code in Constants.__members__.items()
+        if code == note and name.startswith(f"CUDNN_{kind}")
+    }

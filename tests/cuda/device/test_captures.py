@@ -1,12 +1,17 @@
 """What a capture must not meet, and what it must not leave behind."""
 
 import gc
+import os
+
+import pytest
 
 from ortcore_cuda._driver import Gpu, cu
-from ortcore_cuda._libraries.cudnn import Cudnn, Plan
+from ortcore_cuda._libraries.cudnn import Cudnn, Plan, plans
+from ortcore_cuda._libraries.cudnn_graphs import Convolution
 from ortcore_cuda._memory import DeviceAllocator, SealableAllocator
 from ortcore_cuda._stream import CudaGraph
-from tests.cuda.support import graph, normal, session
+from ortcore_providers import ElementType, Window
+from tests.cuda.support import counting, graph, normal, session, standins_only
 from tests.support.interrupts import interrupt_everywhere
 from tests.support.models import node
 
@@ -63,6 +68,47 @@ def test_memory_that_is_dropped_during_a_capture_is_freed_after_it(monkeypatch):
     with gpu:
         CudaGraph(gpu, [command]).close()
     assert events == ["captured, collector on: True", "freed"]
+
+
+@pytest.fixture
+def plan():
+    """A list that holds the only reference to a cuDNN plan, and the plan's GPU."""
+    gpu, image = Gpu(0), (1, 1, 2, 2)
+    window = Window(*[(each, each) for each in (1, 1, 1, 0, 0)])
+    library = Cudnn(gpu.lock, gpu.release)
+    operations = Convolution(ElementType.FLOAT, image, (1,) * 4, image, window).describe(library)
+    gc.collect()  # Other tests' plans must not be counted.
+    with gpu:
+        return [next(plans(library, operations, ["A"], (), 1 << 20))], gpu
+
+
+@standins_only
+def test_a_plan_is_destroyed_in_its_own_context(plan):
+    with counting("cuDNN plans destroyed") as destroyed, Gpu(1):
+        plan[0].clear()
+    assert destroyed == [1]
+
+
+@standins_only
+def test_a_plan_that_is_dropped_during_a_capture_is_destroyed_after_it(plan):
+    (holder, gpu), during = plan, []
+
+    def command(stream):
+        with counting("cuDNN plans destroyed") as destroyed:
+            holder.clear()
+        during.extend(destroyed)
+
+    with counting("cuDNN plans destroyed") as in_all, gpu:
+        CudaGraph(gpu, [command]).close()
+    assert (during, in_all) == ([0], [1])
+
+
+@standins_only
+def test_a_forked_child_leaves_its_parents_plans_alone(plan, monkeypatch):
+    with counting("cuDNN plans destroyed") as destroyed, monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", os.getppid)
+        plan[0].clear()
+    assert destroyed == [0]
 
 
 def test_ctrl_c_leaves_no_context_pushed(monkeypatch):

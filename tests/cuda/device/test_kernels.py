@@ -109,9 +109,11 @@ def test_rounding_to_16_bits_is_to_nearest_even(dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "length", "size", "on_cudnn"), [("float32", 35, 40, 0), ("float16", 128, 8, 1)]
+    ("dtype", "length", "size", "cudnn_version", "on_cudnn"),
+    [("float32", 35, 40, 91500, 0), ("float16", 128, 8, 91500, 1), ("float16", 128, 8, 91200, 0)],
 )
-def test_attention_matches_numpy(dtype, length, size, on_cudnn):
+def test_attention_matches_numpy(dtype, length, size, cudnn_version, on_cudnn, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUDNN_VERSION", str(cudnn_version))
     feed = {name: normal(1, 2, length, size, dtype=dtype, seed=ord(name)) for name in "qkv"}
     nodes = [
         node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),

@@ -62,7 +62,7 @@ def test_a_network_matches_onnxruntime_as_one_graph(name, dtype):
 
 @standins_only
 @pytest.mark.parametrize(
-    ("name", "most"), [("encoder", [14, 12, 0]), ("decoder", [19, 9, 0]), ("resnet", [2, 1, 12])]
+    ("name", "most"), [("encoder", [14, 12, 0]), ("decoder", [21, 9, 0]), ("resnet", [12, 1, 12])]
 )
 def test_fusion_leaves_few_kernels(name, most):
     proto, feed = network(name)

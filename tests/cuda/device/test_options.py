@@ -1,6 +1,7 @@
 import concurrent.futures
 import ctypes
 import json
+import time
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 import ortcore
 from ortcore.errors import InvalidArgument, OutOfMemory
 from ortcore_cuda._driver import Gpu, cu, invoke
-from ortcore_cuda._stream import create_stream
+from ortcore_cuda._libraries import cudnn
+from ortcore_cuda._stream import CudaStream, create_stream
 from tests.cuda.support import (
     CUDA,
     ON_STANDINS,
@@ -51,6 +53,56 @@ def stats(kind="default"):
 def test_a_bad_option_says_what_is_valid(options, message):
     with pytest.raises(InvalidArgument, match=message):
         session(PRODUCT, **options)
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_onnxruntimes_other_options_are_accepted(setting):
+    names = """cudnn_conv_use_max_workspace cudnn_conv1d_pad_to_nc1d prefer_nhwc fuse_conv_bias
+    use_ep_level_unified_stream enable_skip_layer_norm_strict_mode sdpa_kernel"""
+    options = dict.fromkeys(names.split(), setting)
+    cuda = session(CONV, **options)
+    assert_close(cuda.run(None, IMAGE)[0], reference(CONV, IMAGE)[0])
+    reported = cuda.get_provider_options()[CUDA]
+    assert reported.items() >= options.items()
+    check(session(PRODUCT, **reported))
+
+
+@pytest.mark.parametrize(("setting", "limit"), [(0, 32 << 20), (1, 256 << 20)])
+def test_the_workspace_option_limits_cudnns_engines(setting, limit, monkeypatch):
+    limits, plans = set(), cudnn.plans
+    monkeypatch.setattr(cudnn, "plans", lambda *given: limits.add(given[4]) or plans(*given))
+    session(CONV, cudnn_conv_use_max_workspace=setting).run(None, IMAGE)
+    assert limits == {limit}
+
+
+def test_a_unified_stream_serves_every_thread(monkeypatch):
+    cuda, streams, submit = (
+        session(PRODUCT, use_ep_level_unified_stream=1),
+        set(),
+        CudaStream.submit,
+    )
+
+    def slow_submit(stream, command):
+        streams.add(stream)
+        time.sleep(0.002)  # Makes the runs overlap.
+        submit(stream, command)
+
+    monkeypatch.setattr(CudaStream, "submit", slow_submit)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: check(cuda), range(8)))
+    assert len(streams) == 1
+
+
+@standins_only
+@pytest.mark.parametrize(
+    ("flag", "stream", "is_legacy"),
+    [(0, 0, False), (1, None, False), (1, 0, True), (None, 0, True)],
+)
+def test_stream_0_is_the_legacy_stream_unless_the_flag_says_there_is_none(flag, stream, is_legacy):
+    cuda = session(PRODUCT, has_user_compute_stream=flag, user_compute_stream=stream)
+    with counting("work on stream 0") as counts:
+        check(cuda)
+    assert bool(counts[0]) == is_legacy
 
 
 def test_the_limit_gives_the_sizes_and_the_session_survives():
@@ -119,7 +171,10 @@ def test_tuning_results_carry_over_to_another_session():
     tuned = session(PRODUCT, tunable_op_enable=1, tunable_op_tuning_enable=1)
     check(tuned)
     results = json.loads(json.dumps(tuned.get_tuning_results()))
-    assert len(results[0]["results"]["Gemm"]) == 1
+    assert list(results[0]["results"]["Gemm"]) == [  # Stored results have this key.
+        "element_type=float32,m=8,k=64,n=32,batch=1,a_stride=0,b_stride=0,transpose_a=False,"
+        "transpose_b=False,has_bias=False,has_c=False,activation=,tf32=False,alignment=256"
+    ]
     other = session(PRODUCT, tunable_op_enable=1, enable_cuda_graph=1)
     check(other)
     other.set_tuning_results(results, error_on_invalid=True)

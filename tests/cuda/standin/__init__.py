@@ -111,6 +111,7 @@ def image(source, architecture, cache=None):
     text = (HERE / "shim.h").read_text() + source + ENTRY
     path = BUILD / "kernels" / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
     if not path.exists():
+        # NVRTC is told not to contract either, which test_real_libraries.py checks in its PTX.
         flags = ["-std=c++17", "-nostdlib", "-ffp-contract=off", "-xc++", "-", "-lgcc"]
         compile_library(path, *flags, text=text)
     if "STANDIN_NO_NVRTC" not in os.environ and not path.with_suffix(".checked").exists():

@@ -85,9 +85,11 @@ void multiply(const Operation& op, float alpha, const void* a, const Layout& la,
         const int64_t at = item * ld.stride + j * ld.pitch + i;
         sum = alpha * sum + (beta == 0 ? 0 : beta * load(ld.type, c, at));
         if (op.epilogue & CUBLASLT_EPILOGUE_BIAS) sum += load(ld.type, op.bias, i);
-        if (op.epilogue & CUBLASLT_EPILOGUE_RELU) sum = sum < 0 ? 0 : sum;
+        // The activations are as poor as the documents allow: no NaN, and a tanh of 11 bits.
+        if (op.epilogue & CUBLASLT_EPILOGUE_RELU) sum = std::fmax(sum, 0);
         if (op.epilogue & CUBLASLT_EPILOGUE_GELU) {
-          sum *= 0.5 * (1 + std::tanh(std::sqrt(2 / M_PI) * (sum + 0.044715 * sum * sum * sum)));
+          const double inner = std::sqrt(2 / M_PI) * (sum + 0.044715 * sum * sum * sum);
+          sum *= 0.5 * (1 + double(_Float16(std::tanh(inner))));
         }
         store(ld.type, d, at, sum);
       }

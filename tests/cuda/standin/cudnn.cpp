@@ -29,6 +29,11 @@ constexpr int64_t kWorkspace = 1024;
 // The heuristic suggests the first three, and the third is the quickest without tensor cores.
 enum Engine { kTensorCore, kPlain, kQuick, kFallback };
 
+// Of the real engines for an H100, only a fallback promises to keep a NaN. The others may drop it.
+bool keeps_nan(int engine) {
+  return engine == kFallback || (engine == kPlain && getenv("STANDIN_STRICT_NAN"));
+}
+
 struct Descriptor {
   cudnnBackendDescriptorType_t type;
   std::map<int, Numbers> numbers = {};
@@ -77,7 +82,7 @@ struct View {
 
 struct Run {
   std::map<int64_t, void*> pointers;
-  bool tf32;
+  bool tf32, strict_nan;
   float scale = 0;
   bool valid = true;
   std::map<int64_t, std::vector<float>> virtuals = {};
@@ -148,7 +153,10 @@ struct Run {
     const View x = view(op, CUDNN_ATTR_OPERATION_POINTWISE_XDESC);
     const View y = view(op, CUDNN_ATTR_OPERATION_POINTWISE_YDESC);
     const View b = adds ? view(op, CUDNN_ATTR_OPERATION_POINTWISE_BDESC) : x;
-    if (valid) y.fill([&](auto& i) { return adds ? x[i] + b[i] : x[i] < 0 ? 0 : x[i]; });
+    const bool propagates =
+        strict_nan && settings.number(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION) == CUDNN_PROPAGATE_NAN;
+    const auto relu = [=](float v) { return v > 0 || (propagates && v != v) ? v : 0; };
+    if (valid) y.fill([&](auto& i) { return adds ? x[i] + b[i] : relu(x[i]); });
   }
 
   void attend(const Descriptor& op) {
@@ -179,7 +187,10 @@ struct Run {
 
 }  // namespace
 
-size_t cudnnGetVersion() { return CUDNN_VERSION; }
+size_t cudnnGetVersion() {
+  const char* given = getenv("STANDIN_CUDNN_VERSION");
+  return given ? atoi(given) : CUDNN_VERSION;
+}
 
 const char* cudnnGetErrorString(cudnnStatus_t) { return "a stand-in's refusal"; }
 
@@ -198,11 +209,16 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
 
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
                                            cudnnBackendDescriptor_t* handle) {
+  CHECK(type != CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR || cudnnGetVersion() >= 91300);
   *handle = reinterpret_cast<cudnnBackendDescriptor_t>(new Descriptor{type});
   return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t handle) {
+  if (const int64_t context = own(handle).number(CUDNN_ATTR_EXECUTION_PLAN_HANDLE)) {
+    CHECK(reinterpret_cast<cudnnContext*>(context)->device == current_device());
+    count("cuDNN plans destroyed");
+  }
   delete &own(handle);
   return CUDNN_STATUS_SUCCESS;
 }
@@ -269,8 +285,10 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const handle,
     own(targets[0]) = {CUDNN_BACKEND_ENGINE_DESCRIPTOR, {}, {}, true, descriptor.engine};
   } else if (name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE) {
     CHECK(type == CUDNN_TYPE_NUMERICAL_NOTE);
-    *static_cast<cudnnBackendNumericalNote_t*>(values) = CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
-    *count = descriptor.engine == kTensorCore;
+    const bool strict = keeps_nan(descriptor.engine);
+    *static_cast<cudnnBackendNumericalNote_t*>(values) =
+        strict ? CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP : CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
+    *count = strict || descriptor.engine == kTensorCore;
   } else if (name == CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE) {
     *count = 0;
   } else {
@@ -293,7 +311,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   const Numbers& pointers = pack.numbers.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
   CHECK(uids.size() == pointers.size());
   const int engine = configuration.engine;
-  Run run{{}, engine == kTensorCore};
+  Run run{{}, engine == kTensorCore, keeps_nan(engine)};
   for (size_t i = 0; i < uids.size(); ++i)
     run.pointers[uids[i]] = reinterpret_cast<void*>(pointers[i]);
   if (operations[0].type == CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR) {

@@ -19,6 +19,7 @@ float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), at
 float ceilf(float), cosf(float), coshf(float), erff(float), erfcf(float), expf(float);
 float expm1f(float), fabsf(float), floorf(float), logf(float), log1pf(float), rintf(float);
 float sinf(float), sinhf(float), sqrtf(float), tanf(float), tanhf(float), powf(float, float);
+float fmaf(float, float, float);
 }
 
 template <class T>
