@@ -36,6 +36,7 @@ nav:
       - docs/api/testing.md
       - docs/api/onnxruntime.md
   - Internals:
+      - Contributing: CONTRIBUTING.md
       - docs/architecture.md
       - docs/internals/cpu-engine.md
       - docs/internals/cpu-kernels.md
