@@ -1,6 +1,6 @@
 // Decoding is bound by reading the cache. So each vector of K and V is loaded once for several
-// queries, and widened only in registers. While the keys are read, their values are prefetched,
-// and while the values are read, so are the next chunk's keys.
+// queries, and widened only in registers. A chunk's keys, its values and the next chunk's keys are
+// prefetched as one stream, which doubles the speed that the hardware's prefetcher gives alone.
 #include "kernels/kv_cache.h"
 
 #include "kernels/elementwise.h"
@@ -18,6 +18,10 @@ using enum CacheFormat;
 // Both matmuls keep four vectors of sums for each query.
 constexpr int kSumVectors = 4;
 constexpr int kMaxQueries = kRegisters == 32 ? 4 : 3;
+// Enough to cover the memory's latency, and little enough for the level 1 cache.
+constexpr int64_t kPrefetchNbytes = 8 << 10;
+// The columns of this many values are all summed before the next values are read.
+constexpr int64_t kValueBlock = 32;
 
 template <typename Function>
 ORTCORE_INLINE void with_format(CacheFormat format, Function function) {
@@ -72,7 +76,11 @@ ORTCORE_INLINE Floats load_within(const std::byte* row, int64_t column, int64_t 
 }
 
 ORTCORE_INLINE void prefetch(const std::byte* bytes, int64_t nbytes) {
-  for (int64_t i = 0; i < nbytes; i += kCacheLine) __builtin_prefetch(bytes + i, 0, 2);
+  for (int64_t i = 0; i < nbytes; i += kCacheLine) __builtin_prefetch(bytes + i);
+}
+
+ORTCORE_INLINE int64_t rows_ahead(const KeyChunk& chunk) {
+  return smaller(kPrefetchNbytes / (nbytes_of(chunk.k.format, chunk.depth) + 1) + 1, chunk.keys);
 }
 
 // Adds neighbouring lanes. The sums from `a` fill the first half, and those from `b` the second.
@@ -86,7 +94,7 @@ ORTCORE_INLINE void compute_scores(const KeyChunk& chunk, Matrix q, float* score
   constexpr int kParts = kLanes / kSumVectors;
   const CacheRows k = chunk.k, v = chunk.v;
   const int64_t depth = chunk.depth, last = chunk.keys - 1;
-  const int64_t value_nbytes = nbytes_of(Format, chunk.value_depth);
+  const int64_t row_nbytes = nbytes_of(Format, depth), ahead = rows_ahead(chunk);
   for (int64_t first = 0; first <= last; first += kLanes) {
     Floats parts[Queries][kParts];
     ORTCORE_DO_NOT_UNROLL
@@ -96,7 +104,8 @@ ORTCORE_INLINE void compute_scores(const KeyChunk& chunk, Matrix q, float* score
       for (int j = 0; j < kSumVectors; ++j) {
         const int64_t key = smaller(first + part * kSumVectors + j, last);
         rows[j] = k.row(key);
-        prefetch(v.row(key), value_nbytes);
+        prefetch(key + ahead <= last ? k.row(key + ahead) : v.row(key + ahead - last - 1),
+                 row_nbytes);
       }
       Tile<Queries, kSumVectors> tile;
       const auto accumulate = [&](int64_t column, auto load_key) __attribute__((always_inline)) {
@@ -156,26 +165,36 @@ ORTCORE_INLINE void compute_scores(const KeyChunk& chunk, Matrix q, float* score
   result[kTotalWeight] = sum_of_lanes(total);
 }
 
-// Sums `Vectors` vectors of columns. Only a single one may cross the end of the row.
+// Adds a block of values, from row `first`, to `Vectors` vectors of sums. Only a single vector may
+// cross the end of the row.
 template <CacheFormat Format, int Queries, int Vectors>
-ORTCORE_INLINE void sum_columns(const KeyChunk& chunk, const float* weights, int64_t column,
-                                float* results) {
+ORTCORE_INLINE void add_values(const KeyChunk& chunk, const float* weights, int64_t first,
+                               int64_t column, int64_t ahead, float* results) {
   const CacheRows v = chunk.v;
-  const int64_t depth = chunk.value_depth, keys = chunk.keys;
-  const std::byte* next = chunk.k.data + keys * chunk.k.stride + nbytes_of(Format, column);
+  const int64_t depth = chunk.value_depth, keys = chunk.keys, offset = nbytes_of(Format, column);
+  const int64_t lanes = Vectors > 1 ? kLanes : smaller(kLanes, depth - column);
+  float* const sums = results + kSums + column;
   Tile<Queries, Vectors> tile;
-  for (int64_t key = 0; key < keys; ++key, next += chunk.k.stride) {
+  if (first) {
+    tile.for_each([&](Floats& sum, int i, int j) {
+      sum = load_first(sums + i * (kSums + depth) + j, lanes);
+    });
+  }
+  for (int64_t key = first; key < smaller(first + kValueBlock, keys); ++key) {
+    const int64_t later = key + ahead;
+    prefetch(
+        (later < keys ? v.row(later) : chunk.next_keys + (later - keys) * chunk.k.stride) + offset,
+        nbytes_of(Format, Vectors * kLanes));
     const std::byte* row = v.row(key);
-    prefetch(next, nbytes_of(Format, Vectors * kLanes));
     tile.for_each([&](Floats& sum, int i, int j) __attribute__((always_inline)) {
-      const Floats value = Vectors > 1 ? load_at<Format>(row + nbytes_of(Format, column), j)
-                                       : load_within<Format>(row, column, depth);
+      const Floats value =
+          Vectors > 1 ? load_at<Format>(row + offset, j) : load_within<Format>(row, column, depth);
       sum = multiply_add(splat(weights[i * kMaxChunkKeys + key]), value, sum);
     });
   }
   tile.for_each([&](Floats& sum, int i, int j) {
-    store_first(results + i * (kSums + depth) + kSums + column + j, sum,
-                smaller(kLanes, depth - column - j));
+    float* to = sums + i * (kSums + depth) + j;
+    lanes == kLanes ? store(to, sum) : store_first(to, sum, lanes);
   });
 }
 
@@ -190,12 +209,15 @@ template <CacheFormat Format, int Queries>
     weigh(scores + i * kMaxChunkKeys, chunk.keys, chunk.softcap, mask,
           results + i * (kSums + depth));
   }
-  int64_t column = 0;
-  for (; column + kSumVectors * kLanes <= depth; column += kSumVectors * kLanes) {
-    sum_columns<Format, Queries, kSumVectors>(chunk, scores, column, results);
-  }
-  for (; column < depth; column += kLanes) {
-    sum_columns<Format, Queries, 1>(chunk, scores, column, results);
+  const int64_t ahead = rows_ahead(chunk);
+  for (int64_t first = 0; first < chunk.keys; first += kValueBlock) {
+    int64_t column = 0;
+    for (; column + kSumVectors * kLanes <= depth; column += kSumVectors * kLanes) {
+      add_values<Format, Queries, kSumVectors>(chunk, scores, first, column, ahead, results);
+    }
+    for (; column < depth; column += kLanes) {
+      add_values<Format, Queries, 1>(chunk, scores, first, column, ahead, results);
+    }
   }
 }
 

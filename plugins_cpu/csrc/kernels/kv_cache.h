@@ -47,9 +47,10 @@ struct KeyChunk {
   int64_t queries;
   int64_t keys;  // From 1 to kMaxChunkKeys.
   int64_t depth, value_depth;
-  Matrix q;        // Already scaled.
-  CacheRows k, v;  // They have the same format.
-  Matrix mask;     // queries x keys, with contiguous rows, or null.
+  Matrix q;                    // Already scaled.
+  CacheRows k, v;              // They have the same format.
+  const std::byte* next_keys;  // The rows that will probably be read next, to prefetch.
+  Matrix mask;                 // queries x keys, with contiguous rows, or null.
   float softcap;
   float* results;  // A row of kSums + value_depth for each query.
 };

@@ -105,10 +105,15 @@ void decode(const Decoding& task, float* scratch, int threads) {
   const auto start_of = [&](int64_t chunk) {
     return std::min(chunk * vectors / chunks * kQueryPadding, task.keys);
   };
+  const auto rows_of = [&](const CacheHeads& cache, int64_t index) {
+    const int64_t query = index / chunks * task.group;
+    return cache.at(query / task.heads, query % task.heads / task.group)
+        .from(start_of(index % chunks));
+  };
+  const int64_t count = queries / task.group * chunks;
   const auto attend = [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const int64_t query = index / chunks * task.group, key = start_of(index % chunks);
-      const int64_t item = query / task.heads, head = query % task.heads / task.group;
       const float* mask =
           task.mask ? task.mask + offset_of(task, task.mask_strides, query) + key : nullptr;
       kv_cache_kernels().attend({.queries = task.group,
@@ -116,15 +121,16 @@ void decode(const Decoding& task, float* scratch, int threads) {
                                  .depth = task.depth,
                                  .value_depth = task.value_depth,
                                  .q = {scratch + query * depth, depth},
-                                 .k = task.k.at(item, head).from(key),
-                                 .v = task.v.at(item, head).from(key),
+                                 .k = rows_of(task.k, index),
+                                 .v = rows_of(task.v, index),
+                                 .next_keys = rows_of(task.k, std::min(index + 1, count - 1)).data,
                                  .mask = {mask, task.mask_strides.head},
                                  .softcap = task.softcap,
                                  .results = results + index * results_per_chunk(task)});
     }
   };
   const int64_t chunk_size = std::clamp<int64_t>(task.keys, 1, kMinChunkKeys) * width;
-  parallel_for(threads, queries / task.group * chunks, kTaskSize / chunk_size + 1, attend);
+  parallel_for(threads, count, kTaskSize / chunk_size + 1, attend);
 
   const auto merge = [&](int64_t begin, int64_t end) {
     for (int64_t query = begin; query < end; ++query) merge_chunks(task, query, results);
