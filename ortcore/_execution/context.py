@@ -53,7 +53,7 @@ class Context:
         """`destinations` is empty, or has for each output a place that the device can write."""
         self._work = work
         self._queue = queue
-        self._destinations = destinations
+        self._destinations = [*destinations]
         self.stream = queue.stream
         self.arena = queue.arena
         self.config = settings.config
@@ -63,6 +63,10 @@ class Context:
         self.bound_outputs = [
             place if isinstance(place, Tensor) else None for place in destinations
         ]
+
+    def rebind(self, index: int, place: Tensor) -> None:
+        """Bind another tensor to an output, between runs."""
+        self._destinations[index] = self.bound_outputs[index] = place
 
     def output(self, index: int, element_type: ElementType, shape: Sequence[int]) -> Tensor:
         place = self._destinations[index] if self._destinations else None

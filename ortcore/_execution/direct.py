@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass, replace
-from itertools import chain, repeat
 from typing import Any
 
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.delivery import OutputDelivery, writable_array
+from ortcore._execution.prepared import PreparedBinding, note_owner
 from ortcore._execution.results import check_results, conforms
 from ortcore._memory.copies import tensors_in
-from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.failed_outputs import failures, has_failed
 from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.compiled_session import CompiledSession
 from ortcore_providers import (
-    Buffer,
     Data,
     ElementType,
     MapType,
@@ -28,30 +24,7 @@ from ortcore_providers import (
     TensorType,
     Value,
 )
-from ortcore_providers._for_core import FastIoCheck, overlap
-
-_BUFFER = operator.attrgetter("buffer")
-
-
-@dataclass(slots=True)
-class PreparedBinding:
-    """A binding's inputs and outputs, checked once for many runs."""
-
-    token: object
-    """Identifies the `DirectRun` that made it, without keeping that one's weights alive."""
-    inputs: list[Data]
-    outputs: Mapping[str, Destination]
-    positions: Mapping[str, int]
-    """The position of each output among the program's."""
-    context: Context
-    devices: set[DeviceState]
-    in_place: Collection[str] = ()
-    """The outputs that the program computes in their inputs' memory."""
-    targets: Sequence[Buffer] = ()
-    """The memory of the outputs that are bound to tensors."""
-    fresh: Sequence[int] = ()
-    """If there are such outputs, the positions of the others."""
-    fresh_check: FastIoCheck | None = None
+from ortcore_providers._for_core import FastIoCheck
 
 
 class DirectRun:
@@ -67,7 +40,7 @@ class DirectRun:
         self._host = compiled.host
         self._to_tensors = _fast_check(partition.inputs).to_tensors
         self._to_arrays = _fast_check(partition.outputs).to_arrays
-        self._input_positions = {value.name: index for index, value in enumerate(partition.inputs)}
+        self._declared = {v.name: (index, v.type) for index, v in enumerate(partition.inputs)}
         self._run = self._step.program.run
         # With no stream there is nothing to wait for, so one context serves every run.
         work = PendingWork(self._host, {backend.device: (backend.arena, None)})
@@ -75,7 +48,7 @@ class DirectRun:
         self._work = work
         positions = {str(index): index for index in range(len(outputs))}
         self._unbound = PreparedBinding(
-            work, [], dict.fromkeys(positions), positions, self._context, set()
+            work, [], {}, dict.fromkeys(positions), positions, self._context, set()
         )
 
     @staticmethod
@@ -128,70 +101,31 @@ class DirectRun:
             return None  # An input that is planned as a scalar may be bound to any tensor.
         bound = [place for place in outputs.values() if place is not None]
         devices = {self._device}
-        if not all(_note_owner(tensor, devices) for tensor in (*given, *bound)):
+        if not all(note_owner(tensor, devices) for tensor in (*given, *bound)):
+            return None
+        if bound and OutputDelivery(given, outputs, in_place).over_inputs:
             return None
         moved = self._order
         positions = {name: moved[order[name]] if moved else order[name] for name in outputs}
         prepared = PreparedBinding(
-            self._work, given, dict(outputs), positions, self._context, devices, in_place
+            self._work,
+            given,
+            self._declared,
+            dict(outputs),
+            positions,
+            self._context,
+            devices,
+            in_place,
         )
         if bound:
-            if OutputDelivery(given, outputs, in_place).over_inputs:
-                return None
             places: list[Destination] = [None] * len(self._step.outputs)
             for name, position in positions.items():
                 places[position] = outputs[name]
             queue, values = self._work.queue(self._device), self._step.partition.outputs
             prepared.context = Context(self._work, queue, RunSettings(), places)
-            prepared.targets = [place.buffer for place in bound if isinstance(place, Tensor)]
             prepared.fresh = [index for index, place in enumerate(places) if place is None]
             prepared.fresh_check = _fast_check([values[index] for index in prepared.fresh])
         return prepared
-
-    def rebind_input(
-        self, prepared: PreparedBinding, name: str, data: Data
-    ) -> PreparedBinding | None:
-        """Check only the input that changes. A decoder rebinds two or three of its hundred."""
-        index = self._input_positions.get(name)
-        if prepared.token is not self._work or index is None or not isinstance(data, Tensor):
-            return None
-        if data is prepared.inputs[index]:
-            return prepared
-        devices, inputs = {*prepared.devices}, [*prepared.inputs]
-        inputs[index] = data
-        if (
-            conforms(data, self._step.partition.inputs[index].type)
-            and _note_owner(data, devices)
-            and not any(map(overlap, prepared.targets, repeat(data.buffer)))
-        ):
-            return replace(prepared, inputs=inputs, devices=devices)
-        return None
-
-    def rebind_output(
-        self, prepared: PreparedBinding, name: str, place: Destination
-    ) -> PreparedBinding | None:
-        """The same for an output, such as logits, that moves from one tensor to another."""
-        if prepared.token is not self._work or name not in prepared.outputs:
-            return None
-        if (old := prepared.outputs[name]) is place:
-            return prepared
-        if not isinstance(old, Tensor) or not isinstance(place, Tensor):
-            return None
-        buffer, devices = place.buffer, {*prepared.devices}
-        targets = [*prepared.targets]
-        targets.remove(old.buffer)
-        others = chain(targets, map(_BUFFER, prepared.inputs))
-        if not _note_owner(place, devices) or any(map(overlap, others, repeat(buffer))):
-            return None
-        places = [*prepared.context.bound_outputs]
-        places[prepared.positions[name]] = place
-        return replace(
-            prepared,
-            outputs={**prepared.outputs, name: place},
-            context=Context(self._work, self._work.queue(self._device), RunSettings(), places),
-            devices=devices,
-            targets=[*targets, buffer],
-        )
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         if prepared.token is not self._work:
@@ -205,9 +139,12 @@ class DirectRun:
             results = copy_context().run(self._run, [*prepared.inputs], prepared.context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
-        if prepared.targets and type(results) is list:
+        if prepared.fresh_check is not None and type(results) is list:
             results = [*results]  # The check moves its items, and the program may keep its list.
-        if _are_delivered(results, prepared) if prepared.targets else self._to_arrays(results):
+            delivered = prepared.are_delivered(results)
+        else:
+            delivered = prepared.fresh_check is None and bool(self._to_arrays(results))
+        if delivered:
             return {name: results[position] for name, position in prepared.positions.items()}
         return self._deliver(results, prepared)
 
@@ -232,41 +169,6 @@ def _touches_failed_output(prepared: PreparedBinding) -> bool:
 
 def _is_maps(value: Value) -> bool:
     return isinstance(value.type, SequenceType) and isinstance(value.type.element, MapType)
-
-
-def _note_owner(tensor: object, devices: set[DeviceState]) -> bool:
-    """Add the tensor's device to `devices`, and return whether it is a tensor on the host."""
-    if not isinstance(tensor, Tensor):
-        return False
-    if (owner := owner_of(tensor.buffer)) is None:
-        return True
-    devices.add(owner)
-    return host_can_use(tensor.buffer)
-
-
-def _are_delivered(results: Sequence[Data], prepared: PreparedBinding) -> bool:
-    """Whether each bound output is in its place, and each other one has memory of its own."""
-    places = prepared.context.bound_outputs
-    if type(results) is not list or len(results) != len(places) or prepared.fresh_check is None:
-        return False
-    fresh = [results[index] for index in prepared.fresh]
-    for index in prepared.fresh:
-        results[index] = None  # The check requires that nothing else refers to the tensor.
-    delivered = prepared.fresh_check.to_arrays(fresh) is not None and (
-        all(map(operator.is_, results, places)) or all(map(_is_in, results, places))
-    )
-    for index, result in zip(prepared.fresh, fresh, strict=True):
-        results[index] = result
-    return delivered
-
-
-def _is_in(result: Data, place: Tensor | None) -> bool:
-    return place is None or (
-        isinstance(result, Tensor)
-        and result.buffer is place.buffer
-        and result.shape == place.shape
-        and result.element_type is place.element_type
-    )
 
 
 def _fast_check(values: Sequence[Value]) -> FastIoCheck:

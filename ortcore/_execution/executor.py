@@ -12,7 +12,8 @@ from typing import Any
 
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.delivery import OutputDelivery, bound_in_place
-from ortcore._execution.direct import DirectRun, PreparedBinding
+from ortcore._execution.direct import DirectRun
+from ortcore._execution.prepared import PreparedBinding
 from ortcore._execution.steps import NOT_FED, Run
 from ortcore._execution.trace import Trace
 from ortcore._forking import watch_forks
@@ -96,20 +97,6 @@ class Executor:
             return None
         in_place = bound_in_place(self._aliases, inputs, outputs)
         return direct.prepare(inputs, outputs, self._positions, in_place)
-
-    def rebind_input(
-        self, prepared: PreparedBinding, name: str, data: Data
-    ) -> PreparedBinding | None:
-        """Return `prepared` with another input, or None if it must be prepared again."""
-        direct = self._direct
-        return None if direct is None else direct.rebind_input(prepared, name, data)
-
-    def rebind_output(
-        self, prepared: PreparedBinding, name: str, place: Destination
-    ) -> PreparedBinding | None:
-        """Return `prepared` with another place for an output, or None as `rebind_input` does."""
-        direct = self._direct
-        return None if direct is None else direct.rebind_output(prepared, name, place)
 
     def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
         """Like `run_plain`, for a binding. Return None, having done nothing, if it needs `run`."""

@@ -16,7 +16,7 @@ from ortcore._api.values.value import OrtValue, to_python
 from ortcore._api.values.value_lists import OrtValueVector
 from ortcore._api.values.writing import assign, check_apart, check_writable
 from ortcore._execution.context import Destination
-from ortcore._execution.direct import PreparedBinding
+from ortcore._execution.prepared import PreparedBinding
 from ortcore._execution.results import describe_data
 from ortcore._memory.copies import tensors_in
 from ortcore._memory.device import Memory, owner_of
@@ -73,7 +73,7 @@ class IOBinding:
         self._outputs: dict[str, _Output] = {}
         self._results: dict[str, Data] = {}
         self._unfinished: PendingWork | None = None
-        # Derived from the records by the next run, and dropped before any of them changes.
+        # Derived from the records by the next run, and taken out while any of them changes.
         self._prepared: PreparedBinding | None = None
         self._changed = True
         self._in_use = Lock(_BUSY)
@@ -278,9 +278,8 @@ class IOBinding:
             prepared = self._prepared
             self._note_change()
             self._inputs[name] = _Input(data, None if value._is_plain else value, owner)
-            if prepared is not None and value._is_plain:
-                prepared = self._session._ortcore.executor.rebind_input(prepared, name, data)
-                self._prepared, self._changed = prepared, prepared is None
+            if prepared is not None and value._is_plain and prepared.replace_input(name, data):
+                self._prepared, self._changed = prepared, False
 
     def _bind_to_value(
         self, name: str, value: OrtValue, owner: OrtExternalAllocation | None
@@ -311,9 +310,12 @@ class IOBinding:
         self._note_change()
         self._results.pop(name, None)
         self._outputs[name] = bound
-        if prepared is not None and not bound.is_rewritten:
-            prepared = self._session._ortcore.executor.rebind_output(prepared, name, bound.place)
-            self._prepared, self._changed = prepared, prepared is None
+        if (
+            prepared is not None
+            and not bound.is_rewritten
+            and prepared.replace_output(name, bound.place)
+        ):
+            self._prepared, self._changed = prepared, False
 
     def _note_change(self) -> None:
         self._prepared, self._changed = None, True
