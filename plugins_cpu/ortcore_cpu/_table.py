@@ -23,7 +23,7 @@ FAMILIES = {
         *("attention", "casts", "channel_normalization", "control_flow", "convolution"),
         *("elementwise", "integer_convolution", "integer_matmul", "lookup_tables", "matmul"),
         *("movement", "ngrams", "normalization", "pooling", "quantization", "recurrent"),
-        *("reductions", "resizing", "views"),
+        *("linear_attention", "reductions", "resizing", "views"),
     ),
     "less common": (
         *("algebra", "bit_packing", "randomness", "regions", "sampling", "selection"),

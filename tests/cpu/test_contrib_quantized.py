@@ -6,6 +6,7 @@ import pytest
 from onnx import helper
 
 import ortcore
+from ortcore.errors import InvalidArgument
 from tests.support.contrib import assert_as_onnxruntime, contrib_model, ours, theirs
 from tests.support.cpu import cpu_session, sample
 from tests.support.models import model, node, tensor
@@ -88,7 +89,7 @@ def test_block_weights_that_do_not_fit_are_refused(wrong, constant):
         ours("MatMulNBits", sample((1, 32)), *operands[:2], **settings)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_rows_are_gathered_from_packed_bytes(bits, has_zeros):
     (b, scales, zeros), real = block_weights(48, 9, bits, 16, has_zeros and "packed")
@@ -106,6 +107,27 @@ def test_four_bit_tensors_are_gathered_along_any_axis(dtype, axis, has_zeros):
     inputs = data, np.array([2, -1]), sample(zeros.shape), zeros if has_zeros else None
     settings = {"gather_axis": axis, "block_size": 16, "constant": (0, 3)}
     assert_as_onnxruntime("GatherBlockQuantized", *inputs, **settings)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn])
+@pytest.mark.parametrize(("block_size", "blocks"), [(16, (5, 3)), (0, (5, 1)), (0, (1, 1))])
+def test_rows_are_gathered_from_small_floats(dtype, block_size, blocks):
+    data, scales, indices = sample((5, 40)).astype(dtype), sample(blocks), np.int32([4, 0, -2])
+    want = data.astype(np.float32) * scales.repeat(block_size or 40, 1)[:, :40]
+    settings = {"block_size": block_size, "constant": (0, 2)}
+    assert_near(ours("GatherBlockQuantized", data, indices, scales, **settings)[0], want[indices])
+    assert_as_onnxruntime("GatherBlockQuantized", data, indices, scales, **settings)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_an_index_out_of_range_gathers_zeros(dtype):
+    inputs = sample((3, 12), np.uint8), np.array([3, 1, -4]), sample((3, 3), dtype)
+    settings = {"bits": 2, "block_size": 16}
+    (y,) = ours("GatherBlockQuantized", *inputs, **settings)
+    assert y.any(1).tolist() == [False, True, False]
+    assert_as_onnxruntime("GatherBlockQuantized", *inputs, **settings)
+    with pytest.raises(InvalidArgument, match=r"the scales must have the shape \[3, 2\]"):
+        ours("GatherBlockQuantized", *inputs, bits=2, block_size=32)
 
 
 @pytest.mark.parametrize("shape", [(), (21,)])

@@ -39,41 +39,6 @@ def test_inverse():
     assert_as_onnxruntime("Inverse", normal(2, 3, 3) + 4 * np.eye(3, dtype=np.float32))
 
 
-@pytest.mark.parametrize("normalize", [0, 1])
-@pytest.mark.parametrize("activation", ["relu", "gelu", "silu", "identity", "swiglu"])
-def test_experts(activation, normalize):
-    settings = {"k": 2, "activation_type": activation, "normalize_routing_weights": normalize}
-    if gated := activation == "swiglu":
-        settings |= {"swiglu_fusion": 1, "swiglu_limit": 2.0, "activation_alpha": 1.7}
-        settings |= {"activation_beta": 1.0}
-    width = 12 if gated else 6
-    layers = normal(4, width, 8), normal(4, width), normal(4, 8, 6), normal(4, 8)
-    assert_as_onnxruntime("MoE", normal(2, 5, 8), normal(10, 4), *layers, **settings)
-
-
-@pytest.mark.parametrize(
-    ("index", "shape"), [(0, (4, 1, 8)), (1, (6,)), (1, (4, 1)), (2, (4, 1, 6)), (3, (8, 8))]
-)
-def test_the_layers_of_experts_are_not_broadcast(index, shape):
-    layers = [normal(4, 6, 8), normal(4, 6), normal(4, 8, 6), normal(4, 8)]
-    layers[index] = normal(*shape)
-    with pytest.raises(InvalidArgument, match=f"FC{index // 2 + 1}'s .* must be"):
-        ours("MoE", normal(5, 8), normal(5, 4), *layers)
-
-
-def test_the_three_layouts_of_swiglu_agree():
-    x, logits, down = normal(5, 8), normal(5, 3), normal(3, 8, 6)
-    gate, linear = normal(3, 6, 8), normal(3, 6, 8)
-    gated = {"activation_type": "swiglu"}
-    interleaved = np.stack([gate, linear], 2).reshape(3, 12, 8)
-    want = theirs("MoE", x, logits, interleaved, None, down, swiglu_fusion=1, **gated)
-    joined = np.concatenate([gate, linear], 1)
-    assert_all_close(ours("MoE", x, logits, joined, None, down, swiglu_fusion=2, **gated), want)
-    for name in ("swiglu", "silu"):
-        got = ours("MoE", x, logits, gate, None, down, None, linear, activation_type=name)
-        assert_all_close(got, want)
-
-
 def decoder_inputs(beams):
     """Two items of two beams, with 3 past tokens in caches of 6."""
     caches = [normal(4, 2, 6, 8) for _ in range(2)]

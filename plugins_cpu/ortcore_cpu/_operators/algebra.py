@@ -24,14 +24,6 @@ def determinant(x: Array) -> Any:
     return np.linalg.det(x.astype(np.float64))
 
 
-@numpy_kernel("LpNormalization", types=FLOATS, widen=True)
-def normalize(x: Array, *, axis: int, p: int) -> Any:
-    if p not in (1, 2):
-        raise ValueError(f"p is {p}, but must be 1 or 2")
-    norms = np.linalg.norm(x.astype(np.float64), p, axis, keepdims=True)
-    return x / np.where(norms == 0, 1, norms)
-
-
 @numpy_kernel("LRN", types=FLOATS, widen=True)
 def local_response(x: Array, *, alpha: float, beta: float, bias: float, size: int) -> Any:
     if size < 1 or x.ndim < 2:

@@ -57,6 +57,9 @@ def lower_rotary(node: Node, emit: Emitter) -> None:
     emit.step("RotaryEmbedding", [x, cosines, sines, positions], node.outputs, attributes)
 
 
+native("com.microsoft.MRotaryEmbedding", types=FLOAT32, widen=True)
+
+
 def _split(
     build: NodeBuilder, value: Value | None, widths: Sequence[int] | None
 ) -> Sequence[Value | None]:

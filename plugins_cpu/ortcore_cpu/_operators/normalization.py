@@ -1,4 +1,4 @@
-"""Softmax, and layer and RMS normalisation."""
+"""Softmax, and layer, RMS and Lp normalisation."""
 
 from ortcore_cpu._table import native
 from ortcore_cpu._types import FLOAT32, FLOATS, HALVES
@@ -12,5 +12,5 @@ def _one_precision(node: Node) -> str | None:
     return None
 
 
-native("Softmax", "LogSoftmax", types=FLOATS, widen=True)
+native("Softmax", "LogSoftmax", "LpNormalization", types=FLOATS, widen=True)
 native("LayerNormalization", "RMSNormalization", types=FLOATS, widen=True, guard=_one_precision)

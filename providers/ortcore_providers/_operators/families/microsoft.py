@@ -26,6 +26,8 @@ from ortcore_providers._operators.symbolic import (
 
 FAMILY = Family("com.microsoft.")
 _FLOAT, _INT32, _UINT8 = ElementType.FLOAT, ElementType.INT32, ElementType.UINT8
+# With any of these attributes, CausalConvWithState's shapes are left to the provider.
+_SLICED_STATE = {"input_channels", "state_channels_last", "state_length"}
 
 
 def _rule(
@@ -66,6 +68,7 @@ def _hash_type(node: Node) -> list[ElementType]:
 @_rule("BiasGelu BiasSoftmax", 1)
 @_rule("RotaryEmbedding", 1, 2, 3)
 @_rule("MoE", 1, 2, 4)
+@_rule("QMoE", 1, 2, 5)
 @_rule("QuantizeLinear", 1, types=[(2, _UINT8)])
 @_rule("DequantizeLinear", types=[1])
 @_rule("MurmurHash3", types=_hash_type)
@@ -126,6 +129,63 @@ def projecting_attention(node: Node, x: Shape, weights: Shape, *_: Shape | None)
     fits = may_equal(sum(widths), columns)
     require(fits, f"the {columns} columns of the weights do not make Q, K and V")
     return _attended(x, widths[2], 5)
+
+
+def _three_sections(node: Node) -> None:
+    sections = node.attributes.get("mrope_section")
+    is_valid = isinstance(sections, tuple) and len(sections) == 3 and min(sections) >= 0
+    require(is_valid, f"mrope_section is {sections}, not three sizes")
+    layout = node.attributes.get("mrope_layout", 0)
+    require(layout in (0, 1), f"mrope_layout is {layout}, not 0 or 1")
+
+
+_rule("MRotaryEmbedding", 1, 2, 3, validate=_three_sections)(same_shape)
+
+
+@_rule("LinearAttention", 1, 2, counts="q_num_heads kv_num_heads", types=[0, (3, 0)])
+def linear_attention(node: Node, q: Shape, k: Shape, v: Shape, *_: Shape | None) -> Resolved:
+    queries, heads = node.attributes["q_num_heads"], node.attributes["kv_num_heads"]
+    q, width = check.rank(q, 3, "the query"), check.rank(v, 3, "the value")[2] // heads
+    state = q[0], heads, q[2] // queries, width
+    return [(*q[:2], max(queries, heads) * width), _state_window(node) + state], None
+
+
+@_rule("CausalConvWithState", 1)
+def causal_conv(node: Node, x: Shape, w: Shape, *_: Shape | None) -> Resolved:
+    if x is UNKNOWN or node.attributes.keys() & _SLICED_STATE or len(x) < 3:
+        return [_like(x), UNKNOWN, UNKNOWN], None
+    kept = (size_at(w, -1) - 1) * node.attributes.get("dilation", 1)
+    state = (x[0], kept, *x[2:]) if node.attributes.get("channels_last") else (*x[:-1], kept)
+    return [x, _state_window(node) + state, symbols(3)], None
+
+
+def _state_window(node: Node) -> Shape:
+    """Return the leading axis that a state has if it keeps its last few values."""
+    return (window,) if (window := node.attributes.get("state_window")) else ()
+
+
+def _has_rates(node: Node) -> None:
+    require(node.input(3) or not any(node.outputs[1:]), "the output beta needs the input b")
+
+
+@_rule("LinearAttentionGate", 1, 2, validate=_has_rates)
+def attention_gates(node: Node, a: Shape, bias: Shape, scale: Shape, b: Any = None) -> Resolved:
+    for vector in (bias, scale):
+        check.shape(vector, (size_at(a, -1),), "each of dt_bias and decay_scale")
+    if a is not UNKNOWN:
+        check.shape(b, a, "b")
+    return [a, a], None
+
+
+_rule("GatedRMSNorm", 1, 2)(same_shape)
+
+
+@_rule("GatedAdd", 1, 2)
+def gated_add(node: Node, x: Shape, y: Shape, gate: Shape, weight: Any = None) -> Resolved:
+    if x is not UNKNOWN:
+        check.shape(y, x, "Y")
+        check.shape(gate, (*x[:-1], 1 if weight is None else size_at(weight, 0)), "the gate")
+    return [x], None
 
 
 def _sums_type(node: Node) -> list[ElementType]:
