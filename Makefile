@@ -46,7 +46,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: help build dev demo quick test test-native test-neon test-avx512 test-packaging lint format clean FORCE
-.PHONY: bench test-sanitizers test-clients test-lowest
+.PHONY: bench test-sanitizers test-clients test-families test-lowest
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-bridge test-ray soak
@@ -89,6 +89,9 @@ test-avx512: .venv/tools ## Test the AVX-512 and VNNI kernels under Bochs (KERNE
 # The newer huggingface_hub in .venv declares a pytest plugin that the one in use lacks.
 test-clients: .venv-clients/installed ## Run programs written for onnxruntime on both runtimes (downloads models)
 	.venv-clients/bin/python -m pytest --disable-plugin-autoload -m clients tests/clients $(ARGS)
+
+test-families: dev .venv-builder/installed ## Run tiny Gemma, LFM2, Qwen and gpt-oss models beside onnxruntime
+	$(BIN)/python -m pytest -m families tests/families $(ARGS)
 
 test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan, UBSan and TSan
 	$(call build_native,sanitize-address,-DORTCORE_SANITIZE=address$(COMMA)undefined)
