@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     print(f"{processor()}; {arguments.threads} threads; onnxruntime {version('onnxruntime')}")
-    columns = ["Against", "Its time, ms", "Inside onnxruntime, ms", "Ratio", "Target"]
+    columns = ["Against", "Its time", "Inside onnxruntime", "Ratio", "Target"]
     print_header("Workload", *columns, "Quiet rounds", "Error")
     for workload in (each for each in WORKLOADS if each.name in TARGETS):
         baseline, target = TARGETS[workload.name]
@@ -73,10 +73,11 @@ def main() -> None:
         error = np.linalg.norm(got - want) / np.linalg.norm(want)
         ratios = np.divide(inside, alone).tolist()
         verdict = "met" if np.median(ratios) <= target else "missed"
+        scale, unit = (1e3, "ms") if min(alone) > 1e-3 else (1e6, "µs")
         print_row(
             workload.name,
             baseline,
-            *(with_spread([1e3 * time for time in times]) for times in (alone, inside)),
+            *(f"{with_spread([scale * t for t in times])} {unit}" for times in (alone, inside)),
             with_spread(ratios),
             f"{target:.2f}, {verdict if quiet else 'not judged'}",
             f"{len(quiet)} of {len(rounds)}",

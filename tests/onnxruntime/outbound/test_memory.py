@@ -124,9 +124,14 @@ def test_an_output_may_be_bound_over_an_input(simulated, rows):
     assert (read(x), read(y)) == (np.maximum(X, 0).tolist(), WANT.tolist())
 
 
-def test_the_second_device_can_be_chosen(simulated):
+@pytest.mark.parametrize("by_option", [False, True] if VERSION >= (1, 32) else [False])
+def test_the_second_device_can_be_chosen(simulated, by_option):
     text = "m (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }"
     before = in_use(MemoryKind.READ_ONLY, 1)
-    session = open_session(parse(text), simulated, device=1)
+    if by_option:
+        providers = [(simulated, {"device_id": "1"})]
+        session = onnxruntime.InferenceSession(parse(text).SerializeToString(), providers=providers)
+    else:
+        session = open_session(parse(text), simulated, device=1)
     assert in_use(MemoryKind.READ_ONLY, 1) > before
     assert session.run(None, {"x": np.float32([1, 1])})[0].tolist() == [2, 3]

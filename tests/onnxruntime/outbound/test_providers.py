@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 
@@ -209,6 +210,31 @@ def test_what_the_provider_declines_as_it_compiles_goes_to_onnxruntimes_cpu():
     assert (outputs[0].tolist(), ours, others) == ([[-2, 0], [0, -4]], 1, ["Neg", "SampleOp"])
 
 
+def test_a_provider_that_needs_fixed_shapes_compiles_for_each():
+    provider = Faulty()
+    provider.fixed_shapes = True
+    with registered(Faulty.name, provider):
+        session = open_session(RELU, Faulty.name, alone=True)
+        for size in (2, 3, 2):
+            assert session.run(None, {"x": -np.ones(size, np.float32)})[0].tolist() == [0] * size
+        del session
+    assert provider.events.count("compile") == provider.events.count("close program") == 2
+
+
+def test_programs_of_an_offer_that_onnxruntime_asks_for_again_are_closed():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "local": 1]>
+        m (float[n] x) => (float[n] y, float[n] z) { y = Relu(x) z = local.Same(x) }
+        <domain: "local", opset_import: ["": 21, "com.microsoft": 1]>
+        Same (a) => (b) { b = com.microsoft.SampleOp(a) }""")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    with registered(Faulty.name, provider := Faulty()):
+        session = open_session(model, Faulty.name)
+        assert provider.events.count("compile") == provider.events.count("close program") + 1
+        assert [each.tolist() for each in session.run(None, FEED)] == [[0, 2], [-1, 2]]
+        del session
+
+
 def test_a_constant_cannot_be_read_after_compiling():
     model = parse("m (float[n] x) => (float[n] y) { y = Add(x, w) }")
     model.graph.initializer.add(name="w", dims=[999], data_type=1, raw_data=bytes(4 * 999))
@@ -249,6 +275,7 @@ else:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["alive", "unregistered"])
 def test_a_process_ends_cleanly_with_a_live_session(provider, ending, pytestconfig):
     command = [sys.executable, "-c", ENDING, provider, ending]
