@@ -16,18 +16,21 @@ from ortcore_cpu._operators import (
     lookup_tables,
     matmul,
     ngrams,
+    qdq,
     quantization,
 )
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import (
     DECODER_REWRITES,
     MOVEMENT_REWRITES,
+    QDQ_REWRITES,
     STANDARD_REWRITES,
     Graph,
     Node,
     Rewrite,
     apply_rewrites,
     fold_into_convolution,
+    fuse_block_weights,
 )
 
 
@@ -41,7 +44,18 @@ def _passes() -> list[Sequence[Rewrite]]:
         DECODER_REWRITES,
         # These settle the constant weights that the next pass packs. Nothing is folded into
         # float16 weights, since rounding them again would lose accuracy that float32 kernels keep.
-        [*MOVEMENT_REWRITES, quantization.dequantize_weights_once, fold_into_convolution(FLOAT32)],
+        [
+            *MOVEMENT_REWRITES,
+            quantization.quantize_weights_once,
+            *QDQ_REWRITES,
+            qdq.make_integer_convolution,
+            qdq.make_integer_matmul,
+            qdq.absorb_quantize,
+            lookup_tables.tabulate_group,
+            fuse_block_weights(),
+            quantization.dequantize_weights_once,
+            fold_into_convolution(FLOAT32),
+        ],
         # Last, since the shared rules do not recognise the CPU's own nodes.
         [
             *channel_normalization.EPILOGUE.rewrites(),
@@ -57,6 +71,7 @@ def _passes() -> list[Sequence[Rewrite]]:
             *block_linear.EPILOGUE.rewrites(),
             block_linear.MERGE_PROJECTIONS,
             block_linear.merge_gate,
+            qdq.absorb_quantize,  # Again, now that a bias may have been absorbed.
             ngrams.number_tokens,
             linear_attention.absorb_transpose,
             matmul.make_linear,

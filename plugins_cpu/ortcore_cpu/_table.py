@@ -19,11 +19,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FAMILIES = {
     "common": (
-        *("block_linear", "block_weights"),
-        *("attention", "casts", "channel_normalization", "control_flow", "convolution"),
-        *("elementwise", "integer_convolution", "integer_matmul", "lookup_tables", "matmul"),
-        *("movement", "ngrams", "normalization", "pooling", "quantization", "recurrent"),
-        *("linear_attention", "reductions", "resizing", "views"),
+        *("attention", "block_linear", "block_weights", "casts", "channel_normalization"),
+        *("control_flow", "convolution", "elementwise", "integer_convolution", "integer_matmul"),
+        *("linear_attention", "lookup_tables", "matmul", "movement", "ngrams", "normalization"),
+        *("pooling", "qdq", "quantization", "recurrent", "reductions", "resizing", "views"),
     ),
     "less common": (
         *("algebra", "bit_packing", "randomness", "regions", "sampling", "selection"),

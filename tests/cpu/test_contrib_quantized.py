@@ -280,7 +280,7 @@ def test_a_quantised_swish_is_one_look_up(dtype, order):
     gate = np.rint(1 / (1 + np.exp(-0.05 * steps)) / 0.011) * 0.011
     assert np.abs(got - np.rint(steps * gate + 30)).max() <= 1
     np.testing.assert_array_equal(got, cpu_session(proto, optimize=False).run(None, {"x": x})[0])
-    assert step_names(proto)[-2:] == ["QLinearMul", "LookUpCodes"]
+    assert step_names(proto)[-2:] == ["QLinearMul", "LookUp"]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,11 @@ std::vector<T> random_integers(int64_t count, int low, int high) {
   return values;
 }
 
+// The portable instruction sets emulate it.
+bool can_use_fused_dot() {
+  return active_isa() == Isa::Baseline || active_isa() == Isa::Emulated512 || has_fused_dot();
+}
+
 void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool fused_dot) {
   describe({rows, columns, depth, limit, fused_dot});
   const int64_t stride = (depth + 3) / 4 * 4;
@@ -37,7 +42,7 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool
     row_sums.push_back(integer_gemm_kernels().copy_row(a.data() + i * stride, 0, nullptr, depth));
   }
   std::vector<float> reals(rows * columns);
-  std::vector<int8_t> quantized(rows * columns);
+  std::vector<int8_t> quantized(rows * columns), direct(rows * columns);
 
   IntegerGemm gemm;
   gemm.rows = rows, gemm.y_stride = gemm.columns = columns, gemm.depth = depth;
@@ -45,29 +50,39 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool
   gemm.b = packed.data(), gemm.y = sums.data();
   gemm.a_zero = {a_zero.data(), rows % 2}, gemm.b_zero = {b_zero.data(), 1};
   gemm.b_scale = {scales.data(), 1};
-  IntegerGemm all[] = {gemm, gemm, gemm};
+  // The same rows and quads, found through offsets as a convolution's are.
+  std::vector<int64_t> row_offsets, quad_offsets;
+  for (int64_t i = 0; i < rows; ++i) row_offsets.push_back(i * stride + 8);
+  for (int64_t k = 0; k < stride; k += 4) quad_offsets.push_back(k - 8);
+  IntegerGemm all[] = {gemm, gemm, gemm, gemm};
   all[1].result = IntegerResult::Float32, all[1].y = reals.data();
   all[1].residual = residual.data();
   all[2].result = IntegerResult::Int8, all[2].y = quantized.data();
+  all[2].row_offsets = depth ? row_offsets.data() : nullptr;
+  all[2].quad_offsets = quad_offsets.data();
   all[2].y_scale = 512, all[2].y_zero = -3;
+  // This one is requantised in registers.
+  all[3] = all[2], all[3].y = direct.data(), all[3].b_zero = {}, all[3].a_zero.step = 0;
   multiply_integers(all, 2, fused_dot);
 
   for (int64_t at = 0; at < rows * columns; ++at) {
     const int64_t i = at / columns, j = at % columns;
-    int64_t sum = 0;
+    int64_t sum = 0, plain = 0;
     for (int64_t k = 0; k < depth; ++k) {
+      plain += (a[i * stride + k] - a_zero[0]) * b[k * columns + j];
       sum += (a[i * stride + k] - gemm.a_zero.at(i, 0)) * (b[k * columns + j] - b_zero[j]);
     }
     const volatile float scaled = float(sum) * scales[j];  // Never fused with what is added.
     CHECK(sums[at] == sum);
     CHECK(reals[at] == scaled + residual[at]);
     CHECK(quantized[at] == std::clamp(std::nearbyint(scaled / 512) - 3, -128.0f, 127.0f));
+    CHECK(direct[at] ==
+          std::clamp(std::nearbyint(float(plain) * scales[j] / 512) - 3, -128.0f, 127.0f));
   }
 }
 
 TEST(kernels, integer_products_are_exact_by_every_method) {
-  const bool emulates_fused_dot = active_isa() == Isa::Baseline || active_isa() == Isa::Emulated512;
-  for (bool fused_dot : {false, emulates_fused_dot || has_fused_dot()}) {
+  for (bool fused_dot : {false, can_use_fused_dot()}) {
     for (int limit : {64, 65, 67, 128}) {
       for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 70}) {
         check_product(rows, 3, 0, limit, fused_dot);
@@ -78,20 +93,49 @@ TEST(kernels, integer_products_are_exact_by_every_method) {
   }
 }
 
-TEST(kernels, depthwise_sums_are_exact) {
-  for (int64_t count = 1; count <= kStripWidth; ++count) {
-    const auto x = random_integers<uint8_t>(count + 5, 0, 255);
-    const auto weights = random_integers<uint16_t>(3 * kStripWidth, -255, 255);
-    const std::vector<uint32_t> words(weights.begin(), weights.end());
-    const uint8_t* taps[] = {&x[0], &x[3], &x[1]};
-    const uint8_t flip = count % 3 ? 128 : 0;
-    int32_t sums[kStripWidth];
-    integer_gemm_kernels().sum_taps(taps, words.data(), 3, 2, count, flip, sums);
-    for (int64_t i = 0; i < count; ++i) {
-      int32_t sum = 0;
-      for (int t = 0; t < 3; ++t)
-        sum += (taps[t][2 + i] ^ flip) * int16_t(weights[t * kStripWidth + i]);
-      CHECK(sums[i] == sum);
+void check_depthwise(int64_t columns, int64_t taps, int limit, bool has_zero, bool fused_dot) {
+  describe({columns, taps, limit, has_zero, fused_dot});
+  const int64_t rows = 3, row_offsets[] = {7, 0, 2}, offsets[] = {0, 3, 1, 8, 2, 9, 4, 6, 5, 7};
+  const auto x = random_integers<uint8_t>((columns + 63) / 64 * 64 + 16, 0, 255);
+  const auto b = random_integers<int8_t>(taps * columns, -limit, std::min(limit, 127));
+  const auto b_zero = random_integers<int32_t>(columns, -128, 127);
+  std::vector<Line> packed(packed_integer_bytes(taps, columns) / sizeof(Line));
+  pack_integers(reinterpret_cast<const uint8_t*>(b.data()), columns, 1, 0, taps, columns,
+                packed.data(), 1);
+  std::vector<int32_t> sums(rows * columns);
+  std::vector<uint8_t> quantized(rows * columns);
+  const int32_t a_zero = 77;
+  IntegerGemm gemm;
+  gemm.rows = rows, gemm.y_stride = gemm.columns = columns, gemm.depth = taps;
+  gemm.a = x.data(), gemm.row_offsets = row_offsets, gemm.quad_offsets = offsets;
+  gemm.b = packed.data(), gemm.y = sums.data(), gemm.a_zero = {&a_zero, 0};
+  if (has_zero) gemm.b_zero = {b_zero.data(), 1};
+  multiply_depthwise(gemm, 2, fused_dot);
+  gemm.result = IntegerResult::UInt8, gemm.y = quantized.data(), gemm.y_scale = 256,
+  gemm.y_zero = 99;
+  multiply_depthwise(gemm, 2, fused_dot);
+
+  for (int64_t at = 0; at < rows * columns; ++at) {
+    const int64_t i = at / columns, j = at % columns;
+    int32_t sum = 0;
+    for (int64_t k = 0; k < taps; ++k) {
+      sum += (x[row_offsets[i] + offsets[k] + j] - a_zero) *
+             (b[k * columns + j] - gemm.b_zero.at(j, 0));
+    }
+    CHECK(sums[at] == sum);
+    CHECK(quantized[at] == std::clamp(std::nearbyint(sum / 256.0) + 99, 0.0, 255.0));
+  }
+}
+
+TEST(kernels, depthwise_sums_are_exact_by_every_method) {
+  for (bool fused_dot : {false, can_use_fused_dot()}) {
+    for (int64_t columns : {1, 8, 16, 21, 32, 48, 64, 83}) {
+      for (int64_t taps : {1, 4, 9, 10}) {
+        for (int limit : {64, 128}) {
+          check_depthwise(columns, taps, limit, false, fused_dot);
+          check_depthwise(columns, taps, limit, true, fused_dot);
+        }
+      }
     }
   }
 }
@@ -99,7 +143,7 @@ TEST(kernels, depthwise_sums_are_exact) {
 TEST(kernels, quantisation_rounds_to_even_and_saturates) {
   const std::vector<float> cases = {-kInf, kInf, kNan, 1e10f, -1, 1, 3, 5, -3, 400};
   const int quantized[] = {-128, 127, -128, 127, 1, 1, 3, 3, -1, 127};
-  for (int64_t count = 0; count < 40; ++count) {
+  for (int64_t count = 0; count < 140; ++count) {
     std::vector<float> x(count), back(count);
     for (int64_t i = 0; i < count; ++i) x[i] = cases[i % cases.size()];
     std::vector<uint8_t> y(count);

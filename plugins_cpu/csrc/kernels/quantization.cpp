@@ -32,6 +32,12 @@ void quantize(const float* x, float scale, int32_t zero, bool is_signed, uint8_t
               int64_t count) {
   const int32_t low = is_signed ? -128 : 0;
   int64_t i = 0;
+  for (; i + kByteLanes <= count; i += kByteLanes) {
+    Floats steps[4];
+    ORTCORE_UNROLL
+    for (int v = 0; v < 4; ++v) steps[v] = load(x + i + v * kLanes) / scale;
+    store_quantized(y + i, steps, zero, is_signed, kByteLanes);
+  }
   for (; i + kLanes <= count; i += kLanes) {
     store_bytes(y + i, to_quantized(load(x + i) / scale, zero, low, low + 255), kLanes);
   }
@@ -62,53 +68,45 @@ ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
 #endif
 }
 
-template <bool Signed>
+template <bool Signed, bool Multiplies>
 void combine_as(const QuantizedArithmetic how, const uint8_t* a, bool a_advances, const uint8_t* b,
                 bool b_advances, uint8_t* y, int64_t count) {
-  constexpr int32_t kLow = Signed ? -128 : 0;
-  const auto real = [&](const uint8_t* x, int n) {
+  const auto real = [&](const uint8_t* x, int n) __attribute__((always_inline)) {
     return __builtin_convertvector(load_quantized<Signed>(x) - how.zeros[n], Floats) *
            how.scales[n];
   };
-  const auto result = [&](const uint8_t* left, const uint8_t* right) {
-    const Floats p = real(left, 0), q = real(right, 1);
-    return to_quantized((how.multiplies ? p * q : p + q) / how.scales[2], how.zeros[2], kLow,
-                        kLow + 255);
+  const auto write = [&](const uint8_t* left, const uint8_t* right,
+                         int64_t length) __attribute__((always_inline)) {
+    Floats steps[4];
+    ORTCORE_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      const Floats p = real(left + v * kLanes, 0), q = real(right + v * kLanes, 1);
+      steps[v] = (Multiplies ? p * q : p + q) / how.scales[2];
+    }
+    store_quantized(y, steps, how.zeros[2], Signed, length);
   };
   // These buffers hold a broadcast operand, or else the tail of a contiguous one.
-  uint8_t spare_a[kLanes], spare_b[kLanes];
-  __builtin_memset(spare_a, *a, kLanes);
-  __builtin_memset(spare_b, *b, kLanes);
+  uint8_t spare_a[kByteLanes], spare_b[kByteLanes];
+  __builtin_memset(spare_a, *a, kByteLanes);
+  __builtin_memset(spare_b, *b, kByteLanes);
   if (!a_advances) a = spare_a;
   if (!b_advances) b = spare_b;
-  const int64_t a_step = a_advances * kLanes, b_step = b_advances * kLanes;
-#if defined(ORTCORE_ISA_AVX2)
-  // Four vectors at a time hide the division's latency, and are narrowed together.
-  for (; count >= 4 * kLanes; count -= 4 * kLanes, y += 4 * kLanes) {
-    __m256i quantized[4];
-    ORTCORE_UNROLL
-    for (int v = 0; v < 4; ++v, a += a_step, b += b_step) quantized[v] = __m256i(result(a, b));
-    const __m256i first = _mm256_packs_epi32(quantized[0], quantized[1]);
-    const __m256i second = _mm256_packs_epi32(quantized[2], quantized[3]);
-    const __m256i bytes =
-        Signed ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second);
-    _mm256_storeu_si256(
-        reinterpret_cast<__m256i*>(y),
-        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  const int64_t a_step = a_advances * kByteLanes, b_step = b_advances * kByteLanes;
+  for (; count >= kByteLanes; count -= kByteLanes, a += a_step, b += b_step, y += kByteLanes) {
+    write(a, b, kByteLanes);
   }
-#endif
-  for (; count >= kLanes; count -= kLanes, a += a_step, b += b_step, y += kLanes) {
-    store_bytes(y, result(a, b), kLanes);
-  }
-  for (int64_t i = 0; i < count; ++i) spare_a[i] = a[i], spare_b[i] = b[i];
-  if (count) store_bytes(y, result(spare_a, spare_b), count);
+  if (count == 0) return;
+  if (a_advances) __builtin_memcpy(spare_a, a, count);
+  if (b_advances) __builtin_memcpy(spare_b, b, count);
+  write(spare_a, spare_b, count);
 }
 
 void combine(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances, const uint8_t* b,
              bool b_advances, uint8_t* y, int64_t count) {
   if (count == 0) return;
-  (how.is_signed ? combine_as<true> : combine_as<false>)(how, a, a_advances, b, b_advances, y,
-                                                         count);
+  const auto add = how.is_signed ? combine_as<true, false> : combine_as<false, false>;
+  const auto multiply = how.is_signed ? combine_as<true, true> : combine_as<false, true>;
+  (how.multiplies ? multiply : add)(how, a, a_advances, b, b_advances, y, count);
 }
 
 void look_up(const uint8_t* table, const uint8_t* x, uint8_t* y, int64_t count) {
@@ -140,9 +138,14 @@ void keep_larger(const uint8_t* __restrict x, bool is_signed, uint8_t* __restric
   }
 }
 
+void accumulate(const uint8_t* __restrict x, uint8_t flip, int64_t* __restrict sums,
+                int64_t count) {
+  for (int64_t i = 0; i < count; ++i) sums[i] += uint8_t(x[i] ^ flip);
+}
+
 }  // namespace
 
-constinit const QuantizationKernels quantization_kernels = {widen_range, quantize, dequantize,
-                                                            combine,     look_up,  keep_larger};
+constinit const QuantizationKernels quantization_kernels = {
+    widen_range, quantize, dequantize, combine, look_up, keep_larger, accumulate};
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

@@ -32,6 +32,8 @@ struct QuantizationKernels {
   void (*look_up)(const uint8_t* table, const uint8_t* x, uint8_t* y, int64_t count);
   // y = max(x, y).
   void (*keep_larger)(const uint8_t* x, bool is_signed, uint8_t* y, int64_t count);
+  // sums[i] += x[i] ^ flip.
+  void (*accumulate)(const uint8_t* x, uint8_t flip, int64_t* sums, int64_t count);
 };
 
 ORTCORE_KERNEL_FAMILY(QuantizationKernels, quantization_kernels)

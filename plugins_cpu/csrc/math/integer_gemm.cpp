@@ -14,8 +14,10 @@
 namespace ortcore::cpu {
 namespace {
 
-// A strip's sums then take half of the smallest level 1 cache.
-constexpr int64_t kMostRows = 64;
+// A strip's sums then take about half of the smallest level 1 cache.
+constexpr int64_t kMostRows = 72;
+// A whole number of register tiles, for every method.
+constexpr int64_t kRowUnit = 12;
 // Multiply-adds that take a microsecond or two.
 constexpr int64_t kTaskWork = 1 << 17;
 
@@ -81,15 +83,44 @@ void multiply_strip(const IntegerGemm& gemm, int64_t top, int64_t rows, int64_t 
   const int64_t columns = std::min(kStripWidth, gemm.columns - left);
   const int64_t quads = divide_up(gemm.depth, 4);
   alignas(64) int32_t sums[kMostRows * kStripWidth], column_sums[kStripWidth];
+  const bool is_direct =
+      gemm.writes_bytes() && !gemm.b_zero.data && !gemm.a_zero.step && !gemm.a_scale.step;
   const std::byte* next = static_cast<const std::byte*>(gemm.b) + left / width * nbytes;
   for (int64_t j = 0; j < columns; j += width, next += nbytes) {
     const auto* panel = reinterpret_cast<const PanelHeader*>(next);
     const DotMethod method = fused_dot ? DotMethod::Fused : unfused_method(*panel, quads);
-    kernels.multiply_panel(method, gemm.a + top * gemm.a_stride, gemm.a_stride, rows, quads, panel,
-                           sums + j);
-    std::copy_n(panel->column_sums, width, column_sums + j);
+    const Strip part = {top,
+                        rows,
+                        left + j,
+                        std::min(width, columns - j),
+                        is_direct ? nullptr : sums + j,
+                        panel->column_sums};
+    kernels.multiply_panel(method, gemm, part, panel);
+    if (!is_direct) std::copy_n(panel->column_sums, width, column_sums + j);
   }
-  kernels.finish(gemm, {top, rows, left, columns, sums, column_sums});
+  if (!is_direct) kernels.finish(gemm, {top, rows, left, columns, sums, column_sums});
+}
+
+void multiply_depthwise_strip(const IntegerGemm& gemm, int64_t top, int64_t rows, int64_t left,
+                              bool fused_dot) {
+  const IntegerGemmKernels& kernels = integer_gemm_kernels();
+  const int64_t width = kernels.panel_width, nbytes = panel_bytes(gemm.depth);
+  const int64_t columns = std::min(kStripWidth, gemm.columns - left);
+  alignas(64) int32_t sums[kMostRows * kStripWidth], column_sums[kStripWidth];
+  const PanelHeader* panels[kStripWidth];
+  DotMethod method = fused_dot ? DotMethod::Fused : DotMethod::Narrow;
+  const std::byte* next = static_cast<const std::byte*>(gemm.b) + left / width * nbytes;
+  for (int64_t n = 0; n * width < columns; ++n, next += nbytes) {
+    panels[n] = reinterpret_cast<const PanelHeader*>(next);
+    std::copy_n(panels[n]->column_sums, width, column_sums + n * width);
+    if (!fused_dot && panels[n]->narrow_quads * 4 < gemm.depth) method = DotMethod::Wide;
+  }
+  const Strip strip = {top, rows, left, columns, gemm.writes_bytes() ? nullptr : sums, column_sums};
+  kernels.multiply_depthwise(method, gemm, strip, panels);
+  if (!strip.sums) return;
+  IntegerGemm rest = gemm;
+  rest.b_zero = {};
+  kernels.finish(rest, strip);
 }
 
 }  // namespace
@@ -129,7 +160,8 @@ void multiply_integers(std::span<const IntegerGemm> gemms, int threads, bool fus
   int64_t strips = 0;
   for (const IntegerGemm& gemm : gemms) strips += strips_of(gemm);
   if (rows == 0 || strips == 0) return;
-  const int64_t height = divide_up(divide_up(rows, divide_up(rows, kMostRows)), 4) * 4;
+  const int64_t height =
+      divide_up(divide_up(rows, divide_up(rows, kMostRows)), kRowUnit) * kRowUnit;
   const int64_t grain = divide_up(kTaskWork / kStripWidth, height * (gemms.front().depth + 16));
 
   parallel_for(threads, divide_up(rows, height) * strips, grain, [&](int64_t begin, int64_t end) {
@@ -141,6 +173,18 @@ void multiply_integers(std::span<const IntegerGemm> gemms, int threads, bool fus
       multiply_strip(*gemm, top, std::min(height, rows - top), strip * kStripWidth, fused_dot);
     }
   });
+}
+
+void multiply_depthwise(const IntegerGemm& gemm, int threads, bool fused_dot) {
+  const int64_t strips = divide_up(gemm.columns, kStripWidth);
+  parallel_for(threads, divide_up(gemm.rows, kMostRows) * strips, 2,
+               [&](int64_t task, int64_t end) {
+                 for (; task < end; ++task) {
+                   const int64_t top = task / strips * kMostRows;
+                   multiply_depthwise_strip(gemm, top, std::min(kMostRows, gemm.rows - top),
+                                            task % strips * kStripWidth, fused_dot);
+                 }
+               });
 }
 
 }  // namespace ortcore::cpu

@@ -23,4 +23,8 @@ void pack_integers(const uint8_t* b, int64_t row_stride, int64_t column_stride, 
 void multiply_integers(std::span<const IntegerGemm> gemms, int threads,
                        bool fused_dot = has_fused_dot());
 
+// A depthwise convolution, as `IntegerGemmKernels::multiply_depthwise` describes it. A has one
+// scale and one zero point.
+void multiply_depthwise(const IntegerGemm& gemm, int threads, bool fused_dot = has_fused_dot());
+
 }  // namespace ortcore::cpu

@@ -36,4 +36,55 @@ ORTCORE_INLINE void store_bytes(uint8_t* y, Integers quantized, int64_t count) {
 #endif
 }
 
+// The bytes that `store_quantized` writes at once: one whole vector.
+inline constexpr int kByteLanes = 4 * kLanes;
+
+// Quantises four vectors as `to_quantized` does, and writes the first `count` of their bytes.
+ORTCORE_INLINE void store_quantized(uint8_t* y, const Floats (&steps)[4], int32_t zero,
+                                    bool is_signed, int64_t count) {
+#if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
+  // The conversion gives the lowest integer for NaN and for overflow, and the packing saturates.
+  // Packing works within 128 bits, so a last permutation restores the order.
+  const Floats bound = splat(512);
+  const int16_t offset = int16_t(is_signed ? zero + 128 : zero);
+  const uint32_t flip = is_signed ? 0x80808080u : 0;
+  const Integers order = lane_numbers() % (kLanes / 4) * 4 + lane_numbers() / (kLanes / 4);
+#endif
+#if defined(ORTCORE_ISA_AVX512)
+  const auto pair = [&](int v) __attribute__((always_inline)) {
+    const __m512i first = _mm512_maskz_cvtps_epi32(0xffff, at_most(steps[v], bound));
+    const __m512i second = _mm512_maskz_cvtps_epi32(0xffff, at_most(steps[v + 1], bound));
+    return _mm512_adds_epi16(_mm512_packs_epi32(first, second), _mm512_set1_epi16(offset));
+  };
+  const __m512i packed = _mm512_packus_epi16(pair(0), pair(2));
+  const __m512i bytes =
+      __m512i(Bits(_mm512_maskz_permutexvar_epi32(0xffff, __m512i(order), packed)) ^ flip);
+  if (count >= kByteLanes) return _mm512_storeu_si512(y, bytes);
+  _mm512_mask_storeu_epi8(y, (uint64_t{1} << count) - 1, bytes);
+#elif defined(ORTCORE_ISA_AVX2)
+  const auto pair = [&](int v) __attribute__((always_inline)) {
+    const __m256i first = _mm256_cvtps_epi32(at_most(steps[v], bound));
+    const __m256i second = _mm256_cvtps_epi32(at_most(steps[v + 1], bound));
+    return _mm256_adds_epi16(_mm256_packs_epi32(first, second), _mm256_set1_epi16(offset));
+  };
+  const __m256i packed = _mm256_packus_epi16(pair(0), pair(2));
+  const Bits bytes = Bits(_mm256_permutevar8x32_epi32(packed, __m256i(order))) ^ flip;
+  if (count >= kByteLanes)
+    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(y), __m256i(bytes));
+  if (count == kByteLanes / 2) {
+    return _mm_storeu_si128(reinterpret_cast<__m128i*>(y), _mm256_castsi256_si128(__m256i(bytes)));
+  }
+  const Bits copy[] = {bytes};
+  const auto* from = reinterpret_cast<const uint8_t*>(copy);
+  for (; count >= 8; count -= 8, y += 8, from += 8) __builtin_memcpy(y, from, 8);
+  if (count) __builtin_memcpy(y, from, count);
+#else
+  const int32_t low = is_signed ? -128 : 0;
+  for (int v = 0; v < 4 && v * kLanes < count; ++v) {
+    store_bytes(y + v * kLanes, to_quantized(steps[v], zero, low, low + 255),
+                smaller(kLanes, count - v * kLanes));
+  }
+#endif
+}
+
 }  // namespace ortcore::cpu::ORTCORE_ISA

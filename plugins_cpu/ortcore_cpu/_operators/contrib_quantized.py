@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ortcore_cpu._composites import composite
+from ortcore_cpu._integer_weights import packed_matrices
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.contrib_layers import expand_embedding
 from ortcore_cpu._quantized import BYTES
@@ -12,7 +13,6 @@ from ortcore_cpu._table import decline, operator
 from ortcore_cpu._types import FLOAT32
 from ortcore_providers import (
     Array,
-    DerivedConstant,
     ElementType,
     Node,
     NodeBuilder,
@@ -116,16 +116,13 @@ def _float_weights(weights: Array, scale: Array, zero: Array) -> Array:
     return np.asarray(steps * scale.reshape(by_gate), np.float32)
 
 
-def _lstm_weights(operands: list[Value | None], emit: Emitter) -> Value:
+def _packable_shape(operands: list[Value | None]) -> tuple[int, ...]:
+    """Return the shape of constant weights that fit their scale and zero point, or else ()."""
     constants = [value.constant for value in operands if value and value.constant is not None]
-    if len(constants) == 3 and len(constants[0].shape) == 3:
-        directions, depth, gates = constants[0].shape
-        if {c.shape for c in constants[1:]} <= {(directions,), (directions, gates)}:
-            shape, sources = (directions, gates, depth), list(filter(None, operands))
-            return DerivedConstant(_FLOAT, shape, _float_weights, sources).named("weights")
-    result = emit.temporary(_FLOAT)
-    emit.numpy(_float_weights, operands, [result])
-    return result
+    if len(constants) != 3 or len(shape := constants[0].shape) != 3 or 0 in shape:
+        return ()
+    fits = {c.shape for c in constants[1:]} <= {(shape[0],), (shape[0], shape[2])}
+    return shape if fits and constants[0].element_type in BYTES else ()
 
 
 def _as_lstm(node: Node, *weights: Value | None) -> Node:
@@ -141,6 +138,21 @@ def _lstm_guard(node: Node) -> str | None:
 
 @operator("com.microsoft.DynamicQuantizeLSTM", types=FLOAT32, guard=_lstm_guard)
 def lstm(node: Node, emit: Emitter) -> None:
-    """The weights are dequantised, and the activations are never quantised."""
-    weights = [[node.input(index) for index in each] for each in [(1, 8, 9), (2, 10, 11)]]
-    emit.lower(_as_lstm(node, *(_lstm_weights(operands, emit) for operands in weights)))
+    """Constant weights stay 8-bit, and each row of activations is quantised as it is used."""
+    both = [[node.input(index) for index in each] for each in [(1, 8, 9), (2, 10, 11)]]
+    shapes = list(map(_packable_shape, both))
+    if not all(shapes):
+        floats = [emit.temporary(_FLOAT) for _ in both]
+        for operands, result in zip(both, floats, strict=True):
+            emit.numpy(_float_weights, operands, [result])
+        emit.lower(_as_lstm(node, *floats))
+        return
+    weights = node.reads[1:3]
+    packed = [
+        packed_matrices(value, count, depth, gates, 1, emit)
+        for value, (count, depth, gates) in zip(weights, shapes, strict=True)
+    ]
+    plain = _as_lstm(node, *packed)
+    settings = {"packed_shapes": sum(shapes, ()), "packed_types": [w.element_type for w in weights]}
+    inputs, attributes = (*plain.inputs, *node.inputs[8:]), {**plain.attributes, **settings}
+    emit.lower(Node("LSTM", inputs, node.outputs, attributes))

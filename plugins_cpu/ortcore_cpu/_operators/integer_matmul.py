@@ -214,8 +214,14 @@ def _addend_input(matmul: Node, addend: Value, context: RewriteContext) -> int:
     """A row becomes the bias, unless that would reorder the sums. The rest become the residual."""
     shape = constant_matrix(matmul.input(FIRST_B))
     is_first = matmul.input(BIAS) is None and matmul.input(RESIDUAL) is None
-    return BIAS if shape and is_first and _is_row(addend, shape[1]) else RESIDUAL
+    columns = shape and shape[0 if matmul.attributes.get("transB") else 1]
+    return BIAS if columns and is_first and _is_row(addend, columns) else RESIDUAL
+
+
+def _common_attributes(nodes: Sequence[Node]) -> Mapping[str, Any] | None:
+    first = nodes[0].attributes
+    return first if all(node.attributes == first for node in nodes) else None
 
 
 EPILOGUE = Epilogue([INTEGER_MATMUL], ACTIVATIONS, activation_attributes, _addend_input, _can_fuse)
-MERGE_PROJECTIONS = projection_rule(EPILOGUE, FIRST_B, RESIDUAL, lambda nodes: nodes[0].attributes)
+MERGE_PROJECTIONS = projection_rule(EPILOGUE, FIRST_B, RESIDUAL, _common_attributes)

@@ -22,6 +22,7 @@ from ortcore_providers import (
     DerivedConstant,
     ElementType,
     Node,
+    Quantized,
     RewriteContext,
     Value,
     rewrite,
@@ -84,7 +85,7 @@ def dequantize(node: Node, emit: Emitter) -> None:
         emit.numpy(functools.partial(dequantized, **_granularity(node)), node.inputs, node.outputs)
 
 
-def _as_constant(value: Value | None, context: RewriteContext) -> Value | None:
+def as_constant(value: Value | None, context: RewriteContext) -> Value | None:
     """Return what a DequantizeLinear of constants writes, as a constant that is made when read."""
     node = context.producer(value, *_DEQUANTIZE)
     if value is None or node is None or value.element_type is not ElementType.FLOAT:
@@ -104,8 +105,25 @@ def _as_constant(value: Value | None, context: RewriteContext) -> Value | None:
     return weights.named(context.new_value(value).name)
 
 
+@rewrite("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize_weights_once(node: Node, context: RewriteContext) -> Node | None:
+    """QuantizeLinear(constants) -> a constant, as quantisation-aware training needs. Exact."""
+    x = node.reads[0].constant
+    y = x and Quantized.of(node)
+    if not x or not y or not y.is_bytes(y.axis) or (target := y.values.element_type) is None:
+        return None
+    axis = y.axis or 0
+
+    def compute(real: Array, *parameters: Array) -> Array:
+        scale, *zero = (broadcast_parameter(each, real.shape, axis, 0) for each in parameters)
+        return saturated(real / scale, zero[0] if zero else None, target)
+
+    weights = DerivedConstant(target, x.shape, compute, node.reads, f"{target} along axis {axis}")
+    return Node("Identity", (weights.named(context.new_value(y.values).name),), node.outputs)
+
+
 @rewrite("Conv", "ConvTranspose", "MatMul", "Gemm")
 def dequantize_weights_once(node: Node, context: RewriteContext) -> Node | None:
     """f(x, DequantizeLinear(constants)) -> f(x, a constant), which can then be packed. Exact."""
-    inputs = (node.inputs[0], *(_as_constant(value, context) for value in node.inputs[1:]))
+    inputs = (node.inputs[0], *(as_constant(value, context) for value in node.inputs[1:]))
     return None if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)

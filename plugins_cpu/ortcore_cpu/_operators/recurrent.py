@@ -23,6 +23,7 @@ _FUNCTIONS = {
 }
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _COPIED = ("direction", "hidden_size", "clip", "layout", "linear_before_reset", "input_forget")
+_COPIED += ("packed_shapes", "packed_types")  # From DynamicQuantizeLSTM.
 
 
 def _function_names(node: Node) -> list[str]:

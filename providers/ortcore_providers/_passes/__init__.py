@@ -15,6 +15,8 @@ from ortcore_providers._passes import (
 from ortcore_providers._passes.convolution import fold_into_convolution
 from ortcore_providers._passes.driver import Rewrite, RewriteContext, apply_rewrites, rewrite
 from ortcore_providers._passes.epilogue import Epilogue
+from ortcore_providers._passes.qdq import QdqGroup, Quantized
+from ortcore_providers._passes.quantization import fuse_block_weights
 
 STANDARD_REWRITES = (
     attention.absorb_head_transposes,
@@ -51,14 +53,26 @@ MOVEMENT_REWRITES = (convolution.absorb_padding, quantization.gather_before_dequ
 """Exact rules that avoid a large temporary tensor, and make only standard nodes. A Pad of zeros
 becomes a Conv's `pads`, and a Gather moves ahead of a DequantizeLinear."""
 
+QDQ_REWRITES = (
+    quantization.move_before_dequantizing,
+    quantization.quantize_before_moving,
+    quantization.cancel_round_trip,
+)
+"""Exact rules that make Reshape, Transpose, Concat, Pad, MaxPool and the like work on the 8-bit
+values of a QDQ model. They make only standard nodes. To fuse the arithmetic, see `QdqGroup`."""
+
 __all__ = [
     "DECODER_REWRITES",
     "MOVEMENT_REWRITES",
+    "QDQ_REWRITES",
     "STANDARD_REWRITES",
     "Epilogue",
+    "QdqGroup",
+    "Quantized",
     "Rewrite",
     "RewriteContext",
     "apply_rewrites",
     "fold_into_convolution",
+    "fuse_block_weights",
     "rewrite",
 ]

@@ -211,12 +211,12 @@ def absorb_padding(conv: Node, context: RewriteContext) -> Node | None:
     pad, attributes = context.producer(conv.inputs[0], "Pad"), conv.attributes
     if pad is None or pad.attributes["mode"] != "constant" or pad.input(3) is not None:
         return None
-    weights = _constant(conv.inputs[1])
-    if not weights or len(weights.shape) < 3 or attributes["auto_pad"] not in ("NOTSET", "VALID"):
+    rank = len(context.shape(conv.inputs[1]) or ())
+    if rank < 3 or attributes["auto_pad"] not in ("NOTSET", "VALID"):
         return None
     if (fill := pad.input(2)) is not None and context.scalar(fill, pad.inputs[0]) != 0:
         return None
-    rank, given = len(weights.shape), context.contents(pad.input(1)) or ()
+    given = context.contents(pad.input(1)) or ()
     widths = [width for width in given if isinstance(width, int) and 0 <= width < _MAX_PAD]
     old = attributes.get("pads") or (0,) * (2 * rank - 4)
     if attributes["auto_pad"] == "VALID" and any(old):

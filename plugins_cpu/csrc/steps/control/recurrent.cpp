@@ -1,12 +1,13 @@
 // RNN, GRU and LSTM. One matmul projects the inputs of all time steps, and each time step then adds
 // the projection of its state.
+#include "kernels/window.h"
 #include "steps/control/recurrent_parts.h"
 
 namespace ortcore::cpu {
 namespace {
 
 enum class Cell { RNN, GRU, LSTM };
-enum Input { kX, kW, kR, kBias, kLengths, kInitialH, kInitialC, kPeepholes };
+enum Input { kX, kW, kR, kBias, kLengths, kInitialH, kInitialC, kPeepholes, kWScale };
 
 struct Settings {
   explicit Settings(const Attributes& attributes)
@@ -16,7 +17,9 @@ struct Settings {
         clip(attributes.real("clip", INFINITY)),
         batch_first(attributes.flag("layout")),
         linear_before_reset(attributes.flag("linear_before_reset")),
-        input_forget(attributes.flag("input_forget")) {
+        input_forget(attributes.flag("input_forget")),
+        packed_shapes(attributes.integers("packed_shapes")),
+        packed_types(attributes.integers("packed_types")) {
     const auto& kinds = attributes.integers("kinds");
     const auto &alphas = attributes.reals("alphas"), &betas = attributes.reals("betas");
     for (size_t i = 0; i < kinds.size(); ++i) {
@@ -37,6 +40,9 @@ struct Settings {
   int64_t hidden;
   double clip;
   bool batch_first, linear_before_reset, input_forget;
+  // If W and R are packed 8-bit matrices: each one's [directions, depth, gates], and its type.
+  // Their scales and zero points are then the last four inputs.
+  std::vector<int64_t> packed_shapes, packed_types;
   std::vector<GateFunction> functions;
 };
 
@@ -45,17 +51,17 @@ template <typename T>
 class Run {
  public:
   Run(const Settings& settings, Call& call) : s_(settings), call_(call), x_(call.input(kX)) {
-    const Slot& r = call.input(kR);
-    if (x_.rank() != 3 || r.rank() != 3) refuse("X and R must have three axes");
+    const Shape r = weight_shape(kR);
+    if (x_.rank() != 3 || r.size() != 3) refuse("X and R must have three axes");
     steps_ = x_.shape[s_.batch_first];
     batch_ = x_.shape[!s_.batch_first];
-    h_ = s_.hidden < 0 ? r.shape[2] : s_.hidden;
+    h_ = s_.hidden < 0 ? r[2] : s_.hidden;
     width_ = checked_multiply(s_.gates(), h_);
     const int64_t directions = s_.directions();
     const Shape state =
         s_.batch_first ? Shape{batch_, directions, h_} : Shape{directions, batch_, h_};
-    w_ = operand(kW, "W", Shape{directions, width_, x_.shape[2]});
-    r_ = operand(kR, "R", Shape{directions, width_, h_});
+    require_weights(kW, "W", Shape{directions, width_, x_.shape[2]});
+    require_weights(kR, "R", Shape{directions, width_, h_});
     bias_ = operand(kBias, "B", Shape{directions, 2 * width_});
     initial_[0] = operand(kInitialH, "initial_h", state);
     initial_[1] = operand(kInitialC, "initial_c", state);
@@ -78,17 +84,14 @@ class Run {
     functions_ = &s_.functions[direction * s_.functions_each()];
     const T* input_bias = bias_ ? bias_ + direction * 2 * width_ : nullptr;
     const T* state_bias = bias_ ? input_bias + width_ : nullptr;
-    const T* r = r_ + direction * width_ * h_;
     T* inputs = scratch(steps_ * batch_, width_);
-    Projection<T>(call_, w_ + direction * width_ * x_.shape[2], input_bias, width_, x_.shape[2],
-                  steps_ * batch_, 1)(x_.data<T>(), inputs);
+    projection(kW, direction, input_bias, {0, width_}, steps_ * batch_, 1)(x_.data<T>(), inputs);
 
     // A GRU that applies its reset gate before its last matmul must compute that matmul separately.
     const int64_t late = s_.cell == Cell::GRU && !s_.linear_before_reset ? h_ : 0;
     const int64_t early = width_ - late;
-    const Projection<T> from_state(call_, r, state_bias, early, h_, batch_, steps_);
-    const Projection<T> from_reset(call_, r + early * h_, bias_ ? state_bias + early : nullptr,
-                                   late, h_, batch_, steps_);
+    const auto from_state = projection(kR, direction, state_bias, {0, early}, batch_, steps_);
+    const auto from_reset = projection(kR, direction, state_bias, {early, width_}, batch_, steps_);
     T *gates = scratch(batch_, early), *reset = scratch(batch_, late),
       *fresh = scratch(batch_, late);
     T* state[] = {scratch(batch_, h_), scratch(batch_, h_)};
@@ -147,6 +150,47 @@ class Run {
   }
 
  private:
+  Shape weight_shape(Input index) const {
+    if (s_.packed_types.empty()) return call_.input(index).shape;
+    const size_t first = 3 * (index - kW);
+    return {s_.packed_shapes.at(first), s_.packed_shapes.at(first + 2),
+            s_.packed_shapes[first + 1]};
+  }
+
+  void require_weights(Input index, const char* name, const Shape& shape) const {
+    if (const Shape given = weight_shape(index); !(given == shape)) {
+      refuse(name, " has the shape ", given, " where ", shape, " was expected");
+    }
+  }
+
+  // The matmul with some of one direction's gates. Packed weights are always used whole.
+  Projection<T> projection(Input index, int64_t direction, const T* bias, Interval gates,
+                           int64_t rows, int64_t uses) {
+    const int64_t depth = index == kW ? x_.shape[2] : h_;
+    if (gates.size() == 0) return {call_, nullptr, nullptr, 0, depth, rows, uses};
+    const Slot& weights = call_.input(index);
+    if constexpr (std::is_same_v<T, float>) {
+      if (!s_.packed_types.empty() && s_.cell == Cell::LSTM) {
+        const size_t scale = kWScale + 2 * (index - kW);
+        const IntegerProjection::Weights packed = {weights,
+                                                   call_.input(scale),
+                                                   call_.input(scale + 1),
+                                                   ElementType(s_.packed_types.at(index - kW)),
+                                                   s_.directions(),
+                                                   depth,
+                                                   width_};
+        return Projection<T>(IntegerProjection(call_, packed, direction, bias, rows));
+      }
+    }
+    return {call_,
+            weights.data<T>() + (direction * width_ + gates.begin) * depth,
+            bias ? bias + gates.begin : nullptr,
+            gates.size(),
+            depth,
+            rows,
+            uses};
+  }
+
   template <typename Element = T>
   const Element* operand(Input index, const char* name, const Shape& shape) {
     const Slot* slot = call_.optional_input(index);
@@ -218,7 +262,7 @@ class Run {
   Call& call_;
   const Slot& x_;
   int64_t steps_, batch_, h_, width_;
-  const T *w_, *r_, *bias_, *initial_[2], *peepholes_;
+  const T *bias_, *initial_[2], *peepholes_;
   const int32_t* lengths_;
   const GateFunction* functions_ = nullptr;
   T *y_, *final_[2];

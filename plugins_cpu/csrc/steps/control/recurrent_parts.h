@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "engine/step.h"
 #include "math/gemm.h"
+#include "steps/quantization/integer_projection.h"
 
 namespace ortcore::cpu {
 
@@ -29,8 +31,11 @@ class Projection {
     }
   }
 
+  explicit Projection(const IntegerProjection& integer) : integer_(integer) {}
+
   void operator()(const T* x, T* y) const {
     if constexpr (std::is_same_v<T, float>) {
+      if (integer_) return (*integer_)(x, y);
       Gemm gemm{rows_, columns_, depth_, {x, depth_}, {weights_, 1, depth_}, y, columns_};
       gemm.epilogue.bias = bias_;
       if (!packed_) return multiply(gemm, threads_);
@@ -49,10 +54,11 @@ class Projection {
   }
 
  private:
-  const T *weights_, *bias_;
+  std::optional<IntegerProjection> integer_;
+  const T *weights_ = nullptr, *bias_ = nullptr;
   float* packed_ = nullptr;
-  int64_t columns_, depth_, rows_;
-  int threads_;
+  int64_t columns_ = 0, depth_ = 0, rows_ = 0;
+  int threads_ = 1;
 };
 
 struct GateFunction {

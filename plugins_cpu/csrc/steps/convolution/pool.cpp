@@ -85,23 +85,36 @@ class Pool final : public Step {
          x.data<float>(), y.data<float>(), call.threads());
   }
 
+  // Each line of outputs first takes the maxima of whole lines of inputs, and then slides along
+  // them.
   static void pool_bytes(Call& call, const Window& window, const Shape& shape) {
     const Slot& x = call.input(0, Layout::ChannelsLast);
     Slot& y = call.output(0, x.type, shape, Layout::ChannelsLast);
     if (y.size == 0) return;
-    const int64_t channels = shape[1], plane = product(x.shape.from(2));
-    const int64_t pixels = product(shape.from(2));
+    const WindowAxis last = window.back();
+    Window outer;
+    for (size_t n = 0; n + 1 < window.size(); ++n) outer.push_back(window[n]);
+    const int64_t channels = shape[1], plane = product(x.shape.from(2)) * channels;
+    const int64_t lines = product(shape.from(2)) / last.output, line_bytes = last.input * channels;
     const bool is_signed = x.type == ElementType::Int8;
     const auto keep_larger = quantization_kernels().keep_larger;
-    parallel_for(call.threads(), shape[0] * pixels, kGrain, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        const auto* image =
-            reinterpret_cast<const uint8_t*>(x.bytes) + i / pixels * plane * channels;
-        auto* best = reinterpret_cast<uint8_t*>(y.bytes) + i * channels;
-        std::fill_n(best, channels, is_signed ? 128 : 0);
-        for_each_tap(window, false, i % pixels, [&](int64_t source, int64_t) {
-          keep_larger(image + source * channels, is_signed, best, channels);
+    uint8_t* scratch = call.scratch<uint8_t>(line_bytes * thread_count(call.threads()));
+    const int64_t grain = 1 + 64 * kGrain / (line_bytes + 1);
+    parallel_for(call.threads(), shape[0] * lines, grain, [&](int64_t i, int64_t end, int slot) {
+      for (uint8_t* maxima = scratch + slot * line_bytes; i < end; ++i) {
+        const auto* image = reinterpret_cast<const uint8_t*>(x.bytes) + i / lines * plane;
+        std::fill_n(maxima, line_bytes, is_signed ? 128 : 0);
+        for_each_tap(outer, false, i % lines, [&](int64_t source, int64_t) {
+          keep_larger(image + source * line_bytes, is_signed, maxima, line_bytes);
         });
+        auto* best = reinterpret_cast<uint8_t*>(y.bytes) + i * last.output * channels;
+        std::fill_n(best, last.output * channels, is_signed ? 128 : 0);
+        for (int64_t pixel = 0; pixel < last.output; ++pixel, best += channels) {
+          const Interval taps = last.taps(pixel);
+          for (int64_t j = taps.begin; j < taps.end; ++j) {
+            keep_larger(maxima + last.source(pixel, j) * channels, is_signed, best, channels);
+          }
+        }
       }
     });
   }

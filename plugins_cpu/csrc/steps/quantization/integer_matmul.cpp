@@ -136,11 +136,7 @@ class IntegerMatMul : public Step {
     // As in onnxruntime, a bias of [N, 1] has one value for each of the N columns.
     const bool is_upright = bias && right.batch.empty() && bias->shape == Shape{right.columns, 1};
     if (!is_upright) bias = parameter(call, first + kBias, right, false);
-    if (bias && bias->type == ElementType::Int32) {
-      gemm.integer_bias = per_line<int32_t>(bias);
-    } else {
-      gemm.bias = per_line<float>(bias);
-    }
+    set_bias(gemm, bias);
     return gemm;
   }
 

@@ -1,5 +1,8 @@
 #include "steps/quantization/integer_operands.h"
 
+#include <cmath>
+#include <limits>
+
 #include "engine/helper.h"
 
 namespace ortcore::cpu {
@@ -30,6 +33,22 @@ const Slot* one_or_each(const Slot* parameter, int64_t count, const char* name) 
            "] was expected");
   }
   return parameter;
+}
+
+DynamicParameters::DynamicParameters(const Range& range) {
+  // Any scale suits a tensor of zeros, except the scale of zero that the formula gives.
+  scale = range.high == range.low ? 1 : (range.high - range.low) / 255;
+  // No quantised value stands for NaN, so the scale propagates it to whatever is computed next.
+  if (range.has_nan) scale = std::numeric_limits<float>::quiet_NaN();
+  zero = uint8_t(std::fmin(std::fmax(std::nearbyint(-range.low / scale), 0.0f), 255.0f));
+}
+
+void set_bias(IntegerGemm& gemm, const Slot* bias) {
+  if (bias && bias->type == ElementType::Int32) {
+    gemm.integer_bias = per_line<int32_t>(bias);
+  } else {
+    gemm.bias = per_line<float>(bias);
+  }
 }
 
 void set_result(IntegerGemm& gemm, ElementType type, const Slot* scale, const Slot* zero) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engine/step.h"
+#include "kernels/quantization.h"
 #include "math/integer_gemm.h"
 
 namespace ortcore::cpu {
@@ -27,6 +28,17 @@ PerLine<T> per_line(const Slot* values) {
 
 // Refuses a parameter that is neither one number nor a vector of `count`.
 const Slot* one_or_each(const Slot* parameter, int64_t count, const char* name);
+
+// The scale and zero point with which uint8 values cover a range that includes zero.
+struct DynamicParameters {
+  explicit DynamicParameters(const Range& range);
+
+  float scale;
+  uint8_t zero;
+};
+
+// Sets a bias, which is added to the sums if it is int32, and to the scaled sums if it is float32.
+void set_bias(IntegerGemm& gemm, const Slot* bias);
 
 // Sets the kind of result, with the scale and zero point of one that is quantised.
 void set_result(IntegerGemm& gemm, ElementType type, const Slot* scale, const Slot* zero);

@@ -6,6 +6,7 @@
 #include "engine/elementwise.h"
 #include "kernels/quantization.h"
 #include "parallel/parallel_for.h"
+#include "steps/quantization/integer_operands.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -155,11 +156,9 @@ void dynamic_quantize(Call& call) {
     range = {std::min(range.low, part.low), std::max(range.high, part.high),
              range.has_nan || part.has_nan};
   }
-  // Any scale suits a tensor of zeros, except the scale of zero that the formula gives.
-  float scale = range.high == range.low ? 1 : (range.high - range.low) / 255;
-  // No quantised value stands for NaN, so the scale propagates it to whatever is computed next.
-  if (range.has_nan) scale = std::numeric_limits<float>::quiet_NaN();
-  const uint8_t zero = to_quantized<uint8_t>(-range.low / scale, 0);
+  const DynamicParameters parameters(range);
+  const float scale = parameters.scale;
+  const uint8_t zero = parameters.zero;
 
   uint8_t* to = call.output(0, ElementType::UInt8, x.shape, x.layout).data<uint8_t>();
   parallel_for(call.threads(), x.size, kCheapGrain, [&](int64_t begin, int64_t end) {

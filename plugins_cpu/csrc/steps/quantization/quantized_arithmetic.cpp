@@ -30,7 +30,7 @@ void combine(Call& call) {
 // Inputs: x, and a function's results for the bytes 0 to 255.
 void look_up(Call& call) {
   const Slot& table = call.input(1);
-  call.input_as_is(0).require(table.type);
+  if (call.input_as_is(0).width() != 1) refuse("only bytes can be looked up");
   if (table.size != 256 || table.width() != 1) refuse("the table must have 256 bytes");
   const auto kernel = [](const Row& row) {
     quantization_kernels().look_up(static_cast<const uint8_t*>(row.settings),
@@ -39,7 +39,7 @@ void look_up(Call& call) {
   run_elementwise(call, 1, {kernel, table.type, table.bytes});
 }
 
-const Registration kLookUp("LookUpCodes", look_up);
+const Registration kLookUp("LookUp", look_up);
 const Registration kAdd("QLinearAdd", combine<false>);
 const Registration kMul("QLinearMul", combine<true>);
 
