@@ -20,11 +20,11 @@ from benchmarks.runtimes import RUNTIMES
 from benchmarks.sharing import print_sharing
 from benchmarks.tables import print_header, print_row, with_spread
 from benchmarks.worker import MAX_WAITING, Sample, WarmUp, measure_alternately, start_worker
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import QUANTIZED_WORKLOADS, WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
 ISA = "ORTCORE_CPU_ISA"
-PARTS = ("speed", "language", "footprint", "scaling", "sharing", "one-thread", "avx2")
+PARTS = ("speed", "quantized", "language", "footprint", "scaling", "sharing", "one-thread", "avx2")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,11 @@ def processor() -> str:
 
 def print_speed(result: Result, others: Sequence[str], peak: float) -> None:
     workload, ratios = result.workload, result.speed_ups(OURS)
-    verdict = "met" if np.median(ratios) >= workload.target else "missed"
+    target, is_met = str(workload.target), np.median(ratios) >= workload.target
+    if workload.beats_openvino and "openvino" in result.warm_ups:
+        target += " and ahead of openvino"
+        is_met &= np.median(ratios) > np.median(result.speed_ups("openvino"))
+    verdict = "met" if is_met else "missed"
     if not result.error <= workload.tolerance:
         verdict = "wrong result"
     needed = flops(workload.model(), workload.feeds())
@@ -110,7 +114,7 @@ def print_speed(result: Result, others: Sequence[str], peak: float) -> None:
         workload.name,
         *(f"{1e3 * np.median(result.seconds(name)):.3g}" for name in (OURS, PEER)),
         with_spread(ratios),
-        f"{workload.target}, {verdict if result.quiet else 'not judged'}",
+        f"{target}, {verdict if result.quiet else 'not judged'}",
         *(with_spread(result.speed_ups(n)) if n in result.warm_ups else "fails" for n in others),
         f"{needed / np.median(result.seconds(OURS)) / peak:.0%}" if needed else "",
         f"{len(result.quiet)} of {len(result.rounds)}",
@@ -160,17 +164,18 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     arguments = parser.parse_args()
     workloads = [each for each in WORKLOADS if (arguments.only or "") in each.name]
-    if not workloads and arguments.parts != ["language"]:
+    quantized = [each for each in QUANTIZED_WORKLOADS if (arguments.only or "") in each.name]
+    if not workloads + quantized and arguments.parts != ["language"]:
         parser.error(f"no workload has {arguments.only!r} in its name")
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
-    parts = arguments.parts or (["speed"] if arguments.only else PARTS)
+    parts = arguments.parts or (["speed", "quantized"] if arguments.only else PARTS)
     others = [] if arguments.only else [name for name in RUNTIMES if name not in (OURS, PEER)]
     fewer_rounds = -(-arguments.rounds // 3)
 
     print(f"{processor()};", ", ".join(f"{n} {version(n)}" for n in (OURS, PEER, *others)))
     results, wrong = [], []
-    if "speed" in parts:
+    if "speed" in parts and workloads:
         results += speed_table(workloads, others, arguments.threads, arguments.rounds)
         if not arguments.only:
             draw_chart(
@@ -180,6 +185,8 @@ def main() -> None:
         from benchmarks.language import print_language  # Imports onnx, which workers must not.
 
         wrong += print_language(arguments.only or "", arguments.threads, fewer_rounds)
+    if "quantized" in parts and quantized:
+        results += speed_table(quantized, others, arguments.threads, arguments.rounds)
     if "footprint" in parts:
         print_footprint([OURS, PEER, *others], fewer_rounds)
     if "scaling" in parts:
@@ -189,10 +196,10 @@ def main() -> None:
     if "sharing" in parts:
         print_sharing([OURS, PEER], arguments.threads, fewer_rounds)
     if "one-thread" in parts:
-        results += speed_table(workloads, [], 1, fewer_rounds)
+        results += speed_table(workloads + quantized, [], 1, fewer_rounds)
     if "avx2" in parts and "avx512f" in processor():
         os.environ[ISA] = "avx2"
-        results += speed_table(workloads, [], arguments.threads, fewer_rounds)
+        results += speed_table(workloads + quantized, [], arguments.threads, fewer_rounds)
     elif "avx2" in parts:
         print("\nThis processor has no AVX-512, so there is no table with AVX2 forced.")
     wrong += [r.workload.name for r in results if not r.error <= r.workload.tolerance]

@@ -25,7 +25,7 @@ def peak_flops(threads: int, isa: str | None) -> float:
 def flops(path: str, feeds: list[Feed]) -> float | None:
     """Return the mean FLOPs of a call's float matmuls and convolutions, before any fusion.
 
-    Returns None if there are none, or if their sizes depend on the data.
+    Returns None if there are none, if the model is quantised, or if their sizes depend on the data.
     """
     from ortcore import SessionManager
     from ortcore._loading import LoadOptions, load_model, specialise
@@ -33,7 +33,7 @@ def flops(path: str, feeds: list[Feed]) -> float | None:
     rules = SessionManager.default()._registry.type_rules
     total = 0
     with contextlib.closing(load_model(path, LoadOptions(type_rules=rules))) as model:
-        if any(node.subgraphs or "Integer" in node.op_type for node in model.graph.nodes):
+        if any(node.subgraphs or "quantize" in node.op_type.lower() for node in model.graph.nodes):
             return None
         for feed in feeds:
             shapes = [feed[v.name].shape if v.name in feed else None for v in model.graph.inputs]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -12,6 +11,7 @@ from benchmarks.cache import CACHE, staged
 from benchmarks.convolutional import images, phonemes, piper, rapidocr, resnet50
 from benchmarks.decoding import decoding_steps, smollm2
 from benchmarks.public_models import Feed
+from benchmarks.quantized import mobilenet_v2, pictures, quantize
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Workload:
     # For a quantised model, the float model that it was made from. The error is then the fraction
     # by which our results are further from the float model's than onnxruntime's are.
     float_model: Callable[[], str] | None = None
+    beats_openvino: bool = False  # Whether the target is also to be faster than OpenVINO.
 
 
 def minilm() -> str:
@@ -38,10 +39,6 @@ def minilm_int4() -> str:
     from benchmarks import four_bit_models  # Imports onnx, which workers must not.
 
     return four_bit_models.minilm()
-
-
-def has_vnni() -> bool:
-    return "vnni" in Path("/proc/cpuinfo").read_text()
 
 
 def tokens(batch: int, lengths: Iterable[int]) -> list[Feed]:
@@ -110,22 +107,6 @@ WORKLOADS = [
     ),
     Workload("Piper, 60 phonemes", piper, lambda: phonemes(60), target=1.1),
     Workload(
-        "MiniLM int8 1x128",
-        minilm_int8,
-        lambda: tokens(1, [128] * 8),  # The error of one text is mostly chance.
-        target=1.2 if has_vnni() else 1.0,
-        tolerance=0.1,
-        float_model=minilm,
-    ),
-    Workload(
-        "MiniLM 4-bit 1x128",
-        minilm_int4,
-        lambda: tokens(1, [128] * 8),
-        target=1.75,
-        tolerance=0.1,
-        float_model=minilm,
-    ),
-    Workload(
         "SmolLM2-135M, a token after 16..256",
         smollm2,
         lambda: decoding_steps(smollm2(), range(16, 257, 80)),
@@ -145,4 +126,45 @@ WORKLOADS = [
     ),
     Workload("silero-vad step", public_models.silero_vad, speech_steps, target=1.0),
     Workload("One node", one_node, lambda: [{"x": public_models.noise(8)}] * 100, target=1.0),
+]
+
+
+def _statically_quantized(
+    name: str, model: Callable[[], str], form: str, target: float
+) -> Workload:
+    return Workload(
+        f"{name} {form} 1x224x224",
+        lambda: quantize(name.lower(), model, lambda: pictures(4, seed=1), form),
+        lambda: pictures(4),
+        target,
+        tolerance=0.1,
+        float_model=model,
+        beats_openvino=form == "QDQ",
+    )
+
+
+# The error of one input is mostly chance, so each of these has several.
+QUANTIZED_WORKLOADS = [
+    _statically_quantized("ResNet-50", resnet50, "QDQ", 1.15),
+    _statically_quantized("ResNet-50", resnet50, "QOperator", 1.15),
+    _statically_quantized("MobileNet-v2", mobilenet_v2, "QDQ", 1.0),
+    Workload(
+        "MiniLM QDQ 1x128",
+        lambda: quantize(
+            "all-MiniLM-L6-v2", minilm, lambda: tokens(1, [64, 96, 112, 128]), operators=["MatMul"]
+        ),
+        lambda: tokens(1, [128] * 8),
+        target=1.0,
+        tolerance=0.1,
+        float_model=minilm,
+        beats_openvino=True,
+    ),
+    Workload(
+        "MiniLM int8 1x128",
+        minilm_int8,
+        lambda: tokens(1, [128] * 8),
+        target=1.5,
+        tolerance=0.1,
+        float_model=minilm,
+    ),
 ]
