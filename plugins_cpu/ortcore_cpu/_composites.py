@@ -40,7 +40,7 @@ def composite(
 
 def rewrites() -> list[Rewrite]:
     """Return the rule that expands the composite operators imported so far, if there are any."""
-    return [rewrite(*_EXPANSIONS)(_expand_float32)] if _EXPANSIONS else []
+    return [rewrite(*_EXPANSIONS)(_expand_early)] if _EXPANSIONS else []
 
 
 def _expand(node: Node, build: NodeBuilder) -> list[Node]:
@@ -62,7 +62,12 @@ def _lower(node: Node, emit: Emitter) -> None:
         emit.lower(part)
 
 
-def _expand_float32(node: Node, context: RewriteContext) -> list[Node] | None:
-    # Narrower types stay whole here, and are expanded once they have been widened.
-    is_float32 = node.writes[0].element_type is ElementType.FLOAT
-    return _expand(node, context.builder(node)) if is_float32 else None
+def _expand_early(node: Node, context: RewriteContext) -> list[Node] | None:
+    # Narrower floats stay whole here, and are expanded once they have been widened. Quantised
+    # operators become QDQ groups.
+    expands = node.writes[0].element_type in (
+        ElementType.FLOAT,
+        ElementType.INT8,
+        ElementType.UINT8,
+    )
+    return _expand(node, context.builder(node)) if expands else None

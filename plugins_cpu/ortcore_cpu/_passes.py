@@ -42,7 +42,7 @@ def _passes() -> list[Sequence[Rewrite]]:
         STANDARD_REWRITES,
         # These need attention to be fused, and need MatMul nodes to infer shapes through.
         DECODER_REWRITES,
-        # These settle the constant weights that the next pass packs. Nothing is folded into
+        # These fuse QDQ groups, and settle the weights that the next pass packs. Nothing folds into
         # float16 weights, since rounding them again would lose accuracy that float32 kernels keep.
         [
             *MOVEMENT_REWRITES,
@@ -59,7 +59,6 @@ def _passes() -> list[Sequence[Rewrite]]:
         # Last, since the shared rules do not recognise the CPU's own nodes.
         [
             *channel_normalization.EPILOGUE.rewrites(),
-            lookup_tables.tabulate,
             lookup_tables.absorb_into_table,
             convolution.pack_convolution,
             *convolution.EPILOGUE.rewrites(),

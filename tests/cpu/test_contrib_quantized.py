@@ -1,5 +1,7 @@
 """onnxruntime's own quantised operators, against NumPy and against onnxruntime."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,8 +9,9 @@ from onnx import helper
 
 import ortcore
 from ortcore.errors import InvalidArgument
+from ortcore_cpu._lowering import Emitter
 from tests.support.contrib import assert_as_onnxruntime, contrib_model, ours, theirs
-from tests.support.cpu import cpu_session, sample
+from tests.support.cpu import cpu_session, run_operator, sample
 from tests.support.models import model, node, tensor
 from tests.support.steps import step_names
 from tests.support.windows import assert_near
@@ -196,6 +199,34 @@ def test_lstm_differs_only_by_the_rounding_of_activations(shape, constant):
         hidden_size=5,
         direction="bidirectional",
     )
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("shape", [(2,), (2, 140)])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_lstm_keeps_its_weights_in_bytes_and_follows_the_float_lstm(dtype, shape, batch):
+    scale, zero = (np.abs(sample(shape)) + 1) / 1000, sample(shape, dtype, 3)
+    x, bias = sample((5, batch, 22)), sample((2, 280))
+    quantized = sample((2, 22, 140), dtype, 1), sample((2, 35, 140), dtype, 2)
+    by_gate = 2, -1, 1
+    floats = [
+        (w.swapaxes(1, 2) - f32(zero).reshape(by_gate)) * scale.reshape(by_gate) for w in quantized
+    ]
+    settings = {"hidden_size": 35, "direction": "bidirectional"}
+    inputs = x, *quantized, bias, *[None] * 4, scale, zero, scale, zero
+    with mock.patch.object(Emitter, "packed", autospec=True, side_effect=Emitter.packed) as packed:
+        got = run_operator(
+            "DynamicQuantizeLSTM",
+            *inputs,
+            constant=[1, 2, 8, 9, 10, 11],
+            domain="com.microsoft",
+            **settings,
+        )
+
+    assert (
+        0 < sum(call.args[3] for call in packed.call_args_list) < sum(w.nbytes for w in floats) / 2
+    )
+    np.testing.assert_allclose(got, run_operator("LSTM", x, *floats, bias, **settings), atol=0.02)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

@@ -46,12 +46,15 @@ ORTCORE_INLINE void multiply_tile(const IntegerGemm& p, const Strip& strip, int6
     }
   }
   const auto* b = reinterpret_cast<const uint32_t*>(panel + 1);
-  const auto offset_of = [&](int64_t quad) { return offsets ? offsets[quad] : 4 * quad; };
   if constexpr (__is_same(Dot, Other)) {
-    for (int64_t quad = 0; quad < quads; ++quad, b += kPanelWidth) {
-      add_quad<Dot>(sums, a, offset_of(quad), b, prefetcher);
+    for (int64_t quad = 0; offsets && quad < quads; ++quad, b += kPanelWidth) {
+      add_quad<Dot>(sums, a, offsets[quad], b, prefetcher);
+    }
+    for (int64_t offset = 0; !offsets && offset < 4 * quads; offset += 4, b += kPanelWidth) {
+      add_quad<Dot>(sums, a, offset, b, prefetcher);
     }
   } else {
+    const auto offset_of = [&](int64_t quad) { return offsets ? offsets[quad] : 4 * quad; };
     const auto* order = reinterpret_cast<const uint16_t*>(b + quads * kPanelWidth);
     const uint16_t *const wide = order + panel->narrow_quads, *const end = order + quads;
     for (; order < wide; ++order) {
@@ -162,18 +165,21 @@ ORTCORE_INLINE void finish_columns(const IntegerGemm& p, const Strip& strip, int
       __builtin_memcpy(y, sums, count * sizeof(int32_t));
     }
   } else if (p.result == IntegerResult::Float32) {
-    float* y = static_cast<float*>(p.y) + first;
+    // Values that await an activation replace their sums.
+    const bool stays = p.activation.kind != UnaryKind::Identity;
+    float* y = stays ? reinterpret_cast<float*>(sums) : static_cast<float*>(p.y) + first;
+    const int64_t y_stride = stays ? kStripWidth : stride;
     const float* const residual = p.residual ? p.residual + first : nullptr;
-    for (int64_t r = 0; r < rows; ++r, sums += kStripWidth) {
+    for (int64_t r = 0; r < rows; ++r, sums += kStripWidth, y += y_stride) {
       scale(r);
       ORTCORE_UNROLL
       for (int v = 0; v < 4; ++v) {
         const int64_t at = r * stride + v * kLanes, rest = count - v * kLanes;
         if (rest >= kLanes) {
-          store(y + at, residual ? values[v] + load(residual + at) : values[v]);
+          store(y + v * kLanes, residual ? values[v] + load(residual + at) : values[v]);
         } else if (rest > 0) {
-          store_first(y + at, residual ? values[v] + load_first(residual + at, rest) : values[v],
-                      rest);
+          if (residual) values[v] += load_first(residual + at, rest);
+          store_first(y + v * kLanes, values[v], rest);
         }
       }
     }
@@ -192,9 +198,18 @@ void finish(const IntegerGemm& p, const Strip& strip) {
   for (; j + kByteLanes <= strip.columns; j += kByteLanes) finish_columns(p, strip, j, kByteLanes);
   if (j < strip.columns) finish_columns(p, strip, j, strip.columns - j);
   if (p.result != IntegerResult::Float32 || p.activation.kind == UnaryKind::Identity) return;
-  for (int64_t r = 0; r < strip.rows; ++r) {
+  // One long call is much faster than one for each row.
+  float* values = reinterpret_cast<float*>(strip.sums);
+  const bool is_full = strip.columns == kStripWidth;
+  if (is_full) elementwise_kernels.unary(p.activation, values, values, strip.rows * kStripWidth);
+  for (int64_t r = 0; r < strip.rows; ++r, values += kStripWidth) {
     float* y = static_cast<float*>(p.y) + (strip.top + r) * p.y_stride + strip.left;
-    elementwise_kernels.unary(p.activation, y, y, strip.columns);
+    if (is_full) {
+      ORTCORE_UNROLL
+      for (int k = 0; k < kStripWidth; k += kLanes) store_bits(y + k, load_bits(values + k));
+    } else {
+      elementwise_kernels.unary(p.activation, values, y, strip.columns);
+    }
   }
 }
 

@@ -61,6 +61,12 @@ ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
 #elif defined(ORTCORE_ISA_AVX2)
   const __m128i bytes = _mm_loadu_si64(x);
   return Integers(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif defined(ORTCORE_ISA_NEON)
+  uint32_t four;
+  __builtin_memcpy(&four, x, sizeof four);
+  const uint8x8_t bytes = vcreate_u8(four);
+  return Signed ? Integers(vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(bytes)))))
+                : Integers(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 #else
   Integers quantized = {};
   for (int lane = 0; lane < kLanes; ++lane) quantized[lane] = Signed ? int8_t(x[lane]) : x[lane];
@@ -111,7 +117,35 @@ void combine(const QuantizedArithmetic& how, const uint8_t* a, bool a_advances, 
 
 void look_up(const uint8_t* table, const uint8_t* x, uint8_t* y, int64_t count) {
   int64_t i = 0;
-#if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
+#if defined(ORTCORE_ISA_AVX512)
+  // Two bytes of the table are one 16-bit entry. A permutation selects among 64 entries, so two
+  // find the pair that holds each value, and its lowest bit then picks the byte.
+  __m512i parts[4];
+  for (int part = 0; part < 4; ++part) parts[part] = _mm512_loadu_si512(table + 64 * part);
+  for (; i + 32 <= count; i += 32) {
+    const __m512i values =
+        _mm512_cvtepu8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(x + i)));
+    const __m512i entries = _mm512_srli_epi16(values, 1);
+    const auto has_bit = [&](int16_t bit) {
+      return _mm512_test_epi16_mask(values, _mm512_set1_epi16(bit));
+    };
+    const __m512i pairs =
+        _mm512_mask_mov_epi16(_mm512_permutex2var_epi16(parts[0], entries, parts[1]), has_bit(128),
+                              _mm512_permutex2var_epi16(parts[2], entries, parts[3]));
+    const __m512i found = _mm512_mask_srli_epi16(pairs, has_bit(1), pairs, 8);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(y + i), _mm512_maskz_cvtepi16_epi8(~0u, found));
+  }
+#elif defined(ORTCORE_ISA_NEON)
+  // A lookup selects among 64 bytes, and keeps what it was given for a larger index.
+  for (; i + 16 <= count; i += 16) {
+    uint8x16_t values = vld1q_u8(x + i), found = {};
+    ORTCORE_UNROLL
+    for (int part = 0; part < 4; ++part, values -= 64) {
+      found = vqtbx4q_u8(found, vld1q_u8_x4(table + 64 * part), values);
+    }
+    vst1q_u8(y + i, found);
+  }
+#elif defined(ORTCORE_ISA_AVX2)
   // A shuffle selects among 16 bytes, and gives 0 for an index of 128 or more. A saturating add of
   // 112 makes such an index of every value that belongs to another sixteenth of the table.
   for (; i + 32 <= count; i += 32) {

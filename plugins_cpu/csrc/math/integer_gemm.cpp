@@ -16,8 +16,6 @@ namespace {
 
 // A strip's sums then take about half of the smallest level 1 cache.
 constexpr int64_t kMostRows = 72;
-// A whole number of register tiles, for every method.
-constexpr int64_t kRowUnit = 12;
 // Multiply-adds that take a microsecond or two.
 constexpr int64_t kTaskWork = 1 << 17;
 
@@ -160,8 +158,9 @@ void multiply_integers(std::span<const IntegerGemm> gemms, int threads, bool fus
   int64_t strips = 0;
   for (const IntegerGemm& gemm : gemms) strips += strips_of(gemm);
   if (rows == 0 || strips == 0) return;
-  const int64_t height =
-      divide_up(divide_up(rows, divide_up(rows, kMostRows)), kRowUnit) * kRowUnit;
+  // Blocks of equal height balance the threads. Without the fused dot, only full tiles are fast.
+  const int64_t unit = fused_dot ? 1 : 4;
+  const int64_t height = divide_up(divide_up(rows, divide_up(rows, kMostRows)), unit) * unit;
   const int64_t grain = divide_up(kTaskWork / kStripWidth, height * (gemms.front().depth + 16));
 
   parallel_for(threads, divide_up(rows, height) * strips, grain, [&](int64_t begin, int64_t end) {

@@ -27,30 +27,8 @@ def _all_values(x: Value, context: RewriteContext) -> Value:
     return context.new_constant(x.name, np.arange(256, dtype=np.uint8).view(x.element_type.dtype))
 
 
-def _tabulated(
-    node: Node, x: Value, tables: dict[int, Value], context: RewriteContext
-) -> list[Node]:
-    """Run `node` on all 256 values in place of x. `tables` replaces other inputs, by position."""
-    values = _all_values(x, context)
-    inputs = tuple(values if v is x else tables.get(n, v) for n, v in enumerate(node.inputs))
-    table = context.new_value(node.writes[0])
-    return [
-        dataclasses.replace(node, inputs=inputs, outputs=(table,)),
-        Node("LookUp", (x, table), node.outputs, {}, "ortcore_cpu"),
-    ]
-
-
 def _are_scalars(parameters: tuple[Value | None, ...], x: Value) -> bool:
     return all(v is None or (v.shape in ((), (1,)) and v is not x) for v in parameters)
-
-
-@rewrite("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu")
-def tabulate(node: Node, context: RewriteContext) -> list[Node] | None:
-    """f(x) -> LookUp(x, f(all values)). Exact."""
-    x = node.inputs[0]
-    if x is None or x.element_type not in BYTES or x.constant is not None:
-        return None
-    return _tabulated(node, x, {}, context) if _are_scalars(node.inputs[1:], x) else None
 
 
 @rewrite("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
@@ -61,7 +39,12 @@ def absorb_into_table(node: Node, context: RewriteContext) -> list[Node] | None:
         if x is None or look_up is None or look_up.inputs[0] is not x:
             continue
         if _are_scalars(node.inputs[1:3] + node.inputs[4:], x):
-            return _tabulated(node, x, {other: look_up.reads[1]}, context)
+            inputs, table = list(node.inputs), context.new_value(node.writes[0])
+            inputs[plain], inputs[other] = _all_values(x, context), look_up.inputs[1]
+            return [
+                dataclasses.replace(node, inputs=tuple(inputs), outputs=(table,)),
+                Node("LookUp", (x, table), node.outputs, {}, "ortcore_cpu"),
+            ]
     return None
 
 

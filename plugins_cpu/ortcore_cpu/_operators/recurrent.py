@@ -23,7 +23,7 @@ _FUNCTIONS = {
 }
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _COPIED = ("direction", "hidden_size", "clip", "layout", "linear_before_reset", "input_forget")
-_COPIED += ("packed_shapes", "packed_types")  # From DynamicQuantizeLSTM.
+_PACKING = ("packed_shapes", "packed_types")  # From DynamicQuantizeLSTM.
 
 
 def _function_names(node: Node) -> list[str]:
@@ -41,7 +41,7 @@ def _guard(node: Node) -> str | None:
 @operator(*_DEFAULTS, types=FLOATS, widen=True, guard=_guard)
 def lower(node: Node, emit: Emitter) -> None:
     names = _function_names(node)
-    attributes = {name: node.attributes.get(name) for name in _COPIED}
+    attributes = {name: node.attributes.get(name) for name in _COPIED + _PACKING}
     attributes |= {"cell": node.op_type, "kinds": [list(_FUNCTIONS).index(name) for name in names]}
     for position, parameter in enumerate(("alpha", "beta")):
         # The listed values go, in order, to the functions that take one.
