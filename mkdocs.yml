@@ -12,6 +12,7 @@ nav:
       - docs/migrating.md
       - docs/cli.md
       - docs/memory.md
+      - docs/language-models.md
       - docs/serving.md
       - docs/cpu.md
       - docs/cuda.md

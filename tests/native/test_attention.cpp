@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "harness.h"
+#include "kernels/kv_cache.h"
 #include "math/attention.h"
 
 namespace ortcore::cpu::testing {
@@ -112,8 +113,37 @@ TEST(kernels, attention_is_right_at_every_edge_of_a_block) {
   check_attention(200, 200, 4, 5, kCausal);
   check_attention(200, 20, 5, 4, kGrouped | kMask | kMaskPerQuery | kZeroNan);
   check_attention(1, 33, 64, 64, kGrouped);
+  check_attention(1, 2100, 70, 130, kGrouped | kMask);
   check_attention(3, 0, 4, 4, 0);
   check_attention(3, 5, 0, 4, 0);
+}
+
+// The rows have exactly their size, so that a sanitiser sees any read past them.
+TEST(kernels, a_cache_is_attended_to_as_it_was_encoded) {
+  using enum CacheFormat;
+  const KvCacheKernels& kernels = kv_cache_kernels();
+  for (const auto [format, error] :
+       {std::pair{Float32, 0.}, {Float16, 0x1p-12}, {Int8, 0x1p-3}, {Int4, 0x1p-3}}) {
+    for (int64_t depth : {2, 22, 64}) {
+      describe({static_cast<int64_t>(format), depth});
+      const int64_t nbytes = nbytes_of(format, depth);
+      const std::vector<float> x = random_floats(depth), scales(depth, 0.25f);
+      const float* factors = format >= Int8 ? scales.data() : nullptr;
+      std::vector<std::byte> row(nbytes);
+      std::vector<float> stored(depth), q(64, 0.f), result(kSums + depth);
+      kernels.encode(x.data(), depth, factors, format, row.data());
+      kernels.decode(row.data(), depth, factors, format, stored.data());
+      for (int64_t i = 0; i < depth; ++i) check_near(stored[i], x[i], error);
+
+      q[depth - 1] = 1;
+      const CacheRows rows = {row.data(), nbytes, format};
+      kernels.attend(
+          {1, 1, depth, depth, {q.data()}, rows, rows, row.data(), {}, 0, result.data()});
+      const double scale = factors ? 0.25 : 1;
+      check_near(result[kPeak] * scale, stored.back(), 0);
+      for (int64_t i = 0; i < depth; ++i) check_near(result[kSums + i] * scale, stored[i], 1e-6);
+    }
+  }
 }
 
 }  // namespace
