@@ -127,7 +127,9 @@ class DirectRun:
             prepared.fresh_check = _fast_check([values[index] for index in prepared.fresh])
         return prepared
 
-    def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
+    def run_prepared(
+        self, prepared: PreparedBinding, settings: RunSettings | None
+    ) -> dict[str, Data] | None:
         if prepared.token is not self._work:
             return None
         for device in prepared.devices:
@@ -135,8 +137,13 @@ class DirectRun:
                 return None
         if failures and _touches_failed_output(prepared):
             return None
+        context = prepared.context
+        if settings is not None:
+            settings.check_cancelled()
+            queue = self._work.queue(self._device)
+            context = Context(self._work, queue, settings, context.bound_outputs)
         try:
-            results = copy_context().run(self._run, [*prepared.inputs], prepared.context)
+            results = copy_context().run(self._run, [*prepared.inputs], context)
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
         if prepared.fresh_check is not None and type(results) is list:

@@ -98,13 +98,15 @@ class Executor:
         in_place = bound_in_place(self._aliases, inputs, outputs)
         return direct.prepare(inputs, outputs, self._positions, in_place)
 
-    def run_prepared(self, prepared: PreparedBinding) -> dict[str, Data] | None:
+    def run_prepared(
+        self, prepared: PreparedBinding, settings: RunSettings | None
+    ) -> dict[str, Data] | None:
         """Like `run_plain`, for a binding. Return None, having done nothing, if it needs `run`."""
         thread = get_ident()
         try:
             self._running.append(thread)
             direct = self._direct
-            return None if direct is None else direct.run_prepared(prepared)
+            return None if direct is None else direct.run_prepared(prepared, settings)
         finally:
             self._running.remove(thread)
 

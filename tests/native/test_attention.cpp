@@ -122,7 +122,7 @@ TEST(kernels, attention_is_right_at_every_edge_of_a_block) {
 TEST(kernels, a_cache_is_attended_to_as_it_was_encoded) {
   using enum CacheFormat;
   const KvCacheKernels& kernels = kv_cache_kernels();
-  for (const auto [format, error] :
+  for (const auto& [format, error] :
        {std::pair{Float32, 0.}, {Float16, 0x1p-12}, {Int8, 0x1p-3}, {Int4, 0x1p-3}}) {
     for (int64_t depth : {2, 22, 64}) {
       describe({static_cast<int64_t>(format), depth});

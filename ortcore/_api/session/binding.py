@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from ortcore._api.arguments import instance_of, integer
 from ortcore._api.devices.locating import described_memory, named_device
 from ortcore._api.devices.memory_info import OrtMemoryInfo
+from ortcore._api.session.logs import logs_runs
 from ortcore._api.session.options import RunOptions
 from ortcore._api.session.state import SessionState
 from ortcore._api.values.external import OrtExternalAllocation, borrowed_tensor
@@ -53,6 +54,11 @@ class _Output(NamedTuple):
     is_rewritten: bool = False
     """Whether `value` is not a plain buffer, and so must be written after each run."""
     owner: OrtExternalAllocation | None = None
+
+
+def _only_terminates(options: object) -> bool:
+    """Whether these are run options that ask for nothing but the means to stop the run."""
+    return isinstance(options, RunOptions) and not options._config and not logs_runs(options)
 
 
 class IOBinding:
@@ -197,11 +203,12 @@ class IOBinding:
             if self._unfinished is not None:
                 self._finish()
             self._results = {}  # First, so that the run can reuse what the caller does not hold.
-            if run_options is None:
+            if run_options is None or _only_terminates(run_options):
                 if self._changed:
                     self._prepared, self._changed = self._prepare(), False
                 if self._prepared is not None:
-                    results = self._session._ortcore.executor.run_prepared(self._prepared)
+                    settings = None if run_options is None else run_options._settings
+                    results = self._session._ortcore.executor.run_prepared(self._prepared, settings)
                     if results is not None:
                         self._results = results
                         return

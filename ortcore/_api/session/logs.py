@@ -71,13 +71,16 @@ class Log:
             print(text, file=sys.stderr)
 
 
+def logs_runs(options: LogOptions) -> bool:
+    """Whether a run's own options set a severity, which is what makes a run log."""
+    return options.log_severity_level != _INHERITED
+
+
 def logged_run(
     options: LogOptions, session_log: Log, inputs: Mapping[str, Data]
 ) -> contextlib.AbstractContextManager[None]:
-    """Return a context for a run. It logs only if the run's own options set a severity."""
-    if options.log_severity_level == _INHERITED:
-        return _UNLOGGED
-    return _logging_run(Log(options, session_log), inputs)
+    """Return a context for a run, which logs it if `logs_runs`."""
+    return _logging_run(Log(options, session_log), inputs) if logs_runs(options) else _UNLOGGED
 
 
 @contextlib.contextmanager

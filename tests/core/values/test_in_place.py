@@ -35,7 +35,7 @@ def device_of(provider):
     return "cpu" if provider == CPU else "simulated"
 
 
-@pytest.mark.parametrize("options", [None, ortcore.RunOptions()], ids=["direct", "planned"])
+@pytest.mark.parametrize("options", [None, ortcore.RunOptions()], ids=["plain", "stoppable"])
 @pytest.mark.parametrize(
     "providers", [[CPU], [(SIMULATED, {"operators": "Neg"})]], ids=["whole", "split"]
 )
@@ -163,6 +163,18 @@ def test_a_refused_update_leaves_the_cache_as_it_was(provider):
     with pytest.raises(InvalidArgument, match="2 tokens from position 4 do not fit"):
         session.run_with_iobinding(binding)
     np.testing.assert_array_equal(values["past"].numpy(), ramp(1, 5, 4))
+
+
+def test_a_terminated_run_leaves_the_binding_usable():
+    session, options = load([SCATTER], ["present"]), ortcore.RunOptions()
+    feed, present = operands()
+    binding, _ = bind_in_place(session, feed, STATES)
+    options.terminate = True
+    with pytest.raises(ortcore.OrtError, match="terminate"):
+        session.run_with_iobinding(binding, options)
+    np.testing.assert_array_equal(feed["past"], ramp(1, 5, 4))
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(feed["past"], present)
 
 
 def test_aliases_that_are_not_positions_are_the_providers_fault(monkeypatch):
