@@ -271,7 +271,7 @@ class Emitter:
                 slot, is_update = self._updated[slot], True
             elif slot in self._converted:
                 slot = self._converted[slot]
-            elif len(sources := self._sources.get(slot, ())) == 1:
+            elif len(sources := self._sources.get(slot, [])) == 1:
                 slot = sources[0]
             else:
                 return slot if is_update else _OMITTED
