@@ -77,7 +77,5 @@ def reverse(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Any
 
 @numpy_kernel("BitCast")
 def bit_cast(x: Array, *, to: int) -> Array:
-    source, target = ElementType.of(x.dtype), ElementType(to)
-    if source.bits != target.bits or not target.bits:
-        raise ValueError(f"{source} has {source.bits} bits, but {target} has {target.bits}")
+    target = ElementType(to)
     return x.view(np.uint8) != 0 if target is ElementType.BOOL else x.view(target.dtype)

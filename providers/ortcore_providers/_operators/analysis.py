@@ -17,13 +17,12 @@ from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._graph.value_types import Dimension, TensorType
 from ortcore_providers._operators.contents import FOLLOWERS, Contents
 from ortcore_providers._operators.index import OPERATORS, find
+from ortcore_providers._operators.rule import INCONCLUSIVE
 from ortcore_providers._operators.symbolic import UNKNOWN, ShapeError, Size, Sizes, Symbol, static
 
 _MAX_RANK = 64  # NumPy's own limit.
 _MAX_ELEMENTS = 2 * _MAX_RANK  # Of a vector whose contents are followed: the pads of any tensor.
 _LIMITS = {ElementType.INT64: 2**63, ElementType.INT32: 2**31, ElementType.BOOL: 2}
-# A rule raises these if it needs something unknown, or meets a fault that is left to the run.
-_INCONCLUSIVE = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError)
 _Hint: TypeAlias = Sequence[Dimension] | None
 
 
@@ -99,7 +98,7 @@ class ShapeAnalysis:
             found, _ = operator.rule(node, *operands)
         except ShapeError:
             raise
-        except _INCONCLUSIVE:
+        except INCONCLUSIVE:
             return shapes
         for index, shape in enumerate(found[: len(shapes)]):
             if shape is not UNKNOWN and len(shape) <= _MAX_RANK:
@@ -129,7 +128,7 @@ class ShapeAnalysis:
                 found = follower(node, length, *map(self.contents, node.inputs))
             else:
                 _, found = OPERATORS[node.operator].rule(node, self._operand(node.reads[0]))
-        except _INCONCLUSIVE:
+        except INCONCLUSIVE:
             return
         if found is not None and len(found) == length and output.element_type is not None:
             limit = _LIMITS[output.element_type]

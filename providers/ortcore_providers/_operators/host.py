@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from ortcore_providers._errors import InvalidArgument, OutOfMemory
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators.index import find, shape_rule
-from ortcore_providers._operators.rule import Evaluation
-from ortcore_providers._operators.symbolic import Shape
+from ortcore_providers._operators.rule import INCONCLUSIVE, Evaluation
+from ortcore_providers._operators.symbolic import UNKNOWN, Shape, ShapeError
 
 _NUMPY_TYPES = frozenset(
     ElementType.of(name)
@@ -45,6 +46,23 @@ def constant_shapes(node: Node) -> list[Shape] | None:
         return list(shape_rule(node.operator)(node, *operands)[0][: len(node.outputs)])
     except (ValueError, ArithmeticError):
         return None
+
+
+def check_operands(node: Node, inputs: Sequence[Any]) -> None:
+    """Raise `ShapeError` if the operator's rule says that no provider can take these inputs."""
+    if (operator := find(node.operator)) is None:
+        return
+    by_value = (*operator.resolved, *operator.host)
+    operands = [
+        x if x is None or index in by_value else getattr(x, "shape", UNKNOWN)
+        for index, x in enumerate(inputs)
+    ]
+    try:
+        operator.rule(node, *operands)
+    except ShapeError:
+        raise
+    except INCONCLUSIVE:
+        pass
 
 
 def evaluate(node: Node, inputs: Sequence[Array | None]) -> Sequence[Array]:

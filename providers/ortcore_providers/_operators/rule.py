@@ -24,6 +24,9 @@ TypeSource: TypeAlias = ElementType | int | str | tuple[ElementType | int | str,
 Of several in a tuple, the first that the node has is used.
 """
 
+INCONCLUSIVE = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError)
+"""What a rule raises if it needs something unknown, or meets a fault left to the provider."""
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
-from ortcore_providers._graph.constant import Constant
+from ortcore_providers._graph.builder import DerivedConstant
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.export import to_onnx
 from ortcore_providers._graph.graph import OPSET, Graph, Node, Value
@@ -27,7 +27,7 @@ from ortcore_providers._graph.value_types import (
 )
 from ortcore_providers._imports import import_atomically
 from ortcore_providers._native import Tensor
-from ortcore_providers._operators import host as _host_ops
+from ortcore_providers._operators import host
 from ortcore_providers._passes.half_precision import MOVEMENT, widen_halves
 from ortcore_providers._reference import randomness
 from ortcore_providers._reference.operands import in_standard_form
@@ -68,14 +68,9 @@ def prepare(graph: Graph, weight: Callable[[Value], Tensor]) -> Interpreter:
     stored: dict[Value, Value] = {}
 
     def widen(value: Value) -> Value:
-        narrow = value.constant
-        assert narrow is not None
-        constant = Constant(
-            ElementType.FLOAT,
-            narrow.shape,
-            lambda: Tensor.from_numpy(narrow.numpy().astype(np.float32)),
-        )
-        wide = Value(value.name, TensorType(ElementType.FLOAT, narrow.shape), constant)
+        assert value.constant is not None
+        shape = value.constant.shape
+        wide = DerivedConstant(ElementType.FLOAT, shape, np.asarray, [value]).named(value.name)
         stored[wide] = value
         return wide
 
@@ -156,8 +151,8 @@ def _kernel(node: Node) -> _Kernel:
         return random
     if override := find_override(node):
         return lambda operands: _as_tuple(override(node, *operands))
-    if _host_ops.can_evaluate(node):
-        return functools.partial(_host_ops.evaluate, node)
+    if host.can_evaluate(node):
+        return functools.partial(host.evaluate, node)
     if node.operator == "CastLike":  # onnx.reference's CastLike lacks round_mode.
         attributes = {**node.attributes, "to": node.writes[0].element_type}
         cast = _OnnxKernel(Node("Cast", node.inputs[:1], node.outputs, attributes))
@@ -212,6 +207,7 @@ def _copy(operand: Any) -> Any:
 def _call(node: Node, kernel: _Kernel, operands: list[Any]) -> dict[Value, Any]:
     try:
         with np.errstate(all="ignore"):
+            host.check_operands(node, operands)  # NumPy would broadcast many wrong shapes.
             results = kernel(operands)
             return {v: _conform(results[i], v.type) for i, v in enumerate(node.outputs) if v}
     except OrtError:

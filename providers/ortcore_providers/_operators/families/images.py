@@ -30,6 +30,7 @@ def grid_sample(node: Node, x: Shape, grid: Shape, *_: Shape) -> Resolved:
 @FAMILY.rule("AffineGrid", host=[1])
 def affine_grid(node: Node, theta: Shape, size: Array) -> Resolved:
     sizes = check.sizes(size, "size")
+    check.rank(size.shape, 1, "size")
     require(len(sizes) in (4, 5), f"size must have four or five numbers, not {len(sizes)}")
     rank = len(sizes) - 2
     check.shape(theta, (sizes[0], rank, rank + 1), "theta", at_run=True)

@@ -45,8 +45,10 @@ def _count(node: Node, prefix: str) -> Size:
     return (_listed(node, prefix) or (None, Symbol()))[1]
 
 
-def _rows(x: Shape) -> Size:
+def _rows(node: Node, x: Shape) -> Size:
     """A vector is one row."""
+    if x is not UNKNOWN and node.op_type.startswith("TreeEnsemble"):
+        require(len(x) <= 2, "the input must have one or two axes")
     return 1 if x is not UNKNOWN and len(x) < 2 else size_at(x, 0)
 
 
@@ -87,7 +89,7 @@ def one_hot(node: Node, x: Shape) -> Resolved:
 
 @_rule("FeatureVectorizer", types=[_FLOAT])
 def join(node: Node, x: Shape, *_: Shape) -> Resolved:
-    return [(_rows(x), sum(node.attributes["inputdimensions"]))], None
+    return [(_rows(node, x), sum(node.attributes["inputdimensions"]))], None
 
 
 def _cast_type(node: Node) -> list[ElementType]:
@@ -111,7 +113,7 @@ def to_maps(node: Node, x: Shape) -> Resolved:
 @_rule("TreeEnsemble")
 def regress(node: Node, x: Shape) -> Resolved:
     targets = node.attributes.get("n_targets", node.attributes.get("targets"))
-    return [(_rows(x), targets or Symbol())], None
+    return [(_rows(node, x), targets or Symbol())], None
 
 
 @_rule(
@@ -120,5 +122,5 @@ def regress(node: Node, x: Shape) -> Resolved:
 )
 def classify(node: Node, x: Shape) -> Resolved:
     # An SVM may score each pair of classes, and a linear model may have one score for two.
-    rows, by_class = _rows(x), node.op_type == "TreeEnsembleClassifier"
+    rows, by_class = _rows(node, x), node.op_type == "TreeEnsembleClassifier"
     return [(rows,), (rows, _count(node, "classlabels") if by_class else Symbol())], None

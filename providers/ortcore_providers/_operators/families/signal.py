@@ -9,6 +9,7 @@ from ortcore_providers._operators.rule import Family, Resolved, require
 from ortcore_providers._operators.symbolic import (
     Shape,
     Symbol,
+    may_equal,
     may_reach,
     replaced,
     size_at,
@@ -38,6 +39,10 @@ def transform(
     require(len(x) >= 2, "the input must have at least two axes")
     onesided = node.attributes["onesided"]
     to_real = onesided and node.attributes["inverse"]
+    is_valid = may_equal(x[-1], 1) or may_equal(x[-1], 2)
+    require(is_valid, "the signal's last axis must have size 1 (real) or 2 (complex)")
+    is_valid = to_real or not onesided or may_equal(x[-1], 1)
+    require(is_valid, "a one-sided transform takes a real signal")
     along, parts = -2 if axis is None else check.scalar(axis, "axis"), 1 if to_real else 2
     if isinstance(along, Symbol):
         keeps_sizes = length is None and not onesided

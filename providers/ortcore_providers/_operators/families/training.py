@@ -22,7 +22,7 @@ def loss(node: Node, scores: Shape, labels: Shape, weights: Shape | None = None)
         check.shape(
             labels, replaced(scores, 1), "the labels", at_run=node.op_type.startswith("Softmax")
         )
-        check.shape(weights, scores[1:2], "the weights", at_run=True)
+        check.shape(weights, scores[1:2], "the weights")
     return [labels if node.attributes["reduction"] == "none" else (), scores], None
 
 
