@@ -55,6 +55,7 @@ class Failing(Allocator):
 def manager_that_fails(budget, live, monkeypatch):
     """With pooling off, so that every buffer is an allocation that can fail."""
     monkeypatch.setattr("ortcore._memory.weights._SLAB", ArenaConfig(pooled=False))
+    monkeypatch.setattr("ortcore._memory.device.ArenaConfig", lambda: ArenaConfig(pooled=False))
     manager = SessionManager(discover=False)
     for provider in [*cpu_providers(), SimulatedProvider()]:
         devices = provider.devices()
@@ -63,9 +64,6 @@ def manager_that_fails(budget, live, monkeypatch):
             device.allocators = {kind: Failing(raw, budget, live) for kind, raw in allocators}
         provider.devices = lambda devices=devices: devices
         manager.register(provider)
-    for state in manager._registry.devices():
-        for memory in state.memories.values():
-            memory.configure(ArenaConfig(pooled=False))
     return manager
 
 

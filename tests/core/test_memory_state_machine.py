@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from ortcore import InferenceSession, OrtValue, RunOptions, SessionManager
 from tests.support.memories import HOST_ACCESSIBLE, same, simulated_info, value_in
 from tests.support.models import model, node, tensor
-from tests.support.providers import SIMULATED, simulated
+from tests.support.providers import simulated
 
 pytestmark = pytest.mark.slow
 
@@ -159,12 +159,9 @@ class Memory(RuleBasedStateMachine):
         for session in self.sessions:
             session.close()
         self.values = self.views = self.capsules = self.bindings = None
-        registry = self.manager._registry
-        for device in [registry.host, *registry.usable(SIMULATED).devices]:
-            for memory in device.memories.values():
-                assert (memory.stats().bytes_in_use, memory.stats().bytes_reserved) == (0, 0), (
-                    memory
-                )
+        for device in self.manager.get_ep_devices(include_emulated=True):
+            for kind, stats in device.allocator_stats().items():
+                assert (stats.bytes_in_use, stats.bytes_reserved) == (0, 0), (device, kind)
 
 
 TestMemory = Memory.TestCase

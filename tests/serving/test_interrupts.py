@@ -20,6 +20,7 @@ import ortcore
 from ortcore import InferenceSession, OrtValue, RunOptions, SessionManager, SessionOptions, errors
 from ortcore._memory import counting
 from ortcore_providers import _imports, uninterruptible
+from ortcore_providers._simulated import SimulatedProvider
 from tests.support.interrupts import interrupt_everywhere
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
 from tests.support.processes import printed, python
@@ -210,6 +211,11 @@ def test_bound_runs(wait, provider, manager, elsewhere):
 
 
 def test_an_interrupted_run_has_stopped_writing_to_the_callers_array(manager):
+    provider = SimulatedProvider()
+    devices = provider.devices()
+    provider.devices = lambda: devices
+    manager.unregister(SIMULATED)
+    manager.register(provider)
     session = InferenceSession(dense(), providers=[SIMULATED], manager=manager)
     binding, y = session.io_binding(), np.zeros_like(WANT)
     binding.bind_cpu_input("x", FEED["x"])
@@ -218,7 +224,7 @@ def test_an_interrupted_run_has_stopped_writing_to_the_callers_array(manager):
     def check():
         y[:] = 0
         binding.synchronize_inputs()
-        session._ortcore.devices()[0].device.synchronize()
+        devices[0].synchronize()
         assert not y.any()
 
     assert interrupt_everywhere(lambda: session.run_with_iobinding(binding), check) > 50

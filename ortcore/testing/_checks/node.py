@@ -57,14 +57,26 @@ def _cases(module: str) -> Iterator[Case]:
 
 @functools.cache
 def _tests(module: str) -> list[TestCase]:
-    start = len(package._NodeTestCases)
+    start = len(_generated())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         loaded = importlib.import_module(f"{package.__name__}.{module}")
         for info in pkgutil.iter_modules(getattr(loaded, "__path__", ())):
             importlib.import_module(f"{loaded.__name__}.{info.name}")
     # The core expands functions itself, for a provider that declines them.
-    return [test for test in package._NodeTestCases[start:] if "_expanded" not in test.name]
+    return [test for test in _generated()[start:] if "_expanded" not in test.name]
+
+
+def _generated() -> list[TestCase]:
+    """Return the tests of the modules that have been imported so far.
+
+    `collect_testcases` first imports all that is on the package's path, which takes many seconds.
+    """
+    path, package.__path__ = package.__path__, []
+    try:
+        return package.collect_testcases()
+    finally:
+        package.__path__ = path
 
 
 def _skip(reason: str, harness: Harness) -> None:

@@ -76,9 +76,9 @@ class ExternalAllocator(Allocator):
 
 def _callable(role: str, given: Function, *signature: Any) -> Callable[..., Any] | None:
     prototype = ctypes.CFUNCTYPE(*signature)
-    if isinstance(given, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+    if hasattr(given, "restype"):  # A ctypes function. Their base class is private.
         # Unless it is told otherwise, ctypes cuts pointers to 32 bits. The cast holds `given`.
-        return ctypes.cast(given, prototype) if given else None
+        return ctypes.cast(given, prototype) if given else None  # type: ignore[arg-type]
     if given is None or callable(given):
         return given
     try:

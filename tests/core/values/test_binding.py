@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ from onnx import TensorProto, helper
 
 from ortcore import InferenceSession, OrtExternalAllocation, OrtValue, RunOptions, count_transfers
 from ortcore.errors import Fail, InvalidArgument, Unavailable
+from ortcore_providers._simulated.stream import SimulatedStream
 from tests.support.memories import HOST_ACCESSIBLE, CudaLike, same, simulated_info, value_in
 from tests.support.models import model, node, ramp, tensor, unary, weighted
 from tests.support.providers import (
@@ -224,8 +226,9 @@ def test_a_run_that_does_not_wait_is_waited_for_by_whatever_touches_it(touch):
     binding.bind_ortvalue_input("x", x)
     binding.bind_ortvalue_output("y", y)
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-    session.run_with_iobinding(binding, options)
-    assert session._ortcore.devices()[0].unfinished
+    with mock.patch.object(SimulatedStream, "synchronize") as wait:
+        session.run_with_iobinding(binding, options)
+    wait.assert_not_called()
     if touch == "update_inplace":
         x.update_inplace(ramp(3) * 0)
     else:
