@@ -12,7 +12,7 @@ from ortcore._loading.inference import Inference, types_from_provider
 from ortcore._loading.opsets.schemas import canonical
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph, Node, TensorType, Value, ValueType
-from ortcore_providers._for_core import Sizes
+from ortcore_providers._for_core import Sizes, trimmed
 
 
 class Names:
@@ -131,14 +131,6 @@ class Builder:
             return Value(name, hints.without_shape(value_type))
         known = None if before is None else before.shape
         return self.inference.analysis.new_value(name, value_type, sizes, known)
-
-
-def trimmed(entries: Sequence[Any]) -> tuple[Any, ...]:
-    """Return inputs or outputs without the omitted ones at the end."""
-    count = len(entries)
-    while count and not entries[count - 1]:
-        count -= 1
-    return tuple(entries[:count])
 
 
 def _copier(graph: Graph, copies: dict[Value, Value]) -> Body:

@@ -6,19 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx import helper
 
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
 from ortcore._loading.opsets.schemas import NEWEST, Schema, canonical
 from ortcore._loading.parsing.graphs import Parser
-from ortcore._loading.parsing.protos import add_attributes, type_to_proto
 from ortcore._loading.parsing.records import Attribute, RawNode
 from ortcore._loading.parsing.tensors import Tensors
 from ortcore._loading.reader import Reader, Scope
 from ortcore.errors import InvalidGraph
-from ortcore_providers import Graph, Node, Value
+from ortcore_providers import Graph, Node, Value, to_onnx
+from ortcore_providers._for_core import without_dead_nodes
 
 # ONNX copies a node's subgraphs into the body. It is given stand-ins, each one node of this domain.
 _STAND_IN = "ortcore.subgraph"
@@ -68,7 +67,8 @@ def expand(node: Node, opsets: Mapping[str, int]) -> list[Node] | None:
     for result, output in zip(results, node.writes, strict=True):
         if result is not output:
             builder.add("Identity", [result], [output.name], {}, "", prefix + output.name)
-    return _needed(builder.nodes, node.writes)
+    # Some nodes may serve only outputs that were omitted.
+    return list(without_dead_nodes(Graph(tuple(builder.nodes), (), node.writes)).nodes)
 
 
 def _definition(node: Node, operator: Schema) -> onnx.FunctionProto | None:
@@ -76,12 +76,13 @@ def _definition(node: Node, operator: Schema) -> onnx.FunctionProto | None:
     if schema.has_function:
         data = schema.get_function_with_opset_version(max(schema.function_opset_versions))
     elif schema.has_context_dependent_function:
-        types = [onnx.TypeProto() if v is None else type_to_proto(v.type) for v in node.inputs]
+        alone = to_onnx(_alone(node)).graph
+        types = {info.name: info.type.SerializeToString() for info in alone.input}
         try:
             data = schema.get_context_dependent_function_with_opset_version(
                 max(schema.context_dependent_function_opset_versions),
-                _describe(node, operator).SerializeToString(),
-                [entry.SerializeToString() for entry in types],
+                alone.node[0].SerializeToString(),
+                [types.get(name, b"") for name in alone.node[0].input],
             )
         except Exception:  # ONNX refuses these operands, with any of several unrelated classes.
             return None
@@ -91,37 +92,16 @@ def _definition(node: Node, operator: Schema) -> onnx.FunctionProto | None:
     return proto if proto.node else None
 
 
-def _describe(node: Node, operator: Schema) -> onnx.NodeProto:
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.input.extend("" if v is None else f"input{i}" for i, v in enumerate(node.inputs))
-    proto.output.extend("" if v is None else f"output{i}" for i, v in enumerate(node.outputs))
-    attributes = {
-        name: _stand_in(name, value) if isinstance(value, Graph) else value
-        for name, value in node.attributes.items()
-    }
-    add_attributes(proto, attributes, operator.kinds)
-    return proto
-
-
-def _stand_in(name: str, graph: Graph) -> onnx.GraphProto:
+def _alone(node: Node) -> Graph:
+    """Return a graph of just this node, with no weights, and with stand-ins for its subgraphs."""
+    attributes = dict(node.attributes)
+    for name, body in node.attributes.items():
+        if isinstance(body, Graph):
+            call = Node(name, body.inputs, body.outputs, domain=_STAND_IN)
+            attributes[name] = _alone(call)
     inputs, outputs = (
-        [
-            helper.make_value_info(f"{name}_{side}{index}", type_to_proto(value.type))
-            for index, value in enumerate(values)
-        ]
-        for side, values in (("input", graph.inputs), ("output", graph.outputs))
+        tuple(v and Value(f"{node.op_type}_{side}{i}", v.type) for i, v in enumerate(values))
+        for side, values in (("input", node.inputs), ("output", node.outputs))
     )
-    call = helper.make_node(
-        name, [info.name for info in inputs], [info.name for info in outputs], domain=_STAND_IN
-    )
-    return helper.make_graph([call], name, inputs, outputs)
-
-
-def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
-    """Drop the nodes that serve only outputs which were omitted."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.writes):
-            wanted.update(node.reads)
-            kept.append(node)
-    return kept[::-1]
+    alone = Node(node.op_type, inputs, outputs, attributes, node.domain)
+    return Graph((alone,), tuple(filter(None, inputs)), alone.writes)

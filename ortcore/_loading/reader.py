@@ -10,7 +10,7 @@ import numpy as np
 
 from ortcore._loading import limits
 from ortcore._loading.adapters import Upgrader, normalise
-from ortcore._loading.builder import Builder, Names, trimmed
+from ortcore._loading.builder import Builder, Names
 from ortcore._loading.control_flow import Body
 from ortcore._loading.functions import Functions, too_deep
 from ortcore._loading.opsets import schemas, withdrawn
@@ -18,6 +18,7 @@ from ortcore._loading.parsing.compact_lists import CompactList
 from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Constant, TensorType, Value
+from ortcore_providers._for_core import trimmed
 
 _LONGEST_NAME = 256  # Of those that inlining makes, which would otherwise grow with each level.
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}

@@ -115,7 +115,7 @@ class Assigner:
             nodes = expand_function(node, opsets)
             inputs = tuple(value for value in node.reads if value.constant is None)
             body = Graph(tuple(nodes or ()), inputs, node.writes, node.name, opsets)
-            self._bodies[node] = None if nodes is None else without_dead_nodes(body)
+            self._bodies[node] = None if nodes is None else body
         return self._bodies[node]
 
     def _offer(
@@ -157,16 +157,3 @@ class Assigner:
             operators = ", ".join(sorted({node.operator for node in unclaimed}))
             lines.append(f"In all, {len(unclaimed)} nodes have no provider: {operators}.")
         return "\n".join(lines)
-
-
-def without_dead_nodes(graph: Graph) -> Graph:
-    """Drop the nodes that no output needs, so that every partition has an output."""
-    needed = set(graph.outputs)
-    live = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.writes):
-            live.append(node)
-            needed.update(node.reads)
-    if len(live) == len(graph.nodes):
-        return graph
-    return dataclasses.replace(graph, nodes=tuple(reversed(live)))

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from ortcore._memory.device import DeviceState
 from ortcore._memory.weights import WeightPlacer
 from ortcore._planning.backends import OpenBackend
-from ortcore._planning.claims import Assigner, without_dead_nodes
+from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompiledPartition, CompileSettings, compile_partition, place
 from ortcore._planning.partitions import Partition, partition
 from ortcore._planning.per_shape import PerShapeProgram, has_fixed_inputs
 from ortcore._planning.plan import ControlStep, CopyStep, PlacedWeight, Plan, ProgramStep, Step
 from ortcore_providers import Constant, Data, Declined, Graph, Node, Value
+from ortcore_providers._for_core import without_dead_nodes
 
 
 class Planner:
@@ -27,7 +28,7 @@ class Planner:
         self._placer = placer
 
     def plan(self, graph: Graph, defaults: Mapping[Value, Constant]) -> Plan:
-        live = without_dead_nodes(graph)
+        live = without_dead_nodes(graph)  # So that every partition has an output.
         layout = _Layout(graph, defaults, self._host, self._placer)
         for part, compiled in self._compile_all(live):
             if compiled is not None:

@@ -33,9 +33,8 @@ WORK_PER_WEIGHT_BYTE = 32
 _WEIGHT_BYTES = 16 << 10  # A result of anything larger is computed only when it is read.
 _MAX_GROWTH = 4  # Of such a result over its inputs: a Cast from int8 to float32.
 _MULTIPLICATIONS_PER_BYTE = 32  # The multiplications that BLAS does while a byte is moved.
-_MAX_PASSES = (
-    24  # The work of reading a deferred result, in units of its size. It also bounds the recursion.
-)
+# The work of reading a deferred result, in units of its size. It also bounds the recursion.
+_MAX_PASSES = 24
 
 _VIEWS = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _ELEMENTWISE = ("Abs", "Add", "Cast", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
@@ -169,7 +168,6 @@ def _operands(node: Node) -> list[Array | None]:
 def _cannot_fail(node: Node) -> bool:
     """Whether a node whose shapes fit is sure to succeed, whatever its inputs hold."""
     if node.op_type == "Div":
-        return (
-            element_type := node.writes[0].element_type
-        ) is not None and element_type.dtype.kind == "f"
+        element_type = node.writes[0].element_type
+        return element_type is not None and element_type.dtype.kind == "f"
     return node.op_type in (*_VIEWS, *_ELEMENTWISE, "Concat")

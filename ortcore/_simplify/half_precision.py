@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from ortcore_providers import Array, Constant, ElementType, Node, Tensor, TensorType, Value
+from ortcore_providers import Array, Constant, DerivedConstant, ElementType, Node, TensorType, Value
 from ortcore_providers._for_core import MOVEMENT
 
 _DEPEND_ON_THE_TYPE = ("BitCast", "ConstantOfShape", "EyeLike", "IsInf")
@@ -52,10 +52,8 @@ class UnroundedConstants:
             return value
         wide = None
         if narrow := value.constant:
-            wide = self._unrounded.get(narrow) or Constant(
-                ElementType.FLOAT,
-                narrow.shape,
-                lambda: Tensor.from_numpy(narrow.numpy().astype(np.float32)),
+            wide = self._unrounded.get(narrow) or DerivedConstant(
+                ElementType.FLOAT, narrow.shape, np.asarray, [value]
             )
         return Value(value.name, TensorType(ElementType.FLOAT, value.shape), wide)
 

@@ -11,16 +11,11 @@ from ortcore._simplify.folding import ConstantFolder
 from ortcore._simplify.sizes import SizeFolder
 from ortcore.errors import OutOfMemory
 from ortcore_providers import Constant, Graph, Node, Value
+from ortcore_providers._for_core import RANDOM_OPERATORS, without_dead_nodes
 
 # Two of these with the same inputs are still two nodes: they draw random numbers, or a provider
 # fuses each with its own neighbour.
-_NEVER_MERGED = frozenset(
-    [
-        *("Bernoulli", "Dropout", "Multinomial"),
-        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-        *("QuantizeLinear", "DequantizeLinear"),
-    ]
-)
+_NEVER_MERGED = RANDOM_OPERATORS | {"QuantizeLinear", "DequantizeLinear"}
 _MAX_COMPARED_SIZE = 64  # Elements. Larger constants are equal only if they are the same one.
 
 
@@ -44,12 +39,12 @@ class _Simplifier:
     def simplify(self, graph: Graph) -> Graph:
         kept: dict[Hashable, Node] = {}
         outputs = self._add_graph(graph, kept)
-        nodes = _live_nodes(list(kept.values()), outputs)
-        return dataclasses.replace(graph, nodes=nodes, outputs=outputs)
+        nodes = tuple(kept.values())
+        return without_dead_nodes(dataclasses.replace(graph, nodes=nodes, outputs=outputs))
 
     def _add_graph(self, graph: Graph, kept: dict[Hashable, Node]) -> tuple[Value, ...]:
         """Add what remains of a graph's nodes to `kept`, and return its outputs."""
-        for node in _live_nodes(graph.nodes, graph.outputs):
+        for node in without_dead_nodes(graph).nodes:
             inputs = tuple(value and self._replacements.get(value, value) for value in node.inputs)
             if inputs != node.inputs:
                 node = dataclasses.replace(node, inputs=inputs)
@@ -90,8 +85,8 @@ class _Simplifier:
             return node
         return (
             node.op_type,
-            tuple(value and (self._content(value.constant) or value) for value in node.inputs),
-            tuple(value is None for value in node.outputs),
+            tuple([self._content(v.constant) if v and v.constant else v for v in node.inputs]),
+            tuple([value is None for value in node.outputs]),
             frozenset((name, self._content(value)) for name, value in node.attributes.items()),
         )
 
@@ -138,12 +133,3 @@ def _passes_through(node: Node, graph: Graph) -> bool:
                 return False
             return node.input(2) is None or _flag(node.input(2)) is False
     return False
-
-
-def _live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
-    needed, live = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.writes):
-            needed.update(node.reads)
-            live.append(node)
-    return tuple(reversed(live))

@@ -7,8 +7,15 @@ from collections.abc import Sequence
 
 from ortcore_providers._contract.disk_cache import CACHE_DIR
 from ortcore_providers._contract.external_allocator import Function
+from ortcore_providers._graph.builder import trimmed
 from ortcore_providers._graph.element_types import Array
-from ortcore_providers._graph.graph import ML_OPSET, Graph, Node, cached_property
+from ortcore_providers._graph.graph import (
+    ML_OPSET,
+    Graph,
+    Node,
+    cached_property,
+    without_dead_nodes,
+)
 from ortcore_providers._graph.value_types import Dimension
 from ortcore_providers._imports import delaying_fork, import_atomically
 from ortcore_providers._native import (
@@ -26,7 +33,7 @@ from ortcore_providers._native import (
 )
 from ortcore_providers._operators.analysis import ShapeAnalysis
 from ortcore_providers._operators.host import can_evaluate, constant_shapes, evaluate
-from ortcore_providers._operators.index import OPERATORS
+from ortcore_providers._operators.index import OPERATORS, RANDOM_OPERATORS
 from ortcore_providers._operators.symbolic import Sizes
 from ortcore_providers._passes.half_precision import MOVEMENT
 from ortcore_providers._public_names import publish, redirect_pickles
@@ -37,6 +44,7 @@ __all__ = [
     "ML_OPSET",
     "MOVEMENT",
     "OPERATORS",
+    "RANDOM_OPERATORS",
     "Dimension",
     "FastIoCheck",
     "Function",
@@ -61,6 +69,8 @@ __all__ = [
     "publish",
     "redirect_pickles",
     "run_reference",
+    "trimmed",
+    "without_dead_nodes",
 ]
 
 

@@ -122,7 +122,7 @@ class _Dispatch:
         made = build(p := Parameters())
         if self._gpu.is_lavapipe and made.iterations >= _LAVAPIPE_ITERATIONS:
             raise InvalidArgument(
-                f"{call.node} may need {made.iterations} turns of a loop at these shapes, and "
+                f"{call.node} may need {made.iterations} iterations of a loop at these shapes, and "
                 f"lavapipe's limit is {_LAVAPIPE_ITERATIONS}."
             )
         self._pipeline = _pipeline(self._gpu, made, p, inputs, outputs)

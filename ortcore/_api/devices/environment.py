@@ -25,8 +25,7 @@ process = ProcessSettings()
 
 def get_device() -> str:
     """Return "GPU" if any provider has a GPU that is not emulated, and otherwise "CPU"."""
-    devices = SessionManager.default()._registry.devices()
-    real = [state.identity.type for state in devices if not state.device.emulated]
+    real = [state.identity.type for state in SessionManager.default()._registry.real_devices()]
     return "GPU" if DeviceType.GPU in real else "CPU"
 
 

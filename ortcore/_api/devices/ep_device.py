@@ -13,6 +13,7 @@ from ortcore._api.devices.enums import (
     member_of,
 )
 from ortcore._api.devices.memory_info import OrtMemoryInfo
+from ortcore._discovery.options import option_names
 from ortcore._lifetimes import on_collection
 from ortcore._memory.counting import AllocatorStats
 from ortcore._memory.device import DeviceState, Memory
@@ -78,7 +79,7 @@ class OrtEpDevice:
     @property
     def ep_options(self) -> dict[str, str]:
         """The provider options that select this device."""
-        if "device_id" not in getattr(self._state.provider.options, "__dataclass_fields__", ()):
+        if "device_id" not in option_names(self._state.provider):
             return {}
         return {"device_id": str(self._state.identity.device_id)}
 

@@ -93,10 +93,8 @@ def _build(
         config=dict(options._config),
         check_cancelled=check_cancelled,
     )
-    if options._operator_libraries:
-        registry.bridges.operator_libraries(
-            options._operator_libraries
-        )  # A pickle's may be missing here.
+    if options._operator_libraries:  # Unpickled options may name one that is missing here.
+        registry.bridges.operator_libraries(options._operator_libraries)
     loading = _load_options(recipe, registry, settings.threads)
     files = kept_files.duplicate(loading) if kept_files else ModelFiles(recipe.source, loading)
     cache, description = None, "the model"

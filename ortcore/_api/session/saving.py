@@ -48,15 +48,15 @@ def save_model(
     proto = _to_proto(model, input_types)
     try:
         # Other processes may be loading the files, so each appears whole or not at all.
-        with tempfile.TemporaryDirectory(dir=folder) as draft:
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
             if data_file:
-                _move_weights(proto, draft, data_file, int(threshold))
-            onnx.save(proto, os.path.join(draft, name), "protobuf")
+                _move_weights(proto, staging, data_file, int(threshold))
+            onnx.save(proto, os.path.join(staging, name), "protobuf")
             names = [data_file, name] if data_file else [name]
             peers = [*sources, *(os.path.join(folder, each) for each in names)]
             for each in names:
-                _restrict(os.path.join(draft, each), peers)
-                os.replace(os.path.join(draft, each), os.path.join(folder, each))
+                _restrict(os.path.join(staging, each), peers)
+                os.replace(os.path.join(staging, each), os.path.join(folder, each))
     except OSError as error:
         raise Fail(f"Cannot write optimized_model_filepath {path!r}: {error.strerror}.") from None
 

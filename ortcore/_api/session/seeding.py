@@ -5,11 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from ortcore_providers import Graph, Node, import_atomically
+from ortcore_providers._for_core import RANDOM_OPERATORS
 
-_RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial"}
-    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 _SEED_COUNT = 2**24  # The attribute is a float32, which holds every whole number below this.
 
 
@@ -18,7 +15,9 @@ def with_seeds(graph: Graph, seed: int | None) -> Graph:
     if seed is None or not any(map(_needs_seed, graph.walk())):
         return graph
     hashlib = import_atomically("hashlib")  # It loads OpenSSL, which `import ortcore` need not.
-    taken = {node.attributes.get("seed") for node in graph.walk() if node.operator in _RANDOM}
+    taken = {
+        node.attributes.get("seed") for node in graph.walk() if node.operator in RANDOM_OPERATORS
+    }
 
     def seeded(node: Node) -> Node:
         changes: dict[str, object] = {
@@ -45,4 +44,4 @@ def with_seeds(graph: Graph, seed: int | None) -> Graph:
 
 
 def _needs_seed(node: Node) -> bool:
-    return node.operator in _RANDOM and "seed" not in node.attributes
+    return node.operator in RANDOM_OPERATORS and "seed" not in node.attributes

@@ -3,7 +3,7 @@
 A version that only adds types, or attributes whose defaults keep the old meaning, needs no adapter.
 """
 
-from ortcore._loading.adapters import (
+from ortcore._loading.adapters import (  # noqa: F401 (Importing registers the adapters.)
     control,
     images,
     legacy,
@@ -14,17 +14,7 @@ from ortcore._loading.adapters import (
 )
 from ortcore._loading.adapters.upgrader import ADAPTERS, Outputs, Upgrader
 
-__all__ = [
-    "Upgrader",
-    "control",
-    "images",
-    "legacy",
-    "ml",
-    "normalise",
-    "numeric",
-    "operands",
-    "withdrawn",
-]
+__all__ = ["Upgrader", "normalise"]
 
 
 def normalise(upgrader: Upgrader, version: int) -> Outputs:

@@ -125,7 +125,7 @@ class File(Source):
         status = os.fstat(descriptor.number)
         self._version = _version(status)
         self.stamp = (*self._version, status.st_ctime_ns)
-        """Return a stamp that changes with the content, even if the old times are restored."""
+        """A stamp that changes with the content, even if the old times are restored."""
         self.size = status.st_size
 
     def read(self, offset: int, nbytes: int) -> bytes:

@@ -1,8 +1,7 @@
-"""Converts types and attributes to and from their protobuf forms."""
+"""Reads types and attributes from their protobuf forms."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -68,31 +67,6 @@ def _dimension_from(proto: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return text(proto.dim_param) or None
 
 
-def type_to_proto(value_type: ValueType) -> onnx.TypeProto:
-    proto = onnx.TypeProto()
-    match value_type:
-        case TensorType(element_type, shape) | SparseType(element_type, shape):
-            dense = isinstance(value_type, TensorType)
-            tensor = proto.tensor_type if dense else proto.sparse_tensor_type
-            tensor.elem_type = element_type
-            if shape is not None:
-                tensor.shape.SetInParent()
-                for size in shape:
-                    dimension = tensor.shape.dim.add()
-                    if isinstance(size, int):
-                        dimension.dim_value = size
-                    elif size is not None:
-                        dimension.dim_param = size
-        case SequenceType(element):
-            proto.sequence_type.elem_type.CopyFrom(type_to_proto(element))
-        case OptionalType(element):
-            proto.optional_type.elem_type.CopyFrom(type_to_proto(element))
-        case MapType(key, value):
-            proto.map_type.key_type = key
-            proto.map_type.value_type.CopyFrom(type_to_proto(value))
-    return proto
-
-
 def plain_attribute(proto: AttributeProto, kind: int, compact: bool = False) -> Any:
     """Return the value of an attribute that holds numbers or strings."""
     match kind:
@@ -114,31 +88,3 @@ def plain_attribute(proto: AttributeProto, kind: int, compact: bool = False) -> 
             return proto.s.decode(errors="surrogateescape")
         case _:
             return tuple([entry.decode(errors="surrogateescape") for entry in proto.strings])
-
-
-def add_attributes(
-    node: onnx.NodeProto, attributes: Mapping[str, Any], kinds: Mapping[str, int]
-) -> None:
-    """Describe attributes to ONNX. Tensors go without their data, and graphs must be protos."""
-    for name, value in attributes.items():
-        proto = node.attribute.add(name=name, type=kinds[name])
-        match kinds[name]:
-            case AttributeProto.INT:
-                proto.i = value
-            case AttributeProto.INTS:
-                proto.ints.extend(value)
-            case AttributeProto.FLOAT:
-                proto.f = value
-            case AttributeProto.FLOATS:
-                proto.floats.extend(value)
-            case AttributeProto.STRING:
-                proto.s = value.encode(errors="surrogateescape")
-            case AttributeProto.STRINGS:
-                proto.strings.extend(entry.encode(errors="surrogateescape") for entry in value)
-            case AttributeProto.TENSOR:
-                proto.t.data_type = value.element_type
-                proto.t.dims.extend(value.shape)
-            case AttributeProto.TYPE_PROTO:
-                proto.tp.CopyFrom(type_to_proto(value))
-            case AttributeProto.GRAPH:
-                proto.g.CopyFrom(value)

@@ -8,11 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ortcore._planning.claims import without_dead_nodes
 from ortcore._tools.diff.trials import Outcome, Trials
 from ortcore_providers import Graph, Node
+from ortcore_providers._for_core import RANDOM_OPERATORS, without_dead_nodes
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # Two runs' rounding errors differ by chance, so one explains another that is this much larger.
 ROUNDING_SPREAD = 10
 # A real fused group is smaller than this. A longer part is not worth trying without each node.
@@ -47,7 +46,9 @@ class Search:
         self.nodes = [
             node
             for node in live
-            if not any(inner.op_type.startswith(_RANDOM) for inner in Graph((node,), (), ()).walk())
+            if not any(
+                inner.operator in RANDOM_OPERATORS for inner in Graph((node,), (), ()).walk()
+            )
         ]
         """The nodes to compare.
 

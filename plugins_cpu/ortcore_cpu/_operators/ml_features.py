@@ -117,12 +117,9 @@ def _lookup(node: Node, keys: list[Any], values: list[Any], default: Any) -> Cal
 @operator("ai.onnx.ml.LabelEncoder", numpy=True)
 def lower_label_encoder(node: Node, emit: Emitter) -> None:
     dtype = (node.writes[0].element_type or ElementType.STRING).dtype
-    name, default = {"O": ("string", "_Unused"), "f": ("float", -0.0)}.get(
-        dtype.kind, ("int64", -1)
-    )
-    default = (listed(node, "default_tensor") or [node.attributes.get(f"default_{name}", default)])[
-        0
-    ]
+    defaults = {"O": ("default_string", "_Unused"), "f": ("default_float", -0.0)}
+    name, usual = defaults.get(dtype.kind, ("default_int64", -1))
+    (default,) = listed(node, "default_tensor") or [node.attributes.get(name, usual)]
     kernel = _lookup(node, listed(node, "keys_"), listed(node, "values_"), default)
     emit.numpy(kernel, node.inputs, node.outputs)
 

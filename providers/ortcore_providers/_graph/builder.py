@@ -152,7 +152,7 @@ class NodeBuilder:
 
     def edited(self) -> Node:
         """Return the replaced node, with the present `op_type`, operands and `attributes`."""
-        inputs, outputs, node = _trimmed(self.inputs), _trimmed(self.outputs), self._node
+        inputs, outputs, node = trimmed(self.inputs), trimmed(self.outputs), self._node
         return Node(self.op_type, inputs, outputs, self.attributes, node.domain, node.name)
 
     def _append(self, node: Node) -> Outputs:
@@ -190,13 +190,13 @@ def _node(
     operator: str, inputs: Outputs, outputs: Outputs, attributes: Mapping[str, Any], name: str = ""
 ) -> Node:
     domain, _, op_type = operator.rpartition(".")
-    return Node(op_type, _trimmed(inputs), _trimmed(outputs), attributes, domain, name)
+    return Node(op_type, trimmed(inputs), trimmed(outputs), attributes, domain, name)
 
 
-def _trimmed(values: Outputs) -> tuple[Value | None, ...]:
-    """Return inputs or outputs without the omitted ones at the end."""
+def trimmed(values: Sequence[Any]) -> tuple[Any, ...]:
+    """Return inputs or outputs, or their names, without the omitted ones at the end."""
     count = len(values)
-    while count and values[count - 1] is None:
+    while count and not values[count - 1]:
         count -= 1
     return tuple(values[:count])
 

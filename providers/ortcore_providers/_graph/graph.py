@@ -7,7 +7,7 @@ default are filled in. There are no `Constant` nodes: a constant is a `Value` th
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from ortcore_providers._graph.constant import Constant
@@ -185,3 +185,13 @@ class Graph:
     @cached_property
     def _outputs(self) -> frozenset[Value]:
         return frozenset(self.outputs)
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Drop the nodes that no output needs. Bodies are left as they are."""
+    needed, live = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.writes):
+            needed.update(node.reads)
+            live.append(node)
+    return graph if len(live) == len(graph.nodes) else replace(graph, nodes=tuple(reversed(live)))

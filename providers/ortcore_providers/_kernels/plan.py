@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,11 +86,8 @@ class Plan:
     def _evaluate(self, node: Node) -> Sequence[Array]:
         if not is_shape_query(node):
             return evaluate(node, [None if v is None else self.arrays[v] for v in node.inputs])
-        shape = self.shapes[node.reads[0]]
-        if node.op_type == "Size":
-            return [np.array(math.prod(shape), np.int64)]
-        start, end = node.attributes.get("start"), node.attributes.get("end")
-        return [np.array(shape[start:end], np.int64)]
+        (shape,), elements = OPERATORS[node.operator].rule(node, self.shapes[node.reads[0]])
+        return [np.array(elements, np.int64).reshape(shape)]
 
     def _launch(self, task: Task, kernel: Kernel, geometry: Any) -> Launch:
         node, slots = task.node, self._schedule.slots

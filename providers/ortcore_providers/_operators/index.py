@@ -20,6 +20,12 @@ _FAMILIES = {
     "ortcore": "elementwise attention",
 }
 
+RANDOM_OPERATORS = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial"}
+    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+"""The operators that may draw random numbers, and so have a `seed`."""
+
 
 def _families(domain: str) -> Iterator[Family]:
     for name in _FAMILIES.get(domain, "").split():

@@ -160,9 +160,8 @@ def _with_fold(
 def _scaled_weights(conv: Node, weights: Constant, fold: _Fold) -> _Folded:
     original, folds = _unfolded(conv.inputs[1])
     folds, groups = (*folds, fold), conv.attributes["group"]
-    axis = (
-        2 if conv.op_type == "ConvTranspose" else 1
-    )  # That of `grouped` with the output channels.
+    # The axis of `grouped` that has the output channels.
+    axis = 2 if conv.op_type == "ConvTranspose" else 1
     dtype: type[np.floating] = (
         np.float64 if weights.element_type is ElementType.DOUBLE else np.float32
     )

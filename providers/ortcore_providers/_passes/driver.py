@@ -63,7 +63,7 @@ class RewriteContext:
         self._graph = graph
         self._producers: dict[Value, Node] = {}
         self._readers: defaultdict[Value, int] = defaultdict(int)
-        self._facts = ShapeAnalysis()
+        self._analysis = ShapeAnalysis()
         self._serials = itertools.count(1)
 
     def producer(self, value: Value | None, *operators: str) -> Node | None:
@@ -81,11 +81,11 @@ class RewriteContext:
 
     def shape(self, value: Value | None) -> Sizes | None:
         """Return a tensor's sizes: numbers, or symbols that are equal only if the sizes are."""
-        return self._facts.shape(value)
+        return self._analysis.shape(value)
 
     def contents(self, value: Value | None) -> tuple[Size | None, ...] | None:
         """Return what a short list of integers holds, in terms of `shape`; None where unknown."""
-        return self._facts.contents(value)
+        return self._analysis.contents(value)
 
     def scalar(self, value: Value | None, beside: Value | None) -> float | None:
         """Return a one-element constant, if broadcasting it adds no axis to `beside`."""
@@ -209,7 +209,7 @@ class _Editor:
         if self._can_drop(node):
             self._drop(node)
             return ()
-        self._context._facts.visit(node)
+        self._context._analysis.visit(node)
         for function in self._rules.get(node.operator, ()):
             if nodes := self._ask(function, node):
                 for new in nodes:
