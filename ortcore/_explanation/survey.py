@@ -8,11 +8,7 @@ from dataclasses import dataclass
 
 from ortcore._explanation.dry_run import list_copies
 from ortcore._explanation.explanation import Explanation
-from ortcore._explanation.records import (
-    ExplainedNode,
-    ExplainedPartition,
-    ExplainedWeight,
-)
+from ortcore._explanation.records import ExplainedNode, ExplainedPartition, ExplainedWeight
 from ortcore._loading import specialise
 from ortcore._memory.device import Weight
 from ortcore._planning.compiled_session import CompiledSession

@@ -11,16 +11,7 @@ from ortcore._memory.weights import Pack, WeightPlacer
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.plan import PlacedWeight, describe
 from ortcore.errors import EPFail
-from ortcore_providers import (
-    Buffer,
-    Constant,
-    Declined,
-    ElementType,
-    Graph,
-    Program,
-    Tensor,
-    Value,
-)
+from ortcore_providers import Buffer, Constant, Declined, ElementType, Graph, Program, Tensor, Value
 
 
 class CompileSettings(NamedTuple):

@@ -8,14 +8,7 @@ from typing import TypeAlias
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import Stored, decline, operator
 from ortcore_cpu._types import FLOATS, Types
-from ortcore_providers import (
-    ElementType,
-    Node,
-    NodeBuilder,
-    Rewrite,
-    RewriteContext,
-    rewrite,
-)
+from ortcore_providers import ElementType, Node, NodeBuilder, Rewrite, RewriteContext, rewrite
 
 Expansion: TypeAlias = Callable[[Node, NodeBuilder], None]
 

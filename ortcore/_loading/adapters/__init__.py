@@ -3,15 +3,7 @@
 A version that only adds types, or attributes whose defaults keep the old meaning, needs no adapter.
 """
 
-from ortcore._loading.adapters import (  # noqa: F401 (Importing registers the adapters.)
-    control,
-    images,
-    legacy,
-    ml,
-    numeric,
-    operands,
-    withdrawn,
-)
+from ortcore._loading.adapters import control, images, legacy, ml, numeric, operands, withdrawn  # noqa: F401 (Importing registers the adapters.)
 from ortcore._loading.adapters.upgrader import ADAPTERS, Outputs, Upgrader
 
 __all__ = ["Upgrader", "normalise"]

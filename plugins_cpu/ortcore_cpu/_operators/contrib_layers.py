@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ortcore_cpu._composites import (
-    composite,
-)
+from ortcore_cpu._composites import composite
 from ortcore_providers import DerivedConstant, ElementType, Node, NodeBuilder, Value
 
 _INT32, _INT64 = ElementType.INT32, ElementType.INT64

@@ -12,14 +12,7 @@ from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.ml_features import class_labels
 from ortcore_cpu._scores import TRANSFORMS, finish_scores
 from ortcore_cpu._table import operator
-from ortcore_providers import (
-    Array,
-    DerivedConstant,
-    ElementType,
-    InvalidArgument,
-    Node,
-    Value,
-)
+from ortcore_providers import Array, DerivedConstant, ElementType, InvalidArgument, Node, Value
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # In the order of TreeEnsemble's numbers.
 

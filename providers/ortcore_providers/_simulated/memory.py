@@ -9,14 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ortcore_providers import (
-    Allocator,
-    Buffer,
-    Fail,
-    HostAllocator,
-    InvalidArgument,
-    MemoryKind,
-)
+from ortcore_providers import Allocator, Buffer, Fail, HostAllocator, InvalidArgument, MemoryKind
 
 _PAGES = HostAllocator()
 

@@ -4,20 +4,10 @@ from __future__ import annotations
 
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node
-from ortcore_providers._graph.value_types import (
-    OptionalType,
-    SequenceType,
-    TensorType,
-    ValueType,
-)
+from ortcore_providers._graph.value_types import OptionalType, SequenceType, TensorType, ValueType
 from ortcore_providers._operators import check
 from ortcore_providers._operators.rule import Family, Resolved, require
-from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
-    Shape,
-    Symbol,
-    may_equal,
-)
+from ortcore_providers._operators.symbolic import UNKNOWN, Shape, Symbol, may_equal
 
 FAMILY = Family()
 _INT64 = ElementType.INT64

@@ -11,11 +11,7 @@ from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
 from ortcore_providers._operators.rule import Evaluation, Family, Resolved, require
-from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
-    Shape,
-    broadcast,
-)
+from ortcore_providers._operators.symbolic import UNKNOWN, Shape, broadcast
 
 FAMILY = Family()
 _BOOL = [ElementType.BOOL]

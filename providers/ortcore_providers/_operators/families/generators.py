@@ -9,16 +9,9 @@ import numpy as np
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
-from ortcore_providers._operators.geometry import (
-    Progression,
-)
+from ortcore_providers._operators.geometry import Progression
 from ortcore_providers._operators.rule import Evaluation, Family, Resolved, require, require_at_run
-from ortcore_providers._operators.symbolic import (
-    Disputed,
-    Shape,
-    Symbol,
-    may_reach,
-)
+from ortcore_providers._operators.symbolic import Disputed, Shape, Symbol, may_reach
 
 FAMILY = Family()
 

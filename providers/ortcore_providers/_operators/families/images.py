@@ -8,12 +8,7 @@ from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
 from ortcore_providers._operators.rule import Family, Resolved, require
-from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
-    Shape,
-    Symbol,
-    symbols,
-)
+from ortcore_providers._operators.symbolic import UNKNOWN, Shape, Symbol, symbols
 
 FAMILY = Family()
 

@@ -7,9 +7,7 @@ import math
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
-from ortcore_providers._operators.geometry import (
-    MatMulSizes,
-)
+from ortcore_providers._operators.geometry import MatMulSizes
 from ortcore_providers._operators.rule import Family, Resolved, require
 from ortcore_providers._operators.symbolic import (
     UNKNOWN,

@@ -7,19 +7,9 @@ import math
 
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node
-from ortcore_providers._graph.value_types import (
-    MapType,
-    SequenceType,
-    TensorType,
-)
+from ortcore_providers._graph.value_types import MapType, SequenceType, TensorType
 from ortcore_providers._operators.rule import Family, Resolved, require
-from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
-    Shape,
-    Size,
-    Symbol,
-    size_at,
-)
+from ortcore_providers._operators.symbolic import UNKNOWN, Shape, Size, Symbol, size_at
 
 FAMILY = Family("ai.onnx.ml.")
 _rule = functools.partial(FAMILY.rule, partial=True)

@@ -12,10 +12,7 @@ import numpy as np
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
-from ortcore_providers._operators.geometry import (
-    AxisPadding,
-    SplitPoints,
-)
+from ortcore_providers._operators.geometry import AxisPadding, SplitPoints
 from ortcore_providers._operators.rule import Evaluation, Family, Resolved, require, require_at_run
 from ortcore_providers._operators.symbolic import (
     UNKNOWN,

@@ -8,11 +8,7 @@ from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
 from ortcore_providers._operators.rule import Family, Resolved, require
-from ortcore_providers._operators.symbolic import (
-    Shape,
-    may_reach,
-    replaced,
-)
+from ortcore_providers._operators.symbolic import Shape, may_reach, replaced
 
 FAMILY = Family()
 _UINT8 = ElementType.UINT8

@@ -5,10 +5,7 @@ from __future__ import annotations
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
 from ortcore_providers._operators.rule import Family, Resolved
-from ortcore_providers._operators.symbolic import (
-    Shape,
-    size_at,
-)
+from ortcore_providers._operators.symbolic import Shape, size_at
 
 FAMILY = Family()
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

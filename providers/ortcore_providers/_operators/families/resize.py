@@ -10,18 +10,9 @@ import numpy as np
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
-from ortcore_providers._operators.geometry import (
-    AxisSamples,
-)
+from ortcore_providers._operators.geometry import AxisSamples
 from ortcore_providers._operators.rule import Family, Resolved, require, require_at_run
-from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
-    Disputed,
-    Shape,
-    Size,
-    Symbol,
-    static,
-)
+from ortcore_providers._operators.symbolic import UNKNOWN, Disputed, Shape, Size, Symbol, static
 
 FAMILY = Family()
 # Coordinates are tabulated on the host, before the device has had its chance to refuse the size.

@@ -5,11 +5,7 @@ from __future__ import annotations
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
 from ortcore_providers._operators.rule import Family, Resolved, require
-from ortcore_providers._operators.symbolic import (
-    UNKNOWN,
-    Shape,
-    replaced,
-)
+from ortcore_providers._operators.symbolic import UNKNOWN, Shape, replaced
 
 FAMILY = Family()
 _DOMAIN = "ai.onnx.preview.training"

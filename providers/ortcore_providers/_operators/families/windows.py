@@ -7,9 +7,7 @@ import dataclasses
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators import check
-from ortcore_providers._operators.geometry import (
-    Window,
-)
+from ortcore_providers._operators.geometry import Window
 from ortcore_providers._operators.rule import Family, Resolved, require, require_at_run
 from ortcore_providers._operators.symbolic import (
     Disputed,
