@@ -10,6 +10,24 @@ namespace {
 
 int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
+// Converts `count` values of `kBits` bits, from value number `first` of `bytes`.
+template <int kBits>
+void dequantize(const float* levels, const std::byte* bytes, uint64_t first, int64_t count,
+                float zero, float scale, float* y) {
+  constexpr int kPerByte = 8 / kBits;
+  const auto convert = [=](std::byte byte, int position) {
+    return (levels[std::to_integer<int>(byte) >> position * kBits & ((1 << kBits) - 1)] - zero) *
+           scale;
+  };
+  int64_t i = 0;
+  for (; first % kPerByte == 0 && i + kPerByte <= count; i += kPerByte) {
+    const std::byte byte = bytes[(first + i) / kPerByte];
+    for (int position = 0; position < kPerByte; ++position)
+      y[i + position] = convert(byte, position);
+  }
+  for (; i < count; ++i) y[i] = convert(bytes[(first + i) / kPerByte], (first + i) % kPerByte);
+}
+
 // The positions of an element in the data, and of its block in the scales and the zero points.
 struct Offsets {
   int64_t data = 0, scale = 0, zero = 0;
@@ -33,6 +51,7 @@ class BlockGather final : public Step {
       refuse("it cannot take ", bits_, " bits in blocks of ", block_size_);
     }
     std::ranges::copy(levels, levels_);
+    dequantize_ = bits_ == 2 ? dequantize<2> : bits_ == 4 ? dequantize<4> : dequantize<8>;
   }
 
   void run(Call& call) const override {
@@ -94,11 +113,11 @@ class BlockGather final : public Step {
           continue;
         }
         for (int64_t i = 0; i < length; at.scale += scale_strides[last], ++at.zero) {
-          const float factor = scale[at.scale];
-          const float zero = zeros ? level(*zeros, at.zero) : default_zero_;
-          for (const int64_t stop = i + std::min(stretch, length - i); i < stop; ++i) {
-            to[i] = (level(data, at.data + i) - zero) * factor;
-          }
+          float zero = default_zero_;
+          if (zeros) dequantize_(levels_, zeros->bytes, at.zero, 1, 0, 1, &zero);
+          const int64_t count = std::min(stretch, length - i);
+          dequantize_(levels_, data.bytes, at.data + i, count, zero, scale[at.scale], to + i);
+          i += count;
         }
       }
     };
@@ -114,15 +133,11 @@ class BlockGather final : public Step {
     }
   }
 
-  float level(const Slot& tensor, uint64_t index) const {
-    const uint64_t bit = index * bits_;
-    return levels_[std::to_integer<int>(tensor.bytes[bit / 8]) >> bit % 8 & ((1 << bits_) - 1)];
-  }
-
   int64_t gather_axis_, quantize_axis_, block_size_, bits_;
   float default_zero_;
   bool is_float_;
   float levels_[256];
+  decltype(&dequantize<8>) dequantize_;
 };
 
 const Registration kBlockGather("GatherBlockQuantized", make<BlockGather>);
