@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -33,7 +34,8 @@ def flops(path: str, feeds: list[Feed]) -> float | None:
     rules = SessionManager.default()._registry.type_rules
     total = 0
     with contextlib.closing(load_model(path, LoadOptions(type_rules=rules))) as model:
-        if any(node.subgraphs or "quantize" in node.op_type.lower() for node in model.graph.nodes):
+        nodes = model.graph.nodes
+        if any(node.subgraphs or re.search("[Qq]uantize|NBits", node.op_type) for node in nodes):
             return None
         for feed in feeds:
             shapes = [feed[v.name].shape if v.name in feed else None for v in model.graph.inputs]

@@ -96,6 +96,13 @@ class Emitter:
             if (result := results.get(output)) and (state := sources.get(source)):
                 links[self._slot_of(result)] = self._slot_of(state)
 
+    def announce(self, name: str, weights: Operands) -> None:
+        """Append weights to the inputs of the latest step called `name`, for it to prefetch."""
+        for _, _, kernel, inputs, *_ in reversed(self._steps):
+            if kernel == name:
+                inputs.extend(self._slots_of(weights))
+                return
+
     def numpy(self, kernel: Callable[..., Any], inputs: Operands, outputs: Operands) -> None:
         """Add a step that calls `kernel(*inputs)` with the GIL.
 

@@ -6,9 +6,12 @@
 
 #include "kernels/block_dot.h"
 #include "parallel/parallel_for.h"
+#include "parallel/prefetch.h"
 
 namespace ortcore::cpu {
 namespace {
+
+constexpr int64_t kDecodingRows = 4;  // With so few rows, a matmul is bound by reading its weights.
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -167,9 +170,21 @@ int64_t thread_floats(const BlockGemm& gemm, const auto& method) {
 void prefetch_result(const BlockTile& tile) {
   for (int64_t row = 0; row < tile.rows; ++row) {
     for (int64_t column = 0; column < tile.columns; column += 16) {
-      __builtin_prefetch(tile.y + row * tile.y_stride + column, 1, 2);
+      prefetch_to_write(tile.y + row * tile.y_stride + column);
     }
   }
+}
+
+// Returns the start of a thread's share of the next matmul's weights.
+IdlePrefetch upcoming_share(const BlockGemm& gemm, int slot, int workers) {
+  const auto& [first, second] = gemm.upcoming;
+  const int64_t streams = second.empty() ? 1 : 2, share = first.size() / workers;
+  // A worker that starts ahead will also take over the end of the share before its own.
+  const int64_t start =
+      slot ? share * slot - std::min<int64_t>(share / 2, (20 << 10) / streams) : 0;
+  const int64_t nbytes = std::min(share * (slot + 1) - start, cache_sizes().level2 / 4 / streams);
+  return {uintptr_t(first.data()) + start, second.empty() ? 0 : uintptr_t(second.data()) + start,
+          nbytes};
 }
 
 // A task is one block of rows by one strip of columns. Strips vary fastest, so a block of A stays
@@ -200,6 +215,8 @@ void run_tasks(const BlockGemm& gemm, const auto& method, float* workspace, int 
   };
 
   const int64_t tasks = divide_up(gemm.rows, height) * strips;
+  const int workers = thread_count(threads);
+  const bool prefetches = workers > 1 && gemm.rows <= kDecodingRows && !gemm.upcoming[0].empty();
   const int64_t grain = divide_up(1 << 15, gemm.depth * width * std::min(height, gemm.rows));
   parallel_for(threads, tasks, grain, [&](int64_t begin, int64_t end, int slot) {
     float* scratch = workspace + slot * thread_floats(gemm, method);
@@ -217,6 +234,7 @@ void run_tasks(const BlockGemm& gemm, const auto& method, float* workspace, int 
       }
       compute(*matrix, top, left, sums, factors, scratch);
     }
+    if (prefetches) idle_prefetch = upcoming_share(gemm, slot, workers);
   });
 }
 
@@ -277,6 +295,12 @@ int64_t block_workspace_nbytes(const BlockGemm& gemm, int threads) {
 
 void multiply_blocks(const BlockGemm& gemm, std::byte* workspace, int threads) {
   if (gemm.rows == 0) return;
+  // The kernels prefetch only what lies ahead of them. Their first weights arrive while A is
+  // prepared.
+  const BlockMatrix& first = gemm.matrices[gemm.is_gated];
+  for (uintptr_t offset = 0; offset < 4096; offset += 64) {
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(first.packed) + offset));
+  }
   with_method(gemm, [&](auto method) {
     float* per_thread = reinterpret_cast<float*>(workspace);
     float* rest = per_thread + thread_count(threads) * thread_floats(gemm, method);

@@ -41,6 +41,9 @@ struct BlockGemm {
   // does.
   bool allows_int8 = false;
   bool fused_dot = has_fused_dot();
+  // The packed matrix of the next matmul, or both of a gated one, if known. When decoding, threads
+  // prefetch their shares of it while they wait, so memory stays busy between the two matmuls.
+  std::span<const std::byte> upcoming[2] = {};
 };
 
 // How much workspace `multiply_blocks` needs. It depends on no pointer, and not on the matrices.

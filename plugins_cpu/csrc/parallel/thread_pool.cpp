@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "parallel/paced_loop.h"
+#include "parallel/prefetch.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -39,9 +40,11 @@ void relax() {
 // Yields now and then, in case the thread being awaited needs this very core.
 template <typename Condition>
 bool spin_until(Condition condition) {
+  IdlePrefetch& prefetch = idle_prefetch;
   for (Clock::time_point deadline{};; std::this_thread::yield()) {
     for (int attempt = 0; attempt < 512; ++attempt, relax()) {
       if (condition()) return true;
+      prefetch.advance();
     }
     const auto now = Clock::now();
     if (deadline == Clock::time_point{}) deadline = now + kSpinTime;
@@ -49,15 +52,27 @@ bool spin_until(Condition condition) {
   }
 }
 
-// Returns a chunk's index, or -1. The owner takes from the front, and others steal from the back.
-int64_t take_chunk(std::atomic<uint64_t>& share, bool owner) {
+// Takes the first chunk of a thread's own share. Returns its index, or -1.
+int64_t take_chunk(std::atomic<uint64_t>& share) {
   uint64_t seen = share.load(std::memory_order_relaxed);
+  while (seen % kEndUnit != seen / kEndUnit) {
+    if (share.compare_exchange_weak(seen, seen + 1, std::memory_order_relaxed)) {
+      return seen % kEndUnit;
+    }
+  }
+  return -1;
+}
+
+// Moves the second half of another thread's share to an empty one, and returns whether there was
+// any. Stealing one chunk at a time would walk through memory backwards, and defeat prefetching.
+bool steal_half(std::atomic<uint64_t>& victim, std::atomic<uint64_t>& own) {
+  uint64_t seen = victim.load(std::memory_order_relaxed);
   while (true) {
-    const int64_t first = seen % kEndUnit, end = seen / kEndUnit;
-    if (first == end) return -1;
-    if (share.compare_exchange_weak(seen, owner ? seen + 1 : seen - kEndUnit,
-                                    std::memory_order_relaxed)) {
-      return owner ? first : end - 1;
+    const uint64_t first = seen % kEndUnit, end = seen / kEndUnit, middle = (first + end) / 2;
+    if (first == end) return false;
+    if (victim.compare_exchange_weak(seen, middle * kEndUnit + first, std::memory_order_relaxed)) {
+      own = end * kEndUnit + middle;
+      return true;
     }
   }
 }
@@ -178,13 +193,22 @@ void ThreadPool::work(int slot) noexcept {
   const Loop loop = loop_;
   PacedLoop paced(*loop.body, loop.grain, slot);
   try {
-    for (int offset = 0; offset < loop.threads; ++offset) {
-      auto& share = slots_[(slot + offset) % loop.threads].share;
-      for (int64_t chunk; (chunk = take_chunk(share, offset == 0)) >= 0;) {
+    auto& own = slots_[slot].share;
+    const auto steal = [&] {
+      for (int offset = 1; offset < loop.threads; ++offset) {
+        if (steal_half(slots_[(slot + offset) % loop.threads].share, own)) {
+          if (failed_) own = 0;  // `fail` may have missed these chunks as they moved.
+          return true;
+        }
+      }
+      return false;
+    };
+    do {
+      for (int64_t chunk; (chunk = take_chunk(own)) >= 0;) {
         const int64_t begin = chunk * loop.chunk_size;
         paced.run(begin, begin + std::min(loop.chunk_size, loop.count - begin));
       }
-    }
+    } while (steal());
   } catch (...) {
     fail();
   }

@@ -108,14 +108,22 @@ def lower_block_linear(node: Node, emit: Emitter) -> None:
         "scale_bits": 16 if narrow else 32,
         "zero_bits": given["zero_bits"],
     }
-    inputs = list(node.inputs[:_WEIGHTS])
+    inputs, are_constant = list(node.inputs[:_WEIGHTS]), True
     for index, columns in enumerate(given["columns"]):
         first = _WEIGHTS + _INPUTS_PER_MATRIX * index
         weights, bias, scales, zeros = node.inputs[first : first + _INPUTS_PER_MATRIX]
         blocks = Blocks(given["depth"], columns, given["bits"], given["block_size"])
         sources = [value for value in (weights, scales, zeros) if value]
         inputs += [_packed(sources, blocks, layout, emit), bias]
+        are_constant &= _are_constant(sources)
+    matrices = inputs[_WEIGHTS::2]
+    if are_constant and (len(matrices) == 1 or given.get("gated")):
+        emit.announce("BlockMatMul", matrices)
     emit.step("BlockMatMul", inputs, node.outputs, {**given, **layout})
+
+
+def _are_constant(values: Sequence[Value]) -> bool:
+    return all(value.constant is not None and value.constant.size for value in values)
 
 
 def _packed(
@@ -132,7 +140,7 @@ def _packed(
         operands = [target, np.ascontiguousarray(weights), *parameters]
         _native.call_helper("pack_blocks", operands, {**settings, "threads": threads})
 
-    if all(value.constant is not None and value.constant.size for value in sources):
+    if _are_constant(sources):
         name = f"{settings} in panels of {_native.call_helper('block_panel_width', [], {})}"
         return emit.packed(sources, name, nbytes, pack, ElementType.UINT32)
 

@@ -35,7 +35,8 @@ int64_t checked_nbytes(const BlockLayout& layout, int64_t depth, int64_t columns
 
 // Inputs: A, an optional residual, and then each matrix's packed weights and optional bias. There
 // is an output for each matrix, unless the step is gated: see `BlockGemm::is_gated`. The residual
-// and the activation belong to the first matrix.
+// and the activation belong to the first matrix. Any further inputs are the next
+// matmul's weights, which are only prefetched.
 class BlockMatMul : public Step {
  public:
   explicit BlockMatMul(const Attributes& attributes)
@@ -74,8 +75,13 @@ class BlockMatMul : public Step {
     const auto multiply = [&](Slot& y, const float* addend, Unary activation) {
       matrices[0].y = y.data<float>();
       matrices[0].epilogue = {1, matrices[0].epilogue.bias, addend, columns_[0], activation};
-      const BlockGemm gemm = {layout_,  a.size / depth_, depth_,      a.data<float>(),
-                              matrices, is_gated_,       allows_int8_};
+      BlockGemm gemm = {layout_,  a.size / depth_, depth_,      a.data<float>(),
+                        matrices, is_gated_,       allows_int8_};
+      for (size_t index : {0, 1}) {
+        if (const Slot* next = call.optional_input(2 + 2 * columns_.size() + index)) {
+          gemm.upcoming[index] = {next->bytes, next->nbytes()};
+        }
+      }
       const int threads = call.threads();
       multiply_blocks(gemm, call.scratch<std::byte>(block_workspace_nbytes(gemm, threads)),
                       threads);
