@@ -29,7 +29,7 @@ _Result = TypeVar("_Result")
 
 _STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: "
 # A source file and line, and the C++ signature that may follow them.
-_SOURCE = r"\S+\.(?:cc|h|cpp):\d+ (?:(?:\w+ ){0,2}\S*::.*?\)>?(?: const)? )?"
+_SOURCE = r"\S+\.(?:cc|h|cpp):\d+ (?:(?:\w+ ){0,2}\S*::.*?\)>?(?: const)? (?:\[with .*?\] )?)?"
 
 
 def native() -> ModuleType:
