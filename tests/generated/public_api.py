@@ -36,7 +36,8 @@ def signature(function):
         for each in found.parameters.values()
         if not each.name.startswith("_")
     ]
-    return str(inspect.Signature(parameters))
+    # The text of a default that is a function has its address, which differs in each process.
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
 
 
 def member_names(kind):
