@@ -37,7 +37,7 @@ def widen_halves(
     graph: Graph,
     computes: Callable[[Node], bool],
     widen_constant: Callable[[Value], Value],
-    stored: Callable[[Node], Collection[Value]] = lambda node: (),
+    stored: Callable[[Node], Collection[Value]] | None = None,
 ) -> Graph:
     """Return `graph` with its float16 and bfloat16 arithmetic in float32, bodies included.
 
@@ -57,7 +57,7 @@ def widen_halves(
     """
     if not any(_is_half(v) for node in graph.walk() for v in node.reads + node.writes):
         return graph
-    rewriter = _Rewriter(graph, computes, widen_constant, stored)
+    rewriter = _Rewriter(graph, computes, widen_constant, stored or (lambda node: ()))
     return rewriter.rewrite(graph, [False] * len(graph.inputs), [False] * len(graph.outputs))
 
 
