@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 from blake3 import blake3
@@ -20,6 +20,7 @@ from ortcore_providers import (
     Array,
     Buffer,
     Constant,
+    DiskCache,
     HostAllocator,
     MemoryKind,
     Tensor,
@@ -40,22 +41,12 @@ SMALLEST_SHARED_NBYTES = 16 << 10
 PLACING_WEIGHTS = Lock()
 
 
-class WeightFiles(Protocol):
-    """The disk cache, which keeps packed weights between processes."""
-
-    def holds(self, key: WeightKey) -> bool: ...
-
-    def read(self, key: WeightKey, nbytes: int) -> Buffer | None:
-        """Map a weight, if it is there and intact. The buffer's handle is its `Pages`."""
-
-    def write(self, key: WeightKey, content: Buffer) -> None: ...
-
-
 @dataclass(frozen=True, slots=True)
 class WeightSharing:
     """What a load needs to find the weights that other processes have cached."""
 
-    files: WeightFiles | None = None
+    files: DiskCache | None = None
+    """Keeps packed weights between processes."""
     digests: dict[Constant, bytes] = field(default_factory=dict)
     """The digests known so far, which save reading the constants. Loading adds to them."""
     releases: Mapping[str, str | None] = field(default_factory=dict)
@@ -135,7 +126,7 @@ class WeightPlacer:
     def _through_file(
         self,
         device: DeviceState,
-        files: WeightFiles,
+        files: DiskCache,
         key: WeightKey,
         nbytes: int,
         content: Callable[[], Buffer],
@@ -145,7 +136,7 @@ class WeightPlacer:
             files.write(key, made)
             if (mapped := files.read(key, nbytes)) is None:
                 return self._in_slab(device, nbytes, lambda _: made)
-        weight = _adopt(device, mapped.handle, nbytes)
+        weight = _adopt(device, mapped.handle, nbytes)  # The handle is the mapping's `Pages`.
         return weight or self._in_slab(device, nbytes, lambda _: mapped)
 
     def _arena(self, device: DeviceState) -> Arena:
