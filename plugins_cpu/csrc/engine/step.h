@@ -1,4 +1,4 @@
-// The one header that a step's file includes. docs/cpu.md shows how to add a step.
+// The one header that a step's file includes. CONTRIBUTING.md shows how to add a step.
 #pragma once
 
 #include "engine/attributes.h"

@@ -1,4 +1,4 @@
-// The activation that Python's `_activations.py` fuses into a step.
+// The activation that Python's `_epilogues.py` fuses into a step.
 #pragma once
 
 #include "engine/attributes.h"
