@@ -43,6 +43,7 @@ struct Decoder {
   static constexpr int kGroup = kByTable ? 1 : kWidth == 8 ? 2 : 4;
 
   ORTCORE_INLINE explicit Decoder(const BlockLayout& layout) {
+    asm("" : "+r"(exponent_bits));  // Or GCC sets them again for each value, not for each shift.
     for (uint32_t i = 0; kByTable && i < 16; ++i) {
       levels[i] = Format == BlockFormat::Lookup4 ? layout.levels[i]
                                                  : (i & kMask) - (HasZeros ? 0 : kMiddle);
@@ -56,7 +57,12 @@ struct Decoder {
     if constexpr (kByTable) {
       return HasZeros ? look_up(levels, words) - zeros : look_up(levels, words);
     }
-    if constexpr (!HasZeros) zeros = splat(kMiddle);
+    if constexpr (!HasZeros) {
+      // One mask keeps the value, and gives it the exponent at which its lowest bit is worth one.
+      const int exponent = 23 - position * kWidth;
+      const uint32_t mask = kMask << position * kWidth | uint32_t(127 + exponent) << 23;
+      return Floats((words | exponent_bits) & mask) - (float(1 << exponent) + kMiddle);
+    }
     // A value that is masked but not shifted is too large by a power of two.
     const Floats value = to_floats(words & kMask << position * kWidth);
     if (position == 0) return value - zeros;
@@ -64,6 +70,7 @@ struct Decoder {
   }
 
   float levels[16];
+  uint32_t exponent_bits = 0x7f800000;
 };
 
 template <BlockFormat Format, bool HasZeros>
