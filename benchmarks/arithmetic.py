@@ -1,4 +1,4 @@
-"""The multiply-adds that a workload needs, and those that the machine can do."""
+"""The multiply-adds that a workload needs, and the machine's limits."""
 
 import contextlib
 import math
@@ -14,7 +14,16 @@ from benchmarks.workloads import Feed
 def peak_flops(threads: int, isa: str | None) -> float:
     """Measure float32 operations per second, with the widest vectors or those of `isa`."""
     target = ["-mavx2", "-mfma"] if isa == "avx2" else ["-march=native"]
-    source = Path(__file__).with_name("fma_peak.cpp")
+    return _measure("fma_peak.cpp", target, threads)
+
+
+def read_bandwidth(threads: int) -> float:
+    """Measure the bytes per second at which the threads can read memory."""
+    return _measure("read_bandwidth.cpp", [], threads)
+
+
+def _measure(program: str, target: list[str], threads: int) -> float:
+    source = Path(__file__).with_name(program)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-std=c++20", "-O3", "-ffp-contract=fast", "-pthread", *target]
         subprocess.check_call(

@@ -1,9 +1,7 @@
 """Times 4-bit language models on ortcore, onnxruntime and llama.cpp, and compares perplexities."""
 
 import contextlib
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from benchmarks import four_bit_models
+from benchmarks.arithmetic import read_bandwidth
 from benchmarks.four_bit_models import BILLION, SMOLLM2_SIZES
 from benchmarks.generators import CHUNK, GENERATORS, loader
 from benchmarks.llama_files import HEAD_SIZE, Llama
@@ -33,8 +32,8 @@ class Case:
     name: str
     model: Callable[[], str]
     sizes: Llama
-    cached: int  # Tokens before those that are timed. With none, a prompt is timed.
-    prompt: int = 0
+    cached: int = 0  # How many tokens come before those that are decoded.
+    prompt: int = 0  # If not zero, a prompt of this length is timed instead.
     target: float | None = None  # The speed over the faster peer that we aim for.
 
     def feeds(self, text: NDArray[np.int64]) -> list[Feed]:
@@ -55,9 +54,9 @@ _BILLION = four_bit_models.random_billion, BILLION
 CASES = [
     Case("SmolLM2-135M, a token after 128", *_SMOLLM2, cached=128, target=1.5),
     Case("SmolLM2-135M, a token after 2,048", *_SMOLLM2, cached=2048, target=1.5),
-    Case("SmolLM2-135M, a prompt of 512", *_SMOLLM2, cached=0, prompt=512, target=1.25),
+    Case("SmolLM2-135M, a prompt of 512", *_SMOLLM2, prompt=512, target=1.25),
     Case("Random 1B, a token after 128", *_BILLION, cached=128),
-    Case("Random 1B, a prompt of 128", *_BILLION, cached=0, prompt=128),
+    Case("Random 1B, a prompt of 128", *_BILLION, prompt=128),
 ]
 
 
@@ -68,18 +67,6 @@ def english_text() -> NDArray[np.int64]:
     )
     text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "assignment"))
     return np.array(tokenizer.encode(text).ids, np.int64)
-
-
-def read_bandwidth(threads: int) -> float:
-    """Return the best rate, in bytes a second, at which the threads scan a gibibyte of memory."""
-    parts = np.array_split(np.ones(1 << 28, np.int32), threads)
-    seconds = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            seconds.append(time.perf_counter() - start)
-    return (1 << 30) / min(seconds)
 
 
 def perplexity(runtime: str, text: NDArray[np.int64], threads: int) -> float:
@@ -93,7 +80,13 @@ def perplexity(runtime: str, text: NDArray[np.int64], threads: int) -> float:
     return float(np.exp(np.mean(losses)))
 
 
-def _print_case(case: Case, feeds: list[Feed], threads: int, rounds: int, bandwidth: float) -> bool:
+def _bandwidth_share(case: Case, seconds: float, threads: int) -> str:
+    """A virtual machine's bandwidth changes as its host moves it, so each case measures anew."""
+    bandwidth = read_bandwidth(threads)
+    return f"{case.token_nbytes / seconds / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+
+
+def _print_case(case: Case, feeds: list[Feed], threads: int, rounds: int) -> bool:
     """Print one row, and return whether our logits are near onnxruntime's."""
     paths = dict.fromkeys(GENERATORS, case.model())
     paths[LLAMA_CPP] = four_bit_models.as_gguf(case.model(), case.sizes)
@@ -119,7 +112,7 @@ def _print_case(case: Case, feeds: list[Feed], threads: int, rounds: int, bandwi
         *(f"{(case.prompt or 1) / np.median(seconds[name]):.0f}" for name in paths),
         with_spread(ratios),
         f"{case.target}, {verdict if quiet else 'not judged'}" if case.target else "",
-        "" if case.prompt else f"{case.token_nbytes / np.median(seconds[OURS]) / bandwidth:.0%}",
+        "" if case.prompt else _bandwidth_share(case, float(np.median(seconds[OURS])), threads),
         ", ".join(f"{peak:.0f}" for peak in peaks),
         f"{len(quiet)} of {rounds}",
         ", ".join(f"{error:.0e}" for error in errors),
@@ -129,8 +122,8 @@ def _print_case(case: Case, feeds: list[Feed], threads: int, rounds: int, bandwi
 
 def print_language(only: str, threads: int, rounds: int) -> list[str]:
     """Time the cases that have `only` in their names. Return the names of any wrong results."""
-    text, bandwidth = english_text(), read_bandwidth(threads)
-    print(f"\n4-bit language models. Threads: {threads}. Memory gives {bandwidth / 1e9:.0f} GB/s.")
+    text = english_text()
+    print(f"\n4-bit language models. Threads: {threads}.")
     print_header(
         "Work",
         *(f"{name}, tokens/s" for name in GENERATORS),
@@ -144,7 +137,7 @@ def print_language(only: str, threads: int, rounds: int) -> list[str]:
     wrong = [
         case.name
         for case in CASES
-        if only in case.name and not _print_case(case, case.feeds(text), threads, rounds, bandwidth)
+        if only in case.name and not _print_case(case, case.feeds(text), threads, rounds)
     ]
     if not only:
         ours, theirs = (perplexity(name, text, threads) for name in (OURS, PEER))
