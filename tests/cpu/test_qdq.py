@@ -143,10 +143,29 @@ def test_weights_that_the_model_quantises_are_quantised_once():
 @pytest.mark.parametrize("dtype", BYTES)
 def test_a_shared_input_serves_several_groups_and_a_float_reader(dtype):
     body = f"""{CONV.format("")}  q = Q(c, sy, zy)  d = DQ(q, sy, zy)
-        s = Add(d, a)  y = Q(s, sy, zx)  n = Neg(a)"""
+        s = Add(d, a)  y = Q(s, ss, zx)  n = Neg(a)"""
     weights = quantized_weights((8, 8, 1, 1), 0)
-    steps = check(body, {"x": sample(IMAGE, dtype)}, outputs="y, n", **weights)
-    assert steps == {"IntegerConv": 1, "QLinearAdd": 1, "DequantizeLinear": 1, "Neg": 1}
+    steps = check(body, {"x": sample(IMAGE, dtype)}, outputs="y, n", ss=0.04177, **weights)
+    assert steps == {"IntegerConv": 1, "DequantizeLinear": 1, "Neg": 1}
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("weight_type", BYTES)
+@pytest.mark.parametrize(("filters", "groups"), [(83, 1), (64, 1), (6, 2), (8, 8)])
+@pytest.mark.parametrize(
+    ("pixels", "scale", "adds"), [((7, 9), "sy", 0), ((1, 9), "sy", 1), ((7, 9), "sx", 1)]
+)
+def test_a_residual_is_added_by_the_convolution(
+    dtype, weight_type, filters, groups, pixels, scale, adds
+):
+    """Unless it broadcasts, or the result is read with another scale than it was written with."""
+    body = f"""{CONV.format(f"<group={groups}>")}  q = Q(c, sy, zy)  d = DQ(q, {scale}, zy)
+        e = DQ(k, sk, zx)  s = Add(e, d)  y = Q(s, ss, zx)"""
+    weights = quantized_weights((filters, 8 // groups, 1, 1), 0, weight_type)
+    weights["sw"] *= 3  # So that some results saturate before they are added.
+    feed = {"x": sample(IMAGE, dtype), "k": sample((2, filters, *pixels), dtype, 1)}
+    steps = check(body, feed, sk=0.01713, ss=0.04177, **weights)
+    assert steps == Counter(IntegerConv=1, QLinearAdd=adds)
 
 
 @pytest.mark.parametrize("dtype", BYTES)

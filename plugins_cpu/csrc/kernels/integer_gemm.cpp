@@ -67,9 +67,9 @@ ORTCORE_INLINE void multiply_tile(const IntegerGemm& p, const Strip& strip, int6
   if (terms) {
     // The stores could alias anything that is not a local variable.
     const int64_t stride = p.y_stride, columns = strip.columns;
-    uint8_t* y = static_cast<uint8_t*>(p.y) + top * stride + strip.left;
+    const int64_t first = top * stride + strip.left;
     ORTCORE_UNROLL
-    for (int r = 0; r < Rows; ++r) terms->requantize(sums[r], y + r * stride, columns);
+    for (int r = 0; r < Rows; ++r) terms->requantize(sums[r], first + r * stride, columns);
     return;
   }
   int32_t* out = strip.sums + row * kStripWidth;
@@ -80,6 +80,23 @@ ORTCORE_INLINE void multiply_tile(const IntegerGemm& p, const Strip& strip, int6
   }
 }
 
+// The epilogue is too short to hide its own cache misses, so its lines are fetched during the sums.
+ORTCORE_INLINE void prefetch_results(const IntegerGemm& p, const Strip& strip, int64_t row,
+                                     int64_t rows) {
+  int64_t at = (strip.top + row) * p.y_stride + strip.left;
+  if (p.result == IntegerResult::Float32) {
+    for (; rows > 0; --rows, at += p.y_stride) {
+      ORTCORE_UNROLL
+      for (int j = 0; j < kPanelWidth; j += kCacheLine / sizeof(float)) {
+        __builtin_prefetch(static_cast<float*>(p.y) + at + j, 0, 2);
+        if (p.residual) __builtin_prefetch(p.residual + at + j, 0, 2);
+      }
+    }
+  } else if (p.addend.data) {
+    for (; rows > 0; --rows, at += p.y_stride) __builtin_prefetch(p.addend.data + at);
+  }
+}
+
 // Computes `count` tiles, from row `row` of the strip on.
 template <typename Dot, typename Other, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_tiles(const IntegerGemm& p, const Strip& strip, int64_t row,
@@ -87,6 +104,7 @@ template <typename Dot, typename Other, int Rows, int Vectors>
                                       const ColumnTerms<Vectors>* __restrict terms,
                                       Prefetcher& prefetcher) {
   for (; count > 0; --count, row += Rows) {
+    prefetch_results(p, strip, row, Rows);
     multiply_tile<Dot, Other, Rows, Vectors>(p, strip, row, panel, terms, prefetcher);
     prefetcher.address += (p.depth + 3) / 4 * prefetcher.step;
   }
@@ -184,10 +202,9 @@ ORTCORE_INLINE void finish_columns(const IntegerGemm& p, const Strip& strip, int
       }
     }
   } else {
-    uint8_t* y = static_cast<uint8_t*>(p.y) + first;
-    for (int64_t r = 0; r < rows; ++r, sums += kStripWidth, y += stride) {
+    for (int64_t r = 0; r < rows; ++r, sums += kStripWidth) {
       scale(r);
-      store_quantized(y, values, terms.zero, terms.is_signed, count);
+      terms.write(values, first + r * stride, count);
     }
   }
 }

@@ -20,6 +20,13 @@ struct PerLine {
 
 enum class IntegerResult { Int32, Float32, Int8, UInt8 };
 
+// A tensor with the type and layout of an 8-bit result, which is added to it as QLinearAdd would.
+struct QuantizedAddend {
+  const uint8_t* data = nullptr;
+  float scale = 1, sum_scale = 1;
+  int32_t zero = 0, sum_zero = 0;
+};
+
 // With sum = (a - a_zero) @ (b - b_zero) + integer_bias, which wraps, y is by its type:
 //   int32    sum
 //   float32  activation(sum * (alpha * a_scale * b_scale) + bias + residual)
@@ -38,6 +45,7 @@ struct IntegerGemm {
   float alpha = 1, y_scale = 1;
   int32_t y_zero = 0;
   const float* residual = nullptr;  // Laid out as `y`, which it may be.
+  QuantizedAddend addend;
   Unary activation;
   IntegerResult result = IntegerResult::Int32;
   void* y = nullptr;

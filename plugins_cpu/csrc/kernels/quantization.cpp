@@ -52,28 +52,6 @@ void dequantize(const uint8_t* __restrict x, bool is_signed, float scale, int32_
   for (int64_t i = 0; i < count; ++i) y[i] = float(uint8_t(x[i] ^ flip) - (zero + flip)) * scale;
 }
 
-template <bool Signed>
-ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
-#if defined(ORTCORE_ISA_AVX512)
-  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x));
-  return Integers(Signed ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
-                         : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
-#elif defined(ORTCORE_ISA_AVX2)
-  const __m128i bytes = _mm_loadu_si64(x);
-  return Integers(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
-#elif defined(ORTCORE_ISA_NEON)
-  uint32_t four;
-  __builtin_memcpy(&four, x, sizeof four);
-  const uint8x8_t bytes = vcreate_u8(four);
-  return Signed ? Integers(vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(bytes)))))
-                : Integers(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
-#else
-  Integers quantized = {};
-  for (int lane = 0; lane < kLanes; ++lane) quantized[lane] = Signed ? int8_t(x[lane]) : x[lane];
-  return quantized;
-#endif
-}
-
 template <bool Signed, bool Multiplies>
 void combine_as(const QuantizedArithmetic how, const uint8_t* a, bool a_advances, const uint8_t* b,
                 bool b_advances, uint8_t* y, int64_t count) {

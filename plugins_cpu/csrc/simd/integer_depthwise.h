@@ -108,8 +108,7 @@ void sum_taps(const IntegerGemm& gemm, const Strip& given, int64_t j,
       if (strip.sums)
         store_bits(strip.sums + (row - strip.top) * kStripWidth + j + v * kLanes, sums[v]);
     }
-    if (!strip.sums)
-      terms.requantize(sums, static_cast<uint8_t*>(p.y) + row * p.y_stride + strip.left + j, count);
+    if (!strip.sums) terms.requantize(sums, row * p.y_stride + strip.left + j, count);
   }
 }
 

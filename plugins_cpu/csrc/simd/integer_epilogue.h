@@ -28,7 +28,17 @@ ORTCORE_INLINE Floats load_columns(PerLine<T> values, const Strip& strip, int64_
 template <int Vectors>
 struct ColumnTerms {
   ORTCORE_INLINE ColumnTerms(const IntegerGemm& p, const Strip& strip, int64_t left)
-      : zero(p.y_zero), is_signed(p.result == IntegerResult::Int8) {
+      : y(static_cast<uint8_t*>(p.y)),
+        addend(p.addend.data),
+        zero(addend ? p.addend.sum_zero : p.y_zero),
+        is_signed(p.result == IntegerResult::Int8) {
+    if (addend) {
+      lowest = float((is_signed ? -128 : 0) - p.y_zero);
+      highest = lowest + 255;
+      own_factor = p.y_scale / p.addend.sum_scale;
+      addend_factor = p.addend.scale / p.addend.sum_scale;
+      addend_zero = p.addend.zero;
+    }
     const float common = p.alpha * (p.a_scale.step ? 1 : p.a_scale.at(0, 1));
     const uint32_t a_zero = p.a_zero.step ? 0 : p.a_zero.at(0, 0);
     ORTCORE_UNROLL
@@ -41,22 +51,48 @@ struct ColumnTerms {
     }
   }
 
-  // Writes `count` bytes of one row. `totals` are its sums plus `offsets`.
-  ORTCORE_INLINE void requantize(const Bits (&totals)[Vectors], uint8_t* y, int64_t count) const {
-    Floats steps[4];
+  // Writes `count` bytes of one row, from element `at` of y. `totals` are sums plus `offsets`.
+  ORTCORE_INLINE void requantize(const Bits (&totals)[Vectors], int64_t at, int64_t count) const {
+    Floats steps[Vectors];
     ORTCORE_UNROLL
-    for (int v = 0; v < 4; ++v) {
-      const int n = v % Vectors;
+    for (int v = 0; v < Vectors; ++v) {
       steps[v] =
-          multiply_add(__builtin_convertvector(Integers(totals[n]), Floats), factors[n], biases[n]);
+          multiply_add(__builtin_convertvector(Integers(totals[v]), Floats), factors[v], biases[v]);
     }
-    store_quantized(y, steps, zero, is_signed, count);
+    write(steps, at, count);
+  }
+
+  // The same, from results in units of their scale.
+  ORTCORE_INLINE void write(Floats (&steps)[Vectors], int64_t at, int64_t count) const {
+    if (addend)
+      is_signed ? add<true>(steps, addend + at, count) : add<false>(steps, addend + at, count);
+    const Floats four[] = {steps[0], steps[1 % Vectors], steps[2 % Vectors], steps[3 % Vectors]};
+    store_quantized(y + at, four, zero, is_signed, count);
+  }
+
+  // Each result is rounded and saturated first, just as if it had been stored.
+  template <bool Signed>
+  ORTCORE_INLINE void add(Floats (&steps)[Vectors], const uint8_t* other, int64_t count) const {
+    const Floats shifter = splat(0x1.8p23f);  // Floats of this magnitude are integers.
+    ORTCORE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Floats own =
+          at_most(at_least(splat(lowest), steps[v]), splat(highest)) + shifter - shifter;
+      const Integers centred =
+          load_first_quantized<Signed>(other + v * kLanes, count - v * kLanes) - addend_zero;
+      steps[v] = multiply_add(own, splat(own_factor),
+                              __builtin_convertvector(centred, Floats) * addend_factor);
+    }
   }
 
   Bits offsets[Vectors];
   Floats factors[Vectors], biases[Vectors];
+  uint8_t* y;
+  const uint8_t* addend;
   int32_t zero;
   bool is_signed;
+  float lowest = 0, highest = 0, own_factor = 0, addend_factor = 0;
+  int32_t addend_zero = 0;
 };
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

@@ -1,4 +1,4 @@
-// Converts floats to the integers of a quantised tensor.
+// Converts between floats and the integers of a quantised tensor.
 #pragma once
 
 #include "simd/vector.h"
@@ -12,6 +12,43 @@ ORTCORE_INLINE Integers to_quantized(Floats steps, int32_t zero, int32_t low, in
   const Floats bounded =
       at_most(at_least(splat(float(low - zero)), steps), splat(float(high - zero)));
   return Integers(bounded + shifter) - (Integers(shifter) - zero);
+}
+
+// Reads one byte for each lane.
+template <bool Signed>
+ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
+#if defined(ORTCORE_ISA_AVX512)
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x));
+  return Integers(Signed ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
+                         : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+#elif defined(ORTCORE_ISA_AVX2)
+  const __m128i bytes = _mm_loadu_si64(x);
+  return Integers(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif defined(ORTCORE_ISA_NEON)
+  uint32_t four;
+  __builtin_memcpy(&four, x, sizeof four);
+  const uint8x8_t bytes = vcreate_u8(four);
+  return Signed ? Integers(vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(bytes)))))
+                : Integers(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+#else
+  Integers quantized = {};
+  for (int lane = 0; lane < kLanes; ++lane) quantized[lane] = Signed ? int8_t(x[lane]) : x[lane];
+  return quantized;
+#endif
+}
+
+// The same, but reads nothing past `count` bytes, which may be any number.
+template <bool Signed>
+ORTCORE_INLINE Integers load_first_quantized(const uint8_t* x, int64_t count) {
+  if (count >= kLanes) [[likely]]
+    return load_quantized<Signed>(x);
+  uint8_t copy[kLanes] = {};
+  ORTCORE_DO_NOT_UNROLL
+  for (int64_t i = 0; i < count; ++i) {
+    copy[i] = x[i];
+    asm("" : "+r"(i));  // A call of memcpy would make the caller spill its vectors.
+  }
+  return load_quantized<Signed>(copy);
 }
 
 // Writes the low byte of each of the first `count` lanes.

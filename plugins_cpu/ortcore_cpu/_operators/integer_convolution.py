@@ -1,7 +1,8 @@
 """ConvInteger and QLinearConv.
 
 `ortcore_cpu.IntegerConv` has QLinearConv's inputs, but its bias may be float32, and so may its
-result, which then has no scale.
+result, which then has no scale. Five more inputs may follow the bias: a tensor that is added to the
+result as QLinearAdd would, its scale and zero point, and those of the sum.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from ortcore_cpu._integer_weights import packed_matrices
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._quantized import BYTES
 from ortcore_cpu._table import operator
-from ortcore_providers import Node
+from ortcore_providers import Node, RewriteContext, Value, rewrite
 
 INTEGER_CONV = "ortcore_cpu.IntegerConv"
 
@@ -39,3 +40,33 @@ def convolve(node: Node, emit: Emitter) -> None:
         inputs[3] = packed_matrices(weights, groups, depth, columns, 1, emit, run_length)
         attributes["packed_shape"] = shape
     emit.step("IntegerConv", inputs, node.outputs, attributes)
+
+
+def _number(value: Value | None) -> float | None:
+    """Return a scale or zero point that is one constant. An omitted one is zero."""
+    if value is None:
+        return 0
+    constant = value.constant
+    return float(constant.numpy().item()) if constant and constant.shape in ((), (1,)) else None
+
+
+@rewrite("com.microsoft.QLinearAdd")
+def absorb_addend(add: Node, context: RewriteContext) -> Node | None:
+    """QLinearAdd(a quantised convolution, a tensor of the same shape) -> one IntegerConv."""
+    if any(_number(add.input(index)) is None for index in (1, 2, 4, 5, 6, 7)):
+        return None
+    for own, other in ((0, 3), (3, 0)):
+        result, addend = add.inputs[own], add.inputs[other]
+        conv = context.private_producer(result, "QLinearConv", INTEGER_CONV)
+        shape = context.shape(result)
+        if conv is None or len(conv.inputs) > 9 or result is addend or not shape:
+            continue
+        written = [_number(conv.input(index)) for index in (6, 7)]
+        read = [_number(add.input(own + offset)) for offset in (1, 2)]
+        if shape == context.shape(addend) and written == read:
+            inputs = (
+                *map(conv.input, range(9)),
+                *map(add.input, (other, other + 1, other + 2, 6, 7)),
+            )
+            return Node("IntegerConv", inputs, add.outputs, conv.attributes, "ortcore_cpu")
+    return None

@@ -10,6 +10,8 @@ namespace ortcore::cpu {
 namespace {
 
 enum Input { kX, kXScale, kXZero, kW, kWScale, kWZero, kYScale, kYZero, kBias };
+// These inputs may follow, for a QLinearAdd that has been fused.
+enum Addend { kAddend = kBias + 1, kAddendScale, kAddendZero, kSumScale, kSumZero };
 
 // The depth of a group's matmul is made of runs: bytes that are consecutive in the input. Each is
 // padded to whole quads with weights of zero. A run is one tap's channels, or, with one group and
@@ -53,6 +55,7 @@ class IntegerConv : public Step {
     if (y.size == 0) return;
     all.rows = y.size / filters;
     all.y = y.bytes;
+    if (call.has_input(kAddend)) all.addend = addend_of(call, y);
     const bool is_depthwise = shape[1] == 1 && filters == groups_;
     const int64_t taps = element_count(shape.from(2));
     const int64_t taps_each = is_depthwise ? taps : joins_taps_ ? shape.back() : 1;
@@ -84,6 +87,18 @@ class IntegerConv : public Step {
       refuse("taps cannot be joined with groups or dilation");
     }
     return window;
+  }
+
+  static QuantizedAddend addend_of(Call& call, const Slot& y) {
+    const Slot& addend = call.input(kAddend, Layout::ChannelsLast);
+    addend.require(y.type);
+    if (!(addend.shape == y.shape))
+      refuse("the addend has the shape ", addend.shape, ", not ", y.shape);
+    const auto zero = [&](Addend index) {
+      return zero_points(call, call.optional_input(index), y.type, y.type).at(0, 0);
+    };
+    return {bytes_of(addend), call.input(kAddendScale).scalar<float>(),
+            call.input(kSumScale).scalar<float>(), zero(kAddendZero), zero(kSumZero)};
   }
 
   // Each group is one matrix, whose depth runs over the taps, and within each over the channels.
@@ -130,6 +145,7 @@ class IntegerConv : public Step {
       part.a += group * runs.length;
       part.b = packed + group * packed_integer_bytes(all.depth, all.columns);
       part.y = static_cast<std::byte*>(all.y) + group * all.columns * (slot_bits(to_) / 8);
+      if (all.addend.data) part.addend.data += group * all.columns;
       part.row_sums = row_sums;
       if (row_sums) sum_rows(call, part, patches, runs, row_sums);
       multiply_integers({&part, 1}, call.threads());
