@@ -137,7 +137,7 @@ def _statically_quantized(
         lambda: quantize(name.lower(), model, lambda: pictures(4, seed=1), form),
         lambda: pictures(4),
         target,
-        tolerance=0.1,
+        tolerance=0.03,
         float_model=model,
         beats_openvino=form == "QDQ",
     )

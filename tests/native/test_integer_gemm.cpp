@@ -61,7 +61,7 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int limit, bool
   all[2].row_offsets = depth ? row_offsets.data() : nullptr;
   all[2].quad_offsets = quad_offsets.data();
   all[2].y_scale = 512, all[2].y_zero = -3;
-  // This one is requantised in registers.
+  // This one is requantised tile by tile.
   all[3] = all[2], all[3].y = direct.data(), all[3].b_zero = {}, all[3].a_zero.step = 0;
   multiply_integers(all, 2, fused_dot);
 
@@ -135,6 +135,35 @@ TEST(kernels, depthwise_sums_are_exact_by_every_method) {
           check_depthwise(columns, taps, limit, false, fused_dot);
           check_depthwise(columns, taps, limit, true, fused_dot);
         }
+      }
+    }
+  }
+}
+
+TEST(kernels, an_addend_joins_a_result_that_is_already_rounded_and_saturated) {
+  for (int64_t columns : {3, 16, 32, 64, 83}) {
+    for (bool is_signed : {false, true}) {
+      const int64_t rows = 7, low = is_signed ? -128 : 0;
+      const auto a = random_integers<uint8_t>(rows * 4, 0, 255);
+      const auto b = random_integers<int8_t>(4 * columns, -128, 127);
+      const auto addend = random_integers<uint8_t>(rows * columns, 0, 255);
+      std::vector<Line> packed(packed_integer_bytes(4, columns) / sizeof(Line));
+      pack_integers(reinterpret_cast<const uint8_t*>(b.data()), columns, 1, 0, 4, columns,
+                    packed.data(), 1);
+      std::vector<uint8_t> plain(rows * columns), fused(rows * columns);
+      IntegerGemm gemm;
+      gemm.rows = rows, gemm.y_stride = gemm.columns = columns, gemm.depth = gemm.a_stride = 4;
+      gemm.a = a.data(), gemm.b = packed.data(), gemm.y = plain.data();
+      gemm.result = is_signed ? IntegerResult::Int8 : IntegerResult::UInt8;
+      gemm.y_scale = 128, gemm.y_zero = 40;
+      multiply_integers({&gemm, 1}, 1);
+      gemm.y = fused.data(), gemm.addend = {addend.data(), 64, 256, 9, 20};
+      multiply_integers({&gemm, 1}, 1);
+
+      const auto value = [&](uint8_t byte) -> int { return is_signed ? int8_t(byte) : byte; };
+      for (int64_t at = 0; at < rows * columns; ++at) {
+        const double sum = (value(plain[at]) - 40) * 0.5 + (value(addend[at]) - 9) * 0.25;
+        CHECK(value(fused[at]) == std::clamp<double>(std::nearbyint(sum) + 20, low, low + 255));
       }
     }
   }

@@ -6,11 +6,14 @@ import pytest
 from ortcore_providers import (
     DECODER_REWRITES,
     MOVEMENT_REWRITES,
+    QDQ_REWRITES,
     STANDARD_REWRITES,
     ElementType,
     Epilogue,
+    QdqGroup,
     apply_rewrites,
     fold_into_convolution,
+    rewrite,
     to_onnx,
 )
 from tests.cpu.test_decoding import layer, layer_feed
@@ -64,6 +67,43 @@ def test_a_pad_becomes_the_pads_of_a_convolution():
     text = "(float[1, 2, 5] x) => (float[] y) { p = Pad(x, widths)  y = Conv<pads=[1, 0]>(p, w) }"
     proto = parse(text, widths=np.int64([0, 0, 1, 0, 0, 2]), w=normal(3, 2, 3))
     assert rewritten(proto, {"x": normal(1, 2, 5)}, MOVEMENT_REWRITES) == {"Conv": 1}
+
+
+QDQ_PARAMETERS = {"s": 0.05, "z": np.uint8(100), "one": 1.0}
+
+
+def test_the_movements_of_a_qdq_model_become_standard_nodes_on_bytes():
+    text = """(float[1, 2, 6] x) => (float[] y) {
+        q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  p = Pad(a, widths, one)
+        m = MaxPool<kernel_shape=[2]>(a)  r = QuantizeLinear(m, s, z)  b = DequantizeLinear(r, s, z)
+        c = Concat<axis=2>(p, b)  t = Transpose(c)  u = QuantizeLinear(t, s, z)
+        y = DequantizeLinear(u, s, z)
+    }"""
+    proto = parse(text, widths=np.int64([0, 0, 1, 0, 0, 2]), **QDQ_PARAMETERS)
+    left = rewritten(proto, {"x": normal(1, 2, 6)}, QDQ_REWRITES)
+    assert (left["QuantizeLinear"], left["DequantizeLinear"]) == (2, 1)  # One is the Pad's value.
+
+
+@pytest.mark.parametrize(
+    ("middle", "found"),
+    [
+        ("c = Add(a, x)", ("Add", [True, False], None)),
+        ("t = Mul(a, a)  c = Relu(t)", ("Mul", [True, True], (100, 255))),
+        ("t = Mul(a, a)  c = Clip(t, , one)", ("Mul", [True, True], (0, 120))),
+        ("t = Mul(a, a)  c = Clip(t, limit)", ("Clip", [False, False], None)),
+        ("c = Add(a, a)  other = Neg(c)", None),
+    ],
+)
+def test_a_qdq_group_is_found_from_its_last_node(middle, found):
+    outputs = "y, other" if "other" in middle else "y"
+    text = f"""(uint8[4] q, float[4] x, float limit) => ({outputs}) {{
+        a = DequantizeLinear(q, s, z)  {middle}  y = QuantizeLinear(c, s, z)
+    }}"""
+    groups = []
+    rule = rewrite("QuantizeLinear")(lambda *found: groups.append(QdqGroup.ending_at(*found)))
+    apply_rewrites(load(parse(text, **QDQ_PARAMETERS)).graph, [rule])
+    (group,) = groups
+    assert found == (group and (group.node.op_type, list(map(bool, group.inputs)), group.bounds))
 
 
 def test_the_fused_nodes_of_a_decoder_are_written_back_as_onnx():

@@ -65,11 +65,13 @@ ORTCORE_INLINE void multiply_tile(const IntegerGemm& p, const Strip& strip, int6
     }
   }
   if (terms) {
-    // The stores could alias anything that is not a local variable.
-    const int64_t stride = p.y_stride, columns = strip.columns;
-    const int64_t first = top * stride + strip.left;
+    Bits totals[Rows][Vectors];
     ORTCORE_UNROLL
-    for (int r = 0; r < Rows; ++r) terms->requantize(sums[r], first + r * stride, columns);
+    for (int r = 0; r < Rows; ++r) {
+      ORTCORE_UNROLL
+      for (int v = 0; v < Vectors; ++v) totals[r][v] = sums[r][v];
+    }
+    requantize_tile(*terms, totals, Rows, top * p.y_stride + strip.left, p.y_stride, strip.columns);
     return;
   }
   int32_t* out = strip.sums + row * kStripWidth;
@@ -204,7 +206,7 @@ ORTCORE_INLINE void finish_columns(const IntegerGemm& p, const Strip& strip, int
   } else {
     for (int64_t r = 0; r < rows; ++r, sums += kStripWidth) {
       scale(r);
-      terms.write(values, first + r * stride, count);
+      terms.write<true>(values, first + r * stride, count);
     }
   }
 }

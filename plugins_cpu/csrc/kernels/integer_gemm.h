@@ -77,9 +77,9 @@ struct Strip {
   const int32_t* column_sums;  // Those of B, up to a whole vector past the last column.
 };
 
-// The first two kernels compute a strip's sums. If `Strip::sums` is null, they requantise them in
-// registers and write `gemm.y`. That needs a result of bytes, one scale and zero point for A, and
-// in `multiply_panel` no `b_zero`.
+// The first two kernels compute a strip's sums. If `Strip::sums` is null, they requantise each tile
+// at once and write `gemm.y`. That needs a result of bytes, and one scale and zero point for A.
+// `multiply_panel` must then have no `b_zero`, and `multiply_depthwise` no `addend`.
 struct IntegerGemmKernels {
   int panel_width;
 

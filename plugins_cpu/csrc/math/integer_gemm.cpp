@@ -113,7 +113,8 @@ void multiply_depthwise_strip(const IntegerGemm& gemm, int64_t top, int64_t rows
     std::copy_n(panels[n]->column_sums, width, column_sums + n * width);
     if (!fused_dot && panels[n]->narrow_quads * 4 < gemm.depth) method = DotMethod::Wide;
   }
-  const Strip strip = {top, rows, left, columns, gemm.writes_bytes() ? nullptr : sums, column_sums};
+  const bool is_direct = gemm.writes_bytes() && !gemm.addend.data;
+  const Strip strip = {top, rows, left, columns, is_direct ? nullptr : sums, column_sums};
   kernels.multiply_depthwise(method, gemm, strip, panels);
   if (!strip.sums) return;
   IntegerGemm rest = gemm;

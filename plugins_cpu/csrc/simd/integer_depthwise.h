@@ -12,7 +12,7 @@ namespace ortcore::cpu::ORTCORE_ISA {
 ORTCORE_INLINE void interleave_taps(Bits (&x)[4]) {
 #if defined(ORTCORE_ISA_AVX512) || defined(ORTCORE_ISA_AVX2)
   // Unpacking works within 128 bits, so each tap's groups of four channels are first dealt out.
-  const Integers order = lane_numbers() % 4 * (kLanes / 4) + lane_numbers() / 4;
+  const Integers order = transposed_lanes<4>();
   ORTCORE_UNROLL
   for (Bits& tap : x) tap = Bits(shuffle(Floats(tap), Floats(tap), order));
 #endif
@@ -74,6 +74,9 @@ void sum_taps(const IntegerGemm& gemm, const Strip& given, int64_t j,
     first[v] = load_bits(strip.column_sums + column) * Dot::kOffset;
     if (!strip.sums) first[v] += terms.offsets[v];
   }
+  int64_t known_offsets[Taps + 1];
+  for (int tap = 0; tap < Taps; ++tap) known_offsets[tap] = p.quad_offsets[tap];
+  const int64_t* const offsets = Taps ? known_offsets : p.quad_offsets;
   const uint32_t input_offset =
       Dot::kOffset * uint32_t((taps + 3) / 4 * 4) - p.a_zero.at(0, 0) * uint32_t(taps);
 
@@ -83,8 +86,7 @@ void sum_taps(const IntegerGemm& gemm, const Strip& given, int64_t j,
     const auto add_quad = [&](int64_t tap) __attribute__((always_inline)) {
       Bits x[4];
       ORTCORE_UNROLL
-      for (int k = 0; k < 4; ++k)
-        x[k] = tap + k < taps ? load_bits(a + p.quad_offsets[tap + k]) : Bits{};
+      for (int k = 0; k < 4; ++k) x[k] = tap + k < taps ? load_bits(a + offsets[tap + k]) : Bits{};
       interleave_taps(x);
       ORTCORE_UNROLL
       for (int v = 0; v < 4; ++v) {
@@ -108,7 +110,7 @@ void sum_taps(const IntegerGemm& gemm, const Strip& given, int64_t j,
       if (strip.sums)
         store_bits(strip.sums + (row - strip.top) * kStripWidth + j + v * kLanes, sums[v]);
     }
-    if (!strip.sums) terms.requantize(sums, row * p.y_stride + strip.left + j, count);
+    if (!strip.sums) terms.requantize<false>(sums, row * p.y_stride + strip.left + j, count);
   }
 }
 

@@ -37,7 +37,7 @@ struct ColumnTerms {
       highest = lowest + 255;
       own_factor = p.y_scale / p.addend.sum_scale;
       addend_factor = p.addend.scale / p.addend.sum_scale;
-      addend_zero = p.addend.zero;
+      addend_offset = -float(p.addend.zero) * addend_factor;
     }
     const float common = p.alpha * (p.a_scale.step ? 1 : p.a_scale.at(0, 1));
     const uint32_t a_zero = p.a_zero.step ? 0 : p.a_zero.at(0, 0);
@@ -52,6 +52,7 @@ struct ColumnTerms {
   }
 
   // Writes `count` bytes of one row, from element `at` of y. `totals` are sums plus `offsets`.
+  template <bool MayAdd>
   ORTCORE_INLINE void requantize(const Bits (&totals)[Vectors], int64_t at, int64_t count) const {
     Floats steps[Vectors];
     ORTCORE_UNROLL
@@ -59,12 +60,13 @@ struct ColumnTerms {
       steps[v] =
           multiply_add(__builtin_convertvector(Integers(totals[v]), Floats), factors[v], biases[v]);
     }
-    write(steps, at, count);
+    write<MayAdd>(steps, at, count);
   }
 
   // The same, from results in units of their scale.
+  template <bool MayAdd>
   ORTCORE_INLINE void write(Floats (&steps)[Vectors], int64_t at, int64_t count) const {
-    if (addend)
+    if (MayAdd && addend)
       is_signed ? add<true>(steps, addend + at, count) : add<false>(steps, addend + at, count);
     const Floats four[] = {steps[0], steps[1 % Vectors], steps[2 % Vectors], steps[3 % Vectors]};
     store_quantized(y + at, four, zero, is_signed, count);
@@ -73,15 +75,13 @@ struct ColumnTerms {
   // Each result is rounded and saturated first, just as if it had been stored.
   template <bool Signed>
   ORTCORE_INLINE void add(Floats (&steps)[Vectors], const uint8_t* other, int64_t count) const {
-    const Floats shifter = splat(0x1.8p23f);  // Floats of this magnitude are integers.
     ORTCORE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const Floats own =
-          at_most(at_least(splat(lowest), steps[v]), splat(highest)) + shifter - shifter;
-      const Integers centred =
-          load_first_quantized<Signed>(other + v * kLanes, count - v * kLanes) - addend_zero;
-      steps[v] = multiply_add(own, splat(own_factor),
-                              __builtin_convertvector(centred, Floats) * addend_factor);
+      const Floats own = round_to_even(at_most(at_least(splat(lowest), steps[v]), splat(highest)));
+      const Integers bytes = load_first_quantized<Signed>(other + v * kLanes, count - v * kLanes);
+      const Floats term = multiply_add(__builtin_convertvector(bytes, Floats), splat(addend_factor),
+                                       splat(addend_offset));
+      steps[v] = multiply_add(own, splat(own_factor), term);
     }
   }
 
@@ -91,8 +91,23 @@ struct ColumnTerms {
   const uint8_t* addend;
   int32_t zero;
   bool is_signed;
-  float lowest = 0, highest = 0, own_factor = 0, addend_factor = 0;
-  int32_t addend_zero = 0;
+  float lowest = 0, highest = 0, own_factor = 0, addend_factor = 0, addend_offset = 0;
 };
+
+// Requantises a tile's sums, which include `offsets`. One call for each tile spreads the stores
+// among the multiplications. Inlined into every tile, it would be slower and ten times the size.
+template <int Vectors>
+[[gnu::noinline]] void requantize_tile(const ColumnTerms<Vectors>& given,
+                                       const Bits (*sums)[Vectors], int rows, int64_t at,
+                                       int64_t stride, int64_t count) {
+  const auto write = [&]<bool MayAdd>(int64_t length) __attribute__((always_inline)) {
+    const ColumnTerms<Vectors> terms = given;  // The stores cannot alias a local copy.
+    ORTCORE_DO_NOT_UNROLL
+    for (; rows > 0; --rows, at += stride) terms.template requantize<MayAdd>(*sums++, at, length);
+  };
+  if (count != Vectors * kLanes) return write.template operator()<true>(count);
+  if (given.addend) return write.template operator()<true>(Vectors * kLanes);
+  write.template operator()<false>(Vectors * kLanes);
+}
 
 }  // namespace ortcore::cpu::ORTCORE_ISA

@@ -14,6 +14,19 @@ ORTCORE_INLINE Integers to_quantized(Floats steps, int32_t zero, int32_t low, in
   return Integers(bounded + shifter) - (Integers(shifter) - zero);
 }
 
+// Rounds half to even, for magnitudes below 2^22.
+ORTCORE_INLINE Floats round_to_even(Floats x) {
+#if defined(ORTCORE_ISA_AVX512)
+  return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(ORTCORE_ISA_AVX2)
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(ORTCORE_ISA_NEON)
+  return vrndnq_f32(x);
+#else
+  return x + 0x1.8p23f - 0x1.8p23f;
+#endif
+}
+
 // Reads one byte for each lane.
 template <bool Signed>
 ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
@@ -40,15 +53,18 @@ ORTCORE_INLINE Integers load_quantized(const uint8_t* x) {
 // The same, but reads nothing past `count` bytes, which may be any number.
 template <bool Signed>
 ORTCORE_INLINE Integers load_first_quantized(const uint8_t* x, int64_t count) {
+#if defined(ORTCORE_ISA_AVX512)
+  const __mmask16 mask = __mmask16((1u << larger(0, smaller(count, kLanes))) - 1);
+  uint8_t masked[kLanes];
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(masked), _mm_maskz_loadu_epi8(mask, x));
+  return load_quantized<Signed>(masked);
+#else
   if (count >= kLanes) [[likely]]
     return load_quantized<Signed>(x);
   uint8_t copy[kLanes] = {};
-  ORTCORE_DO_NOT_UNROLL
-  for (int64_t i = 0; i < count; ++i) {
-    copy[i] = x[i];
-    asm("" : "+r"(i));  // A call of memcpy would make the caller spill its vectors.
-  }
+  for (int64_t i = 0; i < count; ++i) copy[i] = x[i];
   return load_quantized<Signed>(copy);
+#endif
 }
 
 // Writes the low byte of each of the first `count` lanes.
@@ -73,6 +89,15 @@ ORTCORE_INLINE void store_bytes(uint8_t* y, Integers quantized, int64_t count) {
 #endif
 }
 
+// The shuffle that transposes a vector's lanes, when they are seen as a matrix with `Rows` rows.
+template <int Rows>
+ORTCORE_INLINE Integers transposed_lanes() {
+  Integers order = {};
+  ORTCORE_UNROLL
+  for (int i = 0; i < kLanes; ++i) order[i] = i % Rows * (kLanes / Rows) + i / Rows;
+  return order;
+}
+
 // The bytes that `store_quantized` writes at once: one whole vector.
 inline constexpr int kByteLanes = 4 * kLanes;
 
@@ -85,7 +110,7 @@ ORTCORE_INLINE void store_quantized(uint8_t* y, const Floats (&steps)[4], int32_
   const Floats bound = splat(512);
   const int16_t offset = int16_t(is_signed ? zero + 128 : zero);
   const uint32_t flip = is_signed ? 0x80808080u : 0;
-  const Integers order = lane_numbers() % (kLanes / 4) * 4 + lane_numbers() / (kLanes / 4);
+  const Integers order = transposed_lanes<kLanes / 4>();
 #endif
 #if defined(ORTCORE_ISA_AVX512)
   const auto pair = [&](int v) __attribute__((always_inline)) {
@@ -97,6 +122,10 @@ ORTCORE_INLINE void store_quantized(uint8_t* y, const Floats (&steps)[4], int32_
   const __m512i bytes =
       __m512i(Bits(_mm512_maskz_permutexvar_epi32(0xffff, __m512i(order), packed)) ^ flip);
   if (count >= kByteLanes) return _mm512_storeu_si512(y, bytes);
+  if (count == kByteLanes / 2) {
+    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(y),
+                               _mm512_maskz_extracti64x4_epi64(0xf, bytes, 0));
+  }
   _mm512_mask_storeu_epi8(y, (uint64_t{1} << count) - 1, bytes);
 #elif defined(ORTCORE_ISA_AVX2)
   const auto pair = [&](int v) __attribute__((always_inline)) {

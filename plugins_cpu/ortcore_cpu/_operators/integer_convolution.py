@@ -13,7 +13,7 @@ from ortcore_cpu._integer_weights import packed_matrices
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._quantized import BYTES
 from ortcore_cpu._table import operator
-from ortcore_providers import Node, RewriteContext, Value, rewrite
+from ortcore_providers import Node, RewriteContext, rewrite
 
 INTEGER_CONV = "ortcore_cpu.IntegerConv"
 
@@ -42,18 +42,15 @@ def convolve(node: Node, emit: Emitter) -> None:
     emit.step("IntegerConv", inputs, node.outputs, attributes)
 
 
-def _number(value: Value | None) -> float | None:
-    """Return a scale or zero point that is one constant. An omitted one is zero."""
-    if value is None:
-        return 0
-    constant = value.constant
-    return float(constant.numpy().item()) if constant and constant.shape in ((), (1,)) else None
-
-
 @rewrite("com.microsoft.QLinearAdd")
 def absorb_addend(add: Node, context: RewriteContext) -> Node | None:
     """QLinearAdd(a quantised convolution, a tensor of the same shape) -> one IntegerConv."""
-    if any(_number(add.input(index)) is None for index in (1, 2, 4, 5, 6, 7)):
+
+    def number(node: Node, index: int) -> float | None:
+        value = node.input(index)
+        return 0 if value is None else context.scalar(value, add.inputs[0])
+
+    if any(number(add, index) is None for index in (1, 2, 4, 5, 6, 7)):
         return None
     for own, other in ((0, 3), (3, 0)):
         result, addend = add.inputs[own], add.inputs[other]
@@ -61,8 +58,8 @@ def absorb_addend(add: Node, context: RewriteContext) -> Node | None:
         shape = context.shape(result)
         if conv is None or len(conv.inputs) > 9 or result is addend or not shape:
             continue
-        written = [_number(conv.input(index)) for index in (6, 7)]
-        read = [_number(add.input(own + offset)) for offset in (1, 2)]
+        written = [number(conv, index) for index in (6, 7)]
+        read = [number(add, own + offset) for offset in (1, 2)]
         if shape == context.shape(addend) and written == read:
             inputs = (
                 *map(conv.input, range(9)),

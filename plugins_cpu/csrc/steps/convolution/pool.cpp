@@ -5,6 +5,7 @@
 
 #include "kernels/quantization.h"
 #include "parallel/parallel_for.h"
+#include "parallel/stopping.h"
 #include "steps/convolution/window.h"
 #include "steps/normalization/channel_sums.h"
 
@@ -110,6 +111,7 @@ class Pool final : public Step {
         auto* best = reinterpret_cast<uint8_t*>(y.bytes) + i * last.output * channels;
         std::fill_n(best, last.output * channels, is_signed ? 128 : 0);
         for (int64_t pixel = 0; pixel < last.output; ++pixel, best += channels) {
+          if (pixel % kGrain == kGrain - 1) check_stop();
           const Interval taps = last.taps(pixel);
           for (int64_t j = taps.begin; j < taps.end; ++j) {
             keep_larger(maxima + last.source(pixel, j) * channels, is_signed, best, channels);
