@@ -142,10 +142,18 @@ def test_squared_relu():
     assert_all_close(got, [np.maximum(x, 0) ** 2])
 
 
+@pytest.mark.parametrize("k", [1, 2, 4])
+def test_tied_logits_choose_the_experts_that_onnxruntime_does(k):
+    logits = RANDOM.integers(0, 2, (20, 5)).astype(np.float32)
+    assert_as_onnxruntime("MoE", normal(20, 8), logits, normal(5, 6, 8), None, normal(5, 8, 6), k=k)
+    (x, _, *layers), settings, _ = quantized_case(20)
+    assert_as_onnxruntime("QMoE", x, logits, *layers, **settings | {"k": k}, tolerance=1e-4)
+
+
 def test_only_the_chosen_experts_reach_a_token():
     x, weights = normal(3, 4), np.stack([np.eye(4, dtype=np.float32)] * 3)
     weights[1] = np.nan
-    logits = np.float32([[1, 1, 0], [0, -np.inf, 1], [0, 1, np.nan]])  # A tie goes to the first.
+    logits = np.float32([[2, 1, 0], [0, -np.inf, 1], [0, 1, np.nan]])
     settings = {"activation_type": "identity", "normalize_routing_weights": 1}
     (y,) = ours("MoE", x, logits, weights, None, weights, **settings)
     np.testing.assert_array_equal(y, [x[0], x[1], [np.nan] * 4])

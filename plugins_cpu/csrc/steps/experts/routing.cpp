@@ -16,7 +16,7 @@ void choose(const float* logits, int64_t experts, int64_t k, int64_t* chosen) {
   const auto rank = [&](int64_t i) { return std::isnan(logits[i]) ? INFINITY : logits[i]; };
   for (int64_t expert = 0; expert < experts; ++expert) {
     int64_t at = std::min(expert, k);
-    for (; at > 0 && rank(expert) > rank(chosen[at - 1]); --at) {
+    for (; at > 0 && rank(expert) >= rank(chosen[at - 1]); --at) {
       if (at < k) chosen[at] = chosen[at - 1];
     }
     if (at < k) chosen[at] = expert;

@@ -17,7 +17,8 @@ struct Assignment {
 class Routing {
  public:
   // Each token goes to the `k` experts with the highest `logits`, which are [tokens, experts], and
-  // ties go to the first. The weights are the logits' softmax, or else `weights`, of that shape.
+  // ties go to the last, as on onnxruntime's CPU. The weights are the logits' softmax, or else
+  // `weights`, of that shape.
   // With `normalize`, a token's weights are scaled to sum to one.
   Routing(Call& call, const Slot& logits, const Slot* weights, int64_t k, bool normalize);
 
