@@ -3,7 +3,7 @@
     python examples/chat.py FOLDER
 
 FOLDER comes from onnxruntime-genai's model builder: see docs/language-models.md. The prompts are in
-ChatML, the format of SmolLM2 and Qwen. It needs tokenizers 1.0 or later.
+ChatML, the format of SmolLM2, Qwen and LFM2. It needs tokenizers 1.0 or later.
 """
 
 import json
@@ -36,17 +36,24 @@ class Conversation:
         self.binding = self.session.io_binding()
         self.binding.bind_output("logits")
         shape = [1, decoder["num_key_value_heads"], CAPACITY, decoder["head_size"]]
-        for past in (each.name for each in self.session.get_inputs()):
-            if past.startswith("past_key_values"):
+        self.shapes = {each.name: each.shape for each in self.session.get_inputs()}
+        for past in (name for name in self.shapes if name.startswith("past")):
+            if past.endswith((".key", ".value")):
                 cache = ortcore.OrtValue.ortvalue_from_shape_and_type(shape, np.float32)
-                self.binding.bind_ortvalue_input(past, cache)
-                self.binding.bind_ortvalue_output(past.replace("past_key_values", "present"), cache)
+            else:  # A recurrent state has a fixed size, and starts as zeros.
+                zeros = np.zeros([1, *self.shapes[past][1:]], np.float32)
+                cache = ortcore.OrtValue.ortvalue_from_numpy(zeros)
+            self.binding.bind_ortvalue_input(past, cache)
+            self.binding.bind_ortvalue_output("present." + past.partition(".")[2], cache)
 
     def append(self, tokens: list[int]) -> int:
         """Add tokens to the cache, and return the likeliest one to follow them."""
         length = self.length + len(tokens)
         self.binding.bind_cpu_input("input_ids", np.array([tokens], np.int64))
         self.binding.bind_cpu_input("attention_mask", self.mask[:, :length])
+        if shape := self.shapes.get("position_ids"):  # Newer Qwens take three copies, for text.
+            positions = np.tile(np.arange(self.length, length), [*shape[:-2], 1, 1])
+            self.binding.bind_cpu_input("position_ids", positions)
         self.session.run_with_iobinding(self.binding)
         self.length = length
         return int(self.binding.get_outputs()[0].numpy()[0, -1].argmax())
