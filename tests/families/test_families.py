@@ -1,6 +1,7 @@
 """Tiny random models from onnxruntime-genai's builder run natively, and agree with onnxruntime."""
 
 import json
+import runpy
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -23,6 +24,8 @@ BUILDER = HERE.parent.parent / ".venv-builder/bin/python"
 MODELS = {
     "gemma2-int4": "GatherBlockQuantized",
     "gemma3-int4": "GatherBlockQuantized",
+    "gemma3-fp32-borrowed": "GroupQueryAttention",
+    "gemma3-fp32-int8_cache": "GroupQueryAttention",
     "gemma4-int4": "RotaryEmbedding",
     "gpt_oss-fp32": "MoE",
     "gpt_oss-int4": "QMoE",
@@ -62,8 +65,9 @@ def empty_states(model, session, batch, capacity):
         "past_sequence_length": capacity,
         "past_sliding_length": WINDOW,
     }
+    types = {"tensor(float)": np.float32, "tensor(int8)": np.int8}
     states = {
-        each.name: np.zeros([sizes.get(size, size) for size in each.shape], np.float32)
+        each.name: np.zeros([sizes.get(size, size) for size in each.shape], types[each.type])
         for each in session.get_inputs()
         if each.name.startswith("past")
     }
@@ -129,6 +133,12 @@ def test_logits_and_states_with_float_activations(folder, name, run, batch):
         np.testing.assert_allclose(states[key][used], state, rtol=1e-3, atol=1e-3, err_msg=key)
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("gemma")])
+def test_gemma_has_a_sliding_cache(folder, name):
+    nodes = load(folder / name, allow_int8=True).graph.node
+    assert any(a.name == "sliding_window_cache" and a.i for node in nodes for a in node.attribute)
+
+
 @pytest.mark.parametrize("name", [name for name in MODELS if name.endswith("int4")])
 def test_int8_activations_cost_no_more_accuracy_than_in_onnxruntime(folder, name):
     exact, _ = generate(both_sessions(folder / name, allow_int8=False)[1], folder / name, 2)
@@ -139,3 +149,18 @@ def test_int8_activations_cost_no_more_accuracy_than_in_onnxruntime(folder, name
     ours, theirs = both_sessions(folder / name, allow_int8=True)
     allowed = 1.5 * error(generate(theirs, folder / name, 2)[0])
     assert error(generate_in_place(ours, folder / name, 2)[0]) < allowed
+
+
+@pytest.mark.parametrize("name", ["lfm2-int4", "qwen3_5_moe-fp32", "qwen3_vl-int4"])
+def test_the_chat_example_binds_every_kind_of_state(folder, name):
+    """Token by token, it must choose what one unbound run over all the tokens does."""
+    example = runpy.run_path(str(HERE.parent.parent / "examples/chat.py"))
+    conversation = example["Conversation"](folder / name)
+    session, tokens = conversation.session, np.random.default_rng(0).integers(3, 96, 12)
+    chosen = [conversation.append([token]) for token in tokens]
+
+    feed, _ = empty_states(folder / name, session, batch=1, capacity=0)
+    feed |= {"input_ids": tokens[None], "attention_mask": np.ones((1, 12), np.int64)}
+    if name.startswith("qwen"):
+        feed["position_ids"] = np.tile(np.arange(12), (3, 1, 1))
+    assert chosen == session.run(["logits"], feed)[0][0].argmax(1).tolist()

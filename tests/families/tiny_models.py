@@ -2,9 +2,11 @@
 
     .venv-builder/bin/python tests/families/tiny_models.py FOLDER NAME...
 
-A name is a family and a precision, such as `lfm2-int4`. Each model goes in a subfolder of its name.
+A name is a family and a precision, such as `lfm2-int4`, and then any variants: `int8_cache`, or
+`borrowed` for Gemma. Each model goes in a subfolder of its name.
 """
 
+import json
 import os
 import sys
 import tempfile
@@ -12,6 +14,8 @@ from pathlib import Path
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
+import numpy as np
+import onnx
 import safetensors.torch
 import tokenizers
 import torch
@@ -36,6 +40,7 @@ WINDOWED = {
     "sliding_window": 8,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+THREE_LAYERS = {"num_hidden_layers": 3, "layer_types": [*WINDOWED["layer_types"], "full_attention"]}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LFM2 = {**TEXT, "layer_types": ["conv", "full_attention"]}
 GEMMA4 = {
@@ -115,11 +120,11 @@ def adapt_config(family, config):
             setattr(config, name, GEMMA4[name])
 
 
-def save_checkpoint(family, folder):
+def save_checkpoint(family, folder, changes):
     class_name, settings = FAMILIES[family]
     kind = getattr(transformers, class_name)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**settings))
+    model = kind(kind.config_class(**settings | changes))
     # The usual initial weights are so small, or so uniform, that a wrong layer would hardly show.
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -132,14 +137,45 @@ def save_checkpoint(family, folder):
     ).save_pretrained(folder)
 
 
+def int8_cache_options(folder):
+    """Write scales of the kind that calibration gives, and return the options that name them."""
+    layers, channels = 2, WINDOWED["num_key_value_heads"] * WINDOWED["head_dim"]
+    keys, values = np.random.default_rng(0).uniform(0.03, 0.06, (2, layers, channels)).tolist()
+    path = Path(folder, "scales.json")
+    path.write_text(json.dumps({"scales": {"k_scales": keys, "v_scales": values}}))
+    return ["kv_cache_quant_scheme=int8_per_channel", f"kv_cache_scale_file={path}"]
+
+
+def borrow_last_cache(path):
+    """Make the last layer attend to the cache of the one before it, as Gemma 3n's layers do.
+
+    The builder exports no such model. A borrowing layer has empty keys and values.
+    """
+    model = onnx.load(path)
+    graph = model.graph
+    *_, lender, borrower = (node for node in graph.node if node.op_type == "GroupQueryAttention")
+    unused = {*borrower.input[3:5], *borrower.output[1:3]}
+    for infos in (graph.input, graph.output):
+        for info in [info for info in infos if info.name in unused]:
+            infos.remove(info)
+    graph.initializer.extend(onnx.numpy_helper.from_array(np.int64([n]), f"n{n}") for n in (0, 1))
+    empty = onnx.helper.make_node("Slice", [lender.input[2], "n0", "n0", "n1"], ["no_tokens"])
+    graph.node.insert(list(graph.node).index(borrower), empty)
+    borrower.input[1:5] = ["no_tokens", "no_tokens", *lender.output[1:3]]
+    onnx.save(model, path)
+
+
 def export(name, target):
-    family, precision = name.split("-")
+    family, precision, *variants = name.split("-")
     with tempfile.TemporaryDirectory() as checkpoint, tempfile.TemporaryDirectory() as scratch:
-        save_checkpoint(family, checkpoint)
+        save_checkpoint(family, checkpoint, THREE_LAYERS if "borrowed" in variants else {})
+        extra = int8_cache_options(scratch) if "int8_cache" in variants else []
         arguments = None, checkpoint, str(target), precision, "cpu", f"{scratch}/cache"
-        options = builder.parse_extra_options(*arguments, ["hf_token=false"])
+        options = builder.parse_extra_options(*arguments, ["hf_token=false", *extra])
         adapt_config(family, options["hf_details"]["hf_config"])
         builder.create_model(*arguments, **options)
+    if "borrowed" in variants:
+        borrow_last_cache(target / "model.onnx")
 
 
 if __name__ == "__main__":
