@@ -64,7 +64,7 @@ def _as_block_linear(node: Node) -> Node:
         return np.asarray(pairs << 4 | pairs >> 4)
 
     def scale_each_block(scales: Array) -> Array:
-        return np.take(scales, np.arange(count) // (stored_size // blocks.size))
+        return np.asarray(np.take(scales, np.arange(count) // (stored_size // blocks.size)))
 
     weights = DerivedConstant(
         ElementType.UINT8, [nbytes], low_half_first, [packed], "with the low halves first"
