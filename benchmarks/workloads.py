@@ -167,4 +167,12 @@ QUANTIZED_WORKLOADS = [
         tolerance=0.1,
         float_model=minilm,
     ),
+    Workload(
+        "MiniLM 4-bit 1x128",
+        minilm_int4,
+        lambda: tokens(1, [128] * 8),
+        target=1.75,
+        tolerance=0.1,
+        float_model=minilm,
+    ),
 ]
