@@ -6,11 +6,23 @@ import onnxruntime
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
-import ortcore
 from tests.support.in_onnxruntime import CPU, SIMULATED, open_session, registered
 from tests.test_node_suite import KNOWN_MISSES, RANDOM, as_data, compare
 
 pytestmark = pytest.mark.bridge
+
+# The simulated device rounds to float16 after each node of these expanded functions, as ONNX
+# allows, in either runtime. The expected values are those of the function, rounded once.
+TOO_COARSE = {
+    SIMULATED: {
+        "test_attention_4d_causal_fp16_expanded",
+        *(
+            f"test_logsoftmax_small_log_probability_float16_axis_{axis}_expanded{version}"
+            for axis in (0, 1, -1)
+            for version in ("", "_ver18")
+        ),
+    }
+}
 
 
 def check(case, session):
@@ -29,19 +41,6 @@ def failure(case, provider, alone=False):
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
-
-
-def passes_in_ortcore(case, provider):
-    """A provider's float16 arithmetic may be too coarse for a case, in either runtime."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            check(
-                case,
-                ortcore.InferenceSession(case.model, providers=[provider.removeprefix("Ortcore")]),
-            )
-    except AssertionError:
-        return False
-    return True
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +64,7 @@ def test_every_case_that_onnxruntime_passes_also_passes_with_the_provider(cases,
         failures = {
             case.name: why
             for case in helped
-            if (why := failure(case, provider)) and passes_in_ortcore(case, provider)
+            if case.name not in TOO_COARSE.get(provider, ()) and (why := failure(case, provider))
         }
     print(f"{provider} ran {len(cases) - len(helped)} of {len(cases)} cases alone.")
     assert not failures, "\n".join(f"{name}: {why[:700]!r}" for name, why in failures.items())
