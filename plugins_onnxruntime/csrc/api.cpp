@@ -1,5 +1,7 @@
 #include "api.h"
 
+#include <cstdio>
+
 namespace ortcore::bridge {
 
 bool load_api(const ort::ApiBase& base) {
@@ -13,6 +15,13 @@ bool load_api(const ort::ApiBase& base) {
   ORTCORE_API_FUNCTIONS(ORTCORE_LOAD)
   table = api.GetEpApi();
   ORTCORE_EP_API_FUNCTIONS(ORTCORE_LOAD)
+  // Asking for a version that onnxruntime lacks would print an error.
+  unsigned minor = 0;
+  std::sscanf(base.GetVersionString(), "1.%u", &minor);
+  if (minor >= ort::kPreallocatedOutputRelease) {
+    table = base.GetApi(ort::kPreallocatedOutputRelease);
+    ORTCORE_LOAD(ort::kPreallocatedOutputSlot, KernelContext_GetPreallocatedOutput)
+  }
 #undef ORTCORE_LOAD
   return true;
 }
@@ -21,6 +30,11 @@ void check(ort::Status status) {
   if (!status) return;
   const Owned<OrtStatus> owned(status, api.ReleaseStatus);
   throw Error(ErrorKind::Fail, api.GetErrorMessage(status));
+}
+
+bool succeeds(ort::Status status) {
+  if (status) api.ReleaseStatus(status);
+  return !status;
 }
 
 Settings read_settings(const OrtKeyValuePairs* pairs) {

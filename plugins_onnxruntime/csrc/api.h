@@ -22,6 +22,9 @@ bool load_api(const ort::ApiBase& base);
 // Throws a failure that onnxruntime returned.
 void check(ort::Status status);
 
+// For a call that may fail only to say that there is nothing to give.
+bool succeeds(ort::Status status);
+
 // Calls a function whose last parameter receives its result.
 template <typename Result, typename Function, typename... Arguments>
 Result get(Function function, Arguments... arguments) {

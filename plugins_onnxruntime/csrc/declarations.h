@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+struct OrtCustomOpDomain;
 struct OrtEpDevice;
 struct OrtEpGraphSupportInfo;
 struct OrtGraph;
@@ -21,6 +22,7 @@ struct OrtNode;
 struct OrtNodeComputeContext;
 struct OrtOpAttr;
 struct OrtSessionOptions;
+struct OrtShapeInferContext;
 struct OrtStatus;
 struct OrtSyncStream;
 struct OrtTensorTypeAndShapeInfo;
@@ -39,9 +41,11 @@ enum DeviceType : int { kCpu = 0, kGpu = 1, kNpu = 3 };
 enum MemoryType : int { kDefaultMemory = 0, kHostAccessibleMemory = 5 };
 enum AllocatorType : int { kDeviceAllocator = 0, kReadOnlyAllocator = 2 };
 enum AttributeType : int { kInt = 1, kInts, kFloat, kFloats, kString, kStrings, kTensor = 8 };
+enum OperandKind : int { kOptional = 1, kVariadic = 2 };
+enum OperandMemory : int { kDefaultOperandMemory = 0 };
 enum ValueKind : int { kTensorValue = 1 };
 // The numbers are ONNX's up to the first of these, and differ from there on.
-enum DataType : int { kFloat4E2M1 = 23, kUInt2 = 24, kInt2 = 25 };
+enum DataType : int { kAnyType = 0, kFloat4E2M1 = 23, kUInt2 = 24, kInt2 = 25 };
 
 using Status = OrtStatus*;  // Null means success.
 using Slot = void (*)();    // An entry of a table, or a function that the bridge leaves out.
@@ -66,6 +70,27 @@ struct DataTransfer {
   void (*Release)(DataTransfer*){};
   bool (*CanCopy)(const DataTransfer*, const OrtMemoryDevice*, const OrtMemoryDevice*){};
   Status (*CopyTensors)(DataTransfer*, const OrtValue**, OrtValue**, OrtSyncStream**, size_t){};
+};
+
+struct CustomOp {
+  uint32_t version = kApiVersion;
+  Slot create_kernel{};
+  const char* (*GetName)(const CustomOp*){};
+  const char* (*GetExecutionProviderType)(const CustomOp*){};
+  DataType (*GetInputType)(const CustomOp*, size_t){};
+  size_t (*GetInputTypeCount)(const CustomOp*){};
+  DataType (*GetOutputType)(const CustomOp*, size_t){};
+  size_t (*GetOutputTypeCount)(const CustomOp*){};
+  Slot use_kernel[2]{};
+  OperandKind (*GetInputCharacteristic)(const CustomOp*, size_t){};
+  OperandKind (*GetOutputCharacteristic)(const CustomOp*, size_t){};
+  OperandMemory (*GetInputMemoryType)(const CustomOp*, size_t){};
+  Slot variadic_input[2]{};
+  int (*GetVariadicOutputMinArity)(const CustomOp*){};
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*){};
+  Slot kernel_with_status[2]{};
+  Status (*InferOutputShapeFn)(const CustomOp*, OrtShapeInferContext*){};
+  Slot unused[6]{};
 };
 
 struct NodeFusionOptions {
@@ -107,16 +132,23 @@ struct EpFactory {
   void (*ReleaseAllocator)(EpFactory*, Allocator*){};
   Status (*CreateDataTransfer)(EpFactory*, DataTransfer**){};
   bool (*IsStreamAware)(const EpFactory*){};
-  Slot unused[5]{};
+  Slot unused[3]{};
+  Status (*GetNumCustomOpDomains)(EpFactory*, size_t*){};
+  Status (*GetCustomOpDomains)(EpFactory*, OrtCustomOpDomain**, size_t){};
 };
 
 // The functions of OrtApi: each one's slot, name, result and parameters.
 #define ORTCORE_API_FUNCTIONS(X)                                                                   \
   X(0, CreateStatus, Status, ErrorCode, const char*)                                               \
   X(2, GetErrorMessage, const char*, const OrtStatus*)                                             \
+  X(26, CreateCustomOpDomain, Status, const char*, OrtCustomOpDomain**)                            \
+  X(27, CustomOpDomain_Add, Status, OrtCustomOpDomain*, const CustomOp*)                           \
   X(51, GetTensorMutableData, Status, OrtValue*, void**)                                           \
   X(55, CastTypeInfoToTensorInfo, Status, const OrtTypeInfo*, const OrtTensorTypeAndShapeInfo**)   \
   X(56, GetOnnxTypeFromTypeInfo, Status, const OrtTypeInfo*, ValueKind*)                           \
+  X(57, CreateTensorTypeAndShapeInfo, Status, OrtTensorTypeAndShapeInfo**)                         \
+  X(58, SetTensorElementType, Status, OrtTensorTypeAndShapeInfo*, DataType)                        \
+  X(59, SetDimensions, Status, OrtTensorTypeAndShapeInfo*, const int64_t*, size_t)                 \
   X(60, GetTensorElementType, Status, const OrtTensorTypeAndShapeInfo*, DataType*)                 \
   X(61, GetDimensionsCount, Status, const OrtTensorTypeAndShapeInfo*, size_t*)                     \
   X(62, GetDimensions, Status, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t)                 \
@@ -128,11 +160,20 @@ struct EpFactory {
   X(93, ReleaseStatus, void, OrtStatus*)                                                           \
   X(94, ReleaseMemoryInfo, void, OrtMemoryInfo*)                                                   \
   X(96, ReleaseValue, void, OrtValue*)                                                             \
+  X(99, ReleaseTensorTypeAndShapeInfo, void, OrtTensorTypeAndShapeInfo*)                           \
   X(127, GetStringTensorElementLength, Status, const OrtValue*, size_t, size_t*)                   \
   X(128, GetStringTensorElement, Status, const OrtValue*, size_t, size_t, void*)                   \
   X(247, Logger_LogMessage, Status, const OrtLogger*, LoggingLevel, const char*, const char*, int, \
     const char*)                                                                                   \
   X(252, GetResizedStringTensorElementBuffer, Status, OrtValue*, size_t, size_t, char**)           \
+  X(267, ShapeInferContext_GetInputCount, Status, const OrtShapeInferContext*, size_t*)            \
+  X(268, ShapeInferContext_GetInputTypeShape, Status, const OrtShapeInferContext*, size_t,         \
+    OrtTensorTypeAndShapeInfo**)                                                                   \
+  X(269, ShapeInferContext_GetAttribute, Status, const OrtShapeInferContext*, const char*,         \
+    const OrtOpAttr**)                                                                             \
+  X(270, ShapeInferContext_SetOutputTypeShape, Status, const OrtShapeInferContext*, size_t,        \
+    const OrtTensorTypeAndShapeInfo*)                                                              \
+  X(271, SetSymbolicDimensions, Status, OrtTensorTypeAndShapeInfo*, const char**, size_t)          \
   X(272, ReadOpAttr, Status, const OrtOpAttr*, AttributeType, void*, size_t, size_t*)              \
   X(289, GetValueInfoName, Status, const OrtValueInfo*, const char**)                              \
   X(290, GetValueInfoTypeInfo, Status, const OrtValueInfo*, const OrtTypeInfo**)                   \
@@ -186,6 +227,7 @@ struct EpFactory {
   X(5, EpDevice_AddAllocatorInfo, Status, OrtEpDevice*, const OrtMemoryInfo*)                    \
   X(6, MemoryInfo_GetMemoryDevice, const OrtMemoryDevice*, const OrtMemoryInfo*)                 \
   X(7, Value_GetMemoryDevice, const OrtMemoryDevice*, const OrtValue*)                           \
+  X(8, MemoryDevice_AreEqual, bool, const OrtMemoryDevice*, const OrtMemoryDevice*)              \
   X(9, MemoryDevice_GetDeviceType, DeviceType, const OrtMemoryDevice*)                           \
   X(10, MemoryDevice_GetMemoryType, MemoryType, const OrtMemoryDevice*)                          \
   X(11, MemoryDevice_GetVendorId, uint32_t, const OrtMemoryDevice*)                              \
@@ -200,7 +242,14 @@ struct Api {
   ORTCORE_API_FUNCTIONS(ORTCORE_DECLARE)
   ORTCORE_EP_API_FUNCTIONS(ORTCORE_DECLARE)
 #undef ORTCORE_DECLARE
+  // Null before onnxruntime 1.30.
+  Status (*KernelContext_GetPreallocatedOutput)(const OrtKernelContext*, size_t, OrtValue**);
 };
+
+// The one function of a later version. conda-forge has no headers that new, so the test of in-place
+// outputs is what checks these numbers.
+inline constexpr uint32_t kPreallocatedOutputRelease = 30;
+inline constexpr size_t kPreallocatedOutputSlot = 425;
 
 }  // namespace ortcore::ort
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fused_node.h"
+#include "operators.h"
 #include "session.h"
 
 namespace ortcore::bridge {
@@ -17,7 +18,8 @@ class Factory final : public ort::EpFactory {
         vendor_(provider.attr("vendor").cast<std::string>()),
         version_(provider.attr("version").cast<std::string>()),
         vendor_id_(provider.attr("vendor_id").cast<uint32_t>()),
-        provider_(hold(provider)) {
+        provider_(hold(provider)),
+        domains_(create_domains(name_, provider.attr("operators"))) {
     memories_->copy = hold(provider.attr("copy"));
     GetName = [](const ort::EpFactory* self) { return of(self).name_.c_str(); };
     GetVendor = [](const ort::EpFactory* self) { return of(self).vendor_.c_str(); };
@@ -50,6 +52,15 @@ class Factory final : public ort::EpFactory {
     CreateDataTransfer = [](ort::EpFactory* self, ort::DataTransfer** transfer) -> ort::Status {
       const auto& memories = of(self).memories_;
       *transfer = memories->all.empty() ? nullptr : create_data_transfer(memories);
+      return nullptr;
+    };
+    GetNumCustomOpDomains = [](ort::EpFactory* self, size_t* count) -> ort::Status {
+      *count = of(self).domains_.size();
+      return nullptr;
+    };
+    GetCustomOpDomains = [](ort::EpFactory* self, OrtCustomOpDomain** domains,
+                            size_t count) -> ort::Status {
+      std::copy_n(of(self).domains_.begin(), count, domains);
       return nullptr;
     };
     // Every run and copy is complete when it returns.
@@ -119,6 +130,7 @@ class Factory final : public ort::EpFactory {
   std::string version_;
   uint32_t vendor_id_;
   Opaque provider_;
+  std::vector<OrtCustomOpDomain*> domains_;
   std::shared_ptr<Memories> memories_ = std::make_shared<Memories>();
   std::vector<Owned<OrtHardwareDevice>> hardware_;
 };

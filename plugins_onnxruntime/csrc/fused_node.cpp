@@ -22,6 +22,13 @@ OrtValue* output_of(OrtKernelContext* context, size_t index, Dimensions shape) {
   return value;
 }
 
+// Returns an output that the user has bound over the given input, or else null.
+const OrtValue* bound_over(const OrtKernelContext* context, size_t output, size_t input) {
+  if (!api.KernelContext_GetPreallocatedOutput) return nullptr;
+  const OrtValue* bound = get<OrtValue*>(api.KernelContext_GetPreallocatedOutput, context, output);
+  return bound && share_memory(bound, input_of(context, input)) ? bound : nullptr;
+}
+
 // Documented in _library.pyi.
 struct KernelCall {
   OrtKernelContext* context() const {
@@ -38,7 +45,8 @@ class FusedNode final : public ort::NodeComputeInfo {
   FusedNode(py::handle kernel, std::shared_ptr<const Memories> memories)
       : memories_(std::move(memories)),
         run_(kernel.attr("run")),
-        run_arrays_(kernel.attr("run_arrays")) {
+        run_arrays_(kernel.attr("run_arrays")),
+        aliases_(kernel.attr("aliases").cast<std::map<size_t, size_t>>()) {
     for (py::handle entry : kernel.attr("array_inputs")) {
       const auto [position, name, dtype] = entry.cast<std::tuple<size_t, py::str, py::dtype>>();
       inputs_.push_back({position, name, dtype});
@@ -65,6 +73,9 @@ class FusedNode final : public ort::NodeComputeInfo {
 
   // The fast path, for numbers on the host. Returns false, having done nothing, if it does not fit.
   bool run_on_arrays(OrtKernelContext* context) const {
+    for (const auto& [output, input] : aliases_) {
+      if (bound_over(context, output, input)) return false;
+    }
     py::dict feed;
     for (const Input& input : inputs_) {
       const OrtValue* value = input_of(context, input.position);
@@ -95,6 +106,7 @@ class FusedNode final : public ort::NodeComputeInfo {
   std::shared_ptr<const Memories> memories_;
   py::object run_;
   py::object run_arrays_;
+  std::map<size_t, size_t> aliases_;
   std::vector<Input> inputs_;
 };
 
@@ -123,6 +135,11 @@ void bind_kernel_call(py::module_& module) {
            [](const KernelCall& self, size_t position, const Shape& shape) {
              const OrtValue* value = output_of(self.context(), position, shape);
              return view_tensor(value, *self.memories);
+           })
+      .def("bound_over",
+           [](const KernelCall& self, size_t output, size_t input) -> py::object {
+             const OrtValue* value = bound_over(self.context(), output, input);
+             return value ? view_tensor(value, *self.memories) : py::none();
            })
       .def("write_strings", [](const KernelCall& self, size_t position, const Shape& shape,
                                const std::vector<std::string>& strings) {

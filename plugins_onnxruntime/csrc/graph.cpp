@@ -29,12 +29,6 @@ Values outputs_of(const OrtNode* node) {
   return get_list(api.Node_GetNumOutputs, api.Node_GetOutputs, node);
 }
 
-// For a call that may fail only to say that there is nothing to give.
-bool succeeds(ort::Status status) {
-  if (status) api.ReleaseStatus(status);
-  return !status;
-}
-
 template <typename Item>
 std::vector<Item> read_items(const OrtOpAttr* attribute, ort::AttributeType type) {
   size_t nbytes = 0;
@@ -44,7 +38,18 @@ std::vector<Item> read_items(const OrtOpAttr* attribute, ort::AttributeType type
   return items;
 }
 
-// Returns the name of ONNX's attribute type and the value, or None if it is of any other type.
+// Returns null unless the value is known to be a dense tensor.
+const OrtTensorTypeAndShapeInfo* tensor_info(const OrtValueInfo* value) {
+  const OrtTypeInfo* type = nullptr;
+  if (!succeeds(api.GetValueInfoTypeInfo(value, &type)) || !type ||
+      get<ort::ValueKind>(api.GetOnnxTypeFromTypeInfo, type) != ort::kTensorValue) {
+    return nullptr;
+  }
+  return get<const OrtTensorTypeAndShapeInfo*>(api.CastTypeInfoToTensorInfo, type);
+}
+
+}  // namespace
+
 py::object read_attribute(const OrtOpAttr* attribute) {
   ort::AttributeType type;
   if (!succeeds(api.OpAttr_GetType(attribute, &type))) return py::none();
@@ -77,16 +82,6 @@ py::object read_attribute(const OrtOpAttr* attribute) {
   return py::none();
 }
 
-// Returns null unless the value is known to be a dense tensor.
-const OrtTensorTypeAndShapeInfo* tensor_info(const OrtValueInfo* value) {
-  const OrtTypeInfo* type = nullptr;
-  if (!succeeds(api.GetValueInfoTypeInfo(value, &type)) || !type ||
-      get<ort::ValueKind>(api.GetOnnxTypeFromTypeInfo, type) != ort::kTensorValue) {
-    return nullptr;
-  }
-  return get<const OrtTensorTypeAndShapeInfo*>(api.CastTypeInfoToTensorInfo, type);
-}
-
 py::object read_shape(const OrtTensorTypeAndShapeInfo* info) {
   if (!api.TensorTypeAndShape_HasShape(info)) return py::none();
   const auto sizes = get_list(api.GetDimensionsCount, api.GetDimensions, info);
@@ -101,8 +96,6 @@ py::object read_shape(const OrtTensorTypeAndShapeInfo* info) {
   }
   return shape;
 }
-
-}  // namespace
 
 GraphReader::GraphReader(const OrtGraph* graph)
     : graph_(graph),

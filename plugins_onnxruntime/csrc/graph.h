@@ -29,7 +29,15 @@ class GraphReader {
   std::shared_ptr<bool> is_valid_ = std::make_shared<bool>(true);
 };
 
-// Need the GIL. An omitted value has the name "".
+// The rest need the GIL.
+
+// Returns the name of ONNX's attribute type and the value, or None if it is of any other type.
+py::object read_attribute(const OrtOpAttr* attribute);
+
+// Returns a tuple of numbers, names and None, or None if the rank is unknown.
+py::object read_shape(const OrtTensorTypeAndShapeInfo* info);
+
+// An omitted value has the name "".
 py::list input_names(const OrtNode* node);
 py::list output_names(const OrtNode* node);
 

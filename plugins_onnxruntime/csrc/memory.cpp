@@ -22,13 +22,6 @@ struct View final : Buffer {
   std::shared_ptr<Buffer> whole;
 };
 
-// After a run has written straight into a bound host-accessible output, onnxruntime still asks for
-// that output to be copied to itself.
-bool are_one_tensor(const OrtValue* source, const OrtValue* target) {
-  return api.Value_GetMemoryDevice(source) == api.Value_GetMemoryDevice(target) &&
-         get<const void*>(api.GetTensorData, source) == get<const void*>(api.GetTensorData, target);
-}
-
 OrtMemoryInfo* create_info(py::handle exported) {
   const auto kind = exported.attr("kind").cast<std::string>();
   return get<OrtMemoryInfo*>(
@@ -73,7 +66,9 @@ struct DataTransfer final : ort::DataTransfer {
       const Memories& ours = *static_cast<DataTransfer*>(self)->memories;
       return call_python([&] {
         for (size_t index = 0; index < count; ++index) {
-          if (are_one_tensor(sources[index], targets[index])) continue;
+          // After a run has written straight into a bound host-accessible output, onnxruntime still
+          // asks for that output to be copied to itself.
+          if (share_memory(sources[index], targets[index])) continue;
           held(ours.copy)(view_tensor(sources[index], ours), view_tensor(targets[index], ours));
         }
       });

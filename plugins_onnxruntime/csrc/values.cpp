@@ -47,6 +47,13 @@ Description describe(const OrtValue* value) {
   return {element_type, {sizes, rank}};
 }
 
+bool share_memory(const OrtValue* first, const OrtValue* second) {
+  return get<const void*>(api.GetTensorData, first) ==
+             get<const void*>(api.GetTensorData, second) &&
+         api.MemoryDevice_AreEqual(api.Value_GetMemoryDevice(first),
+                                   api.Value_GetMemoryDevice(second));
+}
+
 std::shared_ptr<Buffer> borrow_host(const void* data, size_t nbytes) {
   auto buffer = std::make_shared<Buffer>();
   buffer->nbytes = nbytes;

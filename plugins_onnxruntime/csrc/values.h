@@ -18,6 +18,9 @@ struct Description {
 
 Description describe(const OrtValue* value);
 
+// Whether two tensors start at the same address of the same device.
+bool share_memory(const OrtValue* first, const OrtValue* second);
+
 std::shared_ptr<Buffer> borrow_host(const void* data, size_t nbytes);
 
 // The rest need the GIL.

@@ -5,6 +5,7 @@ It is the only private module here that the core may import.
 
 from collections.abc import Sequence
 
+from ortcore_providers._contract.contexts import ProvisionalShape
 from ortcore_providers._contract.disk_cache import CACHE_DIR
 from ortcore_providers._contract.external_allocator import Function
 from ortcore_providers._graph.builder import trimmed
@@ -50,6 +51,7 @@ __all__ = [
     "Function",
     "Lock",
     "Pages",
+    "ProvisionalShape",
     "ShapeAnalysis",
     "Sizes",
     "Statistics",

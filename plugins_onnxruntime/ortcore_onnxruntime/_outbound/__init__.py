@@ -3,6 +3,7 @@
 onnxruntime loads `_library`, whose C++ implements its plugin interface and calls the modules here.
 
     provider   lists the devices and their memories, and opens a session on one
+    operators  declares the operators that only the provider defines
     session    offers groups of nodes, and compiles them
     conversion turns onnxruntime's nodes into ortcore's
     grouping   finds the groups that onnxruntime can fuse

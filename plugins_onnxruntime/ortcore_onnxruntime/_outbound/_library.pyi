@@ -11,5 +11,7 @@ class KernelCall:
         """Return a view of an input. Strings are copied."""
     def output(self, position: int, shape: Sequence[int]) -> Tensor:
         """Return a view of an output. The first call allocates it, unless it is bound."""
+    def bound_over(self, output: int, input: int) -> Tensor | None:
+        """Return an output that is bound over that input. Before 1.30, onnxruntime cannot tell."""
     def write_strings(self, position: int, shape: Sequence[int], strings: Sequence[bytes]) -> None:
         """Allocate and fill an output of strings."""

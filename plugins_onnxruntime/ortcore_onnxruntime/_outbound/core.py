@@ -29,6 +29,7 @@ from ortcore._memory.copies import copy_buffer
 from ortcore._memory.device import DeviceState, Memory
 from ortcore._memory.pending_work import PendingWork
 from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer
+from ortcore._planning.aliases import find_aliases
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import MAX_EXPANSION_DEPTH, Assigner, Assignment, Group
 from ortcore._planning.compiled_session import CompiledSession
@@ -39,18 +40,20 @@ from ortcore._planning.planner import Planner
 from ortcore._simplify import simplify
 from ortcore_onnxruntime._outbound.host_graph import HostNode
 from ortcore_providers import Constant, Graph, Node, Tensor, TypeRule, Value
-from ortcore_providers._for_core import overlap
+from ortcore_providers._for_core import ProvisionalShape, overlap
 
 __all__ = [
     "Destination",
     "DeviceState",
     "Executor",
     "Memory",
+    "ProvisionalShape",
     "Registry",
     "RunSettings",
     "conforms",
     "describe_data",
     "describe_type",
+    "find_aliases",
     "on_collection",
     "overlap",
     "warn",
@@ -95,7 +98,7 @@ class NodeReader:
 
     def read(self, node: HostNode, values: dict[str, Value]) -> list[Node]:
         """Return what `node` becomes. Its inputs are in `values`, and its outputs are added."""
-        attributes = {name: _attribute(*entry) for name, entry in node.attributes.items() if entry}
+        attributes = {name: attribute(*entry) for name, entry in node.attributes.items() if entry}
         domain = canonical_domain(node.domain)
         raw = RawNode(
             node.op_type, domain, "", node.name, node.inputs, node.outputs, attributes, []
@@ -107,7 +110,7 @@ class NodeReader:
         return self._builder.nodes
 
 
-def _attribute(kind: str, value: Any) -> Attribute:
+def attribute(kind: str, value: Any) -> Attribute:
     if isinstance(tensor := value, Tensor):
         value = Constant(tensor.element_type, tensor.shape, lambda: tensor)
     return Attribute(getattr(AttributeProto, kind), value)

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 _SETTINGS = core.RunSettings()
 
 # A program may allocate the input of one of these as its output, before it knows the final shape.
-# onnxruntime cannot reshape an output afterwards.
+# onnxruntime cannot reshape an output afterwards. A kernel table, whose rewrites may add more
+# views, says so itself with a `ProvisionalShape`.
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 
@@ -31,6 +32,11 @@ class FusedKernel:
         graph = compiled.plan.graph
         self._inputs = {value: inputs.index(value.name) for value in graph.inputs}
         self._outputs = graph.outputs
+        self.aliases = {
+            self._names.index(name): inputs.index(alias.input)
+            for name, alias in core.find_aliases(compiled.plan, self._names).items()
+        }
+        """For each output that can be computed in an input's memory, that input's position."""
         self._views = {
             value
             for step in compiled.plan.program_steps()
@@ -74,6 +80,9 @@ class FusedKernel:
     ) -> core.Destination | _LazyOutput:
         if value.element_type is ElementType.STRING:
             return None
+        source = self.aliases.get(position)
+        if source is not None and (state := call.bound_over(position, source)) is not None:
+            return state
         sizes = tuple(size for size in value.shape or () if isinstance(size, int))
         if sizes == value.shape:
             return call.output(position, sizes)
@@ -105,6 +114,8 @@ class _LazyOutput:
         return self
 
     def empty(self, element_type: ElementType, shape: Sequence[int], lasting: bool) -> Tensor:
+        if isinstance(shape, core.ProvisionalShape):
+            return self.device.default.arena.empty(element_type, shape, lasting)
         if self.target is None:
             target = self.target = self._call.output(self._position, shape)
             # A user may bind an output over an input, which the program must still be able to read.

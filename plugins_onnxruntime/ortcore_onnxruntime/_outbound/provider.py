@@ -10,6 +10,7 @@ from typing import NamedTuple
 import ortcore
 from ortcore.errors import InvalidArgument
 from ortcore_onnxruntime._outbound import PREFIX, core
+from ortcore_onnxruntime._outbound.operators import export_operators
 from ortcore_onnxruntime._outbound.session import Session
 from ortcore_providers import Arena, MemoryKind
 
@@ -55,6 +56,7 @@ class ExportedProvider:
         self.vendor = entry.provider.vendor
         self.devices = [_export_device(name, device) for device in entry.devices]
         self.vendor_id = self.devices[0].vendor_id
+        self.operators = export_operators(entry.type_rules())
         self.copy = functools.partial(core.copy_tensor, registry.host)
 
     def open(self, devices: Sequence[Mapping[str, str]], config: dict[str, str]) -> Session:
@@ -67,7 +69,8 @@ class ExportedProvider:
             # onnxruntime's Python class catches this error, unless enable_fallback is off.
             core.warn(f"{self.name} cannot start, so onnxruntime may use its CPU instead: {error}")
             raise
-        return Session(self.name, self._registry, device, threads, config, self._names_collide)
+        own = {f"{each.domain}.{each.op_type}" for each in self.operators}
+        return Session(self.name, self._registry, device, threads, config, self._names_collide, own)
 
     def _options(
         self, devices: Sequence[Mapping[str, str]], config: Mapping[str, str]

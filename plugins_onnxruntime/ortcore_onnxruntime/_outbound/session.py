@@ -6,7 +6,7 @@ ortcore provider may decline as it compiles. So groups are compiled before they 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ortcore.errors import Fail, OrtError
@@ -33,6 +33,7 @@ class Session:
         threads: int,
         config: dict[str, str],
         names_collide: bool,
+        own_operators: Container[str],
     ) -> None:
         """With `names_collide`, the host can fuse nodes only once, so only the main graph's are."""
         self._names_collide = names_collide
@@ -40,6 +41,7 @@ class Session:
         self.concurrent = device.backend.backend.concurrent and not device.backend.backend.stream
         self._name = name
         self._type_rules = registry.type_rules
+        self._own_operators = own_operators
         self._device = device
         self._threads = threads
         self._config = config
@@ -60,6 +62,11 @@ class Session:
         except Exception as error:
             warn(f"{self._name} failed, so onnxruntime's other providers run the graph: {error}")
             raise
+        for index, reason in refusals.items():
+            node = host.nodes[index]
+            # onnxruntime's own error would say only that the node has no provider.
+            if f"{node.domain}.{node.op_type}" in self._own_operators and not node.provider:
+                warn(f"{self._name} declined {node}, whose operator it defines: {reason}")
         lines = [
             f"{self._name} declined {host.nodes[index]}: {reason}".encode(errors="replace")
             for index, reason in sorted(refusals.items())

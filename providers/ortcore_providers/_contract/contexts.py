@@ -63,6 +63,10 @@ class Profiler(Protocol):
         """Record one kernel and the nodes that it computed. Times are from `time.monotonic_ns`."""
 
 
+class ProvisionalShape(tuple[int, ...]):
+    """The shape in which an output is allocated, where a view will later give it another."""
+
+
 class RunContext(Protocol):
     """What `Program.run` uses to get memory and to queue work, for one run.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ortcore_providers._contract.contexts import ProvisionalShape
 from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Node, Value
@@ -116,4 +117,5 @@ class Plan:
         assert value.element_type is not None
         index, output = self._schedule.destinations.get(value, (None, value))
         # A view in a later stage has no shape yet, but its result must still not be workspace.
-        return Result(slot, value.element_type, shape, index, self.shapes.get(output, shape))
+        output_shape = self.shapes.get(output, ProvisionalShape(shape))
+        return Result(slot, value.element_type, shape, index, output_shape)

@@ -38,6 +38,7 @@ struct Map<Result(Parameters...)> {
 SAME_TYPE(ApiBase, OrtApiBase);
 SAME_TYPE(Allocator, OrtAllocator);
 SAME_TYPE(DataTransfer, OrtDataTransferImpl);
+SAME_TYPE(CustomOp, OrtCustomOp);
 SAME_TYPE(NodeFusionOptions, OrtNodeFusionOptions);
 SAME_TYPE(NodeComputeInfo, OrtNodeComputeInfo);
 SAME_TYPE(Ep, OrtEp);
@@ -49,6 +50,8 @@ SAME_TYPE(DeviceType, OrtMemoryInfoDeviceType);
 SAME_TYPE(MemoryType, OrtDeviceMemoryType);
 SAME_TYPE(AllocatorType, OrtAllocatorType);
 SAME_TYPE(AttributeType, OrtOpAttrType);
+SAME_TYPE(OperandKind, OrtCustomOpInputOutputCharacteristic);
+SAME_TYPE(OperandMemory, OrtMemType);
 SAME_TYPE(ValueKind, ONNXType);
 SAME_TYPE(DataType, ONNXTensorElementDataType);
 
@@ -82,6 +85,19 @@ SAME_MEMBER(DataTransfer, ort_version_supported);
 SAME_MEMBER(DataTransfer, Release);
 SAME_MEMBER(DataTransfer, CanCopy);
 SAME_MEMBER(DataTransfer, CopyTensors);
+SAME_MEMBER(CustomOp, version);
+SAME_MEMBER(CustomOp, GetName);
+SAME_MEMBER(CustomOp, GetExecutionProviderType);
+SAME_MEMBER(CustomOp, GetInputType);
+SAME_MEMBER(CustomOp, GetInputTypeCount);
+SAME_MEMBER(CustomOp, GetOutputType);
+SAME_MEMBER(CustomOp, GetOutputTypeCount);
+SAME_MEMBER(CustomOp, GetInputCharacteristic);
+SAME_MEMBER(CustomOp, GetOutputCharacteristic);
+SAME_MEMBER(CustomOp, GetInputMemoryType);
+SAME_MEMBER(CustomOp, GetVariadicOutputMinArity);
+SAME_MEMBER(CustomOp, GetVariadicOutputHomogeneity);
+SAME_MEMBER(CustomOp, InferOutputShapeFn);
 SAME_MEMBER(NodeFusionOptions, ort_version_supported);
 SAME_MEMBER(NodeFusionOptions, drop_constant_initializers);
 SAME_MEMBER(NodeComputeInfo, ort_version_supported);
@@ -106,6 +122,8 @@ SAME_MEMBER(EpFactory, CreateAllocator);
 SAME_MEMBER(EpFactory, ReleaseAllocator);
 SAME_MEMBER(EpFactory, CreateDataTransfer);
 SAME_MEMBER(EpFactory, IsStreamAware);
+SAME_MEMBER(EpFactory, GetNumCustomOpDomains);
+SAME_MEMBER(EpFactory, GetCustomOpDomains);
 
 #define SAME_VALUE(ours, theirs) \
   static_assert(static_cast<int>(ort::ours) == static_cast<int>(theirs))
@@ -131,6 +149,10 @@ SAME_VALUE(kFloats, ORT_OP_ATTR_FLOATS);
 SAME_VALUE(kString, ORT_OP_ATTR_STRING);
 SAME_VALUE(kStrings, ORT_OP_ATTR_STRINGS);
 SAME_VALUE(kTensor, ORT_OP_ATTR_TENSOR);
+SAME_VALUE(kOptional, INPUT_OUTPUT_OPTIONAL);
+SAME_VALUE(kVariadic, INPUT_OUTPUT_VARIADIC);
+SAME_VALUE(kDefaultOperandMemory, OrtMemTypeDefault);
+SAME_VALUE(kAnyType, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 SAME_VALUE(kTensorValue, ONNX_TYPE_TENSOR);
 SAME_VALUE(kFloat4E2M1, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT4E2M1);
 SAME_VALUE(kUInt2, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT2);

@@ -135,3 +135,31 @@ def test_the_second_device_can_be_chosen(simulated, by_option):
         session = open_session(parse(text), simulated, device=1)
     assert in_use(MemoryKind.READ_ONLY, 1) > before
     assert session.run(None, {"x": np.float32([1, 1])})[0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("capacity", ["4", "n"])
+def test_a_state_that_is_bound_over_its_input_is_updated_in_place(provider, capacity):
+    text = f"""m (float[1, {capacity}, 2] past, float[1, 1, 2] new, int64[1] at)
+        => (float[1, {capacity}, 2] present) {{ present = TensorScatter(past, new, at) }}"""
+    if "WebGpu" in provider:
+        pytest.skip("It has no in-place kernel.")
+    session = open_session(parse(text, opset=24), provider, alone=True)
+    zeros = np.zeros((1, 4, 2), np.float32)
+    state, binding = OrtValue.ortvalue_from_numpy(zeros.copy()), session.io_binding()
+    if provider == SIMULATED:
+        vendor = devices(SIMULATED)[0].device.vendor_id
+        state = OrtValue.ortvalue_from_shape_and_type(zeros.shape, np.float32, "gpu", 0, vendor)
+        onnxruntime.copy_tensors([OrtValue.ortvalue_from_numpy(zeros)], [state])
+    binding.bind_ortvalue_input("past", state)
+    binding.bind_ortvalue_output("present", state)
+    for step in (1, 3):
+        binding.bind_cpu_input("new", np.full((1, 1, 2), step, np.float32))
+        binding.bind_cpu_input("at", np.array([step]))
+        with ortcore.count_transfers() as count:
+            session.run_with_iobinding(binding)
+        assert count.bytes < zeros.nbytes or VERSION < (1, 30)
+    assert binding.copy_outputs_to_cpu()[0][0, :, 0].tolist() == [0, 1, 0, 3]
+
+    feed = {"past": zeros, "new": np.ones((1, 1, 2), np.float32), "at": np.array([0])}
+    assert session.run(None, feed)[0].sum() == 2
+    assert not zeros.any()
