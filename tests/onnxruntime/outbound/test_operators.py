@@ -48,9 +48,11 @@ def fold(node, context):
     """Ends in a view whose shape is computed on the device."""
     x, sizes = node.inputs
     doubled, shape = Value("doubled", x.type), Value("shape", TensorType(ElementType.INT64, (2,)))
+    computed = Value("computed", sizes.type)
     return [
         Node("Scale", (x,), (doubled,), {"by": 2}, "acme"),
-        Node("Cast", (sizes,), (shape,), {"to": 7}),
+        Node("Scale", (sizes,), (computed,), {"by": 1}, "acme"),
+        Node("Cast", (computed,), (shape,), {"to": 7}),
         Node("Reshape", (doubled, shape), node.outputs, {"allowzero": 0}),
     ]
 
