@@ -12,6 +12,7 @@ from ortcore.errors import InvalidArgument
 from ortcore_cpu._lowering import Emitter
 from tests.support.contrib import assert_as_onnxruntime, contrib_model, ours, theirs
 from tests.support.cpu import cpu_session, run_operator, sample
+from tests.support.graphs import parse
 from tests.support.models import model, node, tensor
 from tests.support.steps import step_names
 from tests.support.windows import assert_near
@@ -227,6 +228,34 @@ def test_lstm_keeps_its_weights_in_bytes_and_follows_the_float_lstm(dtype, shape
         0 < sum(call.args[3] for call in packed.call_args_list) < sum(w.nbytes for w in floats) / 2
     )
     np.testing.assert_allclose(got, run_operator("LSTM", x, *floats, bias, **settings), atol=0.02)
+
+
+def test_lstm_may_use_one_matrix_as_both_of_its_weights():
+    w, x = weights(1, 5, 20), sample((4, 3, 5))
+    constants = {"w": w, "r": w, "s": f32([0.01]), "z": np.int8([0])}
+    text = """(float[4, 3, 5] x) => (y) {{
+        y = com.microsoft.DynamicQuantizeLSTM<hidden_size=5>(x, w, {}, , , , , , s, z, s, z)
+    }}"""
+    shared, apart = (parse(text.format(name), **constants) for name in "wr")
+    for proto in (shared, apart):
+        proto.opset_import.add(domain="com.microsoft", version=1)
+    got, want = (cpu_session(proto).run(None, {"x": x})[0] for proto in (shared, apart))
+    np.testing.assert_array_equal(got, want)
+
+
+def test_bnb4_may_read_one_value_twice():
+    def multiply(b):
+        attributes = "K=16, N=16, block_size=16, quant_type=1"
+        body = f"y = com.microsoft.MatMulBnb4<{attributes}>(x, {b}, x)"
+        proto = parse(f"(float[16] x) => (y) {{ {body} }}", b=packed)
+        proto.opset_import.add(domain="com.microsoft", version=1)
+        return cpu_session(proto).run(None, {"x": x})[0]
+
+    x, packed = sample(16), sample(128, np.uint8)
+    (want,) = theirs("MatMulBnb4", x, packed, x, K=16, N=16, block_size=16, quant_type=1)
+    assert_near(multiply("b"), want)
+    with pytest.raises(ortcore.OrtError, match="weights of uint8"):
+        multiply("x")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

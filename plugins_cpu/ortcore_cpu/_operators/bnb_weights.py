@@ -23,7 +23,7 @@ _LEVELS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)  # By `quant_type`, and 
 
 @operator("com.microsoft.MatMulBnb4", types=FLOAT32, widen=True)
 def lower(node: Node, emit: Emitter) -> None:
-    a, *stored = node.reads[:3]
+    a, *stored = filter(None, node.inputs[:3])
     rows, columns, block, kind = (
         node.attributes[k] for k in ("N", "K", "block_size", "quant_type")
     )
@@ -54,7 +54,7 @@ def lower(node: Node, emit: Emitter) -> None:
 
 def _as_block_linear(node: Node) -> Node:
     """Keep constant weights compressed. Stored blocks may span rows, so they are subdivided."""
-    a, packed, absmax = node.reads[:3]
+    a, packed, absmax = filter(None, node.inputs[:3])
     depth, columns, stored_size = (node.attributes[key] for key in ("K", "N", "block_size"))
     blocks = Blocks(depth, columns, 4, math.gcd(depth, stored_size))
     nbytes, count = columns * blocks.row_nbytes, columns * blocks.count

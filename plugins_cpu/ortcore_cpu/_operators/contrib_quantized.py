@@ -147,7 +147,7 @@ def lstm(node: Node, emit: Emitter) -> None:
             emit.numpy(_float_weights, operands, [result])
         emit.lower(_as_lstm(node, *floats))
         return
-    weights = node.reads[1:3]
+    weights = list(filter(None, node.inputs[1:3]))
     packed = [
         packed_matrices(value, count, depth, gates, 1, emit)
         for value, (count, depth, gates) in zip(weights, shapes, strict=True)

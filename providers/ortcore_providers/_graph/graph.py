@@ -110,7 +110,10 @@ class Node:
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
-        """Every value that must exist before this node runs: its inputs, then its captures."""
+        """Every value that must exist before this node runs: its inputs, then its captures.
+
+        Each is listed once, so a position here need not be that of the input.
+        """
         values = dict.fromkeys(filter(None, self.inputs))
         for graph in self.subgraphs:
             values.update(dict.fromkeys(graph.captures))

@@ -217,7 +217,9 @@ def quantized_gemm(node: Node, *operands: Shape) -> Resolved:
 
 
 def _four_bit_format(node: Node) -> None:
-    is_valid = node.attributes.get("quant_type") in (0, 1) and node.reads[1].element_type is _UINT8
+    weights = node.input(1)
+    are_bytes = weights is not None and weights.element_type is _UINT8
+    is_valid = node.attributes.get("quant_type") in (0, 1) and are_bytes
     require(is_valid, "it takes a quant_type of 0 (FP4) or 1 (NF4), and weights of uint8")
 
 
