@@ -142,6 +142,6 @@ def print_language(only: str, threads: int, rounds: int) -> list[str]:
     if not only:
         ours, theirs = (perplexity(name, text, threads) for name in (OURS, PEER))
         print(f"\nSmolLM2's perplexity is {ours:.3f} on {OURS}, and {theirs:.3f} on {PEER}.")
-        if not ours <= theirs * (1 + PERPLEXITY_TOLERANCE):
+        if not abs(ours / theirs - 1) <= PERPLEXITY_TOLERANCE:
             wrong.append("SmolLM2's perplexity")
     return wrong

@@ -155,7 +155,7 @@ QUANTIZED_WORKLOADS = [
         ),
         lambda: tokens(1, [128] * 8),
         target=1.0,
-        tolerance=0.1,
+        tolerance=0.03,
         float_model=minilm,
         beats_openvino=True,
     ),
@@ -164,7 +164,7 @@ QUANTIZED_WORKLOADS = [
         minilm_int8,
         lambda: tokens(1, [128] * 8),
         target=1.5,
-        tolerance=0.1,
+        tolerance=0.03,
         float_model=minilm,
     ),
     Workload(
@@ -172,7 +172,7 @@ QUANTIZED_WORKLOADS = [
         minilm_int4,
         lambda: tokens(1, [128] * 8),
         target=1.75,
-        tolerance=0.1,
+        tolerance=0.03,
         float_model=minilm,
     ),
 ]
