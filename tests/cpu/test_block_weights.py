@@ -74,6 +74,15 @@ def test_only_accuracy_level_four_rounds_the_activations(bits, size):
     assert error(4) < 7e-3
 
 
+@pytest.mark.parametrize("magnitude", [1e-35, 1e35])
+def test_int8_activations_are_accurate_at_any_magnitude(magnitude):
+    b, scales, real = quantized(64, 40)
+    a = sample((3, 64), seed=5)
+    settings = {"K": 64, "N": 40, "block_size": 32, "accuracy_level": 4, "constant": (1, 2)}
+    y = run_operator("MatMulNBits", a * magnitude, b, scales, domain=MICROSOFT, **settings)
+    assert np.linalg.norm(y / magnitude - a @ real) < 7e-3 * np.linalg.norm(a @ real)
+
+
 def test_int8_activations_are_no_less_accurate_than_onnxruntimes():
     b, scales, real = quantized(256, 64)
     a = sample((20, 256), seed=5) ** 3  # Heavy tails, as in a language model.

@@ -76,7 +76,7 @@ ORTCORE_INLINE void quantize_groups(const float* const* sources, int count,
     }
   }
   const Floats largest = Floats(reduce_each(partial, greater));
-  const Floats inverses = 127 / (largest + 0x1p-120f);  // The tiny term keeps these finite.
+  const Floats inverses = 127 / at_least(largest, splat(0x1p-120f));   // These stay finite.
   const Floats scales = largest * (1.0f / 127) + (largest - largest);  // An infinity becomes NaN.
   // Adding this rounds to an integer, which is left in the low bits. Nothing needs to be clamped.
   const Floats shifter = splat(0x1.8p23f);
