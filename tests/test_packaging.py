@@ -129,6 +129,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_no_stray_one(sources):
     assert held - extensions == shipped_files()
     assert {name.partition(".")[0] for name in extensions} == {
         "ortcore_cpu/_native",
+        "ortcore_onnxruntime/_outbound/_library",
         "ortcore_providers/_native",
     }
     for ending in (".cu", ".h", ".in", ".pyi", "/py.typed", ".egg-info"):
@@ -150,6 +151,10 @@ def test_ortcore_installs_whole_and_runs_outside_the_checkout(sources, kind, tmp
 
     (site,) = venv.glob("lib/python*/site-packages")
     assert sorted(name for name in shipped_files() if not (site / name).is_file()) == []
+    library = "import ortcore_onnxruntime; print(ortcore_onnxruntime.get_library_path())"
+    path = Path(call(venv / "bin/python", "-c", library, cwd=tmp_path).strip())
+    assert path.is_file()
+    assert path.is_relative_to(site)
     call(venv / "bin/ortcore", "new", "acme", "--style", "native", cwd=tmp_path)
     (tmp_path / "client.py").write_text(CLIENT)
     assert call(venv / "bin/ortcore", "exec", "client.py", cwd=tmp_path).split() == ["True"] * 2
