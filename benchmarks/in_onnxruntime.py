@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.__main__ import processor
 from benchmarks.runtimes import RUNTIMES, Load, Run
 from benchmarks.tables import print_header, print_row, with_spread
-from benchmarks.worker import MAX_WAITING, measure_alternately, start_worker
+from benchmarks.worker import measure_alternately, quiet_rounds, start_worker
 from benchmarks.workloads import WORKLOADS
 
 INSIDE = "ortcore in onnxruntime"
@@ -67,7 +67,7 @@ def main() -> None:
                 name: stack.enter_context(start_worker(name, *job)) for name in (baseline, INSIDE)
             }
             rounds = measure_alternately(workers, arguments.rounds)
-        quiet = [r for r in rounds if max(sample.waiting for sample in r.values()) <= MAX_WAITING]
+        quiet = quiet_rounds(rounds)
         alone, inside = ([r[name].seconds for r in quiet or rounds] for name in workers)
         want, got = (worker.warm_up.outputs[0][0] for worker in workers.values())
         error = np.linalg.norm(got - want) / np.linalg.norm(want)

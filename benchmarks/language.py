@@ -18,7 +18,7 @@ from benchmarks.generators import CHUNK, GENERATORS, loader
 from benchmarks.llama_files import HEAD_SIZE, Llama
 from benchmarks.public_models import Feed
 from benchmarks.tables import print_header, print_row, with_spread
-from benchmarks.worker import MAX_WAITING, measure_alternately, start_worker
+from benchmarks.worker import measure_alternately, quiet_rounds, start_worker
 
 OURS, PEER, LLAMA_CPP = GENERATORS
 DECODED_TOKENS = 8  # In one timed pass.
@@ -97,7 +97,7 @@ def _print_case(case: Case, feeds: list[Feed], threads: int, rounds: int) -> boo
         }
         samples = measure_alternately(workers, rounds)
         peaks = [worker.peak_nbytes() / 2**20 for worker in workers.values()]
-    quiet = [each for each in samples if max(s.waiting for s in each.values()) <= MAX_WAITING]
+    quiet = quiet_rounds(samples)
     seconds = {name: np.array([each[name].seconds for each in quiet or samples]) for name in paths}
     faster_peer = min(PEER, LLAMA_CPP, key=lambda name: float(np.median(seconds[name])))
     ratios = (seconds[faster_peer] / seconds[OURS]).tolist()

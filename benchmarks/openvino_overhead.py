@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.__main__ import processor
 from benchmarks.runtimes import RUNTIMES, Load, Run
 from benchmarks.tables import print_header, print_row, with_spread
-from benchmarks.worker import MAX_WAITING, measure_alternately, start_worker
+from benchmarks.worker import measure_alternately, quiet_rounds, start_worker
 from benchmarks.workloads import minilm, tokens
 
 TARGET = 1.05
@@ -52,7 +52,7 @@ def main() -> None:
             for name in VARIANTS
         }
         rounds = measure_alternately(workers, arguments.rounds)
-    quiet = [r for r in rounds if max(sample.waiting for sample in r.values()) <= MAX_WAITING]
+    quiet = quiet_rounds(rounds)
     seconds = {name: [r[name].seconds for r in quiet or rounds] for name in VARIANTS}
     want, got = (worker.warm_up.outputs[0][0] for worker in workers.values())
     error = np.linalg.norm(got - want) / np.linalg.norm(want)

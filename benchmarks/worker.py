@@ -76,6 +76,11 @@ def start_worker(
         process.join()
 
 
+def quiet_rounds(rounds: list[dict[str, Sample]]) -> list[dict[str, Sample]]:
+    """Return the rounds in which no worker was disturbed."""
+    return [each for each in rounds if max(s.waiting for s in each.values()) <= MAX_WAITING]
+
+
 def measure_alternately(workers: Mapping[str, Worker], rounds: int) -> list[dict[str, Sample]]:
     """Take one sample from each worker in every round, reversing their order each time."""
     return [
