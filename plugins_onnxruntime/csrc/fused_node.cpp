@@ -81,9 +81,9 @@ class FusedNode final : public ort::NodeComputeInfo {
       const OrtValue* value = input_of(context, input.position);
       if (!host_can_address(api.Value_GetMemoryDevice(value))) return false;
       const py::array::ShapeContainer shape(describe(value).shape);
-      // With a base, even None, the array shares the memory.
+      // An array that has a base shares the memory. Any object will do, and the name is at hand.
       feed[input.name] =
-          py::array(input.dtype, shape, get<const void*>(api.GetTensorData, value), py::none());
+          py::array(input.dtype, shape, get<const void*>(api.GetTensorData, value), input.name);
     }
     const py::object results = run_arrays_(feed);
     if (results.is_none()) return false;
