@@ -32,6 +32,16 @@ NOT_CALLED = re.compile(
     r"|(AllocatorStats|Explained\w+|Explanation|SetAside|Sparse\w+View|TransferCount)$"
     r"|backend\.(Backend\.|run$)|ray\."
 )
+# A right call of these needs a vendor's library, so they start from one that does not exist.
+LIBRARY_CALLS = {
+    "register_execution_provider_library": lambda: (None, "acme", "missing.so"),
+    "unregister_execution_provider_library": lambda: (None, "acme"),
+    "SessionManager.register_execution_provider_library": lambda: (
+        (SessionManager(), "acme", "missing.so")
+    ),
+    "SessionManager.unregister_execution_provider_library": lambda: (SessionManager(), "acme"),
+    "SessionOptions.register_custom_ops_library": lambda: (SessionOptions(), "missing.so"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +78,7 @@ def test_every_public_callable_that_takes_arguments_is_walked():
     snapshot = (Path(__file__).parent.parent / "generated/public_api.txt").read_text()
     pattern = r"^ortcore\.(?!errors|OrtError)([\w.]+?)(?:\.__init__)?\((?!self\)|(self, )?\*\w|\))"
     public = {match[1] for match in re.finditer(pattern, snapshot, re.MULTILINE)}
-    assert {name for name in public if not NOT_CALLED.match(name)} == set(CALLS)
+    assert {name for name in public if not NOT_CALLED.match(name)} == {*CALLS, *LIBRARY_CALLS}
 
 
 @pytest.mark.parametrize("path", CALLS)
@@ -93,6 +103,22 @@ def test_a_wrong_argument_gets_an_error_of_ours_that_names_it(path):
     ]
     assert not found, "\n".join(found)
     call()
+
+
+@pytest.mark.parametrize("path", LIBRARY_CALLS)
+def test_a_wrong_argument_that_names_a_library_gets_one_too(path):
+    function = operator.attrgetter(path)(ortcore)
+    signature = inspect.signature(function)
+
+    def call(name, wrong):
+        target, *arguments = LIBRARY_CALLS[path]()
+        bound = signature.bind(*([] if target is None else [target]), *arguments)
+        bound.arguments[name] = wrong
+        function(*bound.args)
+
+    names = [each for each in signature.parameters if each != "self"]
+    found = [fault for name in names for fault in faults(name, lambda x, name=name: call(name, x))]
+    assert not found, "\n".join(found)
 
 
 @pytest.mark.parametrize("kind", [SessionOptions, RunOptions])
