@@ -23,7 +23,7 @@ LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py 
 COMMA := ,
 # With CASES=core, the simulated and example providers get only the conformance cases that test a
 # device, whole models and float32 kernels. The CPU, reference and CUDA providers always get all.
-CORE_CASES := $(addprefix -k ,contract allocators copies streams placement runs faults models) \
+CORE_CASES := $(addprefix -k ,contract allocators copies streams placement aliases runs faults models) \
 	-k 'generated/*/float32'
 CHECK = $(if $(filter core,$(CASES)),$(CORE_CASES))
 SITE := -c 'import site; print(site.getsitepackages()[0])'

@@ -9,12 +9,16 @@ from ortcore_providers import ElementType, Graph, Node, NodeBuilder
 
 _CLAMPS = ("Relu", "Clip", "HardSigmoid")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
+# With AVX-512, OpenVINO finds NaN greater than any number, but rightly less than none.
+_MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
 
 
 def with_nan_kept(graph: Graph) -> Graph:
-    """Follow each such node with a Where that puts NaN wherever ONNX's result has it."""
+    """Put NaN wherever ONNX's result has it, and make comparisons with NaN false."""
     nodes: list[Node] = []
     for node in graph.nodes:
+        if node.operator in _MIRRORED:
+            node = replace(node, op_type=_MIRRORED[node.operator], inputs=node.inputs[::-1])
         loses_nan = node.operator in (*_CLAMPS, *_SOFTMAXES, "MaxPool")
         nodes += _repaired(node) if loses_nan else [node]
     return replace(graph, nodes=tuple(nodes))
