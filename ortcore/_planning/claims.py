@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ortcore._loading import expand_function
+from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._planning.backends import OpenBackend
+from ortcore._planning.expansions import Expansions, stranded, substituted
 from ortcore.errors import EPFail, NotImplemented
 from ortcore_providers import Claims, Graph, Node
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
-# Function bodies use other functions, but no real one goes deeper than a few levels.
-MAX_EXPANSION_DEPTH = 6
+# Expansions use operators that are expanded in turn, but none goes deeper than a few levels.
+MAX_EXPANSION_DEPTH = 8
+# Withdrawing one expansion can cost a provider another. This many rounds keep planning linear.
+_MAX_WITHDRAWALS = 4
+
+_STRANDED = "its lowering would only add a partition and copies"
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -31,7 +35,7 @@ class Assignment:
     """The group of each node that has been claimed so far."""
 
     graph: Graph
-    """The graph that was offered, with the bodies of expanded functions in place of their nodes."""
+    """The graph that was offered, with the parts of each expanded node in its place."""
     groups: dict[Node, Group] = field(default_factory=dict)
 
     @property
@@ -43,21 +47,31 @@ class Assigner:
     """Decides who runs each node of a model, and remembers why the earlier backends did not."""
 
     def __init__(
-        self, backends: Sequence[OpenBackend], last_resort: Callable[[], OpenBackend | str]
+        self,
+        backends: Sequence[OpenBackend],
+        last_resort: Callable[[], OpenBackend | str],
+        use_lowerings: bool = True,
     ) -> None:
         """`last_resort` opens the backend for unclaimed nodes, or says why there is none."""
         self._backends = backends
         self._last_resort = last_resort
         self._given_back: set[tuple[OpenBackend, Node]] = set()
-        self._bodies: dict[Node, Graph | None] = {}
+        self._obstacles: dict[tuple[OpenBackend, Node], str | None] = {}
+        self.expansions = Expansions(use_lowerings)
         self.reasons: defaultdict[Node, dict[str, str]] = defaultdict(dict)
         """For each node, the reason of each backend that declined it."""
-        self.functions: dict[Node, Node] = {}
-        """For a node of a function's body, the model's node that it is a part of."""
+        self.why_not_lowered: defaultdict[Node, dict[str, str]] = defaultdict(dict)
+        """For each such node that has a lowering, why that did not serve either."""
+
+    @property
+    def functions(self) -> dict[Node, Node]:
+        """For a node of a lowering or a function's body, the model's node that it is a part of."""
+        return {part: self.expansions.origin(part) for part in self.expansions.parents}
 
     def give_back(self, backend: OpenBackend, nodes: Sequence[Node], reason: str) -> None:
-        """Never offer `nodes` to `backend` again."""
-        for node in nodes:
+        """Never offer `nodes` to `backend` again; or only the expansions among them, if any."""
+        parts = [node for node in nodes if node in self.expansions.parents]
+        for node in parts or nodes:
             self._given_back.add((backend, node))
             self.reasons[node][str(backend)] = reason
 
@@ -76,47 +90,150 @@ class Assigner:
     def _assign(self, graph: Graph, depth: int) -> Assignment:
         assignment = Assignment(graph)
         for backend in self._backends:
-            self._offer(backend, assignment, assignment.unclaimed)
+            self._offer_with_expansions(backend, assignment)
             for node in assignment.unclaimed:
                 # A later backend that took the node whole would take its bodies from this one.
                 is_last = backend is self._backends[-1]
                 if node.operator in CONTROL_FLOW and (is_last or self._wants_part(backend, node)):
                     assignment.groups[node] = Group(None, [node])
         if depth:
-            self._expand_functions(assignment, depth - 1)
+            self._share_expansions(assignment, depth - 1)
         return assignment
 
     def _wants_part(self, backend: OpenBackend, node: Node) -> bool:
         """Whether `backend` would claim any node in the bodies of `node`."""
         for body in node.subgraphs:
-            if self._claim(backend, body, body.nodes).groups:
-                return True
-            if any(self._wants_part(backend, inner) for inner in body.nodes):
+            trial = Assignment(body)
+            self._offer_with_expansions(backend, trial)
+            if trial.groups or any(self._wants_part(backend, inner) for inner in body.nodes):
                 return True
         return False
 
-    def _expand_functions(self, assignment: Assignment, depth: int) -> None:
-        """Replace each unclaimed node with its function body, if all of that is claimed."""
-        nodes: list[Node] = []
-        for node in assignment.graph.nodes:
-            body = None if node in assignment.groups else self._body(node, assignment.graph.opsets)
-            inner = None if body is None else self._assign(body, depth)
-            if inner is None or inner.unclaimed:
-                nodes.append(node)
-                continue
-            nodes += inner.graph.nodes
-            assignment.groups.update(inner.groups)
-            self.functions.update(dict.fromkeys(inner.graph.nodes, node))
-        if tuple(nodes) != assignment.graph.nodes:
-            assignment.graph = dataclasses.replace(assignment.graph, nodes=tuple(nodes))
+    def _offer_with_expansions(self, backend: OpenBackend, assignment: Assignment) -> None:
+        """Offer the unclaimed nodes, and then the parts of those that `backend` declines.
 
-    def _body(self, node: Node, opsets: Mapping[str, int]) -> Graph | None:
-        if node not in self._bodies:
-            nodes = expand_function(node, opsets)
-            inputs = tuple(value for value in node.reads if value.constant is None)
-            body = Graph(tuple(nodes or ()), inputs, node.writes, node.name, opsets)
-            self._bodies[node] = None if nodes is None else body
-        return self._bodies[node]
+        Parts are offered in their place in the graph, since a claim may depend on its neighbours.
+        An expansion stays only if the backend takes all of it.
+        """
+        graph, earlier = assignment.graph, dict(assignment.groups)
+        self._offer(backend, assignment, assignment.unclaimed)
+        if not self._takes_expansions(backend):
+            return
+
+        def offer(parts: Mapping[Node, Sequence[Node]]) -> Assignment:
+            trial = Assignment(substituted(graph, parts), dict(earlier))
+            self._offer(backend, trial, trial.unclaimed)
+            return trial
+
+        expanded: dict[Node, Sequence[Node]] = {}
+        owners: dict[Node, Node] = {}
+        trial = assignment
+        for _ in range(MAX_EXPANSION_DEPTH):
+            if not (found := self._parts_of_declined(backend, trial)):
+                break
+            for node, parts in found.items():
+                owner = owners.get(node, node)
+                owners.update(dict.fromkeys(parts, owner))
+                expanded.setdefault(owner, [owner])
+            expanded = {
+                owner: [part for node in nodes for part in found.get(node, (node,))]
+                for owner, nodes in expanded.items()
+            }
+            trial = offer(expanded)
+
+        for _ in range(_MAX_WITHDRAWALS):
+            if not (failures := self._failures(backend, trial, expanded)):
+                assignment.graph, assignment.groups = trial.graph, trial.groups
+                for part in trial.unclaimed:
+                    if part in owners:  # Control flow, whose bodies the backend takes.
+                        assignment.groups[part] = Group(None, [part])
+                return
+            for node, reason in failures.items():
+                self.why_not_lowered[node][str(backend)] = reason
+                del expanded[node]
+            trial = offer(expanded)
+        self._offer(backend, Assignment(graph), [n for n in graph.nodes if n not in earlier])
+
+    def _takes_expansions(self, backend: OpenBackend) -> bool:
+        is_fallback = backend.name in (CPU, REFERENCE)
+        return self.expansions.use_lowerings and backend.backend.lowerings and not is_fallback
+
+    def _parts_of_declined(
+        self, backend: OpenBackend, assignment: Assignment
+    ) -> dict[Node, Sequence[Node]]:
+        found = {}
+        for node in assignment.unclaimed:
+            if node.subgraphs or (backend, node) in self._given_back:
+                continue
+            with backend.device.calling("choosing its nodes"):
+                if backend.backend.decline(node) is None:
+                    continue  # It can run the node, but left it with its neighbours.
+            if parts := self.expansions.preferred(node, assignment.graph.opsets):
+                found[node] = parts
+            elif isinstance(reason := self.expansions.lowered[node], str):
+                self.why_not_lowered[node][str(backend)] = f"it is not lowered, since {reason}"
+        return found
+
+    def _failures(
+        self, backend: OpenBackend, trial: Assignment, expanded: Mapping[Node, Sequence[Node]]
+    ) -> dict[Node, str]:
+        """Return the nodes whose expansions must be withdrawn, each with the reason."""
+        failures = {
+            node: f"its lowering needs {obstacle}"
+            for node, parts in expanded.items()
+            if (obstacle := self._obstacle(backend, trial, parts))
+        }
+        if failures or not expanded:
+            return failures
+        every_part = {part for parts in expanded.values() for part in parts}
+        taken = every_part | {n for n, group in trial.groups.items() if group.backend is backend}
+        useless = stranded(trial.graph, taken, every_part, CONTROL_FLOW)
+        return {node: _STRANDED for node, parts in expanded.items() if useless.issuperset(parts)}
+
+    def _obstacle(
+        self, backend: OpenBackend, trial: Assignment, nodes: Collection[Node]
+    ) -> str | None:
+        """Name a node that `backend` did not take, looking inside control flow, with its reason."""
+        left = [node for node in nodes if node not in trial.groups]
+        for node in left:
+            if node.operator in CONTROL_FLOW and (backend, node) not in self._obstacles:
+                bodies = [Assignment(body) for body in node.subgraphs]
+                for body in bodies:
+                    self._offer_with_expansions(backend, body)
+                found = (self._obstacle(backend, body, body.graph.nodes) for body in bodies)
+                self._obstacles[backend, node] = next(filter(None, found), None)
+        # A node that it cannot run says more than the views that it left beside that node.
+        with backend.device.calling("choosing its nodes"):
+            left.sort(key=lambda node: backend.backend.decline(node) is None)
+        for node in left:
+            reason = f"{node.operator} ({self.reasons[node].get(str(backend))})"
+            if obstacle := self._obstacles.get((backend, node), reason):
+                return obstacle
+        return None
+
+    def _share_expansions(self, assignment: Assignment, depth: int) -> None:
+        """Replace each unclaimed node with its parts, if the backends take those between them."""
+        graph, expanded = assignment.graph, {}
+        for node in assignment.unclaimed:
+            inner = self._assign_parts(node, self.expansions.lowering(node), graph, depth)
+            if inner is None:
+                body = self.expansions.function_body(node, graph.opsets)
+                inner = self._assign_parts(node, body, graph, depth)
+            if inner is not None:
+                expanded[node] = inner.graph.nodes
+                assignment.groups.update(inner.groups)
+        assignment.graph = substituted(graph, expanded)
+
+    def _assign_parts(
+        self, node: Node, parts: Sequence[Node] | None, graph: Graph, depth: int
+    ) -> Assignment | None:
+        if parts is None:
+            return None
+        inputs = tuple(value for value in node.reads if value.constant is None)
+        inner = self._assign(
+            Graph(tuple(parts), inputs, node.writes, node.name, graph.opsets), depth
+        )
+        return None if inner.unclaimed else inner
 
     def _offer(
         self, backend: OpenBackend, assignment: Assignment, unclaimed: Sequence[Node]
@@ -150,7 +267,9 @@ class Assigner:
         first = unclaimed[0]
         types = ", ".join(str(value.type) for value in first.inputs if value) or "no inputs"
         lines = [f"No provider takes {first}, with {types}."]
-        lines += [f"  {name} declined: {reason}" for name, reason in self.reasons[first].items()]
+        for name, reason in self.reasons[first].items():
+            lowering = self.why_not_lowered[first].get(name)
+            lines.append(f"  {name} declined: {reason}" + (f", and {lowering}" if lowering else ""))
         if missing_last_resort:
             lines.append(f"  {missing_last_resort}")
         if len(unclaimed) > 1:

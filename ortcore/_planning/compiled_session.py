@@ -38,7 +38,7 @@ class CompiledSession:
     reasons: Mapping[Node, Mapping[str, str]]
     """For each node, the reason of each backend that declined it."""
     functions: Mapping[Node, Node]
-    """For each node of an expanded function body, the model's node that it came from."""
+    """For each node of a lowering or a function body, the model's node that it came from."""
     _devices: Sequence[DeviceState] = ()
     """The devices that it is attached to. There are none before `__init__` or after `close`."""
 
@@ -73,7 +73,9 @@ class CompiledSession:
         sharing: WeightSharing,
     ) -> None:
         """Plan a model. `no_reference` says why the reference provider may not be a fallback."""
-        assigner = Assigner(list(self.backends), lambda: no_reference or self._open_fallback())
+        assigner = Assigner(
+            list(self.backends), lambda: no_reference or self._open_fallback(), settings.lowerings
+        )
         with PLACING_WEIGHTS, WeightPlacer(self.host, sharing) as placer:
             planner = Planner(assigner, settings, self.host, placer)
             self.plan = planner.plan(model.graph, model.defaults)

@@ -20,6 +20,7 @@ class CompileSettings(NamedTuple):
     config: Mapping[str, str]
     check_cancelled: Callable[[], None] | None = None
     """Raises if the caller no longer wants the session."""
+    lowerings: bool = True
 
 
 class CompiledPartition(NamedTuple):

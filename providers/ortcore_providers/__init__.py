@@ -56,6 +56,7 @@ from ortcore_providers._native import (
     finalizer,
     uninterruptible,
 )
+from ortcore_providers._operators.index import PRIMITIVES
 from ortcore_providers._passes import (
     DECODER_REWRITES,
     MOVEMENT_REWRITES,
@@ -112,6 +113,7 @@ __all__ = [
     "DECODER_REWRITES",
     "MOVEMENT_REWRITES",
     "OPSET",
+    "PRIMITIVES",
     "QDQ_REWRITES",
     "STANDARD_REWRITES",
     "Allocator",

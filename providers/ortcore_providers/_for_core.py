@@ -67,6 +67,7 @@ __all__ = [
     "evaluate",
     "export_dlpack",
     "finalizer",
+    "lower",
     "overlap",
     "publish",
     "redirect_pickles",
@@ -74,6 +75,14 @@ __all__ = [
     "trimmed",
     "without_dead_nodes",
 ]
+
+
+def lower(node: Node) -> Sequence[Node] | str | None:
+    """Return a node's lowering, or why that declines it, or None if its operator has none."""
+    import_atomically("ortcore_providers._lowerings.index")
+    from ortcore_providers._lowerings import index
+
+    return index.lower(node)
 
 
 def run_reference(node: Node) -> Sequence[Array] | None:

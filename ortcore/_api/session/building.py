@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
 
 NO_CPU = "session.disable_cpu_ep_fallback"
+NO_LOWERINGS = "session.disable_lowerings"
 NO_REFERENCE = "session.disable_reference_fallback"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -92,6 +93,7 @@ def _build(
         optimize=level > GraphOptimizationLevel.ORT_ENABLE_BASIC,
         config=dict(options._config),
         check_cancelled=check_cancelled,
+        lowerings=not options._flag(NO_LOWERINGS),
     )
     if options._operator_libraries:  # Unpickled options may name one that is missing here.
         registry.bridges.operator_libraries(options._operator_libraries)

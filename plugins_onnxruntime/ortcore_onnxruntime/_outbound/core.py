@@ -156,7 +156,7 @@ class OpenDevice:
         assigner = _SoleAssigner(self.backend)
         assignment, reasons = assigner.offer(graph)
         groups = dict.fromkeys(assignment.groups.values())
-        return [[assigner.functions.get(n, n) for n in group.nodes] for group in groups], reasons
+        return [list(map(assigner.expansions.origin, group.nodes)) for group in groups], reasons
 
     def compile(self, graph: Graph, threads: int, config: Mapping[str, str]) -> CompiledGroup:
         """Simplify and plan a graph, and place its weights, or raise `Refused`."""

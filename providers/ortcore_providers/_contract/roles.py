@@ -173,6 +173,8 @@ class Backend(ABC):
 
     fixed_shapes: bool = False
     """Whether `compile` needs exact input shapes. The core then compiles as new shapes arrive."""
+    lowerings: bool = True
+    """Whether a node that it declines is offered to it as simpler ones, before later providers."""
     concurrent: bool = True
     """Whether several threads may run its programs at once. If not, the core holds a lock."""
     tolerance: float = 0.0

@@ -20,6 +20,12 @@ _FAMILIES = {
     "ortcore": "elementwise attention",
 }
 
+_PRIMITIVES = """Abs Atan Cast Cos Erf Exp Floor Log Sin Sqrt Tanh Add Sub Mul Div Pow Mod Max Min
+    Equal Less And Or Not Where BitwiseAnd BitwiseXor BitShift ReduceSum ReduceMax ReduceProd ArgMax
+    CumSum TopK MatMul Reshape Shape Transpose Slice Concat Expand Gather Range ScatterElements"""
+PRIMITIVES = frozenset(_PRIMITIVES.split())
+"""The operators that the others are lowered to. A device that has these runs most models whole."""
+
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
     | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

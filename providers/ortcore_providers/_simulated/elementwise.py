@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_providers import Array, Axis, ElementType, Node, ReducedAxes, shape_rule
-from ortcore_providers._simulated.launch import EVERYTHING, FLOATS, NUMBERS, Op, operation
+from ortcore_providers import Array, Axis, Node, ReducedAxes, shape_rule
+from ortcore_providers._simulated.launch import EVERYTHING, FLOATS, INTEGERS, NUMBERS, Op, operation
 
 
 def _each(function: Callable[[float], float], x: Array) -> Array:
@@ -33,7 +33,8 @@ def _ufuncs(dtypes: Any, **ufuncs: np.ufunc) -> None:
 
 _ufuncs(FLOATS, Ceil=np.ceil, Floor=np.floor, Round=np.rint, Reciprocal=np.reciprocal, Sum=np.add)
 _ufuncs(FLOATS, Cos=np.cos, Sin=np.sin, Tanh=np.tanh, Exp=np.exp, Log=np.log, Sqrt=np.sqrt)
-_ufuncs(FLOATS, IsNaN=np.isnan)
+_ufuncs(FLOATS, Atan=np.arctan, IsNaN=np.isnan)
+_ufuncs(INTEGERS, BitwiseAnd=np.bitwise_and, BitwiseXor=np.bitwise_xor)
 _ufuncs(NUMBERS, Abs=np.abs, Neg=np.negative, Sign=np.sign, Max=np.maximum, Min=np.minimum)
 _ufuncs(NUMBERS, Add=np.add, Sub=np.subtract, Mul=np.multiply, Greater=np.greater, Less=np.less)
 _ufuncs(NUMBERS, GreaterOrEqual=np.greater_equal, LessOrEqual=np.less_equal)
@@ -82,12 +83,25 @@ def divide(op: Op, a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-def _integer_base(node: Node) -> str | None:
-    base: ElementType | None = node.reads[0].element_type
-    return None if base in FLOATS else f"the Pow kernel takes a floating-point base, not {base}"
+@operation("Mod", dtypes=NUMBERS)
+def modulo(op: Op, a: Array, b: Array) -> Any:
+    if a.dtype.kind != "f" and not b.all():
+        raise ZeroDivisionError("integer division by zero")
+    return np.fmod(a, b) if op.attributes["fmod"] else np.mod(a, b)
 
 
-operation("Pow", dtypes=NUMBERS, decline=_integer_base)(lambda op, x, y: np.power(x, y))
+@operation("Pow", dtypes=NUMBERS)
+def power(op: Op, x: Array, y: Array) -> Any:
+    if "f" in (x.dtype.kind, y.dtype.kind):
+        return np.power(x, y)
+    # A negative power of an integer truncates to 0, unless the base is 1 or -1.
+    result = np.power(x.astype(np.uint64), np.where(y < 0, y & 1, y).astype(np.uint64))
+    return np.where((y < 0) & (np.abs(x) != 1), 0, result)
+
+
+@operation("BitShift", dtypes=INTEGERS)
+def shift(op: Op, x: Array, y: Array) -> Any:
+    return x << y if op.attributes["direction"] == "LEFT" else x >> y
 
 
 @operation("Clip", dtypes=NUMBERS)
@@ -104,13 +118,15 @@ operation("ReduceSum", dtypes=NUMBERS)(_total)
 operation("ReduceL1")(lambda op, x: _total(op, np.abs(x)))
 operation("ReduceL2")(lambda op, x: np.sqrt(_total(op, np.square(x, dtype=np.float64))))
 operation("ReduceSumSquare")(lambda op, x: _total(op, np.square(x)))
-operation("ReduceProd")(lambda op, x: x.prod(op.geometry).reshape(op.shape))
+operation("ReduceProd", dtypes=NUMBERS)(lambda op, x: x.prod(op.geometry).reshape(op.shape))
 operation("ReduceMin")(lambda op, x: x.min(op.geometry, initial=np.inf).reshape(op.shape))
 
 
-@operation("ReduceMax", "GlobalMaxPool")
+@operation("ReduceMax", dtypes=EVERYTHING)
+@operation("GlobalMaxPool")
 def reduce_max(op: Op[ReducedAxes], x: Array) -> Any:
-    return x.max(op.geometry, initial=-np.inf).reshape(op.shape)
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else x.dtype.kind == "f" and -np.inf
+    return x.max(op.geometry, initial=lowest).reshape(op.shape)
 
 
 @operation("ReduceMean", "GlobalAveragePool")
@@ -127,6 +143,17 @@ def _arg_reduce(find: Callable[[Array, int], Any], op: Op[Axis], x: Array) -> An
 
 operation("ArgMax", dtypes=NUMBERS)(lambda op, x: _arg_reduce(np.argmax, op, x))
 operation("ArgMin", dtypes=NUMBERS)(lambda op, x: _arg_reduce(np.argmin, op, x))
+
+
+@operation("TopK", dtypes=NUMBERS)
+def top_k(op: Op[Axis], x: Array) -> list[Array]:
+    axis = op.geometry
+    if op.attributes["largest"]:  # Of equal elements, the first still comes first.
+        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
+    else:
+        order = np.argsort(x, axis, stable=True)
+    indices = order.take(np.arange(next(filter(None, op.shapes))[axis]), axis)
+    return [np.take_along_axis(x, indices, axis), indices]
 
 
 @operation("CumSum", dtypes=NUMBERS)

@@ -55,6 +55,25 @@ def gather_elements(op: Op[Axis], x: Array, indices: Array) -> Any:
     return x[tuple(index)]
 
 
+_COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _unknown_reduction(node: Node) -> str | None:
+    name = node.attributes["reduction"]
+    return None if name in ("none", *_COMBINE) else f"the reduction {name!r} is unknown"
+
+
+@operation("ScatterElements", dtypes=EVERYTHING, decline=_unknown_reduction)
+def scatter_elements(op: Op[Axis], x: Array, indices: Array, updates: Array) -> Any:
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
+    index[op.geometry], y = indices, x.copy()
+    if combine := _COMBINE.get(op.attributes["reduction"]):
+        combine.at(y, tuple(index), updates)
+    else:
+        y[tuple(index)] = updates
+    return y
+
+
 @operation("TensorScatter", dtypes=EVERYTHING, in_place={0: 0})
 def scatter_tokens(
     op: Op, y: Array, cache: Array, update: Array, starts: Array | None = None

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ortcore_providers import Array, Axis, Node, Window
-from ortcore_providers._simulated.launch import Op, operation
+from ortcore_providers._simulated.launch import NUMBERS, Op, operation
 
-operation("MatMul")(lambda op, a, b: np.matmul(a, b))
+operation("MatMul", dtypes=NUMBERS)(lambda op, a, b: np.matmul(a, b))
 
 
 @operation("Gemm")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ortcore_providers import import_atomically
+from ortcore_providers import PRIMITIVES, import_atomically
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class SimulatedOptions:
     latency_ms: float = 0.0
     """How long the stream stalls before each run of a partition."""
     operators: str | None = None
-    """The only operators to run kernels for, separated by commas."""
+    """The only operators to run kernels for, separated by commas. `primitives` names those."""
 
     def __post_init__(self) -> None:
         if self.memory_limit is not None and self.memory_limit <= 0:
@@ -37,4 +37,5 @@ class SimulatedOptions:
     def operator_names(self) -> frozenset[str] | None:
         if self.operators is None:
             return None
-        return frozenset(name.strip() for name in self.operators.split(",")) - {""}
+        names = frozenset(name.strip() for name in self.operators.split(",")) - {""}
+        return names - {"primitives"} | PRIMITIVES if "primitives" in names else names

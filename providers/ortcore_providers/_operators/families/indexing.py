@@ -37,7 +37,7 @@ def gather_elements(node: Node, x: Shape, indices: Shape) -> Resolved:
     return [indices], axis
 
 
-@FAMILY.rule("ScatterElements")
+@FAMILY.rule("ScatterElements", fixed_inputs=[1])
 def scatter_elements(node: Node, x: Shape, indices: Shape, updates: Shape) -> Resolved:
     if indices is not UNKNOWN:
         check.shape(updates, indices, "updates", at_run=True)

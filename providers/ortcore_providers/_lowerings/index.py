@@ -1,0 +1,90 @@
+"""Finds and applies an operator's lowering, importing only the families that are searched."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from ortcore_providers._contract.roles import Declined
+from ortcore_providers._graph.element_types import ElementType
+from ortcore_providers._graph.graph import Graph, Node, Value, without_dead_nodes
+from ortcore_providers._imports import import_atomically
+from ortcore_providers._lowerings.builder import LoweringBuilder
+from ortcore_providers._lowerings.family import Family, Lowering
+from ortcore_providers._operators.analysis import ShapeAnalysis
+from ortcore_providers._operators.index import PRIMITIVES
+
+# Each module of `families`, with the domain of its operators. They are searched in order.
+_FAMILIES = [
+    ("elementwise", ""),
+    ("movement", ""),
+    ("normalization", ""),
+]
+
+
+def _families(domain: str | None = None) -> Iterator[Family]:
+    for name, own in _FAMILIES:
+        if domain in (own, None):
+            yield import_atomically(f"{__package__}.families.{name}").FAMILY
+
+
+@functools.lru_cache(maxsize=1024)
+def find(name: str) -> Lowering | None:
+    """Return the lowering of an operator, given its name as in `Node.operator`."""
+    families = () if name in PRIMITIVES else _families(name.rpartition(".")[0])
+    return next((family[name] for family in families if name in family), None)
+
+
+def lowered_operators() -> list[str]:
+    """Return the operators that have a lowering."""
+    return sorted({name for family in _families() for name in family})
+
+
+def lower(node: Node) -> tuple[Node, ...] | Declined | None:
+    """Return simpler nodes that write `node`'s outputs, or why not; None if it has no lowering."""
+    if (lowering := find(node.operator)) is None or not node.writes:
+        return None
+    for value in (*node.reads, *node.writes):
+        if value.element_type in (None, ElementType.STRING):
+            return f"{value.name!r} is a {value.type}"
+    build = LoweringBuilder(node)
+    try:
+        ShapeAnalysis().output_shapes(node)  # A lowering may rely on what the rule checks.
+        if lowering.widen:
+            build.inputs = [value and build.widened(value) for value in build.inputs]
+        results = lowering.function(node, build)
+        return _writing(node, [results] if isinstance(results, Value) else results, build)
+    except ValueError as reason:
+        return str(reason)
+
+
+def _writing(
+    node: Node, results: Sequence[Value | None], build: LoweringBuilder
+) -> tuple[Node, ...]:
+    """Return the builder's nodes, with `node`'s own outputs in place of `results`."""
+    renamed: dict[Value | None, Value] = {}
+    copies = []
+    for index, output in enumerate(node.outputs):
+        if output is None or output.element_type is None:
+            continue
+        if index >= len(results) or (result := results[index]) is None:
+            raise ValueError(f"it does not compute output {index}")
+        result = build.cast(result, output.element_type)
+        graph = Graph(tuple(build.nodes), (), ())
+        in_body = any(result in body.captures for n in graph.nodes for body in n.subgraphs)
+        if graph.producer(result) is None or result in renamed or in_body:
+            name = f"{node.name or node.op_type}/output_{index}"
+            shape = build.shape(result)
+            copies.append(Node("Reshape", (result, shape), (output,), {"allowzero": 1}, name=name))
+        else:
+            renamed[result] = output
+    nodes = tuple(
+        dataclasses.replace(
+            each,
+            inputs=tuple(renamed.get(value, value) for value in each.inputs),
+            outputs=tuple(renamed.get(value, value) for value in each.outputs),
+        )
+        for each in (*build.nodes, *copies)
+    )
+    return without_dead_nodes(Graph(nodes, (), node.writes)).nodes
