@@ -14,7 +14,7 @@ from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Graph, Node, Value, without_dead_nodes
 from ortcore_providers._graph.value_types import TensorType
 from ortcore_providers._lowerings.folding import fold
-from ortcore_providers._lowerings.sizes import RunTimeSize, Size
+from ortcore_providers._lowerings.sizes import RunTimeSize, Size, larger
 from ortcore_providers._operators.analysis import ShapeAnalysis
 
 Operand: TypeAlias = Value | RunTimeSize | float | Sequence[Size] | None
@@ -191,6 +191,28 @@ class LoweringBuilder(NodeBuilder):
     def widened(self, x: Value) -> Value:
         """Return a 16-bit float as float32, and anything else as it is."""
         return self.cast(x, ElementType.FLOAT) if x.element_type in HALVES else x
+
+    def floating(self, x: Value) -> Value:
+        """Return `x` widened, or as float64 if it holds integers."""
+        return self.widened(x) if x.element_type in FLOATS else self.cast(x, ElementType.DOUBLE)
+
+    def cast_like(self, x: Value, like: Value) -> Value:
+        """Return `x` in the element type of `like`."""
+        return self.cast(x, like.element_type or self.element_type())
+
+    def scaled(self, x: Value, factor: Size | float) -> Value:
+        """Multiply by a number or a size, unless that is 1."""
+        return x if factor == 1 else self.add("Mul", x, factor)
+
+    def padded(self, x: Value, axis: int, before: Size, after: Size, fill: Value | float) -> Value:
+        """Put a scalar before and after one axis. A negative amount adds nothing."""
+        value = fill if isinstance(fill, Value) else self.scalar(fill, x.element_type)
+        sizes, axis = self.sizes(x), self.axis(x, axis)
+        first, last = (
+            None if n == 0 else self.add("Expand", value, [*sizes[:axis], n, *sizes[axis + 1 :]])
+            for n in (larger(before, 0), larger(after, 0))
+        )
+        return self.concat([first, x, last], axis)
 
     def body(self, compute: Callable[..., Sequence[Value]], *types: TensorType) -> Graph:
         """Return the body of an If, Loop or Scan: what `compute` adds, given inputs of `types`."""

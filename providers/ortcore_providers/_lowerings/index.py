@@ -7,19 +7,23 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from ortcore_providers._contract.roles import Declined
-from ortcore_providers._graph.element_types import ElementType
+from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Graph, Node, Value, without_dead_nodes
 from ortcore_providers._imports import import_atomically
 from ortcore_providers._lowerings.builder import LoweringBuilder
 from ortcore_providers._lowerings.family import Family, Lowering
 from ortcore_providers._operators.analysis import ShapeAnalysis
-from ortcore_providers._operators.index import PRIMITIVES
+from ortcore_providers._operators.index import OPERATORS, PRIMITIVES
+from ortcore_providers._operators.symbolic import Shape, static
 
 # Each module of `families`, with the domain of its operators. They are searched in order.
 _FAMILIES = [
     ("elementwise", ""),
+    ("activations", ""),
     ("movement", ""),
     ("normalization", ""),
+    ("reductions", ""),
+    ("windows", ""),
 ]
 
 
@@ -50,7 +54,7 @@ def lower(node: Node) -> tuple[Node, ...] | Declined | None:
             return f"{value.name!r} is a {value.type}"
     build = LoweringBuilder(node)
     try:
-        ShapeAnalysis().output_shapes(node)  # A lowering may rely on what the rule checks.
+        _check(node)
         if lowering.widen:
             build.inputs = [value and build.widened(value) for value in build.inputs]
         results = lowering.function(node, build)
@@ -59,26 +63,45 @@ def lower(node: Node) -> tuple[Node, ...] | Declined | None:
         return str(reason)
 
 
+def _check(node: Node) -> None:
+    """Raise ValueError if the operands are known not to suit, so that no lowering hides that."""
+    ShapeAnalysis().output_shapes(node)
+    if (operator := OPERATORS.get(node.operator)) is None or operator.partial:
+        return
+    operands: list[Array | Shape | None] = []
+    for index, value in enumerate(node.inputs):
+        if value is not None and index in (*operator.resolved, *operator.host):
+            operands.append(value.constant and value.constant.numpy())
+        else:
+            operands.append(value and static(value.shape))
+        if value is not None and operands[-1] is None:
+            return
+    operator.rule(node, *operands)
+
+
 def _writing(
     node: Node, results: Sequence[Value | None], build: LoweringBuilder
 ) -> tuple[Node, ...]:
     """Return the builder's nodes, with `node`'s own outputs in place of `results`."""
+    wanted: dict[Value, Value] = {}
+    for index, output in enumerate(node.outputs):
+        if output is not None:
+            if index >= len(results) or (result := results[index]) is None:
+                raise ValueError(f"it does not compute output {index}")
+            wanted[output] = build.cast_like(result, output)
+    captured = {value for each in build.nodes for body in each.subgraphs for value in body.captures}
+    renamable = {value for each in build.nodes for value in each.writes} - captured
     renamed: dict[Value | None, Value] = {}
     copies = []
-    for index, output in enumerate(node.outputs):
-        if output is None or output.element_type is None:
-            continue
-        if index >= len(results) or (result := results[index]) is None:
-            raise ValueError(f"it does not compute output {index}")
-        result = build.cast(result, output.element_type)
-        graph = Graph(tuple(build.nodes), (), ())
-        in_body = any(result in body.captures for n in graph.nodes for body in n.subgraphs)
-        if graph.producer(result) is None or result in renamed or in_body:
-            name = f"{node.name or node.op_type}/output_{index}"
-            shape = build.shape(result)
-            copies.append(Node("Reshape", (result, shape), (output,), {"allowzero": 1}, name=name))
-        else:
+    for output, result in wanted.items():
+        if result in renamable and result not in renamed:
             renamed[result] = output
+        else:
+            name, inputs = (
+                f"{node.name or node.op_type}/{output.name}",
+                (result, build.shape(result)),
+            )
+            copies.append(Node("Reshape", inputs, (output,), {"allowzero": 1}, name=name))
     nodes = tuple(
         dataclasses.replace(
             each,
