@@ -17,6 +17,8 @@ __all__ = [
     "ExplainedPartition",
     "ExplainedWeight",
     "Explanation",
+    "ModelCompiler",
+    "OrtCompileApiFlags",
     "errors",
     "install_as_onnxruntime",
 ]
@@ -26,6 +28,7 @@ _for_core.publish(__name__, map(globals().get, __all__))
 _old_pickles.redirect_old_pickles()
 
 if _typing.TYPE_CHECKING:
+    from ortcore._api.session.model_compiler import ModelCompiler, OrtCompileApiFlags
     from ortcore._explanation.explanation import Explanation
     from ortcore._explanation.records import (
         ExplainedCopy,
@@ -36,7 +39,10 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Import `explain`'s records, and the rest of onnxruntime's names, on first use."""
+        """Import the rarer classes, and the rest of onnxruntime's names, on first use."""
+        if name in ("ModelCompiler", "OrtCompileApiFlags"):
+            compiler = _providers.import_atomically("ortcore._api.session.model_compiler")
+            return getattr(compiler, name)
         if name in __all__:
             return getattr(_providers.import_atomically("ortcore._explanation.explanation"), name)
         if not name.startswith("_"):

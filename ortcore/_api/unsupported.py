@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from ortcore.errors import NotImplemented
 
 ADAPTERS = "Feed the adapter's weights as inputs, or with SessionOptions.add_initializer."
-COMPILED = "Load the ONNX model itself; the config entry session.cache_dir speeds that up."
+COMPILED = "Embed the programs in the compiled model, or keep its side files beside it."
+COMPATIBILITY = "Load the compiled model: an error names whatever does not fit."
 
 
 def refusal(name: str, remedy: str) -> str:

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from ortcore import _api as api
 from ortcore import errors
+from ortcore._api.session import model_compiler
 from ortcore._compat import no_ops, real_package
 from ortcore._compat.no_ops import VERSION
 from ortcore._compat.type_helper import TypeHelper
@@ -33,6 +34,7 @@ def _api() -> dict[str, object]:
     return {
         **no_ops.NAMES,
         **_exported(api),
+        **_exported(model_compiler),
         "errors": errors,
         **_build(),
         "version": VERSION,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from ortcore._api.unsupported import ADAPTERS, COMPILED, refusal
+from ortcore._api.unsupported import ADAPTERS, COMPATIBILITY, COMPILED, refusal
 from ortcore.errors import NotImplemented
 
 _PACKAGES = "Give InferenceSession the path of the package's .onnx file."
@@ -16,9 +16,8 @@ _OPERATORS = "Use onnx.defs for schemas, and session.explain() for what each pro
 
 TOP_LEVEL = {
     **dict.fromkeys(["AdapterFormat", "LoraAdapter"], ADAPTERS),
-    **dict.fromkeys(["ModelCompiler", "OrtCompileApiFlags"], COMPILED),
     **dict.fromkeys(["OrtEpContextData", "OrtEpContextDataBuffer"], COMPILED),
-    "OrtExternalInitializerInfo": COMPILED,
+    "OrtExternalInitializerInfo": "Give ModelCompiler an external_initializers_file_path.",
     **dict.fromkeys(["ModelPackage", "ModelPackageComponentContext"], _PACKAGES),
     **dict.fromkeys(["ModelPackageContext", "ModelPackageOptions"], _PACKAGES),
     "ModelPackageWriteMode": _PACKAGES,
@@ -27,10 +26,10 @@ TOP_LEVEL = {
 
 NATIVE = {
     **dict.fromkeys(
-        ["OrtCompiledModelCompatibility", "get_compatibility_info_from_model"], COMPILED
+        ["OrtCompiledModelCompatibility", "get_compatibility_info_from_model"], COMPATIBILITY
     ),
-    "get_compatibility_info_from_model_bytes": COMPILED,
-    "get_model_compatibility_for_ep_devices": COMPILED,
+    "get_compatibility_info_from_model_bytes": COMPATIBILITY,
+    "get_model_compatibility_for_ep_devices": COMPATIBILITY,
     **dict.fromkeys(["OrtDeviceEpIncompatibilityReason", "get_hardware_devices"], _DEVICES),
     "get_hardware_device_ep_incompatibility_details": _DEVICES,
     **dict.fromkeys(["get_all_operator_schema", "get_all_opkernel_def"], _OPERATORS),

@@ -15,6 +15,7 @@ from ortcore._memory.copies import tensors_in
 from ortcore._memory.failed_outputs import failures, has_failed
 from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.compiled_session import CompiledSession
+from ortcore._planning.per_shape import Replanned
 from ortcore_providers import (
     Data,
     ElementType,
@@ -79,6 +80,8 @@ class DirectRun:
             return None
         try:
             results = copy_context().run(self._run, inputs, self._context)
+        except Replanned:
+            return None
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
         if not (arrays := self._to_arrays(results)):
@@ -144,6 +147,8 @@ class DirectRun:
             context = Context(self._work, queue, settings, context.bound_outputs)
         try:
             results = copy_context().run(self._run, [*prepared.inputs], context)
+        except Replanned:
+            return None
         except Exception as error:
             self._device.reraise(error, f"running {self._step}")
         if prepared.fresh_check is not None and type(results) is list:

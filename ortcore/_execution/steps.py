@@ -13,6 +13,7 @@ from ortcore._execution.results import check_results
 from ortcore._memory.copies import tensors_in, to_device
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.pending_work import PendingWork
+from ortcore._planning.per_shape import Replanned
 from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep, Step
 from ortcore_providers import Data, Tensor, Value
 
@@ -102,6 +103,8 @@ class Run(Interpreter):
             # Ctrl-C may skip the end of a provider's `np.errstate`, so it runs in its own context.
             context = Context(work, queue, self._settings, places)
             results = copy_context().run(step.program.run, inputs, context)
+        except Replanned as replanned:
+            return self._run_instead(step, replanned)
         except Exception as error:
             device.reraise(error, f"running {step}")
         if work.trace is not None:
@@ -110,6 +113,15 @@ class Run(Interpreter):
             work.trace.span("Program", str(step.backend), start_ns, end_ns, partition=str(step))
         check_results(step, results)
         return results
+
+    def _run_instead(self, step: ProgramStep, replanned: Replanned) -> list[Data]:
+        """Run a declined partition elsewhere, and put its results where later steps expect them."""
+        try:
+            inner = Run(self._work, self._settings, {})
+            results = inner.execute(replanned.plan, replanned.inputs, {})
+            return [to_device(data, step.backend.device, self._work) for data in results]
+        finally:
+            self._work.synchronize()  # The plan may be evicted as soon as we let go.
 
     def run_control(self, step: ControlStep, known: Mapping[Value, Data]) -> list[Data]:
         self._settings.check_cancelled()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortcore._explanation.dry_run import list_copies
 from ortcore._explanation.explanation import Explanation
@@ -35,7 +35,7 @@ def explain(compiled: CompiledSession, input_shapes: Mapping[str, tuple[int, ...
     indices: dict[Step, int] = {site.step: index for index, site in enumerate(sites)}
     partitions = [_partition(site, indices) for site in sites]
     nodes = [
-        _node(node, partition, compiled)
+        _with_refusals(_node(node, partition, compiled), site.step)
         for site, partition in zip(sites, partitions, strict=True)
         for node in site.nodes
     ]
@@ -112,6 +112,15 @@ def _node(node: Node, partition: ExplainedPartition, compiled: CompiledSession) 
         function=None if function is None else str(function),
         function_declined={} if function is None else dict(compiled.reasons.get(function, {})),
     )
+
+
+def _with_refusals(node: ExplainedNode, step: Step) -> ExplainedNode:
+    """Add the shapes that the node's own provider has declined during runs."""
+    if not isinstance(step, ProgramStep) or not isinstance(step.program, PerShapeProgram):
+        return node
+    if not (refusals := step.program.refusals()):
+        return node
+    return replace(node, declined={**node.declined, str(step.backend): "; ".join(refusals)})
 
 
 def _weights(plan: Plan, indices: Mapping[Step, int]) -> list[ExplainedWeight]:

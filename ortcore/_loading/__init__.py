@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from ortcore._loading.files.model_files import ModelFiles
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata, ModelSource
 from ortcore.errors import OutOfMemory
-from ortcore_providers import Graph, Node, TypeRule, import_atomically
+from ortcore_providers import Constant, Graph, Node, TypeRule, import_atomically
+from ortcore_providers._for_core import Dimension
 
 __all__ = [
     "LoadOptions",
@@ -70,11 +71,12 @@ def expand_function(node: Node, opsets: Mapping[str, int] | None = None) -> Sequ
 
 def specialise(
     graph: Graph,
-    shapes: Sequence[tuple[int, ...] | None],
+    shapes: Sequence[tuple[Dimension, ...] | Constant | None],
     type_rules: Callable[[], Mapping[str, TypeRule]] = dict,
 ) -> Graph:
     """Copy a graph for inputs of the given shapes (None: as before), inferring the rest anew.
 
+    An input that is given a constant in place of a shape becomes that constant.
     Names, order and constants stay the same. An operator with no rule keeps the types it had.
     """
     import_atomically("ortcore._loading.specialisation")

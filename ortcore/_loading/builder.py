@@ -9,6 +9,7 @@ from typing import Any
 from ortcore._loading import control_flow, hints, limits
 from ortcore._loading.control_flow import Body
 from ortcore._loading.inference import Inference, types_from_provider
+from ortcore._loading.model import EP_CONTEXT, OUTPUT_TYPES
 from ortcore._loading.opsets.schemas import canonical
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph, Node, TensorType, Value, ValueType
@@ -67,6 +68,9 @@ class Builder:
         shapes: Sequence[Sizes | None] = [None] * count
         if rule := control_flow.RULES.get(node.operator):
             types = rule(self, node, attributes, count)
+        elif node.operator == EP_CONTEXT and OUTPUT_TYPES in attributes:
+            control_flow.build_as_declared(self, node, attributes)
+            types = attributes[OUTPUT_TYPES]
         else:
             control_flow.build_as_declared(self, node, attributes)
             if schema is None and (custom := self.inference.type_rules().get(node.operator)):

@@ -8,12 +8,21 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ortcore_providers import Constant, Graph, TypeRule, Value, ValueType
+from ortcore_providers import Constant, Graph, Node, TypeRule, Value, ValueType
 
 if TYPE_CHECKING:
     import onnx
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+
+EP_CONTEXT = "com.microsoft.EPContext"
+"""The operator that stands for a compiled program."""
+OUR_SOURCE = "ortcore."
+"""The start of its attribute `source`, if ortcore wrote it. The provider's name follows."""
+OUTPUT_TYPES = "__output_types"
+"""The attribute in which the parser gives it the declared types of its outputs."""
+COMPILED_MARK = "ortcore.compiled"
+"""The metadata entry that marks a compiled model, and holds its format version."""
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -73,3 +82,8 @@ class Model(NamedTuple):
     """Closes the model's files. Large constants that were not retained can no longer be read."""
     densified: Collection[Constant] = ()
     """The constants that the file stores as sparse tensors."""
+
+
+def is_saved_program(node: Node) -> bool:
+    """Whether a node is a program that ortcore saved, and so a whole partition."""
+    return node.operator == EP_CONTEXT and str(node.attributes.get("source")).startswith(OUR_SOURCE)

@@ -13,6 +13,7 @@ from ortcore._loading.adapters import Upgrader, normalise
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.control_flow import Body
 from ortcore._loading.functions import Functions, too_deep
+from ortcore._loading.model import EP_CONTEXT, OUTPUT_TYPES
 from ortcore._loading.opsets import schemas, withdrawn
 from ortcore._loading.parsing.compact_lists import CompactList
 from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
@@ -130,7 +131,11 @@ class Reader:
         if schema is None:
             check_opset(node.domain, opset)
             rules = builder.inference.type_rules()
-            is_known = node.operator in rules or schemas.is_read_without_schema(node.operator)
+            is_known = (
+                (node.operator == EP_CONTEXT and OUTPUT_TYPES in attributes)
+                or node.operator in rules
+                or schemas.is_read_without_schema(node.operator)
+            )
             if is_known and not schemas.canonical(node.domain, node.op_type):
                 values = self._with_bodies({key: entry.value for key, entry in attributes.items()})
                 return builder.add(node.op_type, inputs, outputs, values, node.domain, name)

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ortcore._discovery.options import options_as_text
 from ortcore._discovery.validation import role_fault
 from ortcore._memory.device import DeviceState
 from ortcore.errors import EPFail
-from ortcore_providers import ArenaConfig, Backend, Program
+from ortcore_providers import (
+    ArenaConfig,
+    Backend,
+    Claims,
+    Declined,
+    Graph,
+    Node,
+    Program,
+    import_atomically,
+)
 
 
 class OpenBackend:
@@ -45,6 +54,30 @@ class OpenBackend:
             config = dataclasses.replace(config or ArenaConfig(), pooled=False)
         if config is not None:
             self.arena, self._owns_arena = self.device.default.create_arena(config), True
+
+    @property
+    def architecture(self) -> str:
+        """The hardware that its saved programs need."""
+        return self.backend.architecture or self.device.device.name
+
+    def claim(self, graph: Graph, nodes: Sequence[Node]) -> Claims:
+        """Ask the backend, except about saved programs, for which the core answers."""
+        if all(node.op_type != "EPContext" for node in nodes):
+            return self.backend.claim(graph, nodes)
+        import_atomically("ortcore._planning.saved_programs")
+        from ortcore._planning.saved_programs import claim
+
+        return claim(self, graph, nodes)
+
+    def save_program(self, program: Program) -> bytes | Declined:
+        with self.device.calling("saving a program"):
+            content = self.backend.save_program(program)
+        if not isinstance(content, bytes | Declined) or not content:
+            raise EPFail(
+                f"{self.name} returned {content!r:.80} from save_program(), where some bytes or a "
+                "reason is expected."
+            )
+        return content
 
     def close_program(self, program: Program) -> None:
         if program in self.programs:

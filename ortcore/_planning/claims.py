@@ -257,7 +257,7 @@ class Assigner:
         if not nodes:
             return Claims([])
         with backend.device.calling("choosing its nodes"):
-            claims = backend.backend.claim(graph, nodes)
+            claims = backend.claim(graph, nodes)
         if not isinstance(claims, Claims):
             raise EPFail(f"{backend.name} returned {claims!r:.80} from claim(), not Claims.")
         backend.on_host.update(claims.on_host)

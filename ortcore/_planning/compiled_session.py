@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +17,8 @@ from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.plan import Plan
 from ortcore._planning.planner import Planner
-from ortcore.errors import DeviceLost, InvalidArgument, Unavailable
-from ortcore_providers import Arena, Node, Value, uninterruptible
+from ortcore.errors import DeviceLost, FallbackWarning, InvalidArgument, Unavailable
+from ortcore_providers import Arena, Graph, Node, Value, uninterruptible
 from ortcore_providers._for_core import finalizer
 
 
@@ -52,6 +54,7 @@ class CompiledSession:
         self._registry = registry
         self._description = description
         self._pool_host = pool_host
+        self._no_reference: str | None = None
         self._token = object()
         self._failure: Exception | None = None
         self._attach(self.host)
@@ -73,14 +76,34 @@ class CompiledSession:
         sharing: WeightSharing,
     ) -> None:
         """Plan a model. `no_reference` says why the reference provider may not be a fallback."""
-        assigner = Assigner(
-            list(self.backends), lambda: no_reference or self._open_fallback(), settings.lowerings
-        )
+        self._no_reference = no_reference
+        assigner = self._assigner(self.backends, settings)
+        # A program must not keep its session alive.
+        replan = functools.partial(CompiledSession._replan, weakref.proxy(self))
+        settings = settings._replace(replan=replan)
         with PLACING_WEIGHTS, WeightPlacer(self.host, sharing) as placer:
             planner = Planner(assigner, settings, self.host, placer)
             self.plan = planner.plan(model.graph, model.defaults)
         self.overridable = frozenset(model.defaults)
         self.reasons, self.functions = assigner.reasons, assigner.functions
+
+    def _assigner(self, backends: Sequence[OpenBackend], settings: CompileSettings) -> Assigner:
+        return Assigner(
+            list(backends), lambda: self._no_reference or self._open_fallback(), settings.lowerings
+        )
+
+    def _replan(
+        self, declining: OpenBackend, partition: Graph, reason: str, settings: CompileSettings
+    ) -> Plan:
+        """Plan a partition that was declined during a run, on the backends that come later."""
+        with PLACING_WEIGHTS, WeightPlacer(self.host, settings.sharing) as placer:
+            assigner = self._assigner(self.backends[self.backends.index(declining) + 1 :], settings)
+            assigner.give_back(declining, partition.nodes, reason)
+            plan = Planner(assigner, settings, self.host, placer).plan(partition, {})
+        if any(step.backend is self.fallback for step in plan.program_steps()):
+            message = f"{REFERENCE}, which is slow, runs what {declining} declined {reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        return plan
 
     def arenas_named(self, names: str) -> list[Arena]:
         """Return the session's arenas for a list such as "cpu:0;gpu:1"."""

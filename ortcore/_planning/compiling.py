@@ -1,17 +1,33 @@
-"""Asks a backend to compile a partition, and places the weights that it requests."""
+"""Asks a backend to compile or load a partition, and places the weights that it requests."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ortcore._discovery.validation import aliases_fault, role_fault
+from ortcore._loading.model import is_saved_program
 from ortcore._memory.device import DeviceState
-from ortcore._memory.weights import Pack, WeightPlacer
+from ortcore._memory.weights import Pack, WeightPlacer, WeightSharing
 from ortcore._planning.backends import OpenBackend
-from ortcore._planning.plan import PlacedWeight, describe
-from ortcore.errors import EPFail
-from ortcore_providers import Buffer, Constant, Declined, ElementType, Graph, Program, Tensor, Value
+from ortcore._planning.plan import PlacedWeight, Plan, describe
+from ortcore.errors import Cancelled, DeviceLost, EPFail, Fail, OrtError, OutOfMemory
+from ortcore_providers import (
+    Buffer,
+    CompileContext,
+    Constant,
+    Declined,
+    DiskCache,
+    ElementType,
+    Graph,
+    Program,
+    Tensor,
+    Value,
+    import_atomically,
+)
+
+NO_COMPILING = "session.disable_model_compile"
 
 
 class CompileSettings(NamedTuple):
@@ -20,6 +36,10 @@ class CompileSettings(NamedTuple):
     config: Mapping[str, str]
     check_cancelled: Callable[[], None] | None = None
     """Raises if the caller no longer wants the session."""
+    sharing: WeightSharing | None = None
+    """The cache to keep programs in, and the weights' digests for their keys."""
+    replan: Callable[[OpenBackend, Graph, Declined, CompileSettings], Plan] | None = None
+    """Plans, on the later providers, a partition that a backend has declined during a run."""
     lowerings: bool = True
 
 
@@ -29,13 +49,86 @@ class CompiledPartition(NamedTuple):
     weights: list[PlacedWeight]
 
 
+_Make: TypeAlias = Callable[
+    [str, Callable[[CompileContext], Program | Declined]], CompiledPartition | Declined
+]
+
+
 def compile_partition(
     backend: OpenBackend, partition: Graph, settings: CompileSettings, placer: WeightPlacer
 ) -> CompiledPartition | Declined:
-    context = _Context(backend, settings, placer)
+    """Return a partition's program: the one that it holds, a cached one, or else a new one."""
+    make = functools.partial(_make, backend, partition, settings, placer)
+    if is_saved_program(partition.nodes[0]):
+        return _load_saved(backend, partition, settings, make)
+    key, cache = None, settings.sharing.files if settings.sharing else None
+    if settings.sharing and cache and backend.backend.compiler_version:
+        import_atomically("ortcore._planning.program_cache")
+        from ortcore._planning.program_cache import program_key
+
+        key = program_key(backend, partition, _Context(backend, settings, placer), settings.sharing)
+        if cached := _load_cached(backend, cache, key, make):
+            return cached
+    if backend.backend.compiler_version and settings.config.get(NO_COMPILING, "0") != "0":
+        raise Fail(
+            f"{backend} would have to compile {describe(partition)}, but {NO_COMPILING} is set."
+        )
+    compiled = make("compiling", functools.partial(backend.backend.compile, partition))
+    if cache and key and not isinstance(compiled, Declined):
+        content = backend.save_program(compiled.program)
+        if isinstance(content, bytes):
+            cache.write(key, content)
+    return compiled
+
+
+def _load_cached(
+    backend: OpenBackend, cache: DiskCache, key: object, make: _Make
+) -> CompiledPartition | None:
+    if (content := cache.read(key)) is None:
+        return None
     try:
-        with backend.device.calling(f"compiling {describe(partition)}"):
-            program = backend.backend.compile(partition, context)
+        loaded = make(
+            "loading", functools.partial(backend.backend.load_program, content.numpy().data)
+        )
+        if not isinstance(loaded, Declined):
+            return loaded
+    except (Cancelled, DeviceLost, OutOfMemory):
+        raise
+    except OrtError:
+        pass  # A vendor's runtime may refuse a stale program by raising.
+    cache.remove(key)
+    return None
+
+
+def _load_saved(
+    backend: OpenBackend, partition: Graph, settings: CompileSettings, make: _Make
+) -> CompiledPartition:
+    import_atomically("ortcore._planning.saved_programs")
+    from ortcore._planning.saved_programs import checked_content, with_shape_checks
+
+    content = checked_content(partition, settings.config)
+
+    def load(context: CompileContext) -> Program | Declined:
+        program = backend.backend.load_program(content, context)
+        return with_shape_checks(program, partition) if isinstance(program, Program) else program
+
+    if isinstance(loaded := make("loading", load), Declined):
+        raise Fail(f"{backend} cannot load {describe(partition)}: {loaded}")
+    return loaded
+
+
+def _make(
+    backend: OpenBackend,
+    partition: Graph,
+    settings: CompileSettings,
+    placer: WeightPlacer,
+    verb: str,
+    create: Callable[[CompileContext], Program | Declined],
+) -> CompiledPartition | Declined:
+    context, doing = _Context(backend, settings, placer), f"{verb} {describe(partition)}"
+    try:
+        with backend.device.calling(doing):
+            program = create(context)
             if isinstance(program, Program):
                 backend.programs[program] = None
     finally:
@@ -43,7 +136,7 @@ def compile_partition(
     if isinstance(program, Declined):
         return program
     if fault := role_fault(program, Program) or aliases_fault(program, partition):
-        raise EPFail(f"{backend.name} broke the contract compiling {describe(partition)}: {fault}.")
+        raise EPFail(f"{backend.name} broke the contract {doing}: {fault}.")
     return CompiledPartition(backend, program, weights)
 
 

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ortcore._loading.model import is_saved_program
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assignment, Group
 from ortcore.errors import EPFail
@@ -27,7 +28,11 @@ def partition(assignment: Assignment) -> list[Partition]:
     order = {node: index for index, node in enumerate(graph.nodes)}
     groups = list(dict.fromkeys(assignment.groups[node] for node in graph.nodes))
     backends = list(dict.fromkeys(group.backend for group in groups))
-    if len(backends) == 1 and backends[0] is not None:
+    if (
+        len(backends) == 1
+        and backends[0] is not None
+        and not any(map(is_saved_program, graph.nodes))
+    ):
         return [Partition(backends[0], subgraph(graph, list(graph.nodes)))]
     successors = _successors(assignment, groups)
     runs = min((_schedule(groups, successors, first) for first in backends), key=len, default=[])
@@ -69,7 +74,8 @@ def _schedule(
         if not ready[backend]:
             backend = groups[min(heap[0] for heap in ready.values() if heap)].backend
         index = heapq.heappop(ready[backend])
-        if backend is None or not runs or runs[-1][0] is not backend:
+        is_new = backend is None or not runs or runs[-1][0] is not backend
+        if is_new or is_saved_program(groups[index].nodes[0]) or is_saved_program(runs[-1][1][0]):
             runs.append((backend, []))
         runs[-1][1].extend(groups[index].nodes)
         for successor in successors[index]:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ortcore._loading.model import Model
+from ortcore._loading.model import COMPILED_MARK, Model
 from ortcore._simplify.folding import ConstantFolder
 from ortcore._simplify.sizes import SizeFolder
 from ortcore.errors import OutOfMemory
@@ -21,6 +21,8 @@ _MAX_COMPARED_SIZE = 64  # Elements. Larger constants are equal only if they are
 
 def simplify(model: Model) -> Model:
     """Return a model that gives the same results from the same inputs, in linear time."""
+    if COMPILED_MARK in model.metadata.custom_metadata_map:
+        return model  # Its programs need their inputs and outputs just as they are.
     try:
         return model._replace(graph=_Simplifier(model).simplify(model.graph))
     except OutOfMemory:

@@ -13,6 +13,7 @@ GROUPS = (
     "placement",
     "runs",
     "aliases",
+    "saving",
     "faults",
     "models",
     "generated",

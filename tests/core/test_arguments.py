@@ -23,7 +23,8 @@ WRONG = [
     *([STRANGER], [None], [[1], [1, 2]], (1.5, "text"), {STRANGER: STRANGER}, {"x": STRANGER}),
 ]
 TAKE_ANYTHING = {"owner", "user_data", "outputs_info"}
-RIGHT_AFTER_ALL = {("to_tensor", type), ("provider", str)}  # The error is then not the call's own.
+# The error is then not the call's own.
+RIGHT_AFTER_ALL = {("to_tensor", type), ("provider", str), ("write_function", type)}
 NAMED_AS = {"inputs": "inputs|Input 'x'"}
 
 # ortcore makes these and callers only read them. The predictor is walked where Ray is installed.

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from ortcore import InferenceSession, SessionManager, SessionOptions, count_transfers
-from ortcore._planning.per_shape import MAX_SHAPES
 from ortcore.errors import EPFail, InvalidArgument
 from ortcore_providers import Claims, Declined
 from ortcore_providers._simulated import SimulatedProvider
@@ -156,14 +155,14 @@ def test_a_fixed_shape_backend_is_compiled_per_shape_in_a_bounded_cache(tmp_path
     session = InferenceSession(path, providers=[TOY], manager=manager_with(toy))
     path.write_bytes(b"")
 
-    for size in [1, 2, 1, *range(3, MAX_SHAPES + 2)]:
+    for size in [1, 2, 1, *range(3, 18)]:
         (y,) = session.run(None, {"x": ramp(size)})
         np.testing.assert_array_equal(y, ramp(2000, 1) + ramp(size))
 
     assert [part.outputs[0].shape for part in toy.compiled[:3]] == [(2000, n) for n in (1, 2, 3)]
     assert toy.log.count("program closed") == 1
     session.close()
-    assert toy.log.count("program closed") == MAX_SHAPES + 1
+    assert toy.log.count("program closed") == 17
 
 
 def test_minilm_split_between_the_simulated_device_and_the_cpu_matches_the_cpu():

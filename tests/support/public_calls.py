@@ -7,6 +7,7 @@ import numpy as np
 import ortcore
 from ortcore import (
     InferenceSession,
+    ModelCompiler,
     OrtAllocatorType,
     OrtDevice,
     OrtDeviceMemoryType,
@@ -74,6 +75,12 @@ CALLS = {
     ),
     "InferenceSession.set_providers": lambda t: (t.session, [CPU], [{}]),
     "InferenceSession.set_tuning_results": lambda t: (t.session, []),
+    "ModelCompiler": lambda t: (None, t.options, t.proto),
+    "ModelCompiler.compile_to_file": lambda t: (ModelCompiler(t.options, t.proto), "out.onnx"),
+    "ModelCompiler.compile_to_stream": lambda t: (ModelCompiler(t.options, t.proto), len),
+    "ModelCompiler.set_ep_context_binary_information": lambda t: (
+        (ModelCompiler(t.options, t.proto), ".", "out")
+    ),
     "OrtArenaCfg": lambda t: (None,),
     "OrtDevice.make": lambda t: (None, "cpu", 0),
     "OrtEpDevice.memory_info": lambda t: (t.cpu, DEFAULT),

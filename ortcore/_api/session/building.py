@@ -8,7 +8,7 @@ import contextvars
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from blake3 import blake3
 
@@ -31,11 +31,13 @@ from ortcore._execution.executor import Executor
 from ortcore._execution.trace import Trace
 from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
 from ortcore._loading.files.fingerprints import Fingerprints
+from ortcore._loading.model import COMPILED_MARK
 from ortcore._memory.weights import WeightSharing
 from ortcore._planning.compiled_session import CompiledSession, DeviceChoice
 from ortcore._planning.compiling import CompileSettings
+from ortcore._planning.plan import Plan
 from ortcore._simplify import simplify
-from ortcore.errors import ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
+from ortcore.errors import Fail, ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
 from ortcore_providers import DiskCache, import_atomically
 
 if TYPE_CHECKING:
@@ -44,7 +46,17 @@ if TYPE_CHECKING:
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_LOWERINGS = "session.disable_lowerings"
 NO_REFERENCE = "session.disable_reference_fallback"
+CONTEXT_ENABLE = "ep.context_enable"
+CONTEXT_PATH = "ep.context_file_path"
 EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class Export(Protocol):
+    """Writes a compiled model while a session is built."""
+
+    def prepare(self, model: Model, files: ModelFiles) -> Model: ...
+
+    def write(self, model: Model, plan: Plan, files: ModelFiles) -> None: ...
 
 
 class BuiltSession(NamedTuple):
@@ -65,9 +77,12 @@ def build(
     is_cancelled: Callable[[], bool] = bool,
     *,
     kept_files: ModelFiles | None = None,
+    export: Export | None = None,
 ) -> BuiltSession:
     # Ctrl-C may skip the end of an `np.errstate` block, so the load runs in its own context.
-    return contextvars.copy_context().run(_build, recipe, registry, is_cancelled, kept_files)
+    return contextvars.copy_context().run(
+        _build, recipe, registry, is_cancelled, kept_files, export
+    )
 
 
 def _build(
@@ -75,6 +90,7 @@ def _build(
     registry: Registry,
     is_cancelled: Callable[[], bool],
     kept_files: ModelFiles | None,
+    export: Export | None,
     rebuild_cache: bool = False,
 ) -> BuiltSession:
     def check_cancelled() -> None:
@@ -104,12 +120,18 @@ def _build(
         cache = _open_cache(recipe, files, registry, bool(level), rebuild_cache)
         model = cache.model if cache else _load(files, bool(level))
         check_cancelled()
+        if export:
+            model = export.prepare(model, files)
+        if recipe.any_rank and COMPILED_MARK in model.metadata.custom_metadata_map:
+            raise Fail("It was compiled for a scalar, and so takes nothing else.")
         description = _describe(recipe.source, model)
         compiled = CompiledSession(registry, description, pool_host=options.enable_cpu_mem_arena)
         try:
             requests = select(registry, recipe.requests, options, model.metadata)
             _open_backends(compiled, registry, requests, recipe)
             sharing = cache.sharing if cache else WeightSharing()
+            if not export and not options._operator_libraries:
+                settings = settings._replace(sharing=sharing)
             seeded = model._replace(graph=with_seeds(model.graph, process.seed))
             compiled.plan_model(seeded, settings, _why_no_reference(options, requests), sharing)
             if cache:
@@ -119,6 +141,8 @@ def _build(
             signature = Signature(model)
             if options.optimized_model_filepath:
                 _save(model, signature, files, options)
+            if export:
+                export.write(model, compiled.plan, files)
             _report_reference(compiled)
             log_assignment(log, compiled, description, time.monotonic_ns() - started_ns)
             if trace is not None:
@@ -133,7 +157,7 @@ def _build(
     except OrtError:
         if cache is None or not cache.is_stale:
             raise
-        return _build(recipe, registry, is_cancelled, kept_files, rebuild_cache=True)
+        return _build(recipe, registry, is_cancelled, kept_files, export, rebuild_cache=True)
     except MemoryError as error:
         raise OutOfMemory(f"There is not enough memory to prepare {description}.") from error
     finally:
@@ -192,8 +216,13 @@ def _file_digest(path: str) -> str:
 def _load_options(recipe: Recipe, registry: Registry, threads: int) -> LoadOptions:
     options = recipe.options
     names = [request.name for request in recipe.requests or options._requests]
+    folder = options._config.get(EXTERNAL_FOLDER)
+    # For a compiled model that is given in memory, this entry says where it came from.
+    origin = options._config.get(CONTEXT_PATH)
+    if origin and not (folder or isinstance(recipe.source, str) or options._flag(CONTEXT_ENABLE)):
+        folder = os.path.dirname(origin) or os.curdir
     return LoadOptions(
-        external_data_folder=options._config.get(EXTERNAL_FOLDER),
+        external_data_folder=folder,
         external_files=options._files,
         initializers=recipe.initializers,
         dimensions_by_name=options._dimensions_by_name,

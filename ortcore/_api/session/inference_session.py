@@ -102,7 +102,13 @@ class InferenceSession:
         requests = read_providers(providers, provider_options)
         may_fall_back = flag(enable_fallback, "enable_fallback")
         recipe = Recipe.of(path_or_bytes, options, requests, may_fall_back, manager._registry)
-        built = build(recipe, manager._registry, lambda: options._load_cancelled)
+        export = None
+        if any(key.startswith("ep.") for key in options._config):
+            import_atomically("ortcore._api.session.exporting")
+            from ortcore._api.session.exporting import export_from_config
+
+            export = export_from_config(recipe)
+        built = build(recipe, manager._registry, lambda: options._load_cancelled, export=export)
         self._ortcore = SessionState(manager, recipe, built)
 
     def __restart(

@@ -18,7 +18,7 @@ from ortcore_providers import Graph, Node, TensorType, Value, ValueType, to_onnx
 DATA_FILE = "session.optimized_model_external_initializers_file_name"
 DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 
-_MAX_INLINE_NBYTES = 1800 << 20  # protobuf stops at 2 GiB, and the nodes need some of that.
+MAX_INLINE_NBYTES = 1800 << 20  # protobuf stops at 2 GiB, and the nodes need some of that.
 
 
 def save_model(
@@ -43,25 +43,25 @@ def save_model(
         )
     if not threshold.isdecimal():
         raise InvalidArgument(f"{DATA_THRESHOLD} is {threshold!r}, but must be a byte count.")
-    if not data_file and _weight_nbytes(model) > _MAX_INLINE_NBYTES:
+    if not data_file and weight_nbytes(model) > MAX_INLINE_NBYTES:
         data_file = f"{name}.data"
-    proto = _to_proto(model, input_types)
+    proto = to_proto(model, input_types)
     try:
         # Other processes may be loading the files, so each appears whole or not at all.
         with tempfile.TemporaryDirectory(dir=folder) as staging:
             if data_file:
-                _move_weights(proto, staging, data_file, int(threshold))
+                move_weights(proto, staging, data_file, int(threshold))
             onnx.save(proto, os.path.join(staging, name), "protobuf")
             names = [data_file, name] if data_file else [name]
             peers = [*sources, *(os.path.join(folder, each) for each in names)]
             for each in names:
-                _restrict(os.path.join(staging, each), peers)
+                restrict(os.path.join(staging, each), peers)
                 os.replace(os.path.join(staging, each), os.path.join(folder, each))
     except OSError as error:
         raise Fail(f"Cannot write optimized_model_filepath {path!r}: {error.strerror}.") from None
 
 
-def _restrict(path: str, peers: Iterable[str]) -> None:
+def restrict(path: str, peers: Iterable[str]) -> None:
     """Remove from a file each group and other permission that any of `peers` lacks."""
     own = os.stat(path)
     mode = stat.S_IMODE(own.st_mode)
@@ -75,12 +75,12 @@ def _restrict(path: str, peers: Iterable[str]) -> None:
         os.chmod(path, mode)
 
 
-def _weight_nbytes(model: Model) -> int:
+def weight_nbytes(model: Model) -> int:
     constants = {value.constant for node in model.graph.walk() for value in node.reads}
     return sum(each.nbytes for each in constants.union(model.defaults.values()) if each)
 
 
-def _move_weights(proto: onnx.ModelProto, folder: str, location: str, threshold: int) -> None:
+def move_weights(proto: onnx.ModelProto, folder: str, location: str, threshold: int) -> None:
     with open(os.path.join(folder, location), "wb") as file:
         graphs = [proto.graph]
         for graph in graphs:
@@ -96,7 +96,7 @@ def _move_weights(proto: onnx.ModelProto, folder: str, location: str, threshold:
                     tensor.ClearField("raw_data")
 
 
-def _to_proto(model: Model, input_types: Mapping[str, ValueType]) -> onnx.ModelProto:
+def to_proto(model: Model, input_types: Mapping[str, ValueType]) -> onnx.ModelProto:
     proto = to_onnx(_with_declared_outputs(model))
     graph, metadata = proto.graph, model.metadata
     for value, constant in model.defaults.items():

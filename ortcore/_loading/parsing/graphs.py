@@ -9,12 +9,13 @@ import onnx
 from onnx import AttributeProto
 
 from ortcore._loading import limits
+from ortcore._loading.model import EP_CONTEXT, OUTPUT_TYPES
 from ortcore._loading.parsing.ordering import in_order
 from ortcore._loading.parsing.protos import plain_attribute, text, type_from
 from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore._loading.parsing.tensors import Tensors
 from ortcore.errors import InvalidGraph
-from ortcore_providers import Constant
+from ortcore_providers import Constant, import_atomically
 
 _PLAIN_FIELDS: dict[str, int] = {
     "i": AttributeProto.INT,
@@ -57,6 +58,8 @@ class Parser:
         inputs = [text(info.name) for info in proto.input]
         outputs = [text(info.name) for info in proto.output]
         nodes, free = in_order(self._parse_nodes(proto.node), inputs, initializers, outputs)
+        if programs := [n for n in nodes if n.op_type == "EPContext" and n.operator == EP_CONTEXT]:
+            self._complete_programs(programs, proto)
         types = [type_from(info.type, f"Input {info.name!r}") for info in proto.input]
         shapes = [_declared_shape(info.type.tensor_type) for info in proto.output]
         return RawGraph(text(proto.name), inputs, types, initializers, nodes, outputs, free, shapes)
@@ -66,9 +69,21 @@ class Parser:
         nodes, free = in_order(self._parse_nodes(proto.node), inputs, (), outputs)
         if free:
             raise InvalidGraph(f"Function {name!r} reads {free[0]!r}, which it does not define.")
+        for node in nodes:
+            node.attributes.pop(OUTPUT_TYPES, None)  # Only the parser may set it.
         body = RawGraph(name, inputs, [None] * len(inputs), {}, nodes, outputs, free)
         defaults = {text(entry.name): self._attribute(entry) for entry in proto.attribute_proto}
         return Function(body, defaults, parse_opsets(proto.opset_import))
+
+    def _complete_programs(self, nodes: Sequence[RawNode], graph: onnx.GraphProto) -> None:
+        import_atomically("ortcore._loading.parsing.ep_context")
+        from ortcore._loading.parsing.ep_context import complete
+
+        infos = [*graph.value_info, *graph.output]
+        declared = {text(info.name): type_from(info.type, repr(info.name)) for info in infos}
+        assert self._tensors.external, "Only a model's own file has such nodes."
+        for node in nodes:
+            complete(node, declared, self._tensors.external)
 
     def _parse_nodes(self, protos: Sequence[onnx.NodeProto]) -> list[RawNode]:
         self._nodes += len(protos)

@@ -37,7 +37,7 @@ class Tensors:
         self, skeleton: Skeleton | None = None, external: ExternalData | None = None
     ) -> None:
         self._skeleton = skeleton
-        self._external = external
+        self.external = external
         self._densified_bytes = 0
         self.densified: list[Constant] = []
         self._by_place: dict[object, Constant] = {}
@@ -50,11 +50,11 @@ class Tensors:
             return _strings(proto, shape, what)
         nbytes = (math.prod(shape) * element_type.bits + 7) // 8
         source, offset = self._locate(proto, element_type, shape, nbytes, what)
-        if nbytes > SMALL_BYTES and proto.data_location == proto.EXTERNAL and self._external:
+        if nbytes > SMALL_BYTES and proto.data_location == proto.EXTERNAL and self.external:
             # Tied weights are one constant, however many tensors point at them.
             place = source, offset, element_type, shape
             if place not in self._by_place:
-                self._external.count_use(what, source, nbytes)
+                self.external.count_use(what, source, nbytes)
                 self._by_place[place] = _stored(source, offset, nbytes, element_type, shape)
             return self._by_place[place]
         return _stored(source, offset, nbytes, element_type, shape)
@@ -105,9 +105,9 @@ class Tensors:
         what: str,
     ) -> tuple[Source, int]:
         source: Source
-        if proto.data_location == onnx.TensorProto.EXTERNAL and self._external:
+        if proto.data_location == onnx.TensorProto.EXTERNAL and self.external:
             entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
-            return self._external.locate(what, entries, nbytes)
+            return self.external.locate(what, entries, nbytes)
         if proto.HasField("segment"):
             offset, end = proto.segment.begin, proto.segment.end
             if self._skeleton is None or (offset, end) not in self._skeleton.cuts:

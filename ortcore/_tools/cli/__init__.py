@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ortcore import OrtError, __version__
-from ortcore._tools.cli import bench, check, demo, devices, diff, exec, explain, new, run
+from ortcore._tools.cli import bench, check, compile, demo, devices, diff, exec, explain, new, run
 from ortcore._tools.cli.terminal import complain
 
 app = typer.Typer(
@@ -73,6 +73,7 @@ _add(devices.devices, "", "--json")
 _add(run.run, "model.onnx -i pixels=cat.npy -o results", "model.onnx --dim batch=2 --json")
 _add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")
 _add(bench.bench, "model.onnx --dim batch=8 --threads 2", "model.onnx -p cpu -p onnxruntime")
+_add(compile.compile, "model.onnx -p acme --dim batch=1", "model.onnx -p acme -o npu.onnx --embed")
 _add(
     exec.exec,
     "embed.py --batch 32",

@@ -172,7 +172,11 @@ class Backend(ABC):
     """A device opened with one session's options."""
 
     fixed_shapes: bool = False
-    """Whether `compile` needs exact input shapes. The core then compiles as new shapes arrive."""
+    """Whether `compile` needs exact shapes. The core then compiles as new shapes arrive."""
+    compiler_version: str = ""
+    """Set this to have programs saved and loaded. One is loaded only under the same text."""
+    architecture: str = ""
+    """The hardware that a saved program needs. By default, the device's name."""
     lowerings: bool = True
     """Whether a node that it declines is offered to it as simpler ones, before later providers."""
     concurrent: bool = True
@@ -199,6 +203,17 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
         """Compile claimed nodes, or return why not, which passes them to the next provider."""
+
+    def save_program(self, program: Program) -> bytes | Declined:
+        """Return a program that `compile` has just made as bytes, weights included, or why not."""
+        return "the provider does not implement save_program()"
+
+    def load_program(self, content: memoryview, context: CompileContext) -> Program | Declined:
+        """Return the program that `save_program` gave `content` for, or why it cannot be loaded.
+
+        The core has checked that the content is whole. It is read-only, and may be kept.
+        """
+        return "the provider does not implement load_program()"
 
     def tuning_results(self) -> Mapping[str, Any] | None:
         """Return the kernels that it chose by timing, as {"validators": ..., "results": ...}."""
