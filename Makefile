@@ -196,7 +196,8 @@ test-asan: dev build/corpus ## Run the memory tests and the kernel fuzzer under 
 docs: docs-generated .venv/docs ## Build the documentation site in build/site
 	$(BIN)/python -m tests.generated.docs_site
 
-docs-generated: dev ## Regenerate docs/operators.md and the snapshot of public names
+docs-generated: dev ## Regenerate the table of ONNX's schemas, docs/operators.md and the public names
+	$(BIN)/python -m tests.generated.schema_table
 	$(BIN)/python -m tests.generated.operators_page
 	$(BIN)/python -m tests.generated.public_api
 

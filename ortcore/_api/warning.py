@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import warnings
 from collections.abc import Iterable
 
+from ortcore._spelling import closest
 from ortcore.errors import FallbackWarning
 
 _KEYWORDS = ("sess_options", "providers", "provider_options", "manager", "enable_fallback")
@@ -27,6 +27,6 @@ def warn_of_keywords(names: Iterable[str]) -> None:
     """Warn of unknown keywords. They are not errors, since onnxruntime accepts any."""
     for name in names:
         if name not in _IGNORED_KEYWORDS:
-            near = difflib.get_close_matches(name, _KEYWORDS, 1)
+            near = closest(name, _KEYWORDS, 1)
             hint = f" Did you mean {near[0]!r}?" if near else ""
             warn(f"InferenceSession has no argument {name!r}, so it is ignored.{hint}", UserWarning)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from ortcore._discovery.bridges import Bridges
 from ortcore._discovery.registration import Registration, check_unused
 from ortcore._discovery.validation import provider_fault
 from ortcore._memory.device import DeviceState
+from ortcore._spelling import closest
 from ortcore.errors import Fail, InvalidArgument, Unavailable
 from ortcore_providers import Backend, Device, Provider, TypeRule, import_atomically
 
@@ -94,7 +94,7 @@ class Registry:
                     f"{name}, of {aside.distribution}, was set aside: {aside.reason}."
                 )
         stems = {_stem(known): known for known in self.registrations}
-        if near := difflib.get_close_matches(_stem(name), stems, 1, 0.75):
+        if near := closest(_stem(name), stems, 1, 0.75):
             message += f" Did you mean {stems[near[0]]!r}?"
         message += f" Installed: {', '.join(self.registrations) or 'none'}."
         for aside in self.set_aside:

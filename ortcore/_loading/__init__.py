@@ -2,7 +2,7 @@
 
     files -> parsing -> reader -> adapters -> builder -> inference
 
-The work is imported on first use, since it needs `onnx`, which is slow to import.
+The work is imported on first use, since a load from the cache needs none of it.
 """
 
 from __future__ import annotations
@@ -40,17 +40,11 @@ def load_model(source: ModelSource, options: LoadOptions | None = None) -> Model
 
 def load_files(files: ModelFiles) -> Model:
     """Like `load_model`, for files that the caller has opened, and closes on an error."""
-    import_atomically("ortcore._loading.parsing.scan")
-    from ortcore._loading.parsing.scan import Skeleton
+    import_atomically("ortcore._loading.load")
+    from ortcore._loading.load import load
 
     try:
-        skeleton = Skeleton(files.source)
-        if files.options.read_ahead:
-            files.source.read_ahead((start, end - start) for start, end in skeleton.cuts)
-        import_atomically("ortcore._loading.load")
-        from ortcore._loading.load import load
-
-        return load(files, skeleton)
+        return load(files)
     except OutOfMemory:
         raise
     except MemoryError:

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
+from onnx import defs
 
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
-from ortcore._loading.opsets.schemas import NEWEST, Schema, canonical
+from ortcore._loading.opsets.schemas import NEWEST, canonical
 from ortcore._loading.parsing.graphs import Parser
+from ortcore._loading.parsing.messages import FunctionProto, decode
 from ortcore._loading.parsing.records import Attribute, RawNode
 from ortcore._loading.parsing.tensors import Tensors
 from ortcore._loading.reader import Reader, Scope
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Graph, Node, Value, to_onnx
-from ortcore_providers._for_core import without_dead_nodes
+from ortcore_providers._for_core import Schema, without_dead_nodes
 
 # ONNX copies a node's subgraphs into the body. It is given stand-ins, each one node of this domain.
 _STAND_IN = "ortcore.subgraph"
@@ -45,9 +46,7 @@ def expand(node: Node, opsets: Mapping[str, int]) -> list[Node] | None:
         name: Attribute(operator.kinds[name], value)
         for name, value in {**operator.defaults, **node.attributes}.items()
     }
-    wanted = [formal for formal, value in zip(proto.output, node.outputs, strict=False) if value]
-    del proto.output[:]
-    proto.output.extend(wanted)
+    proto.output = [name for name, value in zip(proto.output, node.outputs, strict=False) if value]
     names = [value.name for value in node.writes]
     # A value's name is unique in its model, so those made from it are too.
     prefix = f"{node.writes[0].name}::{node.op_type}::"
@@ -71,8 +70,8 @@ def expand(node: Node, opsets: Mapping[str, int]) -> list[Node] | None:
     return list(without_dead_nodes(Graph(tuple(builder.nodes), (), node.writes)).nodes)
 
 
-def _definition(node: Node, operator: Schema) -> onnx.FunctionProto | None:
-    schema: Any = operator.schema
+def _definition(node: Node, operator: Schema) -> FunctionProto | None:
+    schema: Any = defs.get_schema(node.op_type, operator.version, node.domain)
     if schema.has_function:
         data = schema.get_function_with_opset_version(max(schema.function_opset_versions))
     elif schema.has_context_dependent_function:
@@ -88,7 +87,7 @@ def _definition(node: Node, operator: Schema) -> onnx.FunctionProto | None:
             return None
     else:
         return None
-    proto = onnx.FunctionProto.FromString(data)
+    proto = decode(FunctionProto, data)
     return proto if proto.node else None
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import onnx
-from onnx import AttributeProto
-
 from ortcore._loading import limits
 from ortcore._loading.opsets.schemas import canonical
 from ortcore._loading.parsing.graphs import Parser, canonical_domain
+from ortcore._loading.parsing.messages import FunctionProto
 from ortcore._loading.parsing.records import Function, RawGraph, RawNode, Reference
 from ortcore.errors import InvalidGraph
 
@@ -17,7 +15,7 @@ from ortcore.errors import InvalidGraph
 class Functions:
     """Parses each function when it is first called, so that an unused one cannot fail a load."""
 
-    def __init__(self, protos: Iterable[onnx.FunctionProto], parser: Parser) -> None:
+    def __init__(self, protos: Iterable[FunctionProto], parser: Parser) -> None:
         self._protos = {(canonical_domain(p.domain), p.name, p.overload): p for p in protos}
         self._parser = parser
         self._parsed: dict[object, Function] = {}
@@ -55,7 +53,7 @@ class Functions:
                     inner_nodes, inner_uses = self._graph_size(value, depth + 1)
                     nodes += repeats * inner_nodes
                     uses += repeats * inner_uses
-                elif isinstance(value, Reference) and kind in (0, AttributeProto.GRAPH):
+                elif isinstance(value, Reference) and kind in ("UNDEFINED", "GRAPH"):
                     uses += repeats
             nodes += 1 + inlined + entries // limits.ENTRIES_PER_NODE
         return nodes, uses

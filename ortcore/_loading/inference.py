@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from ortcore._loading.opsets.schemas import Schema
+from ortcore._loading.opsets.schemas import check_inputs, check_outputs
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Node, TypeRule, Value, ValueType
-from ortcore_providers._for_core import OPERATORS, ShapeAnalysis, Sizes
+from ortcore_providers._for_core import OPERATORS, Schema, ShapeAnalysis, Sizes
 
 
 class Inference:
@@ -30,10 +30,10 @@ class Inference:
         key = (node.operator, len(node.outputs), *given, *node.attributes.items())
         if (types := self._types.get(key)) is None:
             try:
-                bound = schema.check_inputs(_input_types(node)) if schema else {}
+                bound = check_inputs(schema, _input_types(node)) if schema else {}
                 types = OPERATORS[node.operator].output_types(node)
                 if schema is not None:
-                    schema.check_outputs(types, bound)
+                    check_outputs(schema, types, bound)
             except (ValueError, TypeError) as error:
                 raise _invalid(node, error) from None
             self._types[key] = types

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import onnx
-
 from ortcore._loading import hints
 from ortcore._loading.model import LoadOptions
-from ortcore._loading.parsing.protos import element_type_from, text, type_from
+from ortcore._loading.parsing.messages import GraphProto, ValueInfoProto
+from ortcore._loading.parsing.protos import element_type_from, type_from
 from ortcore._loading.parsing.records import RawGraph
 from ortcore.errors import InvalidArgument, InvalidGraph
 from ortcore_providers import Constant, SparseType, TensorType, Value, ValueType
 
 
-def check_replacements(graph: onnx.GraphProto, replacements: Mapping[str, Constant]) -> None:
+def check_replacements(graph: GraphProto, replacements: Mapping[str, Constant]) -> None:
     if not replacements:
         return
     stored = {dense.name: (dense.data_type, dense.dims) for dense in graph.initializer}
@@ -28,16 +27,16 @@ def check_replacements(graph: onnx.GraphProto, replacements: Mapping[str, Consta
             )
         number, shape = stored[name]
         element_type = element_type_from(number, f"Initializer {name!r}")
-        if (given.element_type, given.shape) != (element_type, tuple(shape)):
+        if (given.element_type, given.shape) != (element_type, tuple(shape.tolist())):
             raise InvalidArgument(
                 f"The initializer {name!r} in the session's options is {given.element_type} of "
                 f"shape {list(given.shape)}, but the model's is {element_type} of shape "
-                f"{list(shape)}."
+                f"{shape.tolist()}."
             )
 
 
 def inputs(
-    graph: onnx.GraphProto, raw: RawGraph, options: LoadOptions, *, overridable: bool
+    graph: GraphProto, raw: RawGraph, options: LoadOptions, *, overridable: bool
 ) -> tuple[tuple[Value, ...], dict[Value, Constant]]:
     """Return the inputs, and the defaults of those that have one."""
     values, defaults = [], {}
@@ -67,12 +66,12 @@ def inputs(
 
 
 def outputs(
-    graph: onnx.GraphProto, results: Sequence[Value], options: LoadOptions
+    graph: GraphProto, results: Sequence[Value], options: LoadOptions
 ) -> tuple[tuple[str, ValueType], ...]:
     """Return the outputs as declared, completed and corrected by what has been inferred."""
     described = []
     for info, value in zip(graph.output, results, strict=True):
-        name = text(info.name)
+        name = info.name
         declared = type_from(info.type, f"Output {name!r}")
         if isinstance(declared, SparseType) and value.constant is not None:
             declared = None  # A sparse initializer, which has been made dense.
@@ -100,9 +99,7 @@ def _completed(declared: ValueType | None, value: Value, options: LoadOptions) -
     return replace(declared, shape=tuple(shape))
 
 
-def _with_overrides(
-    info: onnx.ValueInfoProto, declared: ValueType, options: LoadOptions
-) -> ValueType:
+def _with_overrides(info: ValueInfoProto, declared: ValueType, options: LoadOptions) -> ValueType:
     if not isinstance(declared, TensorType) or declared.shape is None:
         return declared
     shape = list(declared.shape)

@@ -7,7 +7,7 @@ ENTRIES_PER_NODE = 64
 MAX_NESTING = 30
 """Of subgraphs and function calls together."""
 MAX_FIELDS = 8 * MAX_NODES
-"""The protobuf fields that the scan steps over: nodes, tensors, declarations and so on."""
+"""The nodes, tensors, declarations and so on that the scan steps over, or that are decoded."""
 MAX_STRUCTURE_BYTES = 2**31 - 1
 """The size of a model without its raw weights; protobuf's own limit."""
 MAX_DENSIFIED_BYTES = 2**30

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx
-
 from ortcore._loading import hints, interface
 from ortcore._loading.builder import Builder, Names
 from ortcore._loading.files.model_files import ModelFiles
@@ -11,7 +9,7 @@ from ortcore._loading.functions import Functions
 from ortcore._loading.inference import Inference
 from ortcore._loading.model import LoadOptions, Model, ModelMetadata
 from ortcore._loading.parsing.graphs import Parser, parse_opsets
-from ortcore._loading.parsing.protos import text
+from ortcore._loading.parsing.messages import ModelProto
 from ortcore._loading.parsing.records import RawGraph
 from ortcore._loading.parsing.scan import Skeleton
 from ortcore._loading.parsing.tensors import Tensors
@@ -23,7 +21,10 @@ _IR_VERSION = 14
 _FIRST_IR_WITH_OVERRIDES = 4
 
 
-def load(files: ModelFiles, skeleton: Skeleton) -> Model:
+def load(files: ModelFiles) -> Model:
+    skeleton = Skeleton(files.source)
+    if files.options.read_ahead:
+        files.source.read_ahead((start, end - start) for start, end in skeleton.cuts)
     proto, tensors, options = skeleton.parse(), Tensors(skeleton, files.external), files.options
     if not 1 <= proto.ir_version <= _IR_VERSION:
         raise InvalidGraph(
@@ -54,7 +55,7 @@ def load(files: ModelFiles, skeleton: Skeleton) -> Model:
 
 
 def _typed_graph(
-    proto: onnx.ModelProto,
+    proto: ModelProto,
     raw: RawGraph,
     functions: Functions,
     opsets: dict[str, int],
@@ -72,14 +73,14 @@ def _typed_graph(
     return Graph(tuple(builder.nodes), inputs, tuple(results), raw.name, opsets), defaults
 
 
-def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+def _metadata(proto: ModelProto) -> ModelMetadata:
     return ModelMetadata(
-        producer_name=text(proto.producer_name),
-        producer_version=text(proto.producer_version),
-        graph_name=text(proto.graph.name),
-        graph_description=text(proto.graph.doc_string),
-        domain=text(proto.domain),
-        description=text(proto.doc_string),
+        producer_name=proto.producer_name,
+        producer_version=proto.producer_version,
+        graph_name=proto.graph.name,
+        graph_description=proto.graph.doc_string,
+        domain=proto.domain,
+        description=proto.doc_string,
         version=proto.model_version,
-        custom_metadata_map={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+        custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
     )

@@ -139,14 +139,14 @@ class Reader:
             if is_known and not schemas.canonical(node.domain, node.op_type):
                 values = self._with_bodies({key: entry.value for key, entry in attributes.items()})
                 return builder.add(node.op_type, inputs, outputs, values, node.domain, name)
-            if (schema := withdrawn.find(node.operator)) is None:
+            if (schema := withdrawn.SCHEMAS.get(node.operator)) is None:
                 raise schemas.unknown_operator(node, opset, rules)
         inputs = list(trimmed(inputs))
         inputs += [None] * min(len(node.inputs) - len(inputs), schema.min_inputs - len(inputs))
         while outputs and not outputs[-1] and schema.output(len(outputs) - 1).optional:
             outputs.pop()
-        schema.check_arity(node, inputs, len(outputs))
-        values = schema.checked_attributes(node, attributes)
+        schemas.check_arity(schema, node, inputs, len(outputs))
+        values = schemas.checked_attributes(schema, node, attributes)
         for index, output in enumerate(outputs):
             if not output and not schema.output(index).optional:
                 outputs[index] = self._value_names.unique(f"{name}/unused")

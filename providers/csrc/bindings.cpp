@@ -10,6 +10,7 @@
 #include "python/interrupts.h"
 #include "python/lock.h"
 #include "python/plugin_allocator.h"
+#include "python/protobuf.h"
 
 namespace ortcore::python {
 namespace {
@@ -267,6 +268,12 @@ void bind_dlpack(py::module_& module) {
   module.def("consume_dlpack", &dlpack::consume, "capsule"_a);
 }
 
+void bind_protobuf(py::module_& module) {
+  py::class_<protobuf::Decoder>(module, "ProtobufDecoder", py::is_final())
+      .def(py::init<const protobuf::Decoder::Messages&>(), "messages"_a)
+      .def("decode", &protobuf::Decoder::decode, "message"_a, "data"_a, "max_messages"_a);
+}
+
 }  // namespace
 }  // namespace ortcore::python
 
@@ -278,4 +285,5 @@ PYBIND11_MODULE(_native, module) {
   ortcore::python::bind_runs(module);
   ortcore::python::bind_interrupts(module);
   ortcore::python::bind_dlpack(module);
+  ortcore::python::bind_protobuf(module);
 }

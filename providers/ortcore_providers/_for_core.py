@@ -17,12 +17,14 @@ from ortcore_providers._graph.graph import (
     cached_property,
     without_dead_nodes,
 )
+from ortcore_providers._graph.schemas import Parameter, Schema, find_schema, standard_operators
 from ortcore_providers._graph.value_types import Dimension
 from ortcore_providers._imports import delaying_fork, import_atomically
 from ortcore_providers._native import (
     FastIoCheck,
     Lock,
     Pages,
+    ProtobufDecoder,
     Statistics,
     byte_count,
     call_off_main_thread,
@@ -51,7 +53,10 @@ __all__ = [
     "Function",
     "Lock",
     "Pages",
+    "Parameter",
+    "ProtobufDecoder",
     "ProvisionalShape",
+    "Schema",
     "ShapeAnalysis",
     "Sizes",
     "Statistics",
@@ -67,11 +72,13 @@ __all__ = [
     "evaluate",
     "export_dlpack",
     "finalizer",
+    "find_schema",
     "lower",
     "overlap",
     "publish",
     "redirect_pickles",
     "run_reference",
+    "standard_operators",
     "trimmed",
     "without_dead_nodes",
 ]

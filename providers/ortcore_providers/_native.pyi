@@ -7,6 +7,7 @@ from ortcore_providers._contract.allocator import Allocator, ArenaConfig
 from ortcore_providers._graph.element_types import Array, ElementType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Message = TypeVar("_Message")
 _Result = TypeVar("_Result")
 
 @final
@@ -219,6 +220,28 @@ def call_off_main_thread(function: Callable[[], _Result]) -> _Result:
 
     This is for code that cannot be restarted. It must not need a lock that the caller holds.
     """
+
+@final
+class ProtobufDecoder:
+    """Decodes protobuf's wire format into instances of plain classes.
+
+    Each class comes with its fields' numbers, names, kinds and roles. A kind is a scalar type of
+    protobuf, or a class's name. A role is "single", "repeated", "choice" or "unused".
+    """
+
+    def __init__(
+        self, messages: Sequence[tuple[type, Sequence[tuple[int, str, str, str]]]]
+    ) -> None: ...
+    def decode(self, message: type[_Message], data: bytes, max_messages: int) -> _Message:
+        """Return an instance that has an attribute for each field that `data` sets.
+
+        Repeated numbers are arrays. Bytes of a string that are not UTF-8 are escaped.
+
+        Raises:
+            ValueError: The data is malformed.
+            RecursionError: Messages are nested more than 100 deep.
+            OverflowError: There are more than `max_messages`.
+        """
 
 def byte_count(element_type: int, shape: Sequence[int]) -> int:
     """Return a tensor's size in bytes. Refuses a negative or overflowing shape."""

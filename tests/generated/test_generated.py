@@ -1,8 +1,14 @@
-from tests.generated import operators_page, public_api
+from tests.generated import operators_page, public_api, schema_table
 
 
 def test_the_page_of_operators_is_current():
     assert operators_page.PATH.read_text("utf-8") == operators_page.render(), (
+        "Run `make docs-generated`."
+    )
+
+
+def test_the_table_of_schemas_is_current():
+    assert schema_table.PATH.read_text("utf-8").split("\n") == schema_table.render().split("\n"), (
         "Run `make docs-generated`."
     )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from ortcore._api.arguments import as_count, is_iterable
 from ortcore._execution.results import conforms, describe_data, describe_shape, describe_type, fits
 from ortcore._loading import Model
 from ortcore._loading.hints import is_scalar, without_shape
+from ortcore._spelling import closest
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Data, OptionalType, SparseType, Tensor, TensorType, ValueType
 from ortcore_providers._for_core import Dimension
@@ -149,7 +149,7 @@ def _check(subject: str, data: Data, declared: ValueType) -> None:
 
 def _unknown(role: str, name: object, known: Sequence[str]) -> InvalidArgument:
     message = f"The model has no {role} {name!r}."
-    if near := difflib.get_close_matches(str(name), known, 1):
+    if near := closest(str(name), known, 1):
         message += f" Did you mean {near[0]!r}?"
     return InvalidArgument(f"{message} Its {role}s are: {_listed(known)}.")
 

@@ -5,61 +5,42 @@ Most were experimental until opset 10. `adapters.withdrawn` rewrites each as sta
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from onnx import helper
-from onnx.defs import OpSchema
-
-from ortcore._loading.opsets.schemas import Schema
-
-_FLOAT, _FLOATS, _INTS = OpSchema.AttrType.FLOAT, OpSchema.AttrType.FLOATS, OpSchema.AttrType.INTS
+from ortcore_providers._for_core import Schema
 
 
-class _Definition(NamedTuple):
-    defaults: Mapping[str, float] = {}
-    required: Mapping[str, OpSchema.AttrType] = {}
-    optional: Mapping[str, OpSchema.AttrType] = {}
-    inputs: Sequence[str] = ("input",)
-    optional_inputs: Sequence[str] = ()
-
-
-_DEFINITIONS = {
-    "Affine": _Definition({"alpha": 1.0, "beta": 0.0}),
-    "Crop": _Definition(required={"border": _INTS}, optional={"scale": _INTS}),
-    "DynamicSlice": _Definition(inputs=("data", "starts", "ends"), optional_inputs=("axes",)),
-    "ImageScaler": _Definition({"scale": 1.0}, optional={"bias": _FLOATS}),
-    "MeanVarianceNormalization": _Definition({"across_channels": 0, "normalize_variance": 1}),
-    "MemcpyFromHost": _Definition(),
-    "MemcpyToHost": _Definition(),
-    "ParametricSoftplus": _Definition(required={"alpha": _FLOAT, "beta": _FLOAT}),
-    "Scale": _Definition({"scale": 1.0}),
-    "ScaledTanh": _Definition(required={"alpha": _FLOAT, "beta": _FLOAT}),
-}
-
-
-def find(operator: str) -> Schema | None:
-    """Return an operator's only version. Its types are checked on the nodes that replace it."""
-    return _operator(operator) if operator in _DEFINITIONS else None
-
-
-@functools.cache
-def _operator(op_type: str) -> Schema:
-    defaults, required, optional, inputs, optional_inputs = _DEFINITIONS[op_type]
-    formal, omissible = OpSchema.FormalParameter, OpSchema.FormalParameterOption.Optional
-    schema = OpSchema(
-        op_type,
-        "",
+def _schema(
+    defaults: Mapping[str, float] = {},
+    required: Mapping[str, str] = {},
+    optional: Mapping[str, str] = {},
+    inputs: Sequence[str] = ("input",),
+    optional_inputs: Sequence[str] = (),
+) -> Schema:
+    kinds = {name: type(value).__name__.upper() for name, value in defaults.items()}
+    return Schema(
         1,
-        inputs=[formal(name, "T") for name in inputs]
-        + [formal(name, "T", param_option=omissible) for name in optional_inputs],
-        outputs=[formal("output", "T")],
-        type_constraints=[("T", ["tensor(float)"], "")],
-        attributes=[
-            *(OpSchema.Attribute(k, helper.make_attribute(k, v)) for k, v in defaults.items()),
-            *(OpSchema.Attribute(k, kind) for k, kind in required.items()),
-            *(OpSchema.Attribute(k, kind, required=False) for k, kind in optional.items()),
-        ],
+        inputs=[(name, "T", "single") for name in inputs]
+        + [(name, "T", "optional") for name in optional_inputs],
+        outputs=[("output", "T", "single")],
+        counts=(len(inputs), len(inputs) + len(optional_inputs), 1, 1),
+        types={"T": "float"},
+        kinds={**kinds, **required, **optional},
+        defaults=defaults,
+        required=list(required),
     )
-    return Schema(schema)
+
+
+SCHEMAS = {
+    "Affine": _schema({"alpha": 1.0, "beta": 0.0}),
+    "Crop": _schema(required={"border": "INTS"}, optional={"scale": "INTS"}),
+    "DynamicSlice": _schema(inputs=("data", "starts", "ends"), optional_inputs=("axes",)),
+    "ImageScaler": _schema({"scale": 1.0}, optional={"bias": "FLOATS"}),
+    "MeanVarianceNormalization": _schema({"across_channels": 0, "normalize_variance": 1}),
+    "MemcpyFromHost": _schema(),
+    "MemcpyToHost": _schema(),
+    "ParametricSoftplus": _schema(required={"alpha": "FLOAT", "beta": "FLOAT"}),
+    "Scale": _schema({"scale": 1.0}),
+    "ScaledTanh": _schema(required={"alpha": "FLOAT", "beta": "FLOAT"}),
+}
+"""Each operator's only version. Its types are checked on the nodes that replace it."""

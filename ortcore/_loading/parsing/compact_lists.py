@@ -25,14 +25,9 @@ class CompactList(Sequence[Any]):
         self.words = tuple(words)
 
     @classmethod
-    def of_integers(cls, numbers: Sequence[int]) -> CompactList:
-        entries = np.fromiter(numbers, np.int64, len(numbers))
+    def of_integers(cls, entries: Array) -> CompactList:
         largest = max(int(entries.max(initial=0)), -1 - int(entries.min(initial=0)))
         return cls(entries.astype(np.min_scalar_type(-1 - largest)))
-
-    @classmethod
-    def of_floats(cls, numbers: Sequence[float]) -> CompactList:
-        return cls(np.fromiter(numbers, np.float32, len(numbers)))
 
     @classmethod
     def of_strings(cls, encoded: Sequence[bytes]) -> CompactList:

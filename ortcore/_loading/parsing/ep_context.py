@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import AttributeProto
 
 from ortcore._loading.files.external import ExternalData
 from ortcore._loading.model import OUR_SOURCE, OUTPUT_TYPES
@@ -29,7 +28,7 @@ def complete(
     types = tuple(declared.get(name) for name in node.outputs)
     node.attributes.pop(OUTPUT_TYPES, None)
     if all(types):
-        node.attributes[OUTPUT_TYPES] = Attribute(AttributeProto.TYPE_PROTOS, types)
+        node.attributes[OUTPUT_TYPES] = Attribute("TYPE_PROTOS", types)
     elif is_ours:
         raise InvalidGraph(f"{node} has an output whose type the model does not declare.")
     if not isinstance(text := given.get(_CONTENT), str) or not text:
@@ -37,13 +36,11 @@ def complete(
     if given.get("embed_mode", 1):
         if is_ours:
             content = np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
-            node.attributes[_CONTENT] = Attribute(
-                AttributeProto.TENSOR, Constant.from_numpy(content)
-            )
+            node.attributes[_CONTENT] = Attribute("TENSOR", Constant.from_numpy(content))
         return
     source = external.source(str(node), text)
     external.count_use(str(node), source, source.size)
-    node.attributes["embed_mode"] = Attribute(AttributeProto.INT, 1)
+    node.attributes["embed_mode"] = Attribute("INT", 1)
     if is_ours:
         shape = (source.size,)
         constant = Constant(
@@ -51,7 +48,7 @@ def complete(
             shape,
             lambda: Tensor(source.buffer(0, source.size, 1), ElementType.UINT8, shape),
         )
-        node.attributes[_CONTENT] = Attribute(AttributeProto.TENSOR, constant)
+        node.attributes[_CONTENT] = Attribute("TENSOR", constant)
     else:
         text = source.read(0, source.size).decode(errors="surrogateescape")
-        node.attributes[_CONTENT] = Attribute(AttributeProto.STRING, text)
+        node.attributes[_CONTENT] = Attribute("STRING", text)

@@ -5,35 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import onnx
-from onnx import AttributeProto
-
 from ortcore._loading import limits
 from ortcore._loading.model import EP_CONTEXT, OUTPUT_TYPES
+from ortcore._loading.parsing.messages import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    OperatorSetId,
+    TensorTypeProto,
+)
 from ortcore._loading.parsing.ordering import in_order
-from ortcore._loading.parsing.protos import plain_attribute, text, type_from
+from ortcore._loading.parsing.protos import plain_attribute, type_from
 from ortcore._loading.parsing.records import Attribute, Function, RawGraph, RawNode, Reference
 from ortcore._loading.parsing.tensors import Tensors
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Constant, import_atomically
 
-_PLAIN_FIELDS: dict[str, int] = {
-    "i": AttributeProto.INT,
-    "ints": AttributeProto.INTS,
-    "f": AttributeProto.FLOAT,
-    "floats": AttributeProto.FLOATS,
-    "s": AttributeProto.STRING,
-    "strings": AttributeProto.STRINGS,
-}
-_PLAIN_KINDS = frozenset(_PLAIN_FIELDS.values())
-_FIELDS = {**_PLAIN_FIELDS, "t": AttributeProto.TENSOR, "g": AttributeProto.GRAPH}
+# The kinds of attribute, by their numbers in onnx.proto.
+_KIND_NAMES = """FLOAT INT STRING TENSOR GRAPH FLOATS INTS STRINGS TENSORS GRAPHS SPARSE_TENSOR
+    SPARSE_TENSORS TYPE_PROTO TYPE_PROTOS"""
+_KINDS = dict(enumerate(_KIND_NAMES.split(), 1))
+_PLAIN_KINDS = frozenset({"FLOAT", "INT", "STRING", "FLOATS", "INTS", "STRINGS"})
+_KIND_NUMBERS = {"f": 1, "i": 2, "s": 3, "t": 4, "g": 5, "floats": 6, "ints": 7, "strings": 8}
 
 
 def canonical_domain(domain: str) -> str:
-    return "" if domain in ("", "ai.onnx") else text(domain)
+    return "" if domain in ("", "ai.onnx") else domain
 
 
-def parse_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def parse_opsets(imports: Iterable[OperatorSetId]) -> dict[str, int]:
     """Return the version of each domain. Of a domain that is listed twice, the last counts."""
     return {canonical_domain(entry.domain): entry.version for entry in imports}
 
@@ -44,67 +45,67 @@ class Parser:
         self._nodes = 0
 
     def graph(
-        self, proto: onnx.GraphProto, replacements: Mapping[str, Constant] | None = None
+        self, proto: GraphProto, replacements: Mapping[str, Constant] | None = None
     ) -> RawGraph:
         """`replacements` stand in for initializers, whose own data is then never looked for."""
         initializers = dict(replacements or {})
         for dense in proto.initializer:
             if not replacements or dense.name not in replacements:
-                initializers[text(dense.name)] = self._tensors.dense(dense, dense.name)
+                initializers[dense.name] = self._tensors.dense(dense, dense.name)
         for sparse in proto.sparse_initializer:
             if not replacements or sparse.values.name not in replacements:
-                name = text(sparse.values.name)
+                name = sparse.values.name
                 initializers[name] = self._tensors.sparse(sparse, name)
-        inputs = [text(info.name) for info in proto.input]
-        outputs = [text(info.name) for info in proto.output]
+        inputs = [info.name for info in proto.input]
+        outputs = [info.name for info in proto.output]
         nodes, free = in_order(self._parse_nodes(proto.node), inputs, initializers, outputs)
         if programs := [n for n in nodes if n.op_type == "EPContext" and n.operator == EP_CONTEXT]:
             self._complete_programs(programs, proto)
         types = [type_from(info.type, f"Input {info.name!r}") for info in proto.input]
         shapes = [_declared_shape(info.type.tensor_type) for info in proto.output]
-        return RawGraph(text(proto.name), inputs, types, initializers, nodes, outputs, free, shapes)
+        return RawGraph(proto.name, inputs, types, initializers, nodes, outputs, free, shapes)
 
-    def function(self, proto: onnx.FunctionProto) -> Function:
-        name, inputs, outputs = text(proto.name), _names(proto.input), _names(proto.output)
+    def function(self, proto: FunctionProto) -> Function:
+        name, inputs, outputs = proto.name, list(proto.input), list(proto.output)
         nodes, free = in_order(self._parse_nodes(proto.node), inputs, (), outputs)
         if free:
             raise InvalidGraph(f"Function {name!r} reads {free[0]!r}, which it does not define.")
         for node in nodes:
             node.attributes.pop(OUTPUT_TYPES, None)  # Only the parser may set it.
         body = RawGraph(name, inputs, [None] * len(inputs), {}, nodes, outputs, free)
-        defaults = {text(entry.name): self._attribute(entry) for entry in proto.attribute_proto}
+        defaults = {entry.name: self._attribute(entry) for entry in proto.attribute_proto}
         return Function(body, defaults, parse_opsets(proto.opset_import))
 
-    def _complete_programs(self, nodes: Sequence[RawNode], graph: onnx.GraphProto) -> None:
+    def _complete_programs(self, nodes: Sequence[RawNode], graph: GraphProto) -> None:
         import_atomically("ortcore._loading.parsing.ep_context")
         from ortcore._loading.parsing.ep_context import complete
 
         infos = [*graph.value_info, *graph.output]
-        declared = {text(info.name): type_from(info.type, repr(info.name)) for info in infos}
+        declared = {info.name: type_from(info.type, repr(info.name)) for info in infos}
         assert self._tensors.external, "Only a model's own file has such nodes."
         for node in nodes:
             complete(node, declared, self._tensors.external)
 
-    def _parse_nodes(self, protos: Sequence[onnx.NodeProto]) -> list[RawNode]:
+    def _parse_nodes(self, protos: Sequence[NodeProto]) -> list[RawNode]:
         self._nodes += len(protos)
         if self._nodes > limits.MAX_NODES:
             raise InvalidGraph(f"The model has more nodes than the limit of {limits.MAX_NODES:,}.")
         return [self._node(proto) for proto in protos]
 
-    def _node(self, proto: onnx.NodeProto) -> RawNode:
+    def _node(self, proto: NodeProto) -> RawNode:
         node = RawNode(
-            text(proto.op_type),
+            proto.op_type,
             canonical_domain(proto.domain),
             proto.overload,
-            text(proto.name),
-            _names(proto.input),
-            _names(proto.output),
+            proto.name,
+            list(proto.input),
+            list(proto.output),
             {},
             [],
         )
         for given in proto.attribute:
             entry = given if given.name else self._tensors.cut_list(given) or given
-            name = text(entry.name)
+            name = entry.name
             if name in node.attributes:
                 raise InvalidGraph(f"{node} has the attribute {name!r} twice.")
             node.attributes[name] = attribute = self._attribute(entry, node, entry is not given)
@@ -115,29 +116,29 @@ class Parser:
     def _attribute(
         self, proto: AttributeProto, node: RawNode | None = None, compact: bool = False
     ) -> Attribute:
-        kind: int = proto.type
+        kind = _KINDS.get(proto.type, "UNDEFINED")
         if proto.ref_attr_name:
-            return Attribute(kind, Reference(text(proto.ref_attr_name)))
-        if not kind:  # The earliest files omit the type, so it is taken from the field that is set.
-            kind = max((_FIELDS.get(field.name, 0) for field, _ in proto.ListFields()), default=0)
+            return Attribute(kind, Reference(proto.ref_attr_name))
+        if kind == "UNDEFINED":  # The earliest files omit it, so it follows from the field in use.
+            kind = _KINDS.get(max((_KIND_NUMBERS.get(f, 0) for f in vars(proto)), default=0), kind)
         if kind in _PLAIN_KINDS:
             return Attribute(kind, plain_attribute(proto, kind, compact))
         name = node.outputs[0] if node and node.outputs else proto.name
         value: Any = None
         match kind:
-            case AttributeProto.TENSOR:
+            case "TENSOR":
                 value = self._tensors.dense(proto.t, name)
-            case AttributeProto.TENSORS:
+            case "TENSORS":
                 value = tuple(self._tensors.dense(entry, name) for entry in proto.tensors)
-            case AttributeProto.SPARSE_TENSOR:
+            case "SPARSE_TENSOR":
                 value = self._tensors.sparse(proto.sparse_tensor, name)
-            case AttributeProto.SPARSE_TENSORS:
+            case "SPARSE_TENSORS":
                 value = tuple(self._tensors.sparse(entry, name) for entry in proto.sparse_tensors)
-            case AttributeProto.GRAPH:
+            case "GRAPH":
                 value = self.graph(proto.g)
-            case AttributeProto.TYPE_PROTO:
+            case "TYPE_PROTO":
                 value = type_from(proto.tp, f"Attribute {proto.name!r}")
-            case AttributeProto.TYPE_PROTOS:
+            case "TYPE_PROTOS":
                 types = [type_from(entry, f"Attribute {name!r}") for entry in proto.type_protos]
                 value = tuple(types) if all(types) else None
         if value is None:
@@ -148,11 +149,7 @@ class Parser:
         return Attribute(kind, value)
 
 
-def _names(field: Sequence[str]) -> list[str]:
-    return [name if type(name) is str else text(name) for name in field[:]]
-
-
-def _declared_shape(tensor: onnx.TypeProto.Tensor) -> tuple[int, ...] | None:
-    if not tensor.HasField("shape"):
+def _declared_shape(tensor: TensorTypeProto) -> tuple[int, ...] | None:
+    if not tensor.has("shape"):
         return None
     return tuple(max(dimension.dim_value, 0) for dimension in tensor.shape.dim)

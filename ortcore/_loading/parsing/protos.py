@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import onnx
-from onnx import AttributeProto
-
 from ortcore._loading import limits
 from ortcore._loading.parsing.compact_lists import CompactList
+from ortcore._loading.parsing.messages import AttributeProto, Dimension, TypeProto
 from ortcore.errors import InvalidGraph
 from ortcore_providers import (
     ElementType,
@@ -23,11 +21,6 @@ from ortcore_providers import (
 _ELEMENT_TYPES = {int(element_type): element_type for element_type in ElementType}
 
 
-def text(field: str | bytes) -> str:
-    """Return a string field, which protobuf gives as bytes if it is not UTF-8."""
-    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
-
-
 def element_type_from(number: int, what: str) -> ElementType:
     if number not in _ELEMENT_TYPES:
         raise InvalidGraph(
@@ -37,9 +30,9 @@ def element_type_from(number: int, what: str) -> ElementType:
     return _ELEMENT_TYPES[number]
 
 
-def type_from(proto: onnx.TypeProto, what: str) -> ValueType | None:
+def type_from(proto: TypeProto, what: str) -> ValueType | None:
     """Return the type, or None if it or an element type within it is left out."""
-    kind = proto.WhichOneof("value")
+    kind = next(iter(vars(proto)), None)  # A file can set only one of its fields.
     if kind is None:
         return None
     inner = getattr(proto, kind)
@@ -47,7 +40,7 @@ def type_from(proto: onnx.TypeProto, what: str) -> ValueType | None:
         if not inner.elem_type:
             return None
         shape = None
-        if inner.HasField("shape") and len(inner.shape.dim) <= limits.MAX_RANK:
+        if inner.has("shape") and len(inner.shape.dim) <= limits.MAX_RANK:
             shape = tuple([_dimension_from(dimension) for dimension in inner.shape.dim])
         make = TensorType if kind == "tensor_type" else SparseType
         return make(element_type_from(inner.elem_type, what), shape)
@@ -61,30 +54,30 @@ def type_from(proto: onnx.TypeProto, what: str) -> ValueType | None:
     return SequenceType(content) if kind == "sequence_type" else OptionalType(content)
 
 
-def _dimension_from(proto: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if proto.HasField("dim_value"):
+def _dimension_from(proto: Dimension) -> int | str | None:
+    if proto.has("dim_value"):
         return proto.dim_value if proto.dim_value >= 0 else None
-    return text(proto.dim_param) or None
+    return proto.dim_param or None
 
 
-def plain_attribute(proto: AttributeProto, kind: int, compact: bool = False) -> Any:
+def plain_attribute(proto: AttributeProto, kind: str, compact: bool = False) -> Any:
     """Return the value of an attribute that holds numbers or strings."""
     match kind:
-        case AttributeProto.INTS if compact:
+        case "INTS" if compact:
             return CompactList.of_integers(proto.ints)
-        case AttributeProto.FLOATS if compact:
-            return CompactList.of_floats(proto.floats)
-        case AttributeProto.STRINGS if compact:
+        case "FLOATS" if compact:
+            return CompactList(proto.floats)
+        case "STRINGS" if compact:
             return CompactList.of_strings(proto.strings)
-        case AttributeProto.INT:
+        case "INT":
             return proto.i
-        case AttributeProto.INTS:
-            return tuple(proto.ints)
-        case AttributeProto.FLOAT:
+        case "INTS":
+            return tuple(proto.ints.tolist())
+        case "FLOAT":
             return proto.f
-        case AttributeProto.FLOATS:
-            return tuple(proto.floats)
-        case AttributeProto.STRING:  # Custom operators keep binary data in these.
+        case "FLOATS":
+            return tuple(proto.floats.tolist())
+        case "STRING":  # Custom operators keep binary data in these.
             return proto.s.decode(errors="surrogateescape")
         case _:
             return tuple([entry.decode(errors="surrogateescape") for entry in proto.strings])

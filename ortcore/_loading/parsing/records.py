@@ -10,8 +10,8 @@ from ortcore_providers import Constant, ValueType
 
 
 class Attribute(NamedTuple):
-    kind: int
-    """An `onnx.AttributeProto` type."""
+    kind: str
+    """The name of an `onnx.AttributeProto` type, such as "INTS"."""
     value: Any
     """As in `Node.attributes`, but a graph is a `RawGraph`; or a `Reference`."""
 

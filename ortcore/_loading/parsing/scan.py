@@ -3,21 +3,21 @@
 The data of each large tensor is cut out, and its place in the source is left in the tensor's
 `segment` field, which ONNX does not otherwise use. Field numbers are those of onnx.proto.
 
-A long list attribute of a tree ensemble is cut out whole and parsed alone, as protobuf needs
+A long list attribute of a tree ensemble is cut out whole and decoded alone, as that takes
 several times a list's size. It leaves an attribute with no name, whose tensor has its place.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from ortcore._loading import limits
 from ortcore._loading.files.diagnosis import not_a_model
 from ortcore._loading.files.sources import Source
+from ortcore._loading.parsing.messages import AttributeProto, Message, ModelProto, decode
 from ortcore.errors import InvalidGraph
 
-if TYPE_CHECKING:
-    import onnx
+_Message = TypeVar("_Message", bound=Message)
 
 SMALL_BYTES = 1024
 """Data up to this size is held in memory, and so outlives the file."""
@@ -42,7 +42,7 @@ _CHILDREN: dict[str, dict[int, str]] = {
 }
 # Packed floats and doubles are laid out just as raw data is.
 _DATA_FIELDS = {4: "float_data", 9: "raw_data", 10: "double_data"}
-# Fields that may repeat millions of times. Messages with these are left whole for protobuf.
+# Fields that may repeat millions of times. Messages with these are left whole for the decoder.
 _LISTS = {"attribute": {7, 8, 9}, "tensor": {5, 6, 7, 11}}
 
 
@@ -55,26 +55,34 @@ class Skeleton:
         self._data = scanner.message("model", 0, source.size, 0)
         self.cuts = scanner.cuts
         """The field that each range of the source was cut from."""
-        self.lists = scanner.lists
-        """The ranges of the source that are attributes which were cut out."""
+        self._lists = scanner.lists
 
-    def parse(self) -> onnx.ModelProto:
-        """Parse the model, once. Only this needs `onnx`, so weights are read during its import."""
-        import onnx
-        from google.protobuf.message import DecodeError
-
+    def parse(self) -> ModelProto:
+        """Parse the model, once."""
         data, self._data = self._data, b""
-        try:
-            proto = onnx.ModelProto.FromString(data)
-        except DecodeError as error:
-            if "depth" in str(error).lower():
-                raise _too_deep() from None
-            raise not_a_model(self.source, "protobuf cannot parse it") from None
-        if not proto.HasField("graph"):
+        proto = self._decode(ModelProto, data)
+        if not proto.has("graph"):
             raise not_a_model(self.source, "it has no graph")
         if not proto.opset_import and proto.ir_version not in (1, 2):
             raise not_a_model(self.source, "it names no opset")
         return proto
+
+    def cut_list(self, stand_in: AttributeProto) -> AttributeProto | None:
+        """Return the list attribute that was cut out, if `stand_in` holds its place."""
+        start, end = stand_in.t.segment.begin, stand_in.t.segment.end
+        if (start, end) not in self._lists:
+            return None
+        return self._decode(AttributeProto, self.source.read(start, end - start))
+
+    def _decode(self, message: type[_Message], data: bytes) -> _Message:
+        try:
+            return decode(message, data)
+        except RecursionError:
+            raise _too_deep() from None
+        except OverflowError:
+            raise _too_many() from None
+        except ValueError as fault:
+            raise not_a_model(self.source, str(fault)) from None
 
 
 class _Scanner:
@@ -128,10 +136,7 @@ class _Scanner:
         """Return the number of the field at `position`, where its content starts, and its end."""
         self._fields += 1
         if self._fields > limits.MAX_FIELDS:
-            raise InvalidGraph(
-                f"The model has more than {limits.MAX_FIELDS:,} nodes, tensors and other "
-                "entries, which is the limit."
-            )
+            raise _too_many()
         index = position - self._window_start
         if not 0 <= index <= len(self._window) - _LONGEST_HEADER:
             nbytes = min(_WINDOW_BYTES, self._source.size - position)
@@ -199,6 +204,13 @@ def _varints(*values: int) -> bytes:
             value >>= 7
         encoded.append(value)
     return bytes(encoded)
+
+
+def _too_many() -> InvalidGraph:
+    return InvalidGraph(
+        f"The model has more than {limits.MAX_FIELDS:,} nodes, tensors and other entries, which "
+        "is the limit."
+    )
 
 
 def _too_deep() -> InvalidGraph:

@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from ortcore._loading import limits
-from ortcore._loading.files.diagnosis import not_a_model
 from ortcore._loading.files.external import ExternalData
 from ortcore._loading.files.sources import Memory, Source
-from ortcore._loading.parsing.protos import element_type_from, text
+from ortcore._loading.parsing.messages import AttributeProto, SparseTensorProto, TensorProto
+from ortcore._loading.parsing.protos import element_type_from
 from ortcore._loading.parsing.scan import SMALL_BYTES, Skeleton
 from ortcore.errors import InvalidGraph
 from ortcore_providers import Array, Constant, ElementType, Tensor
 
 _WIDE_FIELDS = {
-    ElementType.FLOAT: ("float_data", np.float32),
-    ElementType.COMPLEX64: ("float_data", np.float32),
-    ElementType.DOUBLE: ("double_data", np.float64),
-    ElementType.COMPLEX128: ("double_data", np.float64),
-    ElementType.INT64: ("int64_data", np.int64),
-    ElementType.UINT32: ("uint64_data", np.uint64),
-    ElementType.UINT64: ("uint64_data", np.uint64),
+    ElementType.FLOAT: "float_data",
+    ElementType.COMPLEX64: "float_data",
+    ElementType.DOUBLE: "double_data",
+    ElementType.COMPLEX128: "double_data",
+    ElementType.INT64: "int64_data",
+    ElementType.UINT32: "uint64_data",
+    ElementType.UINT64: "uint64_data",
 }
-_INT32_FIELD = ("int32_data", np.int32)
 
 
 class Tensors:
@@ -42,7 +38,7 @@ class Tensors:
         self.densified: list[Constant] = []
         self._by_place: dict[object, Constant] = {}
 
-    def dense(self, proto: onnx.TensorProto, name: str) -> Constant:
+    def dense(self, proto: TensorProto, name: str) -> Constant:
         what = f"Tensor {name!r}"
         element_type = element_type_from(proto.data_type, what)
         shape = _checked_shape(proto.dims, what)
@@ -59,17 +55,11 @@ class Tensors:
             return self._by_place[place]
         return _stored(source, offset, nbytes, element_type, shape)
 
-    def cut_list(self, stand_in: onnx.AttributeProto) -> onnx.AttributeProto | None:
+    def cut_list(self, stand_in: AttributeProto) -> AttributeProto | None:
         """Return the list attribute that the scan cut out, if `stand_in` holds its place."""
-        start, end = stand_in.t.segment.begin, stand_in.t.segment.end
-        if self._skeleton is None or (start, end) not in self._skeleton.lists:
-            return None
-        try:
-            return onnx.AttributeProto.FromString(self._skeleton.source.read(start, end - start))
-        except DecodeError:
-            raise not_a_model(self._skeleton.source, "protobuf cannot parse it") from None
+        return self._skeleton.cut_list(stand_in) if self._skeleton else None
 
-    def sparse(self, proto: onnx.SparseTensorProto, name: str) -> Constant:
+    def sparse(self, proto: SparseTensorProto, name: str) -> Constant:
         """Return the dense form of a sparse tensor."""
         what = f"Sparse tensor {name!r}"
         shape = _checked_shape(proto.dims, what)
@@ -98,22 +88,22 @@ class Tensors:
 
     def _locate(
         self,
-        proto: onnx.TensorProto,
+        proto: TensorProto,
         element_type: ElementType,
         shape: tuple[int, ...],
         nbytes: int,
         what: str,
     ) -> tuple[Source, int]:
         source: Source
-        if proto.data_location == onnx.TensorProto.EXTERNAL and self.external:
-            entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
+        if proto.data_location == TensorProto.EXTERNAL and self.external:
+            entries = {entry.key: entry.value for entry in proto.external_data}
             return self.external.locate(what, entries, nbytes)
-        if proto.HasField("segment"):
+        if proto.has("segment"):
             offset, end = proto.segment.begin, proto.segment.end
             if self._skeleton is None or (offset, end) not in self._skeleton.cuts:
                 raise InvalidGraph(f"{what} is stored in segments, which are not supported.")
             field = self._skeleton.cuts[offset, end]
-            if field not in ("raw_data", _WIDE_FIELDS.get(element_type, _INT32_FIELD)[0]):
+            if field not in ("raw_data", _WIDE_FIELDS.get(element_type, "int32_data")):
                 raise InvalidGraph(f"{what} is {element_type}, but its data is in {field}.")
             source, stored = self._skeleton.source, end - offset
         else:
@@ -142,8 +132,8 @@ def _stored(
     return Constant(element_type, shape, read)
 
 
-def _checked_shape(dimensions: Sequence[int], what: str) -> tuple[int, ...]:
-    shape = tuple(dimensions)
+def _checked_shape(dimensions: Array, what: str) -> tuple[int, ...]:
+    shape = tuple(dimensions.tolist())
     if len(shape) > limits.MAX_RANK:
         raise InvalidGraph(f"{what} has rank {len(shape)}; the limit is {limits.MAX_RANK}.")
     if shape and (min(shape) < 0 or math.prod(filter(None, shape)) >= 2**59):
@@ -151,10 +141,9 @@ def _checked_shape(dimensions: Sequence[int], what: str) -> tuple[int, ...]:
     return shape
 
 
-def _typed_data(proto: onnx.TensorProto, element_type: ElementType) -> bytes:
+def _typed_data(proto: TensorProto, element_type: ElementType) -> bytes:
     """Return the raw form of data that is stored as a list of numbers."""
-    field, storage = _WIDE_FIELDS.get(element_type, _INT32_FIELD)
-    entries = np.array(getattr(proto, field), storage)
+    entries: Array = getattr(proto, _WIDE_FIELDS.get(element_type, "int32_data"))
     if element_type is ElementType.BOOL:
         return bytes((entries != 0).tobytes())
     if element_type.bits == 6:  # One to an entry, whereas 2- and 4-bit elements come packed.
@@ -165,7 +154,7 @@ def _typed_data(proto: onnx.TensorProto, element_type: ElementType) -> bytes:
     return entries.tobytes()
 
 
-def _strings(proto: onnx.TensorProto, shape: tuple[int, ...], what: str) -> Constant:
+def _strings(proto: TensorProto, shape: tuple[int, ...], what: str) -> Constant:
     if len(proto.string_data) != math.prod(shape):
         raise InvalidGraph(
             f"{what} is corrupt: its declared shape {list(shape)} has a size of "

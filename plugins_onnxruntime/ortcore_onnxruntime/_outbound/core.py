@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from onnx import AttributeProto
-
 from ortcore import SessionManager
 from ortcore._api.session.options import Request
 from ortcore._api.session.selection import resolve
@@ -113,7 +111,7 @@ class NodeReader:
 def attribute(kind: str, value: Any) -> Attribute:
     if isinstance(tensor := value, Tensor):
         value = Constant(tensor.element_type, tensor.shape, lambda: tensor)
-    return Attribute(getattr(AttributeProto, kind), value)
+    return Attribute(kind, value)
 
 
 class Refused(Exception):

@@ -30,7 +30,7 @@ def to_onnx(
     constant of 4 KiB or more is then not read, but written in the main graph as a reference to an
     external file of its own. The dict receives the constants by the names of those files.
     """
-    # These import onnx, which is slow to load and which most sessions never need.
+    # Most sessions never need these, and the writer imports onnx, which is slow to load.
     import_atomically("ortcore_providers._graph.export.lowering")
     from ortcore_providers._graph.export.lowering import lower
 

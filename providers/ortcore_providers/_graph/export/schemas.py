@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import AttributeProto, defs, helper
-
 from ortcore_providers._graph.graph import ML_OPSET, OPSET, Node, Value
+from ortcore_providers._graph.schemas import Parameter, Schema, find_schema
 
 ML = "ai.onnx.ml"
 NEWEST = {"": OPSET, ML: ML_OPSET}
 """The domains that have several opsets, with the one that a graph's nodes follow."""
-
-_SINGLE = defs.OpSchema.FormalParameterOption.Single
 
 
 class Inexpressible(Exception):
@@ -23,30 +19,10 @@ class Inexpressible(Exception):
     node: Node | None = None
 
 
-class Schema:
-    """One version of an operator. Holds what ONNX's bindings would rebuild at each access."""
-
-    def __init__(self, schema: defs.OpSchema) -> None:
-        self.version = schema.since_version
-        self.min_inputs = schema.min_input
-        self.max_inputs, self.max_outputs = schema.max_input, schema.max_output
-        self.inputs, self.outputs = schema.inputs, schema.outputs
-        attributes: dict[str, Any] = schema.attributes  # Its stubs lack the names of types.
-        self.kinds = {name: entry.type.name for name, entry in attributes.items()}
-        self.defaults = {
-            name: _plain(entry.default_value)
-            for name, entry in attributes.items()
-            if entry.default_value.type
-        }
-
-
-@functools.lru_cache(maxsize=4096)
 def find(domain: str, op_type: str, opset: int) -> Schema | None:
-    """Return the version of an operator that holds at `opset`, or the last before its removal."""
-    if not defs.has(op_type, opset, domain):
-        return None
-    schema = defs.get_schema(op_type, opset, domain)
-    return find(domain, op_type, schema.since_version - 1) if schema.deprecated else Schema(schema)
+    """Return the version of an operator that a node may be written as at `opset`."""
+    schema = find_schema(domain, op_type, opset)
+    return None if schema is None or schema.deprecated else schema
 
 
 def fitted_attributes(node: Node, old: Schema, new: Schema) -> dict[str, Any]:
@@ -70,7 +46,7 @@ def check_operands(node: Node, old: Schema, new: Schema) -> None:
         if len(values) > most:
             raise Inexpressible(f"{operator} has no {side} {formals[len(values) - 1].name!r}")
     for index, formal in enumerate(old.inputs):
-        if formal.option == _SINGLE and node.input(index) is None:
+        if formal.single and node.input(index) is None:
             raise Inexpressible(f"{operator} needs the input {formal.name!r}")
     bound: dict[str, Value] = {}
     for formal, newer, value in (
@@ -80,25 +56,18 @@ def check_operands(node: Node, old: Schema, new: Schema) -> None:
         # A type that no version lists is the model's own choice, and no opset would be better.
         if str(value.type) not in formal.types and str(value.type) in newer.types:
             raise Inexpressible(f"{operator} takes no {value.type} as {formal.name!r}")
-        if formal.is_homogeneous:
-            first = bound.setdefault(formal.type_str, value)
+        if formal.variable is not None:
+            first = bound.setdefault(formal.variable, value)
             if str(first.type) != str(value.type):
                 raise Inexpressible(f"{operator} cannot mix {first.type} and {value.type}")
 
 
 def _with_formals(
-    values: Sequence[Value | None], old: Sequence[Any], new: Sequence[Any]
-) -> list[tuple[Any, Any, Value]]:
+    values: Sequence[Value | None], old: Sequence[Parameter], new: Sequence[Parameter]
+) -> list[tuple[Parameter, Parameter, Value]]:
     """Pair each operand with its parameter in both versions. A variadic one takes the rest."""
     return [
         (old[min(index, len(old) - 1)], new[min(index, len(new) - 1)], value)
         for index, value in enumerate(values)
         if value is not None
     ]
-
-
-def _plain(attribute: AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if isinstance(value, list):
-        return tuple(item.decode() if isinstance(item, bytes) else item for item in value)
-    return value.decode() if isinstance(value, bytes) else value
