@@ -95,6 +95,8 @@ def _device_fault(device: Device) -> str | None:
         (device, "label", str),
         (device, "emulated", bool),
         (device, "survives_fork", bool),
+        (device, "exclusive", bool),
+        (device, "float16_range", bool),
     ):
         if not isinstance(given := getattr(owner, name), wanted):
             return f"a device's {name} is {given!r}, where {wanted.__name__} is expected"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ortcore._memory.copies import clone, to_host
-from ortcore._memory.device import Memory
+from ortcore._memory.device import DeviceState, Memory
 from ortcore._memory.pending_work import DeviceQueue, PendingWork
 from ortcore.errors import Cancelled
 from ortcore_providers import Array, Cancellation, ElementType, Profiler, Tensor
@@ -21,6 +21,8 @@ class RunSettings:
     cancellation: Cancellation | None = None
     config: Mapping[str, str] = field(default_factory=dict)
     profiler: Profiler | None = None
+    range_checked: Collection[DeviceState] = ()
+    """The devices that must not be given a number beyond float16's range."""
 
     def check_cancelled(self) -> None:
         if self.cancellation is not None and self.cancellation.requested:

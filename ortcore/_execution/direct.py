@@ -61,6 +61,8 @@ class DirectRun:
         graph, partition, device = plan.graph, steps[0].partition, steps[0].backend.device
         if not device.is_host or set(partition.inputs) != set(graph.inputs):
             return None
+        if device.exclusive or steps[0].backend.checks_range:
+            return None
         if len(graph.outputs) != len(partition.outputs) or {*graph.outputs} != {*partition.outputs}:
             return None
         tensors = [*graph.inputs, *(value for value in graph.outputs if not _is_maps(value))]

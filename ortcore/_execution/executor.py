@@ -19,12 +19,13 @@ from ortcore._execution.trace import Trace
 from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
+from ortcore._memory.device import owner_of
 from ortcore._memory.failed_outputs import check_readable, failures, has_failed, note_written
 from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.aliases import find_aliases
 from ortcore._planning.compiled_session import CompiledSession
-from ortcore.errors import Fail
-from ortcore_providers import Data
+from ortcore.errors import Fail, InvalidArgument, OrtError
+from ortcore_providers import Data, Tensor
 from ortcore_providers._for_core import Lock
 
 _CLOSE_POLL_S = 0.001
@@ -47,6 +48,7 @@ class Executor:
         exclusive = any(not each.backend.concurrent or each.backend.stream for each in backends)
         self._exclusive = Lock() if exclusive else contextlib.nullcontext()
         self._may_defer = all(each.backend.concurrent for each in backends)
+        self._range_checked = [each.device for each in backends if each.checks_range]
         self.trace = trace
         self._untraced = None if exclusive else DirectRun.of(compiled)
         self._direct = None if trace else self._untraced
@@ -135,6 +137,8 @@ class Executor:
             if trace is not None:
                 settings = dataclasses.replace(settings, profiler=settings.profiler or trace)
                 start_ns = time.monotonic_ns()
+            if self._range_checked:
+                settings = dataclasses.replace(settings, range_checked=self._range_checked)
             for name, data in inputs.items():
                 for tensor in tensors_in(data):
                     check_readable(tensor, name)
@@ -158,6 +162,9 @@ class Executor:
             if trace is not None:
                 trace.span("Session", "model_run", start_ns, time.monotonic_ns())
             return delivered, work
+        except OrtError as error:
+            _blame_missing_handle(error, inputs, outputs)
+            raise
         finally:
             self._running.remove(thread)
 
@@ -192,6 +199,24 @@ class Executor:
 
     def after_fork(self) -> None:
         self._running[:] = [thread for thread in self._running if thread == get_ident()]
+
+
+def _blame_missing_handle(
+    error: OrtError, inputs: Mapping[str, Data], outputs: Mapping[str, Destination]
+) -> None:
+    """Raise a clearer error if a provider stumbled on the None that is a pointer's handle."""
+    if not isinstance(error.__cause__, TypeError | AttributeError):
+        return
+    bound = [(name, place) for name, place in outputs.items() if isinstance(place, Tensor)]
+    for name, data in [*inputs.items(), *bound]:
+        for buffer in [tensor.buffer for tensor in tensors_in(data) if tensor.nbytes]:
+            if buffer.handle is None and (device := owner_of(buffer)) and not device.is_host:
+                raise InvalidArgument(
+                    f"{name!r} is bound to a pointer that ortcore did not allocate, so its buffer "
+                    f"has no handle, and {device.provider.name} seems to need one. Bind an "
+                    "OrtValue instead, or have the provider implement Allocator.handle_for. "
+                    f"The failure was: {error}"
+                ) from error
 
 
 def _note_rewritten(outputs: list[Data], work: PendingWork) -> None:

@@ -13,7 +13,8 @@ from ortcore._execution.results import check_results
 from ortcore._memory.copies import tensors_in, to_device
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.pending_work import PendingWork
-from ortcore._planning.per_shape import Replanned
+from ortcore._planning.float16_range import check_range
+from ortcore._planning.per_shape import PerShapeProgram, Replanned
 from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep, Step
 from ortcore_providers import Data, Tensor, Value
 
@@ -85,6 +86,8 @@ class Run(Interpreter):
         self._destinations = destinations
 
     def copy(self, step: CopyStep, source: Data) -> Data:
+        if step.device in self._settings.range_checked:
+            check_range(step.value, source, step.device, self._work)
         return to_device(source, step.device, self._work)
 
     def run_program(self, step: ProgramStep, inputs: list[Data]) -> Sequence[Data]:
@@ -102,7 +105,13 @@ class Run(Interpreter):
         try:
             # Ctrl-C may skip the end of a provider's `np.errstate`, so it runs in its own context.
             context = Context(work, queue, self._settings, places)
-            results = copy_context().run(step.program.run, inputs, context)
+            run = copy_context().run
+            results: Sequence[Data]
+            # A PerShapeProgram may compile first, and takes the lock itself after that.
+            if device.exclusive and not isinstance(step.program, PerShapeProgram):
+                results = queue.run_exclusively(run, step.program.run, inputs, context)
+            else:
+                results = run(step.program.run, inputs, context)
         except Replanned as replanned:
             return self._run_instead(step, replanned)
         except Exception as error:

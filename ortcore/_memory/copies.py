@@ -171,4 +171,7 @@ def _enqueue(
         work.reads_from(origin)
     queue.mark_busy()
     with device.calling("copying"):
-        method(source, target, queue.stream)
+        if device.exclusive:
+            queue.run_exclusively(method, source, target, queue.stream)
+        else:
+            method(source, target, queue.stream)

@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from ortcore._forking import watch_forks
@@ -18,15 +19,19 @@ from ortcore_providers import (
     ArenaConfig,
     Buffer,
     Device,
+    DeviceIdentity,
     DeviceType,
     HostAllocator,
     MemoryKind,
     Provider,
     Stream,
 )
-from ortcore_providers._for_core import Statistics, finalizer
+from ortcore_providers._for_core import Lock, Statistics, finalizer
 
 WeightKey: TypeAlias = tuple[object, ...]
+
+# Each session manager has its own objects for the same hardware, so locks go by name and identity.
+_DEVICE_LOCKS: dict[tuple[str, DeviceIdentity], Lock] = {}
 
 
 @dataclass(eq=False)
@@ -35,6 +40,17 @@ class Weight:
 
     buffer: Buffer
     sealed: bool = False
+
+
+class LiveBlock(NamedTuple):
+    """A block that a device's allocator has handed out, as the core's buffers see it."""
+
+    handle: Any
+    address: int
+    nbytes: int
+    offset: int
+    """Where `address` lies in the block. It is 0 unless the conformance suite has added a guard."""
+    splittable: bool
 
 
 class Unfinished(Protocol):
@@ -75,9 +91,17 @@ class DeviceState:
             device.identity.type is DeviceType.CPU or MemoryKind.DEFAULT not in device.allocators
         )
         """Whether it computes in ordinary host memory."""
+        self.exclusive = device.exclusive
+        self.lock: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        """Held around each piece of work on an exclusive device. To rule out deadlock, it is taken
+        after any other lock, and never while another device's is held."""
+        if self.exclusive:
+            self.lock = _DEVICE_LOCKS.setdefault((provider.name, self.identity), Lock())
         self.staging = self.memories.get(MemoryKind.HOST_ACCESSIBLE)
         """The pinned memory that copies are staged in. It is cleared if the host cannot map it."""
         self.weights: WeakValues[WeightKey, Weight] = WeakValues()
+        self.blocks: dict[tuple[int, int], LiveBlock] = {}
+        """The blocks that have addresses, so that a pointer into one can be given its handle."""
         self.sessions: dict[object, str] = {}
         """A description of each open session, by a token of its own."""
         self.unfinished: list[Unfinished] = []
@@ -293,9 +317,13 @@ class _TrackedAllocator(Allocator):
         self.max_nbytes = allocator.max_nbytes
         self.splittable = allocator.splittable
         self._front_nbytes = getattr(allocator, "_front_nbytes", 0)
+        self._newest: dict[int, int] = {}
+        """The size of the block that each thread is allocating. The arena next asks its address."""
 
     def allocate(self, nbytes: int) -> Any:
         self._device.check()
+        if not self._device.is_host:
+            self._newest[get_ident()] = nbytes
         try:
             return self._allocator.allocate(nbytes)
         except DeviceLost as error:
@@ -303,13 +331,20 @@ class _TrackedAllocator(Allocator):
 
     def free(self, handle: Any) -> None:
         try:
-            if not self._device.left_in_parent:
-                self._allocator.free(handle)
-        except DeviceLost as error:
-            self._device.wrap_error(error, "freeing")
+            self._device.blocks.pop((id(self), id(handle)), None)
+        finally:
+            try:
+                if not self._device.left_in_parent:
+                    self._allocator.free(handle)
+            except DeviceLost as error:
+                self._device.wrap_error(error, "freeing")
 
     def address(self, handle: Any) -> int | None:
-        return self._allocator.address(handle)
+        address = self._allocator.address(handle)
+        if (nbytes := self._newest.pop(get_ident(), 0)) and address:
+            block = LiveBlock(handle, address, nbytes, self._front_nbytes, self.splittable)
+            self._device.blocks[id(self), id(handle)] = block
+        return address
 
     def host_address(self, handle: Any) -> int | None:
         return self._allocator.host_address(handle)

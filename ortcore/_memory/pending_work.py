@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 from ortcore._memory.device import DeviceState
 from ortcore._memory.failed_outputs import Failure, mark_failed
@@ -14,6 +14,8 @@ from ortcore_providers._for_core import Lock
 
 ArenaAndStream = tuple[Arena, Stream | None]
 """The arena that a session uses on a device, and its own stream if it has one."""
+
+_Result = TypeVar("_Result")
 
 
 class Timeline(Protocol):
@@ -64,6 +66,21 @@ class DeviceQueue:
             with self.device.calling("waiting for its stream"):
                 self.stream.synchronize()
             self._busy = False
+
+    def run_exclusively(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call `function` under the device's lock, and hold that until its work has finished."""
+        with self.device.lock:
+            try:
+                result = function(*arguments)
+            finally:
+                self._drain_everything()
+        self.raise_error()
+        return result
+
+    @uninterruptible
+    def _drain_everything(self) -> None:
+        self.mark_busy()  # A wait in the middle of the work may have cleared the mark.
+        self.drain()
 
     def release_kept(self) -> None:
         """Drop what `keep` holds. Every queue of the work must be idle."""

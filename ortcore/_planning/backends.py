@@ -40,10 +40,12 @@ class OpenBackend:
         """The programs that have been compiled and not yet closed, in order."""
         self.on_host: dict[str, bool] = {}
         """The `on_host` of all its claims, merged."""
+        self.checks_range = device.device.float16_range
+        """Whether numbers beyond float16's range are kept from it."""
         self._is_open = self._owns_arena = False
 
     def open(self, options: Any, pooled: bool) -> None:
-        with self.device.calling("opening its device"):
+        with self.device.lock, self.device.calling("opening its device"):
             self.backend = self.device.device.open(options)
             self._is_open = True
         if fault := role_fault(self.backend, Backend):
@@ -70,7 +72,7 @@ class OpenBackend:
         return claim(self, graph, nodes)
 
     def save_program(self, program: Program) -> bytes | Declined:
-        with self.device.calling("saving a program"):
+        with self.device.lock, self.device.calling("saving a program"):
             content = self.backend.save_program(program)
         if not isinstance(content, bytes | Declined) or not content:
             raise EPFail(
@@ -80,16 +82,18 @@ class OpenBackend:
         return content
 
     def close_program(self, program: Program) -> None:
-        if program in self.programs:
-            del self.programs[program]
-            if not self.device.left_in_parent:
-                program.close()
+        with self.device.lock:
+            if program in self.programs:
+                del self.programs[program]
+                if not self.device.left_in_parent:
+                    program.close()
 
     def close(self) -> None:
         try:
-            if self._is_open and not self.device.left_in_parent:
-                self._is_open = False
-                self.backend.close()
+            with self.device.lock:
+                if self._is_open and not self.device.left_in_parent:
+                    self._is_open = False
+                    self.backend.close()
         finally:
             self.arena.shrink()
             if self._owns_arena:

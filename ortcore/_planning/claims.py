@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.expansions import Expansions, stranded, substituted
+from ortcore._planning.float16_range import RangeAnalysis
 from ortcore.errors import EPFail, NotImplemented
 from ortcore_providers import Claims, Graph, Node
 
@@ -28,6 +29,8 @@ class Group:
 
     backend: OpenBackend | None
     nodes: Sequence[Node]
+    duplicates: Sequence[Node] = ()
+    """Nodes that its partition computes too, whichever group they are in."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -41,6 +44,16 @@ class Assignment:
     @property
     def unclaimed(self) -> list[Node]:
         return [node for node in self.graph.nodes if node not in self.groups]
+
+    @property
+    def duplicated(self) -> set[Node]:
+        return {node for group in self.groups.values() for node in group.duplicates}
+
+    @property
+    def expandable(self) -> list[Node]:
+        """The unclaimed nodes, other than those that a group needs as they are."""
+        duplicated = self.duplicated
+        return [node for node in self.unclaimed if node not in duplicated]
 
 
 class Assigner:
@@ -57,6 +70,7 @@ class Assigner:
         self._last_resort = last_resort
         self._given_back: set[tuple[OpenBackend, Node]] = set()
         self._obstacles: dict[tuple[OpenBackend, Node], str | None] = {}
+        self._range = RangeAnalysis()
         self.expansions = Expansions(use_lowerings)
         self.reasons: defaultdict[Node, dict[str, str]] = defaultdict(dict)
         """For each node, the reason of each backend that declined it."""
@@ -162,7 +176,7 @@ class Assigner:
         self, backend: OpenBackend, assignment: Assignment
     ) -> dict[Node, Sequence[Node]]:
         found = {}
-        for node in assignment.unclaimed:
+        for node in assignment.expandable:
             if node.subgraphs or (backend, node) in self._given_back:
                 continue
             with backend.device.calling("choosing its nodes"):
@@ -214,7 +228,7 @@ class Assigner:
     def _share_expansions(self, assignment: Assignment, depth: int) -> None:
         """Replace each unclaimed node with its parts, if the backends take those between them."""
         graph, expanded = assignment.graph, {}
-        for node in assignment.unclaimed:
+        for node in assignment.expandable:
             inner = self._assign_parts(node, self.expansions.lowering(node), graph, depth)
             if inner is None:
                 body = self.expansions.function_body(node, graph.opsets)
@@ -238,11 +252,15 @@ class Assigner:
     def _offer(
         self, backend: OpenBackend, assignment: Assignment, unclaimed: Sequence[Node]
     ) -> None:
+        if backend.checks_range:
+            for node, reason in self._range.refusals(assignment.graph).items():
+                self.give_back(backend, [node], reason)
         offered = [node for node in unclaimed if (backend, node) not in self._given_back]
         claims = self._claim(backend, assignment.graph, offered)
         remaining = set(offered)
         for nodes in claims.groups:
-            group = Group(backend, tuple(nodes))
+            duplicates = [each for node in nodes for each in claims.duplicates.get(node, ())]
+            group = Group(backend, tuple(nodes), duplicates)
             for node in group.nodes:
                 if node not in remaining:
                     raise EPFail(

@@ -15,6 +15,7 @@ from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer, WeightSharing
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
+from ortcore._planning.float16_range import ALLOW_OVERFLOW
 from ortcore._planning.plan import Plan
 from ortcore._planning.planner import Planner
 from ortcore.errors import DeviceLost, FallbackWarning, InvalidArgument, Unavailable
@@ -77,6 +78,9 @@ class CompiledSession:
     ) -> None:
         """Plan a model. `no_reference` says why the reference provider may not be a fallback."""
         self._no_reference = no_reference
+        if settings.config.get(ALLOW_OVERFLOW) == "1":
+            for backend in self.backends:
+                backend.checks_range = False
         assigner = self._assigner(self.backends, settings)
         # A program must not keep its session alive.
         replan = functools.partial(CompiledSession._replan, weakref.proxy(self))

@@ -127,7 +127,7 @@ def _make(
 ) -> CompiledPartition | Declined:
     context, doing = _Context(backend, settings, placer), f"{verb} {describe(partition)}"
     try:
-        with backend.device.calling(doing):
+        with backend.device.lock, backend.device.calling(doing):
             program = create(context)
             if isinstance(program, Program):
                 backend.programs[program] = None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ortcore._loading.model import is_saved_program
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assignment, Group
 from ortcore.errors import EPFail
-from ortcore_providers import Graph, Node
+from ortcore_providers import Graph, Node, Value, import_atomically
+from ortcore_providers._for_core import RANDOM_OPERATORS
 
 
 class Partition(NamedTuple):
@@ -25,41 +26,44 @@ def partition(assignment: Assignment) -> list[Partition]:
     The result is a sequence, so it has no cycle. The first backend matters, so each is tried.
     """
     graph = assignment.graph
-    order = {node: index for index, node in enumerate(graph.nodes)}
     groups = list(dict.fromkeys(assignment.groups[node] for node in graph.nodes))
     backends = list(dict.fromkeys(group.backend for group in groups))
-    if (
-        len(backends) == 1
-        and backends[0] is not None
-        and not any(map(is_saved_program, graph.nodes))
-    ):
+    has_saved = any(map(is_saved_program, graph.nodes))
+    if len(backends) == 1 and backends[0] is not None and not has_saved:
         return [Partition(backends[0], subgraph(graph, list(graph.nodes)))]
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for group in groups:
+        _check_duplicates(group, order)
     successors = _successors(assignment, groups)
     runs = min((_schedule(groups, successors, first) for first in backends), key=len, default=[])
-    return [
-        Partition(backend, subgraph(graph, sorted(nodes, key=order.__getitem__)))
-        for backend, nodes in runs
-    ]
+    return _cut(assignment, runs, order)
+
+
+def _check_duplicates(group: Group, known: Container[Node]) -> None:
+    for node in group.duplicates:
+        if node not in known or node.subgraphs or node.operator in RANDOM_OPERATORS:
+            raise EPFail(
+                f"{group.backend} asked for a duplicate of {node}, which must be a node of the "
+                "graph that has no bodies and is not random."
+            )
 
 
 def _successors(assignment: Assignment, groups: list[Group]) -> list[set[int]]:
     """Return for each group, by position, the groups that read what it writes."""
     position = {group: index for index, group in enumerate(groups)}
-    return [
-        {
-            position[assignment.groups[reader]]
-            for node in group.nodes
-            for value in node.writes
-            for reader in assignment.graph.consumers(value)
-        }
-        - {index}
-        for index, group in enumerate(groups)
-    ]
+    successors: list[set[int]] = [set() for _ in groups]
+    for index, group in enumerate(groups):
+        inside = {*group.nodes, *group.duplicates}
+        producers = {assignment.graph.producer(value) for node in inside for value in node.reads}
+        for producer in filter(None, producers - inside):
+            successors[position[assignment.groups[producer]]].add(index)
+    return successors
 
 
 def _schedule(
     groups: list[Group], successors: list[set[int]], backend: OpenBackend | None
-) -> list[tuple[OpenBackend | None, list[Node]]]:
+) -> list[list[Group]]:
+    """Return the groups of each partition."""
     waiting = [0] * len(groups)
     for indices in successors:
         for index in indices:
@@ -69,42 +73,80 @@ def _schedule(
         if not waiting[index]:
             ready[group.backend].append(index)
 
-    runs: list[tuple[OpenBackend | None, list[Node]]] = []
+    runs: list[list[Group]] = []
     while any(ready.values()):
         if not ready[backend]:
             backend = groups[min(heap[0] for heap in ready.values() if heap)].backend
         index = heapq.heappop(ready[backend])
-        is_new = backend is None or not runs or runs[-1][0] is not backend
-        if is_new or is_saved_program(groups[index].nodes[0]) or is_saved_program(runs[-1][1][0]):
-            runs.append((backend, []))
-        runs[-1][1].extend(groups[index].nodes)
+        is_new = backend is None or not runs or runs[-1][0].backend is not backend
+        if is_new or any(is_saved_program(g.nodes[0]) for g in (groups[index], runs[-1][0])):
+            runs.append([])
+        runs[-1].append(groups[index])
         for successor in successors[index]:
             waiting[successor] -= 1
             if not waiting[successor]:
                 heapq.heappush(ready[groups[successor].backend], successor)
 
-    for group, count in zip(groups, waiting, strict=True):
-        if count and len(group.nodes) > 1:
-            raise EPFail(
-                f"{group.backend} claimed {group.nodes[0]} in a group that a path through other "
-                "nodes leaves and returns to, so the group cannot run as one."
-            )
+    if any(waiting):
+        raise _cycle_error(groups, successors)
     return runs
+
+
+def _cycle_error(groups: list[Group], successors: list[set[int]]) -> EPFail:
+    """Name the groups of one cycle, and none of those that only wait for it."""
+    cycle: list[Group] = []
+    try:
+        import_atomically("graphlib").TopologicalSorter(dict(enumerate(successors))).prepare()
+    except ValueError as error:
+        cycle = [groups[index] for index in error.args[1][:0:-1]]
+    start = next(index for index, group in enumerate(cycle) if len(group.nodes) > 1)
+    cycle = cycle[start:] + cycle[:start]
+    lines = [
+        f"\n  {group.backend or 'The core'}: {', '.join(map(str, group.nodes))}" for group in cycle
+    ]
+    return EPFail(
+        f"{cycle[0].backend} claimed {cycle[0].nodes[0]} in a group that a path through other "
+        "nodes leaves and returns to, so the group cannot run as one. Each of these groups feeds "
+        f"the next, and the last feeds the first:{''.join(lines)}"
+    )
+
+
+def _cut(
+    assignment: Assignment, runs: list[list[Group]], order: Mapping[Node, int]
+) -> list[Partition]:
+    """Make a graph of each run of groups, starting from the last.
+
+    A duplicated node's result leaves only the partition that claimed it, and the node is dropped
+    from there if nothing reads it.
+    """
+    graph, duplicated = assignment.graph, assignment.duplicated
+    needed, partitions = set(graph.outputs), []
+    for run in reversed(runs):
+        own = {node for group in run for node in group.nodes}
+        members = own.union(*(group.duplicates for group in run))
+        outputs = {value for node in own for value in node.writes} & needed
+        read, nodes = set(outputs), []
+        for node in sorted(members, key=order.__getitem__, reverse=True):
+            if node not in duplicated or not read.isdisjoint(node.writes):
+                nodes.append(node)
+                read.update(node.reads)
+        if nodes:
+            part = _graph_of(graph, nodes[::-1], outputs.__contains__)
+            needed.update(part.inputs)
+            partitions.append(Partition(run[0].backend, part))
+    return partitions[::-1]
 
 
 def subgraph(graph: Graph, nodes: Sequence[Node]) -> Graph:
     """Return `nodes` as a graph, whose outputs are the values that the rest of `graph` needs."""
     inside = set(nodes)
-    inputs = dict.fromkeys(
-        value
-        for node in nodes
-        for value in node.reads
-        if value.constant is None and graph.producer(value) not in inside
+    return _graph_of(
+        graph, nodes, lambda v: graph.is_output(v) or not inside.issuperset(graph.consumers(v))
     )
-    outputs = [
-        value
-        for node in nodes
-        for value in node.writes
-        if graph.is_output(value) or not inside.issuperset(graph.consumers(value))
-    ]
-    return Graph(tuple(nodes), tuple(inputs), tuple(outputs), graph.name, graph.opsets)
+
+
+def _graph_of(graph: Graph, nodes: Sequence[Node], is_output: Callable[[Value], bool]) -> Graph:
+    written = dict.fromkeys(value for node in nodes for value in node.writes)
+    reads = dict.fromkeys(value for node in nodes for value in node.reads)
+    inputs = tuple(value for value in reads if value.constant is None and value not in written)
+    return Graph(tuple(nodes), inputs, tuple(filter(is_output, written)), graph.name, graph.opsets)

@@ -113,10 +113,11 @@ class PerShapeProgram(Program):
                 given[index] = Tensor.from_numpy(context.download(data))
             elif isinstance(data, Tensor) and positions[index] in self.host_inputs:
                 given[index] = context.upload(data.numpy())
-        try:
-            return program.run(given, context)
-        finally:
-            _wait(context)  # The entry may be evicted as soon as we let go.
+        with self._backend.device.lock:
+            try:
+                return program.run(given, context)
+            finally:
+                _wait(context)  # The entry may be evicted as soon as we let go.
 
     def refusals(self) -> list[str]:
         """Say for which of the recent shapes other providers run the partition, and why."""

@@ -97,6 +97,7 @@ if _typing.TYPE_CHECKING:
         Window,
     )
     from ortcore_providers._operators.index import shape_rule
+    from ortcore_providers._passes.qdq_claims import claim_qdq_groups, group_qdq_nodes
 else:
 
     def __getattr__(name: str) -> object:
@@ -189,10 +190,12 @@ __all__ = [
     "Window",
     "apply_rewrites",
     "call_importing",
+    "claim_qdq_groups",
     "finalizer",
     "fold_into_convolution",
     "fuse_block_weights",
     "get_include",
+    "group_qdq_nodes",
     "hookimpl",
     "import_atomically",
     "merge_axes",

@@ -97,11 +97,28 @@ def borrowed_buffer(
     """Describe bytes in `memory`, or in ordinary host memory if that is None."""
     if memory is not None and nbytes and not memory.has_addresses:
         raise InvalidArgument(f"There are no pointers into {memory}. Bind an OrtValue instead.")
-    return Buffer.borrow(
-        nbytes,
-        address=pointer,
-        host_address=pointer if memory is None or memory.host_can_address else 0,
+    handle, offset = _locate(memory, pointer, nbytes) if memory and nbytes else (None, 0)
+    start = pointer - offset
+    buffer = Buffer.borrow(
+        offset + nbytes,
+        address=start,
+        host_address=start if memory is None or memory.host_can_address else 0,
+        handle=handle,
         memory=memory,
         owner=owner,
         read_only=read_only,
     )
+    return buffer.slice(offset, nbytes, read_only=read_only) if offset else buffer
+
+
+def _locate(memory: Memory, pointer: int, nbytes: int) -> tuple[Any, int]:
+    """Return the handle of the block that holds these bytes, and their offset in it."""
+    device = memory.device
+    if device.is_host:
+        return None, 0
+    for block in device.blocks.copy().values():
+        offset = pointer - block.address
+        if 0 <= offset <= block.nbytes - nbytes and (block.splittable or not offset):
+            return block.handle, block.offset + offset
+    with device.calling("taking a pointer"):
+        return memory.allocator.handle_for(pointer, nbytes), 0

@@ -56,6 +56,14 @@ class Allocator(ABC):
         """Return where the host can read and write the block until it is freed, if it can."""
         return None
 
+    def handle_for(self, address: int, nbytes: int) -> Any:
+        """Return a handle for memory that a caller has bound by pointer, and that is not ours.
+
+        It becomes `Buffer.handle`, and is never given to `free`. The default, None, suits a device
+        that uses only `Buffer.address`. Raise `InvalidArgument` to refuse the pointer.
+        """
+        return None
+
     def seal(self, handle: Any) -> bool:
         """Forbid writes to a filled read-only block. Return whether the hardware enforces it."""
         return False

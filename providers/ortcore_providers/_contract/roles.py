@@ -80,6 +80,12 @@ class Claims:
     It is optional. The core passes it on as `CompileContext.on_host`, so that a backend's
     partitions can agree on where the values between them are.
     """
+    duplicates: Mapping[Node, Sequence[Node]] = field(default_factory=dict)
+    """For a claimed node, earlier nodes of the graph that its partition should compute for itself.
+
+    Whoever claims such a node still runs it for its other readers, if there are any.
+    `claim_qdq_groups` uses this for a DequantizeLinear that is shared.
+    """
 
 
 class Provider(ABC):
@@ -137,6 +143,17 @@ class Device(ABC):
     """Whether it is slower than the CPU provider by nature. It is then used only when named."""
     survives_fork: bool = True
     """Whether a forked child may use the device. The core reads it at each fork."""
+    exclusive: bool = False
+    """Whether it does one thing at a time, across all the sessions of a process.
+
+    The core then holds a lock while it opens, compiles, runs, copies or closes, and waits for the
+    stream before it lets go. Allocators, `claim` and waits may still be called at any time.
+    """
+    float16_range: bool = False
+    """Whether it computes wider floats as float16, and so cannot hold a number beyond 65504.
+
+    The core keeps such numbers away from it, and `check` and `diff` allow for its rounding.
+    """
     allocators: Mapping[MemoryKind, Allocator] = {}
     """An allocator for each memory. DEFAULT falls back on host memory, and READ_ONLY on DEFAULT."""
 

@@ -11,6 +11,7 @@ from ortcore_providers._kernels.steps import Call
 from ortcore_providers._kernels.strides import StridedView, merge_axes, strides_of
 from ortcore_providers._kernels.table import KernelTable
 from ortcore_providers._operators.index import shape_rule
+from ortcore_providers._passes.qdq_claims import claim_qdq_groups, group_qdq_nodes
 
 __all__ = [
     "Call",
@@ -18,6 +19,8 @@ __all__ = [
     "KernelProgram",
     "KernelTable",
     "StridedView",
+    "claim_qdq_groups",
+    "group_qdq_nodes",
     "merge_axes",
     "shape_rule",
     "strides_of",

@@ -109,6 +109,12 @@ class QdqGroup:
     bounds: tuple[int, int] | None = None
     """The quantised values to which `activation` clips, or None if saturation does as much."""
 
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The operator, its activation and its QuantizeLinear, which no other group shares."""
+        last = self.output.node if self.output else None
+        return tuple(filter(None, (self.node, self.activation, last)))
+
     @classmethod
     def around(cls, node: Node, graph: Connections) -> QdqGroup:
         """Return the group of an operator and its inputs, whatever reads its result."""
