@@ -50,14 +50,16 @@ class RawBlock:
         else:
             # Call the class's method, to bypass any fault that a case injected on the object.
             device = self.memory.device.device
-            type(device).upload(device, Tensor.from_numpy(content).buffer, self.buffer, None)
+            with self.memory.device.lock:
+                type(device).upload(device, Tensor.from_numpy(content).buffer, self.buffer, None)
 
     def read(self) -> Array:
         if self.host_address:
             return self.buffer.numpy()
         content = np.zeros(self.nbytes, np.uint8)
         device = self.memory.device.device
-        type(device).download(device, self.buffer, host_buffer(content), None)
+        with self.memory.device.lock:
+            type(device).download(device, self.buffer, host_buffer(content), None)
         return content
 
     def free(self) -> None:

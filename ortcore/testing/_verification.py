@@ -11,7 +11,9 @@ import numpy as np
 
 from ortcore._api.session.inference_session import InferenceSession
 from ortcore._discovery.validation import tolerance_fault
+from ortcore._planning.float16_range import fits_float16
 from ortcore.testing._compare import Tolerance, difference, is_float, precision
+from ortcore.testing._float16 import forgive_overflow, forgive_underflow
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, Unclaimed, failure_context
 from ortcore_providers import Array, ElementType, Tensor
@@ -81,6 +83,8 @@ def verify_runs(harness: Harness, session: InferenceSession, runs: Iterable[Run]
     held: list[tuple[list[Any], list[Any]]] = []
     before = ""
     for index, run in enumerate(runs):
+        if harness.device.float16_range and not fits_float16(list(run.feed.values())):
+            continue
         shapes = describe_feed(run.feed)
         again = "the same shapes" if before == shapes else f"other shapes ({before})"
         with failure_context(f"on {shapes}{f', after a run on {again}' if index else ''}"):
@@ -106,6 +110,8 @@ def verify_outputs(
     if fault := tolerance_fault(harness.backend(session)):
         raise Failure(f"{fault}.")
     given = [data.dtype for data in run.feed.values() if isinstance(data, np.ndarray)]
+    if is_narrow := harness.device.float16_range:
+        given.append(np.dtype(np.float16))
     for output, got, want in zip(session.get_outputs(), results, run.expected, strict=True):
         arrays = [a for a in (want if isinstance(want, list) else [want]) if a is not None]
         relative = run.slack * precision([*given, *(array.dtype for array in arrays)])
@@ -114,6 +120,8 @@ def verify_outputs(
         tolerance = Tolerance(
             max(relative, run.stated.relative), max(relative * scale, run.stated.absolute)
         )
+        if is_narrow:
+            want, tolerance = forgive_overflow(got, want), forgive_underflow(tolerance)
         if problem := difference(got, want, tolerance):
             raise Failure(f"output {output.name!r} {problem}.")
 

@@ -14,6 +14,7 @@ from ortcore_providers import Array
 # Several hundred roundings: more than one kernel makes, and less than a wrong one does.
 _TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4}
 _TOLERANCE_IN_EPSILONS = 8  # For narrower types, whose kernels round once from float32.
+FLOAT16_TOLERANCE = _TOLERANCE_IN_EPSILONS * float(np.finfo(np.float16).eps)
 
 
 @dataclass(frozen=True, slots=True)

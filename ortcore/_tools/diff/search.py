@@ -52,9 +52,11 @@ class Search:
         ]
         """The nodes to compare.
 
-        Random nodes are left out, and their readers get the trusted result.
+        Random nodes are left out, as are those with a number that the suspect cannot hold. Their
+        readers get the trusted result.
         """
         self.has_random_nodes = len(self.nodes) < len(live)
+        self.nodes = list(filter(trials.can_hold, self.nodes))
 
     def run(self, advance: Callable[[], None]) -> Finding | None:
         """Return the first fault; failing that, the first departure that rounding explains.

@@ -13,8 +13,9 @@ import numpy as np
 
 from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, SessionOptions
 from ortcore._discovery.validation import tolerance_fault
+from ortcore._planning.float16_range import fits_float16
 from ortcore._planning.partitions import subgraph
-from ortcore._tools.diff.distance import Distance, distance, epsilon
+from ortcore._tools.diff.distance import FLOAT16_TOLERANCE, Distance, distance, epsilon
 from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
 from ortcore_providers import OPSET, Graph, Node, Value, to_onnx
 
@@ -68,6 +69,9 @@ class Trials:
             if fault := tolerance_fault(backend.backend):
                 raise EPFail(f"{suspect[0]} cannot be compared: {fault}.")
             self.extra_tolerance = backend.backend.tolerance
+            self._is_narrow = backend.device.device.float16_range
+            if self._is_narrow:
+                self.extra_tolerance += FLOAT16_TOLERANCE
             taken = [step for step in compiled.plan.program_steps() if step.backend is backend]
         if not taken:
             raise InvalidArgument(
@@ -78,6 +82,11 @@ class Trials:
         self.known = dict(feed)
         """The trusted result for every value."""
         self.known |= self._run(replace(graph, outputs=everything), trusted, self.known)
+
+    def can_hold(self, node: Node) -> bool:
+        """Whether the suspect's range holds the trusted operands and results of `node`."""
+        values = (*node.reads, *node.writes) if self._is_narrow else ()
+        return fits_float16([self.known.get(value) for value in values])
 
     def part(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> Graph:
         """Cut `nodes` out. Its outputs are by default whatever the rest of the model reads."""
@@ -103,11 +112,12 @@ class Trials:
         bits.
         """
         generator = np.random.default_rng(0)
+        least = float(np.finfo(np.float16).eps) if self._is_narrow else 0.0
         apart, perturbed = dict(self.known), dict(self.known)
         try:
             for node in part.nodes:
                 single = self.part([node], node.writes)
-                operands = {value: _perturb(perturbed[value], generator) for value in single.inputs}
+                operands = {v: _perturb(perturbed[v], generator, least) for v in single.inputs}
                 perturbed |= self._run(single, self._trusted, operands)
                 if len(part.nodes) > 1:
                     apart |= self._run(single, self._suspect, apart)
@@ -156,9 +166,10 @@ class Trials:
             )
 
 
-def _perturb(data: Any, generator: np.random.Generator) -> Any:
+def _perturb(data: Any, generator: np.random.Generator, least_precision: float) -> Any:
     if not isinstance(data, np.ndarray) or (precision := epsilon(data.dtype)) is None:
         return data
+    precision = max(precision, least_precision)
     factors = 1 + _PERTURBATION_IN_EPSILONS * precision * generator.choice([-1, 1], data.shape)
     with np.errstate(all="ignore"):
         moved = np.asarray(data * factors).astype(data.dtype)

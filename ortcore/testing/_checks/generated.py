@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from ortcore.testing._cases import Batch, Case
 from ortcore.testing._checks.model_builder import ModelBuilder, RandomArrays
 from ortcore.testing._checks.scenarios import MAKERS, Scenario
 from ortcore.testing._compare import TOLERANCES, Tolerance
+from ortcore.testing._float16 import held_by_float16
 from ortcore.testing._harness import Harness
 from ortcore.testing._verification import ModelVariant, Run, verify_variants
 from ortcore_providers import Array
@@ -37,6 +39,9 @@ def _cases(operator: str) -> Iterator[Case]:
 
 
 def _run(operator: str, dtype: str, scenario: Scenario, harness: Harness) -> None:
+    if harness.device.float16_range:
+        operands = [[*map(held_by_float16, each)] for each in scenario.operands]
+        scenario = dataclasses.replace(scenario, operands=operands)
     verify_variants(harness, _variants(operator, dtype, scenario))
 
 
