@@ -14,6 +14,7 @@ GROUPS = (
     "runs",
     "aliases",
     "saving",
+    "pointers",
     "faults",
     "models",
     "generated",
