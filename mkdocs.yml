@@ -23,6 +23,7 @@ nav:
   - Writing providers:
       - docs/tutorial.md
       - docs/contract.md
+      - docs/npu.md
       - docs/testing.md
       - docs/in-onnxruntime.md
       - "Example: WebGPU": examples/ortcore-webgpu/README.md
