@@ -49,6 +49,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: bench test-sanitizers test-clients test-families test-lowest
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
+.PHONY: test-arrays
 .PHONY: test-bridge test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
 .PHONY: test-cuda test-gpu
@@ -125,6 +126,12 @@ test-providers: build ## Run the conformance suite on the built-in providers
 
 test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 	$(BIN)/python -m pytest -m kit tests/test_kit.py
+
+test-arrays: .venv-arrays-test/installed ## Test and check the array kit on PyTorch, JAX and array-api-strict
+	ORTCORE_ARRAY_LIBRARIES=all .venv-arrays-test/bin/python -m pytest tests/providers/arrays
+	for name in Strict Torch Jax; do \
+		.venv-arrays-test/bin/python -m ortcore check tests/providers/arrays/libraries.py:$$name $(CHECK) || exit; \
+	done
 
 test-mutants: dev ## Run the conformance suite on each provider with a planted bug, until it is caught
 	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
@@ -258,7 +265,7 @@ clean: ## Remove .venv and all that was built
 
 # Apart from .venv, since optimum needs older releases of huggingface_hub and tokenizers.
 .venv-bench/installed: export CMAKE_ARGS = -DLLAVA_BUILD=OFF
-.venv-clients/installed .venv-bench/installed .venv-builder/installed: .venv-%/installed: pyproject.toml | .venv/dev
+.venv-clients/installed .venv-bench/installed .venv-builder/installed .venv-arrays-test/installed: .venv-%/installed: pyproject.toml | .venv/dev
 	@echo "Installing the $* extra in $(@D). PyTorch makes it large."
 	@$(call overlay,$(@D))
 	@$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \

@@ -24,6 +24,7 @@ nav:
       - docs/tutorial.md
       - docs/contract.md
       - docs/npu.md
+      - docs/array-libraries.md
       - docs/testing.md
       - docs/in-onnxruntime.md
       - "Example: WebGPU": examples/ortcore-webgpu/README.md

@@ -74,7 +74,7 @@ def test_every_step_of_the_tutorial_works(shell):
         assert shown in printed
 
 
-@pytest.mark.parametrize("style", ["compiler", "native"])
+@pytest.mark.parametrize("style", ["array", "compiler", "native"])
 def test_the_other_styles_pass_untouched(shell, style):
     # The tutorial runs the whole suite. These leave out the operators that no template implements.
     operators = [f"generated/{name} node/{name.lower()}" for name in ("Add", "MatMul", "Relu")]

@@ -75,6 +75,13 @@ from ortcore_providers._passes import (
 from ortcore_providers._passes.half_precision import widen_halves
 
 if _typing.TYPE_CHECKING:
+    from ortcore_providers._kernels.arrays import (
+        ArrayBackend,
+        ArrayDevice,
+        ArrayLibrary,
+        ArrayOperation,
+        ArrayTable,
+    )
     from ortcore_providers._kernels.backend import KernelBackend
     from ortcore_providers._kernels.program import KernelProgram
     from ortcore_providers._kernels.steps import Call
@@ -104,6 +111,8 @@ else:
         """Import kernel tables on first use, as a session on the CPU needs none."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name.startswith("Array"):
+            return getattr(import_atomically(f"{__name__}._kernels.arrays"), name)
         geometry = import_atomically("ortcore_providers._operators.geometry")
         module = geometry if name in vars(geometry) else import_atomically(f"{__name__}._kernels")
         return getattr(module, name)
@@ -121,6 +130,11 @@ __all__ = [
     "Arena",
     "ArenaConfig",
     "Array",
+    "ArrayBackend",
+    "ArrayDevice",
+    "ArrayLibrary",
+    "ArrayOperation",
+    "ArrayTable",
     "AttentionSizes",
     "Axis",
     "AxisPadding",

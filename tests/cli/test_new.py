@@ -31,7 +31,13 @@ def test_a_name_gives_a_provider_that_loads(tmp_path, name, folder, provider):
     assert len(made.devices()[0].allocators) == 3
 
 
-@pytest.mark.parametrize("style", ["kernels", "compiler", "native"])
+def test_an_array_provider_takes_under_forty_lines():
+    ortcore("new", "acme", "--style", "array", "--dir", ".")
+    with open("src/ortcore_acme/__init__.py") as source:
+        assert len(source.readlines()) < 40
+
+
+@pytest.mark.parametrize("style", ["kernels", "array", "compiler", "native"])
 def test_what_is_generated_is_clean_python(style):
     ortcore("new", "acme", "--style", style, "--dir", ".")
     for command in (["check", "--select", "E,F,I"], ["format", "--check"]):

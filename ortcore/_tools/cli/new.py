@@ -14,6 +14,7 @@ from ortcore._tools.cli.terminal import say
 
 class Style(enum.StrEnum):
     KERNELS = "kernels"
+    ARRAY = "array"
     COMPILER = "compiler"
     NATIVE = "native"
 
@@ -26,7 +27,10 @@ def new(
     ] = None,
     style: Annotated[
         Style,
-        typer.Option(help="A Python function for each operator, a whole-graph compiler, or C++."),
+        typer.Option(
+            help="A Python function for each operator, an array library, a whole-graph compiler, "
+            "or C++."
+        ),
     ] = Style.KERNELS,
 ) -> None:
     """Write a new provider, ready to install and check."""

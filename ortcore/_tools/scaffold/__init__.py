@@ -16,6 +16,7 @@ _PURE = {"pyproject.toml": "pure.toml"}
 _COMMON = {"README.md": "readme.md", ".gitignore": "gitignore", "tests/test_$stem.py": "test.py"}
 STYLES = {
     "kernels": {**_PURE, "src/$package/__init__.py": "kernels.py"},
+    "array": {**_PURE, "src/$package/__init__.py": "array.py"},
     "compiler": {**_PURE, "src/$package/__init__.py": "compiler.py"},
     "native": {
         "pyproject.toml": "native.toml",
@@ -25,7 +26,7 @@ STYLES = {
         "src/kernels.cpp": "native.cpp",
     },
 }
-_BUILT_IN = ("cpu", "cuda", "providers", "reference", "simulated")
+_BUILT_IN = ("cpu", "cuda", "providers", "reference", "rocm", "simulated", "torch")
 _LONGEST_NAME = 30
 
 
@@ -54,6 +55,7 @@ def create(name: str, folder: Path | None, style: str) -> Project:
         # Past the range of PCI vendors, so that it passes for no real one.
         "vendor_id": f"0x{0x10000 | zlib.crc32(stem.encode()) & 0xFFFF:X}",
         "contract_version": str(CONTRACT_VERSION),
+        "requirement": "ortcore[arrays]" if style == "array" else "ortcore",
         "install": "\n".join(install),
         "backend": f"{title}Backend()" if style == "compiler" else "KernelBackend(KERNELS)",
     }

@@ -27,6 +27,7 @@ class KernelBackend(Backend):
 
     rewrites: Sequence[Rewrite] = ()
     """Rewrites to apply wherever their results have kernels, unless optimisation is off."""
+    _program_class = KernelProgram
 
     def __init__(self, kernels: KernelTable) -> None:
         self._table = kernels
@@ -77,7 +78,7 @@ class KernelBackend(Backend):
         for node, reason in reasons.items():
             if node not in host:
                 return f"{node}: {reason}"
-        return KernelProgram(self, Schedule(partition, kernels, host, self, context))
+        return self._program_class(self, Schedule(partition, kernels, host, self, context))
 
     def _match(self, nodes: Sequence[Node]) -> tuple[Kernels, dict[Node, str]]:
         kernels: dict[Node, Kernel | None] = {}

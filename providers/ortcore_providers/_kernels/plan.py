@@ -40,7 +40,10 @@ class Plan:
             array.nbytes for value, array in self.arrays.items() if value.constant is None
         )
         self.steps: list[Step] = []
-        slots = schedule.slots
+        self._add_steps(geometries)
+
+    def _add_steps(self, geometries: Sequence[tuple[Task, Any]]) -> None:
+        slots = self._schedule.slots
         for task, geometry in geometries:
             self.steps += [Upload(self.arrays[value], slots[value]) for value in task.uploads]
             if task.kernel is not None:

@@ -13,9 +13,11 @@ from ortcore_providers._contract.contexts import RunContext
 from ortcore_providers._contract.roles import Program
 from ortcore_providers._graph.data import Data
 from ortcore_providers._graph.element_types import Array
+from ortcore_providers._graph.graph import Value
 from ortcore_providers._kernels.plan import Plan
 from ortcore_providers._kernels.schedule import Schedule, Stage
 from ortcore_providers._native import Tensor
+from ortcore_providers._operators.symbolic import Shape
 
 # Sequence lengths vary a lot. A plan for MiniLM's 800 nodes takes about 200 KB.
 _MAX_PLANS = 64
@@ -63,7 +65,7 @@ class KernelProgram(Program):
             step(slots, context, backend)
         for stage in schedule.stages[1:]:
             arrays = [context.download(slots[schedule.slots[value]]) for value in stage.reads]
-            key = _extend(key, arrays)
+            key = extend_key(key, arrays)
             plan = self._cached_plan(key) or self._cache_plan(
                 key, self._next_plan(plan, stage, arrays)
             )
@@ -85,20 +87,23 @@ class KernelProgram(Program):
 
     def _first_key(self, inputs: Sequence[Tensor]) -> Hashable | None:
         shapes = tuple([tensor.shape for tensor in inputs])
-        return _extend(shapes, [inputs[i].numpy() for i in self._keyed]) if self._keyed else shapes
+        return (
+            extend_key(shapes, [inputs[i].numpy() for i in self._keyed]) if self._keyed else shapes
+        )
 
     def _first_plan(self, inputs: Sequence[Tensor]) -> Plan:
         schedule = self._schedule
         values = schedule.graph.inputs
         shapes = {value: tensor.shape for value, tensor in zip(values, inputs, strict=True)}
         arrays = {values[index]: _snapshot(inputs[index].numpy()) for index in self._keyed}
-        return Plan(
-            schedule, schedule.stages[0], schedule.shapes | shapes, schedule.arrays | arrays
-        )
+        return self._plan(schedule.stages[0], schedule.shapes | shapes, schedule.arrays | arrays)
 
     def _next_plan(self, last: Plan, stage: Stage, downloads: Sequence[Array]) -> Plan:
         arrays = dict(zip(stage.reads, map(_snapshot, downloads), strict=True))
-        return Plan(self._schedule, stage, last.shapes, last.arrays | arrays)
+        return self._plan(stage, last.shapes, last.arrays | arrays)
+
+    def _plan(self, stage: Stage, shapes: dict[Value, Shape], arrays: dict[Value, Array]) -> Plan:
+        return Plan(self._schedule, stage, shapes, arrays)
 
     def _cached_plan(self, key: Hashable | None) -> Plan | None:
         try:
@@ -120,7 +125,7 @@ class KernelProgram(Program):
         return plan
 
 
-def _extend(key: Hashable | None, arrays: Sequence[Array]) -> Hashable | None:
+def extend_key(key: Hashable | None, arrays: Sequence[Array]) -> Hashable | None:
     """Add the values of host operands to a key, which already determines their shapes."""
     if key is None or sum(array.nbytes for array in arrays) > _MAX_KEY_NBYTES:
         return None

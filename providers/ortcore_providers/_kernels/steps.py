@@ -123,15 +123,15 @@ class Launch:
                 arguments[position] = arguments[position].reshape(shape)
             node, profiler = self.node, context.profiler
             call = Call(node, outputs, self.geometry, task.prepared, self.cache, backend, context)
-            start = 0 if profiler is None else _time_after_sync(context)
+            start = 0 if profiler is None else time_after_sync(context)
             try:
                 self.function(call, *arguments)
             except OrtError:
                 raise
             except Exception as error:
-                raise _failure(node, error) from error
+                raise kernel_failure(node, error) from error
             if profiler is not None:
-                end = _time_after_sync(context)
+                end = time_after_sync(context)
                 profiler.record(node.operator, node.origins or (node,), start, end)
         for slot in task.drops:
             slots[slot] = None
@@ -162,14 +162,14 @@ class Upload:
 Step: TypeAlias = Launch | View | Upload
 
 
-def _time_after_sync(context: RunContext) -> int:
+def time_after_sync(context: RunContext) -> int:
     """Wait for the stream, so that a profile times a kernel and not just its launch."""
     if context.stream is not None:
         context.stream.synchronize()
     return time.monotonic_ns()
 
 
-def _failure(node: Node, error: Exception) -> OrtError:
+def kernel_failure(node: Node, error: Exception) -> OrtError:
     if isinstance(error, MemoryError):
         return OutOfMemory(f"{node} ran out of host memory: {error}")
     kind = InvalidArgument if isinstance(error, ValueError | IndexError) else Fail

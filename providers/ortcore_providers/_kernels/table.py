@@ -152,7 +152,10 @@ class KernelTable:
     def _find(self, node: Node) -> Kernel | Declined:
         reasons = []
         for kernel in self._kernels.get(node.operator, ()):
-            if (reason := kernel.refusal(node)) is None:
+            if (reason := self._refusal(kernel, node)) is None:
                 return kernel
             reasons.append(reason)
         return "; ".join(dict.fromkeys(reasons)) or f"no kernel for {node.operator}"
+
+    def _refusal(self, kernel: Kernel, node: Node) -> Declined | None:
+        return kernel.refusal(node)
