@@ -5,28 +5,38 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortcore_openvino._runtime import import_openvino, short_message
-from ortcore_openvino._safe_nodes import Check
+from ortcore_openvino._safe_nodes import Check, check_fault
 from ortcore_providers import (
-    Array,
     Buffer,
+    ElementType,
     Fail,
-    Graph,
     InvalidArgument,
-    Node,
     Program,
     RunContext,
     Tensor,
-    Value,
 )
 
 openvino = import_openvino()
 
 _MAX_SHAPES = 1024
+
+
+class Interface(NamedTuple):
+    """All that a program needs beside OpenVINO's compiled model, in a form that JSON can hold."""
+
+    output_types: Sequence[int]
+    output_count: int
+    """Outputs past this count exist for `checks` alone."""
+    as_floats: Sequence[int]
+    """The positions of the integer inputs that OpenVINO takes as float32."""
+    checks: Sequence[tuple[str, Sequence[Any], Check]]
+    """Each has a node's name and its operands: constants, or positions in inputs and outputs."""
+    weight_nbytes: int
 
 
 class OpenVINOProgram(Program):
@@ -35,29 +45,21 @@ class OpenVINOProgram(Program):
     Otherwise the shapes are known only after the run, and the outputs are then copied.
     """
 
-    def __init__(
-        self,
-        compiled: Any,
-        graph: Graph,
-        output_count: int,
-        as_floats: Sequence[int],
-        checks: Sequence[tuple[Node, Sequence[Value], Check]],
-    ) -> None:
-        """Outputs past `output_count` exist for `checks` alone."""
-        self._compiled, self._output_count, self._as_floats = compiled, output_count, as_floats
-        self._types = [value.element_type for value in graph.outputs if value.element_type]
-        values = graph.inputs + graph.outputs
-
-        def find(value: Value) -> int | Array:
-            return value.constant.numpy().copy() if value.constant else values.index(value)
-
-        self._checks = [(str(node), [*map(find, given)], check) for node, given, check in checks]
+    def __init__(self, compiled: Any, interface: Interface) -> None:
+        self.compiled, self.interface = compiled, interface
+        self.private_weight_bytes = interface.weight_nbytes
+        self._output_count = interface.output_count
+        self._types = [ElementType(number) for number in interface.output_types]
+        self._checks = [
+            (node, [x if isinstance(x, int) else np.array(x["constant"]) for x in operands], check)
+            for node, operands, check in interface.checks
+        ]
         self._shapes: dict[Any, list[tuple[int, ...]]] = {}
         self._idle_requests: list[Any] = []
 
     def run(self, inputs: Sequence[Any], context: RunContext) -> Sequence[Tensor]:
         inputs = list(inputs)
-        for index in self._as_floats:
+        for index in self.interface.as_floats:
             inputs[index] = Tensor.from_numpy(inputs[index].numpy().astype(np.float32))
         key = tuple([tensor.shape for tensor in inputs])
         outputs = None
@@ -72,17 +74,18 @@ class OpenVINOProgram(Program):
             self._shapes[key] = [tensor.shape for tensor in outputs]
         tensors = inputs + outputs
         for node, operands, check in self._checks:
-            if fault := check(*[tensors[x].numpy() if isinstance(x, int) else x for x in operands]):
+            arrays = [tensors[x].numpy() if isinstance(x, int) else x for x in operands]
+            if fault := check_fault(check, arrays):
                 raise InvalidArgument(f"{node} {fault}.")
         return outputs[: self._output_count]
 
     def close(self) -> None:
         self._idle_requests.clear()
-        self._compiled = None
+        self.compiled = None
 
     def _declared_shapes(self, context: RunContext) -> list[tuple[int, ...]] | None:
         shapes = []
-        for port, bound in zip_longest(self._compiled.outputs, context.bound_outputs):
+        for port, bound in zip_longest(self.compiled.outputs, context.bound_outputs):
             if bound is None and port.partial_shape.is_dynamic:
                 return None
             shapes.append(tuple(port.shape) if bound is None else bound.shape)
@@ -100,9 +103,9 @@ class OpenVINOProgram(Program):
         try:
             request = self._idle_requests.pop()
         except IndexError:
-            request = self._compiled.create_infer_request()
+            request = self.compiled.create_infer_request()
         try:
-            for index, port in enumerate(self._compiled.outputs):
+            for index, port in enumerate(self.compiled.outputs):
                 request.set_output_tensor(
                     index, _borrowed_tensor(outputs[index]) if outputs else _owned_tensor(port)
                 )

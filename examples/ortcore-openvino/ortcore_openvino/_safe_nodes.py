@@ -10,12 +10,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from ortcore_providers import Array, ElementType, Graph, Node, Value
 
-Check = Callable[..., str | None]
-"""Says what is wrong with some arrays, as a phrase that can follow a node's name."""
+Check = Sequence[Any]
+"""The name of a test and its settings. It is plain data, so that it is saved with a program."""
 
 MAX_EXACT_INTEGER = 2**24
 """OpenVINO divides integers as float32, which holds them up to here."""
@@ -89,12 +89,12 @@ def checks(graph: Graph) -> Iterator[tuple[Node, Sequence[Value], Check]]:
     for node in graph.nodes:
         operands = [value for value in node.inputs if value is not None]
         if node.operator == "Gather":
-            yield node, operands[1:], partial(_outside, _axis_size(node) or 0)
+            yield node, operands[1:], ["outside", _axis_size(node) or 0]
         elif node.operator == "Div" and operands[0].element_type in _INTEGERS:
-            yield node, operands[:1], partial(_outside, MAX_EXACT_INTEGER)
-            yield node, operands[1:], _zero
+            yield node, operands[:1], ["outside", MAX_EXACT_INTEGER]
+            yield node, operands[1:], ["zero"]
         elif node.operator in _WRAPPING and operands[0].element_type in _INTEGERS:
-            yield node, operands, partial(_overflow, _WRAPPING[node.operator])
+            yield node, operands, ["overflow", node.operator]
 
 
 def _outside(limit: int, array: Array) -> str | None:
@@ -107,9 +107,21 @@ def _zero(divisor: Array) -> str | None:
     return None if divisor.all() else "divides an integer by zero"
 
 
-def _overflow(combine: Callable[[Array, Array], Array], a: Array, b: Array) -> str | None:
-    fits = (abs(combine(a.astype(float), b)) < 2**31).all()
+def _overflow(name: str, a: Array, b: Array) -> str | None:
+    fits = (abs(_WRAPPING[name](a.astype(float), b)) < 2**31).all()
     return None if fits else "makes a size of 2**31 or more, which OpenVINO would wrap around"
+
+
+_TESTS: dict[str, Callable[..., str | None]] = {
+    "outside": _outside,
+    "zero": _zero,
+    "overflow": _overflow,
+}
+
+
+def check_fault(check: Check, arrays: Sequence[Array]) -> str | None:
+    """Say what is wrong with some arrays, as a phrase that can follow a node's name."""
+    return _TESTS[check[0]](*check[1:], *arrays)
 
 
 def _is_size(value: Value, sizes: set[Value]) -> bool:

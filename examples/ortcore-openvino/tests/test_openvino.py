@@ -265,3 +265,25 @@ def test_nan_comes_out_wherever_the_cpu_provider_has_it(call, special):
 def test_openvino_runs_relu_alone_if_nan_need_not_be_kept():
     x = np.array([[np.nan, -1, 0, 1]], np.float32)
     assert session(RELU, keep_nan=False).run(None, {"x": x})[0].tolist() == [[0, 0, 0, 1]]
+
+
+@pytest.mark.parametrize("route", ["cache", "compiled model"])
+def test_a_saved_program_runs_without_compiling_and_keeps_its_checks(tmp_path, compilations, route):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (int64[n] i) => (float[n, 4] y) { rows = Gather(table, i)  y = Relu(rows) }
+    """)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(X, "table"))
+    options = ortcore.SessionOptions()
+    options.add_provider(NAME)
+    options.add_session_config_entry("session.cache_dir", str(tmp_path))
+    if route == "cache":
+        ortcore.InferenceSession(model, options)
+    else:
+        model = ortcore.ModelCompiler(options, model).compile_to_bytes()
+    made = ortcore.InferenceSession(model, options)
+    assert len(compilations) == 1
+    assert_runs_on(made, NAME)
+    np.testing.assert_array_equal(made.run(None, {"i": [2, 1]})[0], np.maximum(X[[2, 1]], 0))
+    with pytest.raises(InvalidArgument, match="takes -3 to 2"):
+        made.run(None, {"i": [3]})
