@@ -14,6 +14,7 @@ nav:
       - docs/memory.md
       - docs/language-models.md
       - docs/serving.md
+      - docs/compiled-models.md
       - docs/cpu.md
       - docs/cuda.md
       - docs/onnxruntime-providers.md

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -75,10 +76,18 @@ def compile_partition(
         )
     compiled = make("compiling", functools.partial(backend.backend.compile, partition))
     if cache and key and not isinstance(compiled, Declined):
-        content = backend.save_program(compiled.program)
-        if isinstance(content, bytes):
-            cache.write(key, content)
+        _store(backend, cache, key, compiled.program)
     return compiled
+
+
+def _store(backend: OpenBackend, cache: DiskCache, key: object, program: Program) -> None:
+    try:
+        if isinstance(content := backend.save_program(program), bytes):
+            cache.write(key, content)
+    except (Cancelled, DeviceLost):
+        raise
+    except OrtError as error:  # The session works without the entry.
+        warnings.warn(f"A compiled program is not cached. {error}", stacklevel=2)
 
 
 def _load_cached(

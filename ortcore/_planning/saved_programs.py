@@ -23,6 +23,7 @@ from ortcore_providers import (
     Data,
     Declined,
     DiskCache,
+    ElementType,
     Graph,
     Node,
     Program,
@@ -128,7 +129,9 @@ def checked_content(partition: Graph, config: Mapping[str, str]) -> memoryview:
     for value, (_, sizes) in zip(partition.inputs, notes["inputs"], strict=True):
         _check_shape(str(node), value.name, value.shape, sizes)
     constant = node.attributes.get("ep_cache_context")
-    content = constant.numpy().tobytes() if isinstance(constant, Constant) else b""
+    content = memoryview(b"")
+    if isinstance(constant, Constant) and constant.element_type is ElementType.UINT8:
+        content = constant.numpy().reshape(-1).data
     if blake3(content).hexdigest() != notes["blake3"]:
         raise InvalidProtobuf(
             f"The program of {node} is damaged, or its side file belongs to another model: its "
@@ -140,7 +143,7 @@ def checked_content(partition: Graph, config: Mapping[str, str]) -> memoryview:
             f"no record that you compiled it here. If you trust its source, set the config entry "
             f"{TRUST} or the environment variable {TRUST_VARIABLE} to 1."
         )
-    return memoryview(content)
+    return content
 
 
 def with_shape_checks(program: Program, partition: Graph) -> Program:

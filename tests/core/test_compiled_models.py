@@ -132,6 +132,12 @@ def test_a_damaged_or_refused_entry_is_compiled_again(folder, kind):
         start("m.onnx", config={"session.disable_model_compile": "1"})
 
 
+def test_a_program_that_cannot_be_saved_still_runs():
+    with pytest.warns(UserWarning, match="not cached.*returned None from save_program"):
+        session = start("m.onnx", Saver(save_program=lambda program: None), CACHE)
+    np.testing.assert_array_equal(run(session), Y)
+
+
 @pytest.mark.parametrize("embed", [False, True])
 def test_a_compiled_model_runs_with_no_compiler_and_no_original(folder, embed):
     compiler(embed_compiled_data_into_model=embed).compile_to_file()

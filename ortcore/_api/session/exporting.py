@@ -138,6 +138,7 @@ class CompiledModelWriter:
         return simplify(model) if self.options.graph_optimization_level else model
 
     def write(self, model: Model, plan: Plan, files: ModelFiles) -> None:
+        self.programs, self.other_nodes = [], 0  # A stale cache makes `build` start again.
         graph = self._graph(plan)
         if not self.programs and self.if_nothing_compiled != "write":
             message = (

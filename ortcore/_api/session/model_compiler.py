@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ortcore._api.arguments import as_count, flag, instance_of, optional, path_text
+from ortcore._api.devices.enums import Enumeration
 from ortcore._api.devices.manager import SessionManager
 from ortcore._api.session.building import build
 from ortcore._api.session.options import GraphOptimizationLevel, SessionOptions
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["ModelCompiler", "OrtCompileApiFlags"]
 
 
-class OrtCompileApiFlags(enum.IntFlag):
+class OrtCompileApiFlags(Enumeration):
     """Settings of a `ModelCompiler`, which can be combined with `|`."""
 
     NONE = 0
@@ -73,7 +73,7 @@ class ModelCompiler:
             raise NotImplemented(refusal("get_initializer_location_func", remedy))
         if as_count(flags, "flags") > sum(OrtCompileApiFlags):
             raise InvalidArgument(f"flags is {flags!r}, but must combine OrtCompileApiFlags.")
-        self._flags = OrtCompileApiFlags(int(flags))
+        self._flags = int(flags)
         self._options = instance_of(SessionOptions, sess_options, "sess_options")
         manager = optional(SessionManager, manager, "manager") or SessionManager.default()
         self._registry = manager._registry
@@ -150,8 +150,8 @@ class ModelCompiler:
             embed,
             os.path.abspath(self._data_file) if os.sep in self._data_file else self._data_file,
             self._threshold,
-            "nothing" if OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS in flags else "compiled",
-            "raise" if OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED in flags else "write",
+            "nothing" if flags & OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS else "compiled",
+            "raise" if flags & OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED else "write",
             in_memory,
         )
         built = build(recipe, self._registry, lambda: self._options._load_cancelled, export=writer)
