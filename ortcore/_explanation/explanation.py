@@ -72,10 +72,13 @@ def summary(explanation: Explanation) -> str:
     copies = counted(len(explanation.copies), "copy", "copies")
     if explanation.copies and (nbytes := copied_bytes(explanation)) is not None:
         copies += f" ({format_bytes(nbytes)})"
-    return (
+    text = (
         f"{counted(len(explanation.nodes), 'node')} in "
         f"{counted(len(explanation.partitions), 'partition')}, {weights} of weights, {copies}."
     )
+    if parts := [node.function for node in explanation.nodes if node.function]:
+        text += f" Lowering made {len(parts)} of the nodes, from {len(set(parts))} of the model's."
+    return text
 
 
 def copied_bytes(explanation: Explanation) -> int | None:

@@ -29,7 +29,7 @@ class ExplainedNode:
     declined: Mapping[str, str]
     """The reason of each provider that was asked earlier, by that provider's name."""
     function: str | None
-    """The node whose function body it is part of, if every provider declined that node whole."""
+    """The model's node that it is a part of, if that runs as its lowering or function body."""
     function_declined: Mapping[str, str]
     """The reason of each provider that declined `function`."""
 

@@ -74,7 +74,7 @@ def node_table(nodes: Sequence[ExplainedNode], one_each: bool) -> Table:
         for group in groups.values()
         for first in group[:1]
     ]
-    headings = ["Node", "Operator", "Taken by", "Partition", "Declined by", "From the body of"]
+    headings = ["Node", "Operator", "Taken by", "Partition", "Declined by", "Lowered from"]
     return Table("Nodes", headings, rows)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.expansions import Expansions, stranded, substituted
 from ortcore._planning.float16_range import RangeAnalysis
+from ortcore._planning.subgraphs import subgraph
 from ortcore.errors import EPFail, NotImplemented
 from ortcore_providers import Claims, Graph, Node
 
@@ -63,19 +64,20 @@ class Assigner:
         self,
         backends: Sequence[OpenBackend],
         last_resort: Callable[[], OpenBackend | str],
-        use_lowerings: bool = True,
+        expansions: Expansions | None = None,
     ) -> None:
         """`last_resort` opens the backend for unclaimed nodes, or says why there is none."""
         self._backends = backends
         self._last_resort = last_resort
         self._given_back: set[tuple[OpenBackend, Node]] = set()
-        self._obstacles: dict[tuple[OpenBackend, Node], str | None] = {}
         self._range = RangeAnalysis()
-        self.expansions = Expansions(use_lowerings)
+        self.expansions = expansions or Expansions(use_lowerings=True)
+        self.obstacles: dict[tuple[OpenBackend, Node], Sequence[Node]] = {}
+        """For an expansion that a backend did not take whole, the parts that stood in the way."""
         self.reasons: defaultdict[Node, dict[str, str]] = defaultdict(dict)
         """For each node, the reason of each backend that declined it."""
         self.why_not_lowered: defaultdict[Node, dict[str, str]] = defaultdict(dict)
-        """For each such node that has a lowering, why that did not serve either."""
+        """For such a node, why its lowering was not used, if there were no `obstacles`."""
 
     @property
     def functions(self) -> dict[Node, Node]:
@@ -91,6 +93,8 @@ class Assigner:
 
     def assign(self, graph: Graph) -> Assignment:
         assignment = self._assign(graph, MAX_EXPANSION_DEPTH)
+        if assignment.unclaimed and self._backends:
+            self._offer_apart(self._backends[-1], assignment, assignment.graph.nodes)
         if unclaimed := assignment.unclaimed:
             last = self._last_resort()
             if isinstance(last, OpenBackend):
@@ -137,6 +141,9 @@ class Assigner:
         def offer(parts: Mapping[Node, Sequence[Node]]) -> Assignment:
             trial = Assignment(substituted(graph, parts), dict(earlier))
             self._offer(backend, trial, trial.unclaimed)
+            for nodes in parts.values():
+                if any(node.subgraphs for node in nodes):
+                    self._offer_apart(backend, trial, nodes)
             return trial
 
         expanded: dict[Node, Sequence[Node]] = {}
@@ -156,15 +163,13 @@ class Assigner:
             trial = offer(expanded)
 
         for _ in range(_MAX_WITHDRAWALS):
-            if not (failures := self._failures(backend, trial, expanded)):
+            if not (failures := self._to_withdraw(backend, trial, expanded)):
                 assignment.graph, assignment.groups = trial.graph, trial.groups
                 for part in trial.unclaimed:
                     if part in owners:  # Control flow, whose bodies the backend takes.
                         assignment.groups[part] = Group(None, [part])
                 return
-            for node, reason in failures.items():
-                self.why_not_lowered[node][str(backend)] = reason
-                del expanded[node]
+            expanded = {node: parts for node, parts in expanded.items() if node not in failures}
             trial = offer(expanded)
         self._offer(backend, Assignment(graph), [n for n in graph.nodes if n not in earlier])
 
@@ -188,42 +193,66 @@ class Assigner:
                 self.why_not_lowered[node][str(backend)] = f"it is not lowered, since {reason}"
         return found
 
-    def _failures(
+    def _to_withdraw(
         self, backend: OpenBackend, trial: Assignment, expanded: Mapping[Node, Sequence[Node]]
-    ) -> dict[Node, str]:
-        """Return the nodes whose expansions must be withdrawn, each with the reason."""
-        failures = {
-            node: f"its lowering needs {obstacle}"
-            for node, parts in expanded.items()
-            if (obstacle := self._obstacle(backend, trial, parts))
-        }
-        if failures or not expanded:
-            return failures
+    ) -> set[Node]:
+        """Return the nodes whose expansions `backend` does not take whole, or gains nothing by."""
+        for node, parts in expanded.items():
+            self.obstacles[backend, node] = self._obstacles_among(backend, trial, parts)
+        if not expanded or any(self.obstacles[backend, node] for node in expanded):
+            return {node for node in expanded if self.obstacles[backend, node]}
         every_part = {part for parts in expanded.values() for part in parts}
         taken = every_part | {n for n, group in trial.groups.items() if group.backend is backend}
         useless = stranded(trial.graph, taken, every_part, CONTROL_FLOW)
-        return {node: _STRANDED for node, parts in expanded.items() if useless.issuperset(parts)}
+        found = {node for node, parts in expanded.items() if useless.issuperset(parts)}
+        for node in found:
+            self.why_not_lowered[node][str(backend)] = _STRANDED
+        return found
 
-    def _obstacle(
-        self, backend: OpenBackend, trial: Assignment, nodes: Collection[Node]
-    ) -> str | None:
-        """Name a node that `backend` did not take, looking inside control flow, with its reason."""
-        left = [node for node in nodes if node not in trial.groups]
-        for node in left:
-            if node.operator in CONTROL_FLOW and (backend, node) not in self._obstacles:
-                bodies = [Assignment(body) for body in node.subgraphs]
-                for body in bodies:
+    def _obstacles_among(
+        self, backend: OpenBackend, trial: Assignment, nodes: Sequence[Node]
+    ) -> list[Node]:
+        """Return the nodes that `backend` did not take, with control flow's bodies in its place."""
+        left: list[Node] = []
+        for node in nodes:
+            if node in trial.groups:
+                continue
+            if node.operator in CONTROL_FLOW and (backend, node) not in self.obstacles:
+                inside: list[Node] = []
+                for body in map(Assignment, node.subgraphs):
                     self._offer_with_expansions(backend, body)
-                found = (self._obstacle(backend, body, body.graph.nodes) for body in bodies)
-                self._obstacles[backend, node] = next(filter(None, found), None)
-        # A node that it cannot run says more than the views that it left beside that node.
+                    self._offer_apart(backend, body, body.graph.nodes)
+                    inside += self._obstacles_among(backend, body, body.graph.nodes)
+                self.obstacles[backend, node] = inside
+            found = self.obstacles.get((backend, node))
+            left += found or ([] if node.operator in CONTROL_FLOW else [node])
+        return self.refused(backend, left)
+
+    def refused(self, backend: OpenBackend, declined: Sequence[Node]) -> list[Node]:
+        """Leave out the nodes that `backend` declined only for the sake of their neighbours."""
         with backend.device.calling("choosing its nodes"):
-            left.sort(key=lambda node: backend.backend.decline(node) is None)
-        for node in left:
-            reason = f"{node.operator} ({self.reasons[node].get(str(backend))})"
-            if obstacle := self._obstacles.get((backend, node), reason):
-                return obstacle
-        return None
+            own_reasons = [backend.backend.decline(node) for node in declined]
+        pairs = zip(declined, own_reasons, strict=True)
+        refused = [node for node, why in pairs if why == self.reasons[node].get(str(backend), "")]
+        return refused or list(declined)
+
+    def _offer_apart(
+        self, backend: OpenBackend, assignment: Assignment, nodes: Sequence[Node]
+    ) -> None:
+        """Offer `nodes` as a graph of their own, without control flow.
+
+        A backend leaves views and shape arithmetic with the nodes around them. Where those are
+        control flow, which the core runs, it would leave them to nobody.
+        """
+        plain = [node for node in nodes if node.operator not in CONTROL_FLOW]
+        groups = assignment.groups
+        if len(plain) == len(nodes) or all(node in groups for node in plain):
+            return
+        own = [node for node in plain if node not in groups or groups[node].backend is backend]
+        apart = Assignment(subgraph(assignment.graph, own))
+        self._offer(backend, apart, own)
+        for node in apart.groups:  # Its groups could reach around the control flow.
+            groups.setdefault(node, Group(backend, [node]))
 
     def _share_expansions(self, assignment: Assignment, depth: int) -> None:
         """Replace each unclaimed node with its parts, if the backends take those between them."""
@@ -286,7 +315,7 @@ class Assigner:
         types = ", ".join(str(value.type) for value in first.inputs if value) or "no inputs"
         lines = [f"No provider takes {first}, with {types}."]
         for name, reason in self.reasons[first].items():
-            lowering = self.why_not_lowered[first].get(name)
+            lowering = self.why_not_lowered[first].get(name) or self._needs(name, first)
             lines.append(f"  {name} declined: {reason}" + (f", and {lowering}" if lowering else ""))
         if missing_last_resort:
             lines.append(f"  {missing_last_resort}")
@@ -294,3 +323,12 @@ class Assigner:
             operators = ", ".join(sorted({node.operator for node in unclaimed}))
             lines.append(f"In all, {len(unclaimed)} nodes have no provider: {operators}.")
         return "\n".join(lines)
+
+    def _needs(self, name: str, node: Node) -> str | None:
+        """Name the first part of a node's expansion that a backend declined, with its reason."""
+        for backend in self._backends:
+            if str(backend) == name and (parts := self.obstacles.get((backend, node))):
+                return (
+                    f"its lowering needs {parts[0].operator} ({self.reasons[parts[0]].get(name)})"
+                )
+        return None

@@ -15,6 +15,7 @@ from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer, WeightSharing
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
+from ortcore._planning.expansions import Expansions
 from ortcore._planning.float16_range import ALLOW_OVERFLOW
 from ortcore._planning.plan import Plan
 from ortcore._planning.planner import Planner
@@ -90,10 +91,15 @@ class CompiledSession:
             self.plan = planner.plan(model.graph, model.defaults)
         self.overridable = frozenset(model.defaults)
         self.reasons, self.functions = assigner.reasons, assigner.functions
+        for node, notes in assigner.why_not_lowered.items():
+            for name, note in notes.items():
+                assigner.reasons[node][name] += f", and {note}"
 
     def _assigner(self, backends: Sequence[OpenBackend], settings: CompileSettings) -> Assigner:
         return Assigner(
-            list(backends), lambda: self._no_reference or self._open_fallback(), settings.lowerings
+            list(backends),
+            lambda: self._no_reference or self._open_fallback(),
+            Expansions(settings.lowerings),
         )
 
     def _replan(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from ortcore._loading.model import is_saved_program
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assignment, Group
+from ortcore._planning.subgraphs import graph_of, subgraph
 from ortcore.errors import EPFail
-from ortcore_providers import Graph, Node, Value, import_atomically
+from ortcore_providers import Graph, Node, import_atomically
 from ortcore_providers._for_core import RANDOM_OPERATORS
 
 
@@ -131,22 +132,7 @@ def _cut(
                 nodes.append(node)
                 read.update(node.reads)
         if nodes:
-            part = _graph_of(graph, nodes[::-1], outputs.__contains__)
+            part = graph_of(graph, nodes[::-1], outputs.__contains__)
             needed.update(part.inputs)
             partitions.append(Partition(run[0].backend, part))
     return partitions[::-1]
-
-
-def subgraph(graph: Graph, nodes: Sequence[Node]) -> Graph:
-    """Return `nodes` as a graph, whose outputs are the values that the rest of `graph` needs."""
-    inside = set(nodes)
-    return _graph_of(
-        graph, nodes, lambda v: graph.is_output(v) or not inside.issuperset(graph.consumers(v))
-    )
-
-
-def _graph_of(graph: Graph, nodes: Sequence[Node], is_output: Callable[[Value], bool]) -> Graph:
-    written = dict.fromkeys(value for node in nodes for value in node.writes)
-    reads = dict.fromkeys(value for node in nodes for value in node.reads)
-    inputs = tuple(value for value in reads if value.constant is None and value not in written)
-    return Graph(tuple(nodes), inputs, tuple(filter(is_output, written)), graph.name, graph.opsets)

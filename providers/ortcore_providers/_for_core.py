@@ -3,11 +3,12 @@
 It is the only private module here that the core may import.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ortcore_providers._contract.contexts import ProvisionalShape
 from ortcore_providers._contract.disk_cache import CACHE_DIR
 from ortcore_providers._contract.external_allocator import Function
+from ortcore_providers._contract.roles import Backend
 from ortcore_providers._graph.builder import trimmed
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import (
@@ -79,6 +80,7 @@ __all__ = [
     "redirect_pickles",
     "run_reference",
     "standard_operators",
+    "supposing",
     "trimmed",
     "without_dead_nodes",
 ]
@@ -90,6 +92,14 @@ def lower(node: Node) -> Sequence[Node] | str | None:
     from ortcore_providers._lowerings import index
 
     return index.lower(node)
+
+
+def supposing(backend: Backend, has_kernel: Callable[[Node], bool]) -> Backend:
+    """Return a backend that claims as `backend` would if it had kernels for some more nodes."""
+    import_atomically("ortcore_providers._kernels.supposing")
+    from ortcore_providers._kernels.supposing import Supposing
+
+    return Supposing(backend, has_kernel)
 
 
 def run_reference(node: Node) -> Sequence[Array] | None:

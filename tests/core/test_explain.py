@@ -51,7 +51,11 @@ def counted(session, feed):
 
 
 def test_each_node_has_its_provider_and_the_earlier_ones_reasons():
-    explanation = session_on(chain(), simulated("Add,Mul"), TOY).explain()
+    options = SessionOptions()
+    options.add_session_config_entry("session.disable_lowerings", "1")  # Or Neg would be a Mul.
+    providers = [simulated("Add,Mul"), TOY]
+    session = InferenceSession(chain(), options, providers, manager=manager_with(Toy()))
+    explanation = session.explain()
 
     assert [(n.name, n.op_type, n.provider, n.partition) for n in explanation.nodes] == [
         ("add", "Add", SIMULATED, 0),

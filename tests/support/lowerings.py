@@ -80,10 +80,12 @@ def check_lowered(op_type, *inputs, want=None, ulps=8, shapes=("fixed", "symboli
 
     Without `want`, a floating-point output must have the type of the first such input.
     """
-    floats = [x.dtype for x in inputs if getattr(x, "dtype", None) in map(np.dtype, FLOATS)]
+    floats = [x.dtype for x in inputs if hasattr(x, "dtype") and x.dtype in FLOATS]
     dtype = None
     if want is None:
-        wide = [x.astype(np.float64) if getattr(x, "dtype", 0) in floats else x for x in inputs]
+        wide = [
+            x.astype(np.float64) if hasattr(x, "dtype") and x.dtype in floats else x for x in inputs
+        ]
         proto, feed = one_node(op_type, *wide, **settings)
         with np.errstate(all="ignore"):
             want, dtype = ReferenceEvaluator(proto).run(None, feed), floats[0] if floats else None

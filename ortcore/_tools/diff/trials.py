@@ -14,7 +14,7 @@ import numpy as np
 from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, SessionOptions
 from ortcore._discovery.validation import tolerance_fault
 from ortcore._planning.float16_range import fits_float16
-from ortcore._planning.partitions import subgraph
+from ortcore._planning.subgraphs import subgraph
 from ortcore._tools.diff.distance import FLOAT16_TOLERANCE, Distance, distance, epsilon
 from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
 from ortcore_providers import OPSET, Graph, Node, Value, to_onnx

@@ -42,6 +42,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "IsInf": {"detect_negative": 1, "detect_positive": 1},
     "Mod": {"fmod": 0},
     "Pad": {"mode": "constant"},
+    "Range": {"stash_type": 1},
     "Reshape": {"allowzero": 1},
     "ScatterElements": {"axis": 0, "reduction": "none"},
     "ScatterND": {"reduction": "none"},

@@ -7,10 +7,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ortcore_providers import Array, Axis, Node, ReducedAxes, shape_rule
-from ortcore_providers._simulated.launch import EVERYTHING, FLOATS, INTEGERS, NUMBERS, Op, operation
+from ortcore_providers import Array, Axis, ElementType, Node, ReducedAxes, shape_rule
+from ortcore_providers._simulated.launch import (
+    EVERYTHING,
+    FLOATS,
+    INTEGERS,
+    NARROW,
+    NUMBERS,
+    STORED,
+    Op,
+    operation,
+)
 
 
 def _each(function: Callable[[float], float], x: Array) -> Array:
@@ -41,7 +51,6 @@ _ufuncs(NUMBERS, GreaterOrEqual=np.greater_equal, LessOrEqual=np.less_equal)
 _ufuncs(EVERYTHING, Equal=np.equal)
 _ufuncs([bool], And=np.logical_and, Or=np.logical_or, Xor=np.logical_xor, Not=np.logical_not)
 
-operation("Cast", dtypes=EVERYTHING)(lambda op, x: x)
 operation("CastLike", dtypes=EVERYTHING)(lambda op, x, like: x)
 operation("Where", dtypes=EVERYTHING)(lambda op, condition, x, y: np.where(condition, x, y))
 operation("Mean")(lambda op, *xs: functools.reduce(np.add, xs) / len(xs))
@@ -54,6 +63,25 @@ operation("Sigmoid")(lambda op, x: _sigmoid(x))
 operation("Swish")(lambda op, x: x * _sigmoid(op.attributes["alpha"] * x))
 operation("Softplus")(lambda op, x: np.logaddexp(0, x))
 operation("HardSwish")(lambda op, x: x * np.clip(x / 6 + 0.5, 0, 1))
+
+
+def _rounds_to_powers(node: Node) -> str | None:
+    rounds = node.writes[0].element_type is ElementType.FLOAT8E8M0
+    return "the Cast kernel does not round to float8_e8m0fnu" if rounds else None
+
+
+@operation("Cast", dtypes=STORED, decline=_rounds_to_powers)
+def cast(op: Op, x: Array) -> Any:
+    target = ElementType(op.attributes["to"])
+    if ElementType.of(x.dtype) in NARROW:
+        x = x.astype(np.int8 if "int" in x.dtype.name else np.float32)
+    if target not in NARROW:
+        return x
+    if "int" in str(target):
+        return x.astype(np.int64)
+    largest = float(ml_dtypes.finfo(target.dtype).max)  # type: ignore[no-untyped-call]
+    saturates = op.attributes["saturate"] or target.bits < 8
+    return np.clip(x.astype(np.float64), -largest, largest) if saturates else x
 
 
 @operation("HardSigmoid")

@@ -26,6 +26,9 @@ FLOATS = (ElementType.FLOAT, ElementType.DOUBLE, *_HALVES)
 INTEGERS = tuple(map(ElementType.of, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")))
 NUMBERS = (*FLOATS, *INTEGERS)
 EVERYTHING = (*NUMBERS, ElementType.BOOL)
+NARROW = tuple(each for each in ElementType if 0 < each.bits <= 8 and each not in EVERYTHING)
+"""The floats and integers of quantised values, which kernels only convert and move."""
+STORED = (*EVERYTHING, *NARROW)
 
 KERNELS = KernelTable(FLOATS)
 
@@ -58,6 +61,8 @@ class _Pointer(NamedTuple):
     shape: tuple[int, ...]
 
     def view(self, space: AddressSpace, node: Node, write: bool = False) -> Array:
+        if write and self.element_type.bits < 8:  # It is packed once it has been computed.
+            return np.empty(self.shape, self.element_type.dtype)
         buffer = space.view(self.address, self.nbytes, node, write=write)
         return Tensor(buffer, self.element_type, self.shape).numpy()
 
@@ -106,6 +111,10 @@ def _execute(
     try:
         with np.errstate(all="ignore"):
             compute(arrays, outputs)
+        for target, array in zip(targets, outputs, strict=True):
+            if target is not None and array is not None and target.element_type.bits < 8:
+                packed = Tensor.from_numpy(array).buffer.slice(0, target.nbytes)
+                space.view(target.address, target.nbytes, node, write=True).copy_from(packed)
     except MemoryError as error:
         raise OutOfMemory(f"{node} ran out of host memory: {error}") from None
     except (IndexError, ZeroDivisionError) as error:

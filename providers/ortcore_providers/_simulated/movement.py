@@ -17,11 +17,11 @@ from ortcore_providers import (
     SliceRanges,
     SplitPoints,
 )
-from ortcore_providers._simulated.launch import EVERYTHING, NUMBERS, Op, operation
+from ortcore_providers._simulated.launch import EVERYTHING, NUMBERS, STORED, Op, operation
 
-operation("Transpose", dtypes=EVERYTHING)(lambda op, x: x.transpose(op.geometry))
-operation("Concat", dtypes=EVERYTHING)(lambda op, *parts: np.concatenate(parts, op.geometry))
-operation("Expand", dtypes=EVERYTHING)(lambda op, x: x)
+operation("Transpose", dtypes=STORED)(lambda op, x: x.transpose(op.geometry))
+operation("Concat", dtypes=STORED)(lambda op, *parts: np.concatenate(parts, op.geometry))
+operation("Expand", dtypes=STORED)(lambda op, x: x)
 operation("Tile", dtypes=EVERYTHING)(lambda op, x: np.tile(x, op.geometry))
 operation("ConstantOfShape", dtypes=EVERYTHING)(lambda op: op.geometry)
 operation("Range", dtypes=NUMBERS)(
@@ -38,12 +38,12 @@ def split(op: Op[SplitPoints], x: Array) -> list[Array | None]:
     ]
 
 
-@operation("Slice", dtypes=EVERYTHING)
+@operation("Slice", dtypes=STORED)
 def slice_(op: Op[SliceRanges], x: Array) -> Any:
     return x[tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in op.geometry)]
 
 
-@operation("Gather", dtypes=EVERYTHING)
+@operation("Gather", dtypes=STORED)
 def gather(op: Op[Axis], x: Array, indices: Array) -> Any:
     return x.take(indices, op.geometry)
 
@@ -60,13 +60,18 @@ _COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.mini
 
 def _unknown_reduction(node: Node) -> str | None:
     name = node.attributes["reduction"]
-    return None if name in ("none", *_COMBINE) else f"the reduction {name!r} is unknown"
+    return None if name in ("none", "mean", *_COMBINE) else f"the reduction {name!r} is unknown"
 
 
 @operation("ScatterElements", dtypes=EVERYTHING, decline=_unknown_reduction)
 def scatter_elements(op: Op[Axis], x: Array, indices: Array, updates: Array) -> Any:
     index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[op.geometry], y = indices, x.copy()
+    if op.attributes["reduction"] == "mean":
+        counts, sums = np.ones(x.shape, int), x.astype(float if x.dtype.kind == "f" else object)
+        np.add.at(counts, tuple(index), 1)
+        np.add.at(sums, tuple(index), updates.astype(sums.dtype))
+        return sums / counts if x.dtype.kind == "f" else sums // counts
     if combine := _COMBINE.get(op.attributes["reduction"]):
         combine.at(y, tuple(index), updates)
     else:

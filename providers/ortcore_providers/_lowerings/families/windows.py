@@ -171,7 +171,7 @@ def _spreading(build: LoweringBuilder, x: Value, kernel: Sequence[Size]) -> Iter
         if wanted := given.get("output_shape"):
             outputs = wanted[axis.position - 2 - len(kernel)]
         elif given["auto_pad"].startswith("SAME"):
-            outputs = axis.size * axis.stride
+            outputs = smaller(axis.size * axis.stride, full)  # As on the CPU and in onnxruntime.
         else:
             yield axis._replace(outputs=full - (axis.before + axis.after))
             continue
