@@ -5,11 +5,13 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any, Final, TypeAlias
 
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.control_flow import ControlFlow
 from ortcore._execution.results import check_results
+from ortcore._execution.trace import Trace
 from ortcore._memory.copies import tensors_in, to_device
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.pending_work import PendingWork
@@ -125,9 +127,11 @@ class Run(Interpreter):
 
     def _run_instead(self, step: ProgramStep, replanned: Replanned) -> list[Data]:
         """Run a declined partition elsewhere, and put its results where later steps expect them."""
+        settings = self._settings
+        if isinstance(settings.profiler, Trace):
+            settings = replace(settings, profiler=settings.profiler.for_plan(replanned.plan))
         try:
-            inner = Run(self._work, self._settings, {})
-            results = inner.execute(replanned.plan, replanned.inputs, {})
+            results = Run(self._work, settings, {}).execute(replanned.plan, replanned.inputs, {})
             return [to_device(data, step.backend.device, self._work) for data in results]
         finally:
             self._work.synchronize()  # The plan may be evicted as soon as we let go.

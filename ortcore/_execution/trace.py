@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import datetime
 import itertools
 import json
@@ -52,6 +53,13 @@ class Trace:
         for step in plan.program_steps():
             written = [value.name for node in step.partition.walk() for value in node.writes]
             self._providers.update(dict.fromkeys(written, step.backend.name))
+
+    def for_plan(self, plan: Plan) -> Trace:
+        """Return a view that records here, for a plan that runs some nodes on other providers."""
+        view = copy.copy(self)
+        view._providers = {}
+        view.learn_providers(plan)
+        return view
 
     def record(self, name: str, nodes: Sequence[Node], start_ns: int, end_ns: int) -> None:
         written = [value.name for node in nodes for value in node.writes]

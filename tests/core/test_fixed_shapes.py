@@ -1,7 +1,9 @@
 """Backends that compile for each set of shapes, during runs."""
 
+import json
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,6 +64,14 @@ def test_a_declined_shape_is_written_to_the_bound_output():
         binding.bind_ortvalue_output("y", output)
         session.run_with_iobinding(binding)
         assert output.numpy().tolist() == [-1, -2, -3]
+
+
+def test_a_profile_names_the_provider_that_ran_a_declined_shape(tmp_path):
+    options = SessionOptions(enable_profiling=True, profile_file_prefix=tmp_path / "profile")
+    session = InferenceSession(unary("Neg"), options, [TOY], manager=manager_with(EvenOnly()))
+    session.run(None, {"x": ramp(3)})
+    events = json.loads(Path(session.end_profiling()).read_text())
+    assert {each["args"]["provider"] for each in events if each.get("cat") == "Node"} == {CPU}
 
 
 def test_a_declined_shape_is_an_error_if_the_fallback_is_off():
