@@ -49,6 +49,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: bench test-sanitizers test-clients test-families test-lowest
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
+.PHONY: test-primitives
 .PHONY: test-arrays
 .PHONY: test-bridge test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
@@ -123,6 +124,9 @@ test-providers: build ## Run the conformance suite on the built-in providers
 	$(BIN)/ortcore check cpu
 	$(BIN)/ortcore check reference
 	$(BIN)/ortcore check simulated $(CHECK)
+
+test-primitives: dev ## Run all of ONNX's node tests on a device that has only the primitives
+	$(BIN)/python -m pytest -rP -m primitives tests/test_node_suite.py
 
 test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 	$(BIN)/python -m pytest -m kit tests/test_kit.py

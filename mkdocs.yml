@@ -24,6 +24,7 @@ nav:
   - Writing providers:
       - docs/tutorial.md
       - docs/contract.md
+      - docs/primitives.md
       - docs/npu.md
       - docs/array-libraries.md
       - docs/testing.md

@@ -1,5 +1,6 @@
 """ONNX's node tests, through a default session, judged by ONNX's own comparison."""
 
+import re
 import warnings
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 import ortcore
+from tests.support.lowerings import primitives_session
 from tests.support.providers import REFERENCE
 
 pytestmark = pytest.mark.slow
@@ -30,6 +32,11 @@ KNOWN_MISSES = {
         "The node has no pads, yet the expected values count ceil_mode's overhang as padding."
     ),
 }
+
+# These also miss on a device that rounds to float16 after each of the graph's nodes.
+MISSES_IN_FLOAT16 = (
+    r"test_(logsoftmax_small_log_probability_float16.*_expanded|attention_4d_causal_fp16)"
+)
 
 # These pass in a default session, but only because it falls back to the reference provider.
 NEED_THE_REFERENCE = {
@@ -65,9 +72,9 @@ def compare(got, want, case):
         assert got == want
 
 
-def run_case(case):
+def run_case(case, open_session=ortcore.InferenceSession):
     """Return whether the CPU ran it without the reference provider."""
-    with ortcore.InferenceSession(case.model) as session:
+    with open_session(case.model) as session:
         for inputs, outputs in case.data_sets:
             names = [info.name for info in case.model.graph.input]
             results = session.run(None, dict(zip(names, map(as_data, inputs), strict=False)))
@@ -76,16 +83,22 @@ def run_case(case):
 
 
 @pytest.fixture(scope="module")
-def outcomes():
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        found = collect_testcases(None)
+    return [case for case in found if not any(word in case.name for word in RANDOM)]
+
+
+@pytest.fixture(scope="module")
+def outcomes(cases):
     """For each deterministic case: True if the CPU passes alone, False with help, or the error."""
     found = {}
     with warnings.catch_warnings(action="ignore"):
-        for case in collect_testcases(None):
-            if not any(word in case.name for word in RANDOM):
-                try:
-                    found[case.name] = run_case(case)
-                except (AssertionError, ortcore.OrtError) as error:
-                    found[case.name] = " ".join(str(error).split())[:300]
+        for case in cases:
+            try:
+                found[case.name] = run_case(case)
+            except (AssertionError, ortcore.OrtError) as error:
+                found[case.name] = " ".join(str(error).split())[:300]
     return found
 
 
@@ -100,3 +113,19 @@ def test_exactly_the_known_cases_need_the_reference_provider(outcomes):
     alone = list(outcomes.values()).count(True)
     print(f"Of {len(outcomes)} cases, {alone + len(helped)} pass, {alone} without the reference.")
     assert helped == NEED_THE_REFERENCE.keys()
+
+
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.primitives)])
+def test_the_primitives_alone_pass_most_cases_and_decline_the_rest(cases, stride):
+    chosen, passed, wrong = cases[::stride], 0, []
+    for case in chosen:
+        try:
+            passed += run_case(case, primitives_session)
+        except ortcore.errors.NotImplemented:
+            pass
+        except (AssertionError, ortcore.OrtError):
+            if case.name not in KNOWN_MISSES and not re.match(MISSES_IN_FLOAT16, case.name):
+                wrong.append(case.name)
+    print(f"Of {len(chosen)} cases, {passed} pass with only the primitives.")
+    assert wrong == []
+    assert passed >= 0.8 * len(chosen)

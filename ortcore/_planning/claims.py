@@ -79,11 +79,6 @@ class Assigner:
         self.why_not_lowered: defaultdict[Node, dict[str, str]] = defaultdict(dict)
         """For such a node, why its lowering was not used, if there were no `obstacles`."""
 
-    @property
-    def functions(self) -> dict[Node, Node]:
-        """For a node of a lowering or a function's body, the model's node that it is a part of."""
-        return {part: self.expansions.origin(part) for part in self.expansions.parents}
-
     def give_back(self, backend: OpenBackend, nodes: Sequence[Node], reason: str) -> None:
         """Never offer `nodes` to `backend` again; or only the expansions among them, if any."""
         parts = [node for node in nodes if node in self.expansions.parents]

@@ -17,7 +17,7 @@ from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.expansions import Expansions
 from ortcore._planning.float16_range import ALLOW_OVERFLOW
-from ortcore._planning.plan import Plan
+from ortcore._planning.plan import ControlStep, Plan
 from ortcore._planning.planner import Planner
 from ortcore.errors import DeviceLost, FallbackWarning, InvalidArgument, Unavailable
 from ortcore_providers import Arena, Graph, Node, Value, uninterruptible
@@ -90,7 +90,12 @@ class CompiledSession:
             planner = Planner(assigner, settings, self.host, placer)
             self.plan = planner.plan(model.graph, model.defaults)
         self.overridable = frozenset(model.defaults)
-        self.reasons, self.functions = assigner.reasons, assigner.functions
+        self.reasons, self.functions = assigner.reasons, {}
+        if (expansions := assigner.expansions).parents:
+            nodes = [node for step in self.plan.program_steps() for node in step.partition.walk()]
+            steps = [step for plan in self.plan.walk() for step in plan.steps]
+            nodes += [step.node for step in steps if isinstance(step, ControlStep)]
+            self.functions = {n: expansions.origin(n) for n in nodes if n in expansions.parents}
         for node, notes in assigner.why_not_lowered.items():
             for name, note in notes.items():
                 assigner.reasons[node][name] += f", and {note}"

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from ortcore._loading import expand_function
-from ortcore_providers import Graph, Node, Value
+from ortcore_providers import PRIMITIVES, Graph, Node, Value
 from ortcore_providers._for_core import lower
 
 # With one of these, an expansion does enough work to pay for copying its operands.
@@ -40,6 +40,8 @@ class Expansions:
 
         Where a lowering declines, ONNX's body is no substitute: some lose precision or overflow.
         """
+        if node.operator in PRIMITIVES:
+            return None
         parts = self.lowering(node)
         return self.function_body(node, opsets) if self.lowered[node] is None else parts
 

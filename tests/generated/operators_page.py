@@ -6,7 +6,8 @@ import onnx
 
 from ortcore_cpu import _types
 from ortcore_cpu._table import all_entries
-from ortcore_providers import OPSET
+from ortcore_providers import OPSET, PRIMITIVES
+from ortcore_providers._lowerings.index import lowered_operators
 from ortcore_providers._simulated.kernels import known_operators
 
 PATH = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -26,11 +27,14 @@ listed once. A kernel may still decline a node for its attributes; `ortcore expl
 | --- | --- |
 | native | C++ steps |
 | NumPy | Runs inside the CPU's partition, but holds the GIL |
-| function | Runs as the body by which ONNX defines it |
+| function | Runs as its lowering, or the body by which ONNX defines it |
 | reference | Left to the slow reference provider, with a warning |
 
 Types are those of the main input. "floats" are float16, bfloat16, float32 and float64, and
 "integers" are signed and unsigned, of 8 to 64 bits. Where none are listed, all work.
+
+A device with no kernel for an operator that is marked "lowered" runs it as
+[primitives](primitives.md).
 """
 
 
@@ -61,6 +65,7 @@ def describe_cpu(entries, schema):
 
 def render():
     entries, devices = all_entries(), device_operators()
+    roles = dict.fromkeys(lowered_operators(), "lowered") | dict.fromkeys(PRIMITIVES, "primitive")
     schemas = {
         f"{schema.domain}.{schema.name}".lstrip("."): schema
         for schema in onnx.defs.get_all_schemas()
@@ -71,11 +76,12 @@ def render():
     for domain, title in DOMAINS.items():
         chosen = sorted(name for name in names if name.rpartition(".")[0] == domain)
         columns = [device for device, taken in devices.items() if taken.intersection(chosen)]
-        rows = [["Operator", "CPU", "Types on the CPU", *columns], ["---"] * (3 + len(columns))]
+        rows = [["Operator", "CPU", "Types on the CPU", "Other devices", *columns]]
+        rows.append(["---"] * len(rows[0]))
         for name in chosen:
             marks = ["yes" if name in devices[device] else "" for device in columns]
             cpu = describe_cpu(entries.get(name), schemas.get(name))
-            rows.append([name.rpartition(".")[2], *cpu, *marks])
+            rows.append([name.rpartition(".")[2], *cpu, roles.get(name, ""), *marks])
         lines += [f"## {title}\n", *(f"| {' | '.join(row)} |" for row in rows), ""]
     return "\n".join(lines)
 

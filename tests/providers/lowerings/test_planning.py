@@ -38,7 +38,9 @@ def placed(proto, provider, options=None, feed=None, **settings):
     """Check the results against the CPU's, and return the explanation."""
     feed = feed or {"x": X}
     session = InferenceSession(proto, options, providers=[provider], **settings)
-    np.testing.assert_allclose(session.run(None, feed), InferenceSession(proto).run(None, feed), 1e-5)
+    np.testing.assert_allclose(
+        session.run(None, feed), InferenceSession(proto).run(None, feed), 1e-5
+    )
     return session.explain()
 
 
@@ -120,10 +122,14 @@ def test_the_bodies_of_control_flow_are_lowered():
 
 def test_the_weights_of_a_lowering_are_made_once_and_shared():
     w, manager = sample((64, 64, 3, 3)), manager_with()
-    proto = model([node("Conv", ["x", "w"], ["y"])], [tensor("x", [1, 64, 5, 5])], [tensor("y")], w=w)
+    proto = model(
+        [node("Conv", ["x", "w"], ["y"])], [tensor("x", [1, 64, 5, 5])], [tensor("y")], w=w
+    )
     sessions, used = [], []
     for _ in range(2):
-        sessions.append(InferenceSession(proto, providers=[simulated("primitives")], manager=manager))
+        sessions.append(
+            InferenceSession(proto, providers=[simulated("primitives")], manager=manager)
+        )
         used.append(bytes_in_use(manager, SIMULATED))
     explanation = sessions[0].explain()
     assert sum(each.nbytes for each in explanation.weights) == w.nbytes
@@ -135,7 +141,9 @@ def test_explain_ranks_the_missing_kernels_by_planning_with_each(tmp_path):
     path = save(chain("Add", "Softmax", "Add", "Sigmoid", "Add", "Cos", "Add"), tmp_path / "m.onnx")
     has = "simulated:operators=Add,Sub,Mul,Div,ReduceMax,ReduceSum"
     found = ortcore_json("explain", path, "-p", has)["missing_kernels"]
-    gains = [(*each["kernels"], each["partitions_removed"], each["copies_removed"]) for each in found]
+    gains = [
+        (*each["kernels"], each["partitions_removed"], each["copies_removed"]) for each in found
+    ]
     assert gains[:2] == [("Cos (float32)", "Exp (float32)", 6, 6), ("Exp (float32)", 4, 4)]
     assert set(gains[2:]) == {(f"{name} (float32)", 2, 2) for name in ("Cos", "Sigmoid", "Softmax")}
     assert found[1]["lowers"] == ["Sigmoid", "Softmax"]
