@@ -13,7 +13,7 @@ INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/dev \
 	-Ccmake.define.ORTCORE_WERROR=$(WERROR) -Ccmake.define.ORTCORE_TESTS=ON --editable
 BESIDE := $(CURDIR)/.venv-examples/bin/python
 EXAMPLE_PROVIDERS := ./examples/ortcore-openvino ./examples/ortcore-webgpu
-PACKAGES := ortcore providers pytest_ortcore $(wildcard plugins_*)
+PACKAGES := ortcore ortcore_launcher providers pytest_ortcore $(wildcard plugins_*)
 CXX_FILES := \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find $(PACKAGES) $(CXX_FILES) -o -name CMakeLists.txt -o -name '*.cmake' -o -name '*.pyi')
