@@ -226,7 +226,8 @@ class ProtobufDecoder:
     """Decodes protobuf's wire format into instances of plain classes.
 
     Each class comes with its fields' numbers, names, kinds and roles. A kind is a scalar type of
-    protobuf, or a class's name. A role is "single", "repeated", "choice" or "unused".
+    protobuf, or a class's name. A role is "single", "repeated", "choice" (of the one `oneof`),
+    "deferred" (messages that are left as a list of bytes) or "unused" (only checked).
     """
 
     def __init__(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from ortcore._loading import limits
@@ -14,6 +15,8 @@ from ortcore._loading.parsing.messages import (
     NodeProto,
     OperatorSetId,
     TensorTypeProto,
+    ValueInfoProto,
+    decode,
 )
 from ortcore._loading.parsing.ordering import in_order
 from ortcore._loading.parsing.protos import plain_attribute, type_from
@@ -80,8 +83,11 @@ class Parser:
         import_atomically("ortcore._loading.parsing.ep_context")
         from ortcore._loading.parsing.ep_context import complete
 
-        infos = [*graph.value_info, *graph.output]
-        declared = {info.name: type_from(info.type, repr(info.name)) for info in infos}
+        infos = chain((decode(ValueInfoProto, each) for each in graph.value_info), graph.output)
+        try:
+            declared = {info.name: type_from(info.type, repr(info.name)) for info in infos}
+        except OverflowError:
+            raise InvalidGraph("The model declares a type of millions of dimensions.") from None
         assert self._tensors.external, "Only a model's own file has such nodes."
         for node in nodes:
             complete(node, declared, self._tensors.external)

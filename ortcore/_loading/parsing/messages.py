@@ -162,7 +162,7 @@ class GraphProto(Message):
     doc_string: str = _field(10, "string")
     input: Sequence[ValueInfoProto] = _field(11, "ValueInfoProto", "repeated")
     output: Sequence[ValueInfoProto] = _field(12, "ValueInfoProto", "repeated")
-    value_info: Sequence[ValueInfoProto] = _field(13, "ValueInfoProto", "repeated")
+    value_info: Sequence[bytes] = _field(13, "ValueInfoProto", "deferred")
     quantization_annotation: None = _field(14, "Unread", "unused")
     sparse_initializer: Sequence[SparseTensorProto] = _field(15, "SparseTensorProto", "repeated")
     metadata_props: None = _field(16, "Unread", "unused")
@@ -206,7 +206,7 @@ def _make_decoder() -> ProtobufDecoder:
         fields = {name: each for name, each in vars(message).items() if isinstance(each, _Field)}
         layouts.append((message, [(f.number, name, f.kind, f.role) for name, f in fields.items()]))
         for name, (_, kind, role) in fields.items():
-            default = empty_lists.get(kind, ()) if role == "repeated" else empty[kind]
+            default = empty_lists.get(kind, ()) if role in ("repeated", "deferred") else empty[kind]
             setattr(message, name, None if role == "unused" else default)
     return ProtobufDecoder(layouts)
 

@@ -29,8 +29,9 @@ static_assert(std::endian::native == std::endian::little, "Fixed-width fields ar
 
 enum class WireType { Varint = 0, Fixed64 = 1, Delimited = 2, Fixed32 = 5 };
 enum class Kind { Int32, Int64, Float, Double, Text, Binary, Message };
-// A `Choice` is a member of its message's one `oneof`. An `Unused` message is only checked.
-enum class Role { Single, Repeated, Choice, Unused };
+// A `Choice` is a member of its message's one `oneof`. `Deferred` messages are left as a list of
+// bytes, and `Unused` ones are only checked.
+enum class Role { Single, Repeated, Choice, Deferred, Unused };
 
 struct Field {
   py::str name;
@@ -103,22 +104,36 @@ class Decoding {
   Decoding(const std::vector<Layout>& layouts, size_t max_messages)
       : layouts_(layouts), allowance_(max_messages) {}
 
-  py::object message(size_t index, std::span<const Bytes> parts, int depth) {
-    if (allowance_-- == 0) throw std::overflow_error("too many messages");
+  // Checks the whole structure first, so that a refusal is quick and takes no memory.
+  void check(size_t index, Bytes bytes, int depth, bool is_built) {
+    if (is_built && allowance_-- == 0) throw std::overflow_error("too many messages");
+    if (depth > kMaxDepth) {
+      py::set_error(PyExc_RecursionError, "messages are nested too deeply");
+      throw py::error_already_set();
+    }
+    const Layout& layout = layouts_[index];
+    each_field(layout, bytes, [&](size_t position, WireType, Bytes content) {
+      const Field& field = layout.fields[position];
+      if (field.kind != Kind::Message) return;
+      check(field.layout, content, depth + 1, is_built && field.role < Role::Deferred);
+    });
+  }
+
+  py::object message(size_t index, std::span<const Bytes> parts) {
     const Layout& layout = layouts_[index];
     std::vector<Slot> slots(layout.fields.size());
     for (const Bytes part : parts) {
-      each_field(layout, part, depth, [&](size_t position, WireType type, Bytes content) {
+      each_field(layout, part, [&](size_t position, WireType type, Bytes content) {
         const Field& field = layout.fields[position];
         if (field.role == Role::Choice) forget_other_choices(layout, slots, position);
-        add(field, type, content, slots[position], depth);
+        add(field, type, content, slots[position]);
       });
     }
     py::object result = layout.type();
     for (size_t position = 0; position < slots.size(); ++position) {
       const Field& field = layout.fields[position];
       Slot& slot = slots[position];
-      if (!slot.parts.empty()) slot.value = message(field.layout, slot.parts, depth + 1);
+      if (!slot.parts.empty()) slot.value = message(field.layout, slot.parts);
       if (!slot.numbers.empty()) slot.value = array(field.kind, slot.numbers);
       if (slot.value) py::setattr(result, field.name, slot.value);
     }
@@ -136,11 +151,7 @@ class Decoding {
   };
 
   template <typename Visit>
-  static void each_field(const Layout& layout, Bytes bytes, int depth, const Visit& visit) {
-    if (depth > kMaxDepth) {
-      py::set_error(PyExc_RecursionError, "messages are nested too deeply");
-      throw py::error_already_set();
-    }
+  static void each_field(const Layout& layout, Bytes bytes, const Visit& visit) {
     for (Cursor cursor(bytes); !cursor.is_empty();) {
       const uint64_t tag = cursor.varint(), number = tag >> 3;
       if (number == 0 || tag > UINT32_MAX) throw std::invalid_argument("a field has no number");
@@ -161,22 +172,13 @@ class Decoding {
     }
   }
 
-  void check(size_t index, Bytes bytes, int depth) const {
-    const Layout& layout = layouts_[index];
-    each_field(layout, bytes, depth, [&](size_t position, WireType, Bytes content) {
-      const Field& field = layout.fields[position];
-      if (field.kind == Kind::Message) check(field.layout, content, depth + 1);
-    });
-  }
-
-  void add(const Field& field, WireType type, Bytes content, Slot& slot, int depth) {
-    if (field.role == Role::Unused) {
-      check(field.layout, content, depth + 1);
-    } else if (field.is_numbers()) {
+  void add(const Field& field, WireType type, Bytes content, Slot& slot) {
+    if (field.role == Role::Unused) return;
+    if (field.is_numbers()) {
       append_numbers(field, type, content, slot.numbers);
-    } else if (field.role == Role::Repeated) {
+    } else if (field.role == Role::Repeated || field.role == Role::Deferred) {
       if (!slot.value) slot.value = py::list();
-      py::reinterpret_borrow<py::list>(slot.value).append(entry(field, content, depth));
+      py::reinterpret_borrow<py::list>(slot.value).append(entry(field, content));
     } else if (field.kind == Kind::Message) {
       slot.parts.push_back(content);
     } else {
@@ -185,8 +187,9 @@ class Decoding {
   }
 
   // Returns an entry of a list. Equal strings are one object: a forest has millions of a few words.
-  py::object entry(const Field& field, Bytes content, int depth) {
-    if (field.kind == Kind::Message) return message(field.layout, {&content, 1}, depth + 1);
+  py::object entry(const Field& field, Bytes content) {
+    if (field.role == Role::Deferred) return scalar(Kind::Binary, content);
+    if (field.kind == Kind::Message) return message(field.layout, {&content, 1});
     py::object& known = (field.kind == Kind::Text ? texts_ : binaries_)[content];
     if (!known) known = scalar(field.kind, content);
     return known;
@@ -254,6 +257,7 @@ class Decoder {
     static const std::unordered_map<std::string, Role> roles = {{"single", Role::Single},
                                                                 {"repeated", Role::Repeated},
                                                                 {"choice", Role::Choice},
+                                                                {"deferred", Role::Deferred},
                                                                 {"unused", Role::Unused}};
     for (const auto& [type, fields] : messages) {
       by_name_.emplace(type.attr("__name__").cast<std::string>(), by_name_.size());
@@ -273,7 +277,9 @@ class Decoder {
   py::object decode(const py::type& type, const py::bytes& data, size_t max_messages) const {
     const size_t index = by_name_.at(type.attr("__name__").cast<std::string>());
     const auto bytes = Bytes(data);
-    return Decoding(layouts_, max_messages).message(index, {&bytes, 1}, 0);
+    Decoding decoding(layouts_, max_messages);
+    decoding.check(index, bytes, 0, true);
+    return decoding.message(index, {&bytes, 1});
   }
 
  private:

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
 
 from ortcore._loading import limits, load_model
-from ortcore._loading.parsing.messages import Message, ModelProto, Unread, decode
+from ortcore._loading.parsing.messages import Message, ModelProto, Unread, ValueInfoProto, decode
 from ortcore.errors import InvalidGraph
 from tests.support.wire import inside
 
@@ -82,7 +82,9 @@ def assert_same(ours, theirs):
             assert ours.has(field.name) == theirs.HasField(field.name), field.full_name
             pairs = [(got, want)] if ours.has(field.name) or not field.message_type else []
         for one, other in pairs:
-            if isinstance(one, Message):
+            if field.name == "value_info":
+                assert_same(decode(ValueInfoProto, one), other)
+            elif isinstance(one, Message):
                 assert_same(one, other)
             elif isinstance(one, str) and isinstance(other, bytes):
                 assert one == other.decode(errors="backslashreplace"), field.full_name
@@ -131,7 +133,7 @@ def test_every_declared_field_is_one_of_onnx():
         compared.add((ours, descriptor))
         for name, annotation in ours.__annotations__.items():
             inner = descriptor.fields_by_name[name].message_type
-            if inner and annotation != "None":
+            if inner and annotation not in ("None", "Sequence[bytes]"):
                 compare(classes[annotation.removeprefix("Sequence[").rstrip("]")], inner)
 
     classes = {each.__name__: each for each in Message.__subclasses__()}
