@@ -27,7 +27,7 @@ from ortcore_providers import (
     ValueType,
 )
 
-REVISION = 2
+REVISION = 3
 """Part of an entry's key, so that a document with another layout is rebuilt and never read."""
 
 

@@ -7,12 +7,14 @@ weight that a provider reads itself, to inspect it or derive another, is also ca
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping
-from importlib import metadata
 from typing import Any
 
 from ortcore._cache.graph_format import REVISION, Decoder, Encoder, encode_list, is_large
+from ortcore._discovery.distributions import OURS, version
+from ortcore._discovery.registry import Registry
 from ortcore._loading import Model, ModelFiles
 from ortcore._memory.device import WeightKey
 from ortcore._memory.weights import WeightSharing, digest_of, weight_key
@@ -28,23 +30,23 @@ class CachedLoad:
         self,
         cache: DiskCache,
         files: ModelFiles,
-        distributions: Mapping[str, str | None],
+        registry: Registry,
         variant: object,
         load: Callable[[], Model],
         *,
         rebuild: bool = False,
     ) -> None:
-        """`distributions` names each provider's package, if it came from one.
+        """`variant` is whatever else the result of `load` depends on, beyond `files`.
 
-        `variant` is whatever else the result of `load` depends on, beyond `files`. With `rebuild`,
-        an existing entry is ignored.
+        With `rebuild`, an existing entry is ignored.
         """
-        versions = {each: _version(each) for each in set(distributions.values())}
-        releases = {provider: versions[each] for provider, each in distributions.items()}
         self._cache = cache
         self._files = files
-        # Providers affect the graph through the types that they give their own operators.
-        self._key = _key(files, [REVISION, variant, sorted(releases.items())])
+        self._registry = registry
+        self._key = _key(files, [REVISION, variant])
+        # Plugins affect the graph only through the types that they give their own operators.
+        self._type_rules = functools.cache(files.options.type_rules)
+        files.options = files.options._replace(type_rules=self._type_rules)
         self._originals: _Originals | None = None
         self._document: dict[str, Any] | None = None
         if (entry := None if rebuild else self._read_entry()) is None:
@@ -67,7 +69,7 @@ class CachedLoad:
         self.sharing = WeightSharing(
             cache,
             digests,
-            releases,
+            registry.release,
             lambda constant: unrecorded(large[constant]) if constant in large else constant.read(),
         )
 
@@ -86,6 +88,7 @@ class CachedLoad:
             return
         entry = {
             "external": {each: self._files.digest(each) for each in self._files.external.locations},
+            "plugins": self._plugins() if self._type_rules.cache_info().currsize else None,
             "digests": [
                 digests[each].hex() if each in digests else None for each in self._constants
             ],
@@ -93,6 +96,9 @@ class CachedLoad:
         }
         text = json.dumps(entry, separators=(",", ":"), default=encode_list).encode()
         self._cache.write(self._key, text)
+
+    def _plugins(self) -> dict[str, str | None]:
+        return {name: self._registry.release(name) for name in list(self._registry.registrations)}
 
     def _save_unpacked(self, constant: Constant) -> None:
         digests, tensor = self.sharing.digests, None
@@ -105,7 +111,9 @@ class CachedLoad:
         if (content := self._cache.read(self._key)) is None:
             return None
         entry: dict[str, Any] = json.loads(content.numpy().tobytes())
-        if all(self._files.digest(each) == digest for each, digest in entry["external"].items()):
+        if (entry["plugins"] is None or entry["plugins"] == self._plugins()) and all(
+            self._files.digest(each) == digest for each, digest in entry["external"].items()
+        ):
             return entry
         self._cache.remove(self._key)
         return None
@@ -171,17 +179,10 @@ def _plain_key(nbytes: int, digest: bytes) -> WeightKey:
     return weight_key(None, nbytes, [digest])
 
 
-def _version(distribution: str | None) -> str | None:
-    try:
-        return metadata.version(distribution) if distribution else None
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _key(files: ModelFiles, variant: object) -> object:
     options = files.options
     return [
-        [_version(name) for name in ("ortcore", "onnx")],
+        version(OURS),
         files.digest(),
         variant,
         options.any_rank,

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import importlib.util
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from ortcore._compat import modules, real_package
 
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
-class _Importer(MetaPathFinder, Loader):
+
+class _Importer:
+    """A finder and a loader. `importlib.abc`, which has their base classes, is slow to import."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        loader = cast("Loader", self)
         if _is_tool(name):
             # Python finds the real ones by itself, through the stand-in's `__path__`.
-            return None if _uses_real_module(name) else modules.spec(name, self)
-        return modules.spec(name, self) if name in modules.CONTENTS else None
+            return None if _uses_real_module(name) else modules.spec(name, loader)
+        return modules.spec(name, loader) if name in modules.CONTENTS else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         if spec.name not in modules.CONTENTS:

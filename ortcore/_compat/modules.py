@@ -6,9 +6,9 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
-from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ortcore import _api as api
 from ortcore import errors
@@ -17,6 +17,9 @@ from ortcore._compat import no_ops, real_package
 from ortcore._compat.no_ops import VERSION
 from ortcore._compat.type_helper import TypeHelper
 from ortcore._compat.unsupported import NATIVE, placeholders
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 BINDING_HELPERS = "onnxruntime.transformers.io_binding_helper"
 _ORIGIN = os.path.join(os.path.dirname(errors.__file__), "__init__.py")

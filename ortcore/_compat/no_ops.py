@@ -8,8 +8,8 @@ from ortcore._api.devices import environment
 from ortcore._api.devices.manager import SessionManager, get_available_providers
 from ortcore._api.session.options import as_thread_count
 from ortcore._compat.unsupported import TOP_LEVEL, placeholders
+from ortcore._discovery.distributions import OURS, version
 from ortcore.errors import DeviceLost, InvalidType, OrtError
-from ortcore_providers import import_atomically
 
 VERSION = "1.32.0"
 """The release whose API is matched. Clients compare against it, so it is not ortcore's own."""
@@ -46,7 +46,7 @@ def get_version_string() -> str:
 
 def get_build_info() -> str:
     """Return ortcore's own name and version."""
-    return f"ortcore {import_atomically('importlib.metadata').version('ortcore')}"
+    return f"ortcore {version(OURS)}"
 
 
 def print_debug_info() -> None:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from importlib import metadata
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pluggy
 
-from ortcore_providers import Provider, call_importing, import_atomically
+from ortcore._discovery.distributions import GROUP, OURS, EntryPoint
+from ortcore_providers import Provider, import_atomically
 from ortcore_providers._for_core import delaying_fork
-
-GROUP = "ortcore"
 
 
 class _Hooks:
@@ -29,43 +27,31 @@ class Plugin(NamedTuple):
     fault: str | None = None
 
 
-def load_plugins() -> Iterator[Plugin]:
-    """Yield ortcore's own plugins first, so that none can take their names, then the others."""
+def load_plugins(entries: Iterable[EntryPoint]) -> Iterator[Plugin]:
     manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(_Hooks)
-    for distribution, entry in call_importing(_entry_points):
+    for entry in entries:
         try:
-            yield Plugin(entry.name, distribution, _load(manager, entry, distribution))
+            yield Plugin(entry.name, entry.distribution, _load(manager, entry))
         except _Fault as fault:
-            yield Plugin(entry.name, distribution, fault=str(fault))
+            yield Plugin(entry.name, entry.distribution, fault=str(fault))
 
 
 class _Fault(Exception):
     pass
 
 
-def _entry_points() -> list[tuple[str, metadata.EntryPoint]]:
-    """Return each entry point with the name of its distribution, ortcore's own first."""
-    found = [
-        ((entry.dist and entry.dist.name) or "an unnamed distribution", entry)
-        for entry in metadata.entry_points(group=GROUP)
-    ]
-    return sorted(found, key=lambda pair: (pair[0] != "ortcore", pair[0], pair[1].name))
-
-
-def _load(
-    manager: pluggy.PluginManager, entry: metadata.EntryPoint, distribution: str
-) -> Sequence[Provider]:
+def _load(manager: pluggy.PluginManager, entry: EntryPoint) -> Sequence[Provider]:
     doing = f"importing {entry.value}"
     try:
         # A third-party plugin is imported on this thread: it may install a signal handler, or need
         # a module that this thread is in the middle of importing.
-        if distribution == "ortcore":
-            import_atomically(entry.module)
+        if entry.distribution == OURS:
+            import_atomically(entry.value)
         plugin = delaying_fork(entry.load)
         doing = "registering its hook"
         others = manager.get_plugins()
-        manager.register(plugin, f"{distribution}:{entry.name}")
+        manager.register(plugin, f"{entry.distribution}:{entry.name}")
         hook = manager.subset_hook_caller("ortcore_providers", others)
         doing = "its ortcore_providers hook"
         results = hook() if hook.get_hookimpls() else None

@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortcore._discovery.bridges import Bridges
+from ortcore._discovery.distributions import EntryPoint, entry_points, own_entry_point, version
+from ortcore._discovery.entry_points import Plugin, load_plugins
 from ortcore._discovery.registration import Registration, check_unused
 from ortcore._discovery.validation import provider_fault
 from ortcore._memory.device import DeviceState
 from ortcore._spelling import closest
 from ortcore.errors import Fail, InvalidArgument, Unavailable
-from ortcore_providers import Backend, Device, Provider, TypeRule, import_atomically
+from ortcore_providers import Backend, Device, Provider, TypeRule, uninterruptible
+from ortcore_providers._for_core import Lock
 
 # The two providers that sessions fall back on. The core knows nothing of them but their names.
 CPU = "CPUExecutionProvider"
 REFERENCE = "ReferenceExecutionProvider"
+_CPU_ENTRY_POINT = "cpu"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,32 +41,78 @@ class Registry:
     """The providers of one `SessionManager`."""
 
     def __init__(self) -> None:
-        self.registrations: dict[str, Registration] = {}
-        self.set_aside: list[SetAside] = []
+        self._registrations: dict[str, Registration] = {}
         self._plain_host = Registration(_PlainHost(), None)
-        self.bridges = Bridges(self.registrations, reserved=(CPU, REFERENCE))
+        self._bridges = Bridges(self._registrations, reserved=(CPU, REFERENCE))
+        # What was set aside of each plugin that has been loaded, by its distribution and name.
+        self._loaded: dict[tuple[str, str], list[SetAside]] = {}
+        self._is_complete = True
+        self._discovering = Lock()
 
     def discover(self) -> None:
-        # importlib.metadata would be a quarter of `import ortcore`, even with no model to open.
-        import_atomically("ortcore._discovery.entry_points")
-        from ortcore._discovery.entry_points import load_plugins
+        """Load every plugin that is installed."""
+        with self._discovering:
+            self._load(entry_points())
+            self._is_complete = True
 
-        for plugin in load_plugins():
-            if plugin.fault:
-                self.set_aside.append(SetAside(plugin.name, plugin.distribution, plugin.fault))
+    def discover_lazily(self) -> None:
+        """Load the CPU's plugin now, and the others when anything but the CPU is asked for."""
+        self._is_complete = False
+        self._load(filter(None, [own_entry_point(_CPU_ENTRY_POINT)]))
+
+    @property
+    def registrations(self) -> dict[str, Registration]:
+        return self._completed()._registrations
+
+    @property
+    def set_aside(self) -> list[SetAside]:
+        return [aside for each in list(self._completed()._loaded.values()) for aside in each]
+
+    @property
+    def bridges(self) -> Bridges:
+        return self._completed()._bridges
+
+    def get(self, name: str) -> Registration | None:
+        """Return a provider, without loading further plugins if it is known already."""
+        return self._registrations.get(name) or self.registrations.get(name)
+
+    def release(self, name: str) -> str | None:
+        """Return the version of the distribution that a provider came from, if any."""
+        return version(entry.distribution) if (entry := self.get(name)) else None
+
+    def _completed(self) -> Registry:
+        if not self._is_complete:
+            self.discover()
+        return self
+
+    def _load(self, entries: Iterable[EntryPoint]) -> None:
+        """Register the providers of the entry points that have not been loaded yet."""
+        for plugin in load_plugins(each for each in entries if each[:2] not in self._loaded):
+            if (plugin.distribution, plugin.name) in self._loaded:
+                continue  # It asked for the providers while it was being imported.
+            added: dict[str, Registration] = {}
+            faults = [(plugin.name, plugin.fault)] if plugin.fault else []
             for provider in plugin.providers:
                 try:
-                    name, fault = getattr(provider, "name", None), self._fault(provider)
+                    name = getattr(provider, "name", None)
+                    fault = _fault(provider, self._registrations | added)
                 except Exception as error:
                     name, fault = None, f"inspecting it raised {type(error).__name__}: {error}"
                 if fault is None:
-                    self.registrations[provider.name] = Registration(provider, plugin.distribution)
+                    added[provider.name] = Registration(provider, plugin.distribution)
                 else:
-                    name = name if isinstance(name, str) and name else plugin.name
-                    self.set_aside.append(SetAside(name, plugin.distribution, fault))
+                    faults.append((name if isinstance(name, str) and name else plugin.name, fault))
+            self._commit(plugin, added, [SetAside(n, plugin.distribution, f) for n, f in faults])
+
+    @uninterruptible
+    def _commit(
+        self, plugin: Plugin, added: dict[str, Registration], aside: list[SetAside]
+    ) -> None:
+        self._registrations.update(added)
+        self._loaded[plugin.distribution, plugin.name] = aside
 
     def register(self, provider: Provider) -> None:
-        if fault := self._fault(provider):
+        if fault := _fault(provider, self.registrations):
             name = getattr(provider, "name", type(provider).__name__)
             raise InvalidArgument(f"Cannot register {name}: {fault}.")
         self.registrations[provider.name] = Registration(provider, None)
@@ -136,29 +186,30 @@ class Registry:
     @property
     def host(self) -> DeviceState:
         """The device whose memory holds what the core allocates on the host."""
-        entry = self.registrations.get(CPU)
+        entry = self.get(CPU)
         if entry is None or not entry.devices or not entry.devices[0].is_host:
             entry = self._plain_host
         return entry.devices[0]
 
     def retire(self) -> None:
-        for entry in [*self.registrations.values(), *self.bridges.unnamed(), self._plain_host]:
+        for entry in [*self._registrations.values(), *self._bridges.unnamed(), self._plain_host]:
             for device in entry.known_devices:
                 device.retire()
 
     def _find(self, name: str) -> Registration | None:
         """Return an installed provider, or else one that a bridge has."""
-        if name in self.registrations or any(aside.name == name for aside in self.set_aside):
-            return self.registrations.get(name)
+        if (entry := self.get(name)) or any(aside.name == name for aside in self.set_aside):
+            return entry
         return self.bridges.find_provider(name)
 
-    def _fault(self, provider: Provider) -> str | None:
-        if fault := provider_fault(provider):
-            return fault
-        if first := self.registrations.get(provider.name):
-            holder = first.distribution or "a provider registered by hand"
-            return f"the name {provider.name} is already taken by {holder}"
-        return None
+
+def _fault(provider: Provider, others: Mapping[str, Registration]) -> str | None:
+    if fault := provider_fault(provider):
+        return fault
+    if first := others.get(provider.name):
+        holder = first.distribution or "a provider registered by hand"
+        return f"the name {provider.name} is already taken by {holder}"
+    return None
 
 
 def _stem(name: str) -> str:

@@ -8,14 +8,13 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from threading import active_count, get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortcore._execution.context import Destination, RunSettings
 from ortcore._execution.delivery import OutputDelivery, bound_in_place
 from ortcore._execution.direct import DirectRun
 from ortcore._execution.prepared import PreparedBinding
 from ortcore._execution.steps import NOT_FED, Run
-from ortcore._execution.trace import Trace
 from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
@@ -27,6 +26,9 @@ from ortcore._planning.compiled_session import CompiledSession
 from ortcore.errors import Fail, InvalidArgument, OrtError
 from ortcore_providers import Data, Tensor
 from ortcore_providers._for_core import Lock
+
+if TYPE_CHECKING:
+    from ortcore._execution.trace import Trace
 
 _CLOSE_POLL_S = 0.001
 

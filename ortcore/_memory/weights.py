@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
@@ -49,8 +49,8 @@ class WeightSharing:
     """Keeps packed weights between processes."""
     digests: dict[Constant, bytes] = field(default_factory=dict)
     """The digests known so far, which save reading the constants. Loading adds to them."""
-    releases: Mapping[str, str | None] = field(default_factory=dict)
-    """The version of each provider's package. Another version may pack in another way."""
+    release: Callable[[str], str | None] = lambda provider: None
+    """Gives the version of a provider's package. Another version may pack in another way."""
     read: Callable[[Constant], Tensor] = Constant.read
     """Reads a constant in order to place it. The cache counts a provider's own reads separately."""
 
@@ -93,7 +93,7 @@ class WeightPlacer:
         files = self._sharing.files if nbytes and largest >= SMALLEST_SHARED_NBYTES else None
         # Providers share the cache, and a layout's name is specific to the provider that chose it.
         provider = device.provider.name
-        file_key = key if pack is None else (provider, self._sharing.releases.get(provider), *key)
+        file_key = key if pack is None else (provider, self._sharing.release(provider), *key)
         if weight := device.weights.get(key) or self._new.get((device, key)):
             if files is not None and not files.holds(file_key):
                 files.write(file_key, content())

@@ -92,7 +92,7 @@ class PerShapeProgram(Program):
             constant.retain()
         # The load's own record reads from the model's file, and holds every other constant too.
         digests = {each: known.digests[each] for each in constants if each in known.digests}
-        self._sharing = WeightSharing(known.files, digests, known.releases)
+        self._sharing = WeightSharing(known.files, digests, known.release)
         self._constants = constants
         self._settings = settings._replace(check_cancelled=None, sharing=self._sharing)
 

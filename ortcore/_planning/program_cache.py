@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
+from ortcore._discovery.distributions import OURS, version
 from ortcore._memory.weights import WeightSharing, digest_of
 from ortcore._planning.backends import OpenBackend
 from ortcore_providers import CompileContext, Constant, Graph, Value
@@ -30,9 +29,9 @@ def program_key(
     return [
         "program",
         _REVISION,
-        _core_version(),
+        version(OURS),
         backend.name,
-        sharing.releases.get(backend.name),
+        sharing.release(backend.name),
         backend.backend.compiler_version,
         backend.architecture,
         sorted(backend.options.items()),
@@ -42,11 +41,6 @@ def program_key(
         [context.on_host.get(value.name) for value in (*partition.inputs, *writes)],
         _Describer(sharing).describe(partition),
     ]
-
-
-@functools.cache
-def _core_version() -> str:
-    return metadata.version("ortcore")
 
 
 class _Describer:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._types import largest_float
 from ortcore_providers import Array, ElementType, Node, Value
 
 BYTES = frozenset({ElementType.INT8, ElementType.UINT8})
@@ -47,7 +47,7 @@ def saturated(steps: Array, zero: Array | None, target: ElementType, saturate: i
         return np.asarray(values, np.int32).astype(target.dtype)
     steps = steps + offset
     if saturate or target.bits < 8:
-        largest = float(ml_dtypes.finfo(target.dtype).max)  # type: ignore[no-untyped-call]
+        largest = largest_float(target)
         steps = np.clip(steps, -largest, largest)
     return np.asarray(steps).astype(target.dtype)
 

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import TypeAlias
 
-from ortcore_providers import ElementType
+from ortcore_providers import ElementType, import_atomically
 
 Types: TypeAlias = Set[ElementType]
 
@@ -24,3 +24,8 @@ PACKED = frozenset(type_ for type_ in ANY if 0 < type_.bits < 8)
 """The types narrower than a byte, whose elements are packed together."""
 MOVABLE = ANY - PACKED
 """The types that a step can copy element by element, strings included."""
+
+
+def largest_float(element_type: ElementType) -> float:
+    """Return the largest finite value of a floating-point type, even of one that NumPy lacks."""
+    return float(import_atomically("ml_dtypes").finfo(element_type.dtype).max)

@@ -193,7 +193,7 @@ def test_providers_that_name_a_layout_alike_do_not_share_its_bytes(cache):
 
 def test_a_new_release_of_a_provider_packs_its_weights_again(path, cache, monkeypatch):
     check(start(path, cache))
-    monkeypatch.setattr("ortcore._cache.load._version", lambda distribution: "99.0")
+    monkeypatch.setattr("ortcore._discovery.registry.version", lambda distribution: "99.0")
     check(start(path, cache))
     assert sum(entry.stat().st_size > W.nbytes for entry in entries(cache)) == 2
 

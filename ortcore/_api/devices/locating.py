@@ -68,7 +68,7 @@ def described_memory(
 
 
 def _offers(registry: Registry, device: DeviceState) -> bool:
-    registration = registry.registrations.get(device.provider.name)
+    registration = registry.get(device.provider.name)
     return registration is not None and device in registration.known_devices
 
 

@@ -31,10 +31,12 @@ class SessionManager:
 
     @staticmethod
     def default() -> SessionManager:
-        """Return the process's own manager, discovering plugins at the first call."""
+        """Return the process's own manager, which loads plugins when they are first needed."""
         with SessionManager._default_lock:
             if SessionManager._default is None:
-                SessionManager._default = SessionManager()
+                manager = SessionManager(discover=False)
+                manager._registry.discover_lazily()
+                SessionManager._default = manager
             return SessionManager._default
 
     @property

@@ -28,7 +28,6 @@ from ortcore._api.session.signature import Signature
 from ortcore._api.warning import warn
 from ortcore._discovery.registry import CPU, REFERENCE, Registry
 from ortcore._execution.executor import Executor
-from ortcore._execution.trace import Trace
 from ortcore._loading import LoadOptions, Model, ModelFiles, ModelMetadata, load_files
 from ortcore._loading.files.fingerprints import Fingerprints
 from ortcore._loading.model import COMPILED_MARK
@@ -42,6 +41,7 @@ from ortcore_providers import DiskCache, import_atomically
 
 if TYPE_CHECKING:
     from ortcore._cache import CachedLoad
+    from ortcore._execution.trace import Trace
 
 NO_CPU = "session.disable_cpu_ep_fallback"
 NO_LOWERINGS = "session.disable_lowerings"
@@ -100,7 +100,7 @@ def _build(
     check_cancelled()
     options = recipe.options
     log = Log(options)
-    trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+    trace = _start_trace(options.profile_file_prefix) if options.enable_profiling else None
     started_ns = time.monotonic_ns()
     threads = 0 if options.use_per_session_threads else process.threads
     level = options.graph_optimization_level
@@ -164,9 +164,16 @@ def _build(
         files.close()
     providers: dict[str, dict[str, str]] = {}
     for backend in compiled.backends:
-        if backend.name in registry.registrations:  # That of operator libraries cannot be named.
+        if registry.get(backend.name):  # That of operator libraries cannot be named.
             providers.setdefault(backend.name, dict(backend.options))
     return BuiltSession(executor, signature, model.metadata, providers, fingerprints, log, kept)
+
+
+def _start_trace(prefix: str) -> Trace:
+    import_atomically("ortcore._execution.trace")
+    from ortcore._execution.trace import Trace
+
+    return Trace(prefix)
 
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
@@ -198,14 +205,14 @@ def _open_cache(
     import_atomically("ortcore._cache")
     from ortcore._cache import CachedLoad
 
-    entries = dict(registry.registrations)
-    distributions = {name: each.distribution for name, each in entries.items()}
     # Libraries and bridged providers give types to operators, but only in the sessions that ask.
     names = {request.name for request in recipe.requests or options._requests}
-    bridged = sorted(name for name in names if name not in entries or entries[name].is_bridged)
+    bridged = sorted(
+        name for name in names if not (entry := registry.get(name)) or entry.is_bridged
+    )
     variant = [simplified, bridged, [_file_digest(path) for path in options._operator_libraries]]
     return CachedLoad(
-        folder, files, distributions, variant, lambda: _load(files, simplified), rebuild=rebuild
+        folder, files, registry, variant, lambda: _load(files, simplified), rebuild=rebuild
     )
 
 
@@ -261,7 +268,7 @@ def _open_backends(
     nothing_works = requests and len(problems) == len(requests)
     if nothing_works and not (len(requests) > 1 and recipe.may_fall_back and cpu_allowed):
         raise Unavailable(" ".join(problems))
-    wants_cpu = not requests or (cpu_allowed and CPU in registry.registrations)
+    wants_cpu = not requests or (cpu_allowed and registry.get(CPU) is not None)
     if wants_cpu and all(backend.name != CPU for backend in compiled.backends):
         compiled.open(resolve(registry, Request(CPU)))
     if libraries := recipe.options._operator_libraries:

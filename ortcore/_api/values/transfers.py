@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ortcore._execution.delivery import writable_array
@@ -10,10 +12,8 @@ from ortcore._memory.counting import note_copy
 from ortcore._memory.device import DeviceState, Memory, host_can_use, owner_of
 from ortcore._memory.failed_outputs import check_readable, failures, note_written
 from ortcore._memory.pending_work import PendingWork
-from ortcore.errors import InvalidType
+from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Array, Buffer, Data, ElementType, Tensor
-
-_WHOLE_BYTES = frozenset(each.dtype for each in ElementType if each.bits >= 8)
 
 
 def wait_for_runs(buffer: Buffer) -> None:
@@ -39,7 +39,16 @@ def synchronize(device: DeviceState) -> None:
 def can_share(array: Array) -> bool:
     """Whether a tensor can be a view of the array's own memory."""
     flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype in _WHOLE_BYTES
+    return flags.c_contiguous and flags.aligned and _is_whole_bytes(array.dtype)
+
+
+def _is_whole_bytes(dtype: np.dtype[Any]) -> bool:
+    """Whether it is exactly the dtype of an element type that is neither packed nor a string."""
+    try:
+        element_type = ElementType.of(dtype)
+    except InvalidArgument:
+        return False
+    return element_type.bits >= 8 and element_type.dtype == dtype
 
 
 def overwrite(target: Data, array: Array) -> bool:
@@ -89,7 +98,7 @@ def copied_array(tensor: Tensor, host: DeviceState) -> Array:
 
 
 def is_viewable(tensor: Tensor) -> bool:
-    return host_can_use(tensor.buffer) and tensor.dtype in _WHOLE_BYTES
+    return host_can_use(tensor.buffer) and tensor.element_type.bits >= 8
 
 
 def plain_array(given: object, what: str) -> Array:

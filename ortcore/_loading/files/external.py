@@ -6,11 +6,10 @@ import collections
 import copy
 import os
 from collections.abc import Mapping
-from pathlib import PurePath
 
 from ortcore._loading import limits
 from ortcore._loading.files.diagnosis import placeholder
-from ortcore._loading.files.hub_cache import is_cached_file
+from ortcore._loading.files.hub_cache import is_cached_file, is_within
 from ortcore._loading.files.sources import File, Memory, Source
 from ortcore._loading.model import LoadOptions
 from ortcore.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
@@ -105,12 +104,11 @@ class ExternalData:
         return source
 
     def _allows(self, real: str) -> bool:
-        return any(PurePath(real).is_relative_to(allowed) for allowed in self._allowed)
+        return any(is_within(real, allowed) for allowed in self._allowed)
 
     def _resolve(self, what: str, location: str) -> str:
-        path = PurePath(location)
         malformed = not 0 < len(location) < _LONGEST_PATH or "\0" in location
-        if malformed or path.is_absolute() or ".." in path.parts:
+        if malformed or os.path.isabs(location) or ".." in location.split(os.sep):
             raise InvalidGraph(
                 f"{what} has its external data at {location!r}, but a location must be a relative "
                 "path without '..': nothing outside the model's folder is read."

@@ -9,26 +9,29 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
+from os.path import basename, dirname, join, realpath
 
-_SHARED_BLOB = re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}")
+_SHARED_BLOB = r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}"
 
 
 def is_cached_file(path: str) -> bool:
     """Whether `path` is a link in a snapshot that leads, as above, to one of its own blobs."""
-    link = _in_real_folder(Path(path))
+    link = _in_real_folder(path)
     if not os.path.islink(link):
         return False
-    blob = _in_real_folder(link.parent / link.readlink())
-    repository = blob.parent.parent
-    if blob.parent.name != "blobs" or not link.is_relative_to(repository / "snapshots"):
+    blob = _in_real_folder(join(dirname(link), os.readlink(link)))
+    repository = dirname(dirname(blob))
+    if basename(dirname(blob)) != "blobs" or not is_within(link, join(repository, "snapshots")):
         return False
-    real, cache = Path(os.path.realpath(blob)), repository.parent
-    return real == blob or (
-        real.is_relative_to(cache) and bool(_SHARED_BLOB.fullmatch(str(real.relative_to(cache))))
-    )
+    real, cache = realpath(blob), dirname(repository)
+    return real == blob or bool(re.fullmatch(_SHARED_BLOB, os.path.relpath(real, cache)))
 
 
-def _in_real_folder(path: Path) -> Path:
+def is_within(path: str, folder: str) -> bool:
+    """Whether a path is in a folder, at any depth. Both are absolute, and hold no links."""
+    return os.path.commonpath([path, folder]) == folder
+
+
+def _in_real_folder(path: str) -> str:
     """Follow the links among the folders of `path`, but not a link that it names."""
-    return Path(os.path.realpath(path.parent), path.name)
+    return join(realpath(dirname(path)), basename(path))

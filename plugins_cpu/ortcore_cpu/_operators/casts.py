@@ -6,12 +6,11 @@ import functools
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, operator
-from ortcore_cpu._types import ANY, BOOL, HALVES, INTEGERS, NUMBERS
+from ortcore_cpu._types import ANY, BOOL, HALVES, INTEGERS, NUMBERS, largest_float
 from ortcore_providers import Array, ElementType, Node
 
 _NATIVE = NUMBERS | HALVES | BOOL
@@ -87,7 +86,7 @@ def _convert(x: Array, target: ElementType, saturate: bool, round_mode: str) -> 
     if target is ElementType.FLOAT8E8M0:
         return _to_power_of_two(real, saturate, round_mode)
     if target not in _NATIVE and (saturate or target.bits < 8):
-        largest = float(ml_dtypes.finfo(target.dtype).max)  # type: ignore[no-untyped-call]
+        largest = largest_float(target)
         real = np.clip(real, -largest, largest)
     return np.asarray(real).astype(target.dtype)
 

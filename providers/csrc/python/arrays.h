@@ -13,12 +13,15 @@ namespace ortcore::python {
 
 namespace py = pybind11;
 
+// The later types are those of ml_dtypes, which is imported only when one of them is used.
+constexpr int kNumpyTypeCount = static_cast<int>(ElementType::BFloat16);
+
 // Python's `ElementType` members and their dtypes, by number.
 struct TypeTable {
   py::object lookup;
   py::object as_strings;
   std::array<py::object, kElementTypeCount> members;
-  std::array<py::dtype, kElementTypeCount> dtypes;
+  std::array<py::dtype, kNumpyTypeCount> dtypes;
 };
 
 inline const TypeTable& types() {
@@ -31,15 +34,17 @@ inline const TypeTable& types() {
     built.as_strings = py::module_::import("ortcore_providers._graph.strings").attr("as_strings");
     for (int number = 1; number < kElementTypeCount; ++number) {
       built.members[number] = enumeration(number);
-      built.dtypes[number] = built.members[number].attr("dtype");
+      if (number < kNumpyTypeCount) built.dtypes[number] = built.members[number].attr("dtype");
     }
     return built;
   };
   return table.call_once_and_store_result(build).get_stored();
 }
 
-inline const py::dtype& dtype_of(ElementType type) {
-  return types().dtypes[static_cast<int>(type)];
+inline py::dtype dtype_of(ElementType type) {
+  const int number = static_cast<int>(type);
+  if (number < kNumpyTypeCount) return types().dtypes[number];
+  return types().members[number].attr("dtype");
 }
 
 inline ElementType element_type(int number) {
@@ -49,7 +54,7 @@ inline ElementType element_type(int number) {
 
 inline ElementType element_type(const py::dtype& dtype) {
   const TypeTable& table = types();
-  for (int number = 1; number < kElementTypeCount; ++number) {
+  for (int number = 1; number < kNumpyTypeCount; ++number) {
     if (table.dtypes[number].is(dtype)) return static_cast<ElementType>(number);
   }
   return static_cast<ElementType>(table.lookup(dtype).cast<int>());

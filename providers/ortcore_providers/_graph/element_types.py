@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
+from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
-import numpy.typing as npt
 
 from ortcore_providers._errors import InvalidArgument
+from ortcore_providers._imports import import_atomically
 
-Array = npt.NDArray[Any]
+Array: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 """A NumPy array of any type."""
 
 
@@ -56,11 +55,16 @@ class ElementType(enum.IntEnum):
         try:
             if isinstance(given, int | np.integer) and not isinstance(given, bool):
                 return cls(int(given))
+            if isinstance(given, str) and given in _BY_EXTENDED_NAME:
+                return _BY_EXTENDED_NAME[given]
             if given is not None:
                 dtype = np.dtype(given)
                 if dtype.kind in "OSUT":
                     return cls.STRING
-                return _BY_DTYPE[dtype if dtype.isnative else dtype.newbyteorder()]
+                dtype = dtype if dtype.isnative else dtype.newbyteorder()
+                if dtype not in _BY_DTYPE and dtype.name in _BY_EXTENDED_NAME:
+                    _add_extended(_BY_EXTENDED_NAME[dtype.name])
+                return _BY_DTYPE[dtype]
         except (KeyError, TypeError, ValueError):
             pass
         raise InvalidArgument(
@@ -71,15 +75,15 @@ class ElementType(enum.IntEnum):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type. Strings are objects; a sub-byte element fills a byte in an array."""
-        return _DTYPES[self]
+        return _DTYPES[self] if self in _DTYPES else _add_extended(self)
 
     @property
     def bits(self) -> int:
         """The width of one element in a buffer, where sub-byte types are packed; 0 for strings."""
-        return _ODD_WIDTHS.get(self, 8 * self.dtype.itemsize)
+        return _BITS[self]
 
     def __str__(self) -> str:
-        return "string" if self is ElementType.STRING else self.dtype.name
+        return "string" if self is ElementType.STRING else _EXTENDED.get(self) or self.dtype.name
 
     def __format__(self, spec: str) -> str:
         return format(int(self) if spec.endswith("d") else str(self), spec)
@@ -101,23 +105,30 @@ _DTYPES: dict[ElementType, np.dtype[Any]] = {
     ElementType.UINT64: np.dtype(np.uint64),
     ElementType.COMPLEX64: np.dtype(np.complex64),
     ElementType.COMPLEX128: np.dtype(np.complex128),
-    ElementType.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-    ElementType.FLOAT8E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
-    ElementType.FLOAT8E4M3FNUZ: np.dtype(ml_dtypes.float8_e4m3fnuz),
-    ElementType.FLOAT8E5M2: np.dtype(ml_dtypes.float8_e5m2),
-    ElementType.FLOAT8E5M2FNUZ: np.dtype(ml_dtypes.float8_e5m2fnuz),
-    ElementType.UINT4: np.dtype(ml_dtypes.uint4),
-    ElementType.INT4: np.dtype(ml_dtypes.int4),
-    ElementType.FLOAT4E2M1: np.dtype(ml_dtypes.float4_e2m1fn),
-    ElementType.FLOAT8E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
-    ElementType.UINT2: np.dtype(ml_dtypes.uint2),
-    ElementType.INT2: np.dtype(ml_dtypes.int2),
-    ElementType.FLOAT6E2M3: np.dtype(ml_dtypes.float6_e2m3fn),
-    ElementType.FLOAT6E3M2: np.dtype(ml_dtypes.float6_e3m2fn),
+}
+# The types that NumPy lacks, by their names in ml_dtypes, which is slow to import.
+_EXTENDED = {
+    ElementType.BFLOAT16: "bfloat16",
+    ElementType.FLOAT8E4M3FN: "float8_e4m3fn",
+    ElementType.FLOAT8E4M3FNUZ: "float8_e4m3fnuz",
+    ElementType.FLOAT8E5M2: "float8_e5m2",
+    ElementType.FLOAT8E5M2FNUZ: "float8_e5m2fnuz",
+    ElementType.UINT4: "uint4",
+    ElementType.INT4: "int4",
+    ElementType.FLOAT4E2M1: "float4_e2m1fn",
+    ElementType.FLOAT8E8M0: "float8_e8m0fnu",
+    ElementType.UINT2: "uint2",
+    ElementType.INT2: "int2",
+    ElementType.FLOAT6E2M3: "float6_e2m3fn",
+    ElementType.FLOAT6E3M2: "float6_e3m2fn",
 }
 _BY_DTYPE = {dtype: element_type for element_type, dtype in _DTYPES.items()}
-_ODD_WIDTHS = {
+_BY_EXTENDED_NAME = {name: element_type for element_type, name in _EXTENDED.items()}
+_BITS = {
+    **{element_type: 8 * dtype.itemsize for element_type, dtype in _DTYPES.items()},
+    **dict.fromkeys(_EXTENDED, 8),
     ElementType.STRING: 0,
+    ElementType.BFLOAT16: 16,
     ElementType.UINT2: 2,
     ElementType.INT2: 2,
     ElementType.UINT4: 4,
@@ -126,3 +137,11 @@ _ODD_WIDTHS = {
     ElementType.FLOAT6E2M3: 6,
     ElementType.FLOAT6E3M2: 6,
 }
+
+
+def _add_extended(element_type: ElementType) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(
+        getattr(import_atomically("ml_dtypes"), _EXTENDED[element_type])
+    )
+    _BY_DTYPE[dtype] = element_type
+    return _DTYPES.setdefault(element_type, dtype)
