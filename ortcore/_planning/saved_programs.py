@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from blake3 import blake3
@@ -91,7 +92,7 @@ def claim(backend: Target, graph: Graph, nodes: Sequence[Node]) -> Claims:
     claims = backend.backend.claim(graph, offered) if offered else Claims([])
     if not isinstance(claims, Claims):
         return claims  # The caller reports it.
-    return Claims([*own, *claims.groups], {**claims.reasons, **reasons}, claims.on_host)
+    return replace(claims, groups=[*own, *claims.groups], reasons={**claims.reasons, **reasons})
 
 
 def _refusal(backend: Target, node: Node) -> Declined | None:

@@ -180,7 +180,8 @@ class CompiledModelWriter:
             elif isinstance(step, ProgramStep):
                 nodes += step.partition.nodes
                 self.other_nodes += len(step.partition.nodes)
-        return dataclasses.replace(plan.graph, nodes=tuple(nodes))
+        # A duplicated node is in several partitions.
+        return dataclasses.replace(plan.graph, nodes=tuple(dict.fromkeys(nodes)))
 
     def _saved(self, step: ProgramStep) -> Node:
         if isinstance(step.program, PerShapeProgram):
