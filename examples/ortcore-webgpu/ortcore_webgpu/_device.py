@@ -21,7 +21,7 @@ from ortcore_providers import (
     Node,
     Stream,
 )
-from ortcore_webgpu import _elementwise, _matmul, _movement, _reductions  # noqa: F401
+from ortcore_webgpu import _elementwise, _matmul, _movement, _reductions, _sorting  # noqa: F401
 from ortcore_webgpu._memory import BlockAllocator, Gpu
 from ortcore_webgpu._shaders import KERNELS
 from ortcore_webgpu._stream import WebGpuStream

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ortcore_providers import Call, MatMulSizes, Tensor, Window
 from ortcore_webgpu._shaders import Parameters, Shader, each, shader
+from ortcore_webgpu._types import INTEGERS
 
 
 def _four(load: str) -> str:
@@ -81,6 +82,22 @@ def matmul(
     return _tiled(p, sizes, f"return x0[{in_a}];", f"return x1[{in_b}];", store)
 
 
+@shader("MatMul", dtypes=INTEGERS)
+def integer_matmul(call: Call[MatMulSizes], p: Parameters, a: Tensor, b: Tensor) -> Shader:
+    batch, m, k, n = call.geometry
+    body = f"""
+        let batch = i / {p(m * n)};
+        let matrix = {p.broadcast("batch", a.shape[:-2], batch)};
+        let row = (matrix * {p(m)} + i / {p(n)} % {p(m)}) * {p(k)};
+        let column = {p.broadcast("batch", b.shape[:-2], batch)} * {p(k * n)} + i % {p(n)};
+        var sum = vec2u();
+        for (var j = 0; j < {p(k)}; j++) {{
+            sum = int_add(sum, int_multiply(get_x0(row + j), get_x1(column + j * {p(n)})));
+        }}
+        set_y0(i, sum);"""
+    return each(p, call.output.size, body, iterations=k + 1)
+
+
 def _slide(call: Call[Window], p: Parameters, x: Tensor) -> str:
     """From an output `position` and a `tap` of the window, find `spot`, and if it is `inside`."""
     window = call.geometry
@@ -128,7 +145,7 @@ def max_pool(call: Call[Window], p: Parameters, x: Tensor) -> Shader:
         var best = {p(-math.inf)};
         for (var tap = 0; tap < {p(taps)}; tap++) {{
             {_slide(call, p, x)}
-            if (inside) {{ best = larger(best, x0[plane + spot]); }}
+            if (inside) {{ best = float_larger(best, x0[plane + spot]); }}
         }}
         y0[i] = best;"""
     return each(p, call.output.size, body, iterations=taps + 1)

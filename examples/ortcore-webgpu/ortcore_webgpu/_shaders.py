@@ -13,11 +13,22 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
 import wgpu
 
-from ortcore_providers import Call, InvalidArgument, KernelTable, Tensor, merge_axes, strides_of
+from ortcore_providers import (
+    Array,
+    Call,
+    ElementType,
+    InvalidArgument,
+    KernelTable,
+    Tensor,
+    merge_axes,
+    strides_of,
+)
 from ortcore_webgpu._memory import Block, Gpu, block_of
 from ortcore_webgpu._stream import WebGpuStream
+from ortcore_webgpu._types import declare
 
 KERNELS = KernelTable(["float32"])
 
@@ -26,7 +37,7 @@ LANES = 256
 _MAX_GRID = 65535
 _MAX_BIND_GROUPS = 8  # For one node. The pool of buffers seldom offers it more than two.
 _LAVAPIPE_ITERATIONS = 65535  # After these, it silently exits every loop.
-_LIBRARY = files(__package__).joinpath("library.wgsl").read_text()
+_LIBRARY = "".join((files(__package__) / f"{n}.wgsl").read_text() for n in ("floats", "integers"))
 
 
 class Parameters:
@@ -40,8 +51,18 @@ class Parameters:
         real = isinstance(value, float)
         if not real and abs(value) >= 2**30:
             raise InvalidArgument(f"A size of {value} is past WebGPU kernels' limit of 2**30.")
-        self.data += struct.pack("f" if real else "i", value)
-        self.fields.append(f"v{len(self.fields)}: {'f32' if real else 'i32'}")
+        return self._add("f32", "f", value) if real else self._add("i32", "i", value)
+
+    def element(self, value: float, element_type: ElementType) -> str:
+        """Return an expression for a number as a loaded element of that type."""
+        if element_type is ElementType.FLOAT:
+            return self(float(value))
+        high, low = divmod(int(value) % 2**64, 2**32)
+        return f"vec2u({self._add('u32', 'I', low)}, {self._add('u32', 'I', high)})"
+
+    def _add(self, wgsl_type: str, layout: str, value: float) -> str:
+        self.data += struct.pack(layout, value)
+        self.fields.append(f"v{len(self.fields)}: {wgsl_type}")
         return f"p.v{len(self.fields) - 1}"
 
     def offset(self, index: str, shape: Sequence[int], strides: Sequence[int]) -> str:
@@ -64,10 +85,11 @@ class Parameters:
 @dataclass(frozen=True)
 class Shader:
     body: str
-    """Sees `group` and `lane`, the inputs `x0`, `x1`, ..., and the outputs `y0`, `y1`, ..."""
+    """Sees `group` and `lane`, the inputs `x0`, `x1`, ..., and the outputs `y0`, `y1`, ...
+
+    One of float32 is a plain array. `get_x0(i)` and `set_y0(i, value)` serve every type.
+    """
     groups: int
-    element: str = "f32"
-    """What every binding is an array of."""
     declarations: str = ""
     iterations: int = 0
     """An upper bound on the iterations of all the loops in one invocation."""
@@ -102,8 +124,25 @@ def launch(
     """Queue a dispatch. `key` distinguishes a node's dispatches, whose `build` differs."""
     with call.backend.gpu.lock:
         if key not in call.cache:
-            call.cache[key] = _Dispatch(call, build, len(inputs), len(outputs))
+            call.cache[key] = _Dispatch(call, build, inputs, outputs)
         call.cache[key].queue(stream_of(call), [*inputs, *outputs])
+
+
+def new_flag(call: Call) -> Tensor:
+    """Return a word of 0. A shader cannot raise, so it sets this one to 1 instead."""
+    return call.context.upload(np.zeros(1, np.uint32))
+
+
+def raise_if_set(call: Call, flag: Tensor, fault: str) -> None:
+    """Have the run fail, once it has been submitted, if the dispatches so far set `flag`."""
+    node = call.node
+
+    def check(word: Array) -> None:
+        if word.any():
+            raise InvalidArgument(f"{node} was given {fault}.")
+
+    with call.backend.gpu.lock:
+        stream_of(call).read(flag.buffer, check)
 
 
 def stream_of(call: Call) -> WebGpuStream:
@@ -115,10 +154,14 @@ class _Dispatch:
     """One shader with its uniforms."""
 
     def __init__(
-        self, call: Call, build: Callable[[Parameters], Shader], inputs: int, outputs: int
+        self,
+        call: Call,
+        build: Callable[[Parameters], Shader],
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
     ) -> None:
         self._gpu: Gpu = call.backend.gpu
-        self._inputs = inputs
+        self._inputs = len(inputs)
         made = build(p := Parameters())
         if self._gpu.is_lavapipe and made.iterations >= _LAVAPIPE_ITERATIONS:
             raise InvalidArgument(
@@ -156,19 +199,26 @@ class _Dispatch:
                 raise InvalidArgument(
                     f"A tensor's offset, {offset}, is not a multiple of {alignment}."
                 )
-            resources.append({"buffer": block.buffer, "offset": offset, "size": tensor.nbytes})
+            size = -(-tensor.nbytes // 4) * 4  # Bindings, like blocks, are whole words.
+            resources.append({"buffer": block.buffer, "offset": offset, "size": size})
             blocks.append(block)
         entries = [{"binding": index, "resource": item} for index, item in enumerate(resources)]
         layout = self._pipeline.get_bind_group_layout(0)
         return self._gpu.device.create_bind_group(layout=layout, entries=entries), blocks
 
 
-def _pipeline(gpu: Gpu, made: Shader, p: Parameters, inputs: int, outputs: int) -> Any:
-    arrays = {f"x{index}": "read" for index in range(inputs)}
-    arrays |= {f"y{index}": "read_write" for index in range(outputs)}
-    bindings = "\n".join(
-        f"@group(0) @binding({index}) var<storage, {access}> {name}: array<{made.element}>;"
-        for index, (name, access) in enumerate(arrays.items(), 1)
+def _pipeline(
+    gpu: Gpu,
+    made: Shader,
+    p: Parameters,
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[Tensor],
+) -> Any:
+    arrays = {f"x{index}": x for index, x in enumerate(inputs)}
+    arrays |= {f"y{index}": y for index, y in enumerate(outputs)}
+    bindings = "".join(
+        declare(number, name, x.element_type if x else ElementType.FLOAT, name.startswith("y"))
+        for number, (name, x) in enumerate(arrays.items(), 1)
     )
     main = f"""
         @compute @workgroup_size({LANES})
