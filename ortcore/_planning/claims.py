@@ -184,7 +184,7 @@ class Assigner:
                     continue  # It can run the node, but left it with its neighbours.
             if parts := self.expansions.preferred(node, assignment.graph.opsets):
                 found[node] = parts
-            elif isinstance(reason := self.expansions.lowered[node], str):
+            elif isinstance(reason := self.expansions.lowered.get(node), str):
                 self.why_not_lowered[node][str(backend)] = f"it is not lowered, since {reason}"
         return found
 
