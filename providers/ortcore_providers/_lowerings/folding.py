@@ -36,7 +36,7 @@ def fold(node: Node) -> Value | None:
 
     def compute(*arrays: Array) -> Array:
         found = dict(zip(node.reads, arrays, strict=True))
-        return evaluate(node, [value and found[value] for value in node.inputs])[0]
+        return evaluate(node, [found[value] if value else None for value in node.inputs])[0]
 
     result = DerivedConstant(output.element_type, shapes[0], compute, node.reads)
     if max(nbytes, given) <= _SMALL_BYTES:

@@ -71,9 +71,9 @@ def _check(node: Node) -> None:
     operands: list[Array | Shape | None] = []
     for index, value in enumerate(node.inputs):
         if value is not None and index in (*operator.resolved, *operator.host):
-            operands.append(value.constant and value.constant.numpy())
+            operands.append(value.constant.numpy() if value.constant else None)
         else:
-            operands.append(value and static(value.shape))
+            operands.append(static(value.shape) if value else None)
         if value is not None and operands[-1] is None:
             return
     operator.rule(node, *operands)
