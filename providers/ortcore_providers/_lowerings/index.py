@@ -24,6 +24,22 @@ _FAMILIES = [
     ("normalization", ""),
     ("reductions", ""),
     ("windows", ""),
+    ("attention", ""),
+    ("einsum", ""),
+    ("images", ""),
+    ("quantization", ""),
+    ("recurrent", ""),
+    ("resize", ""),
+    ("sampling", ""),
+    ("scatter", ""),
+    ("signal", ""),
+    ("contrib_layers", ""),
+    ("contrib_layers", "com.microsoft"),
+    ("contrib_attention", "com.microsoft"),
+    ("contrib_quantized", "com.microsoft"),
+    ("contrib_legacy", "com.microsoft"),
+    ("block_weights", "com.microsoft"),
+    ("quantization", "com.microsoft"),
 ]
 
 
