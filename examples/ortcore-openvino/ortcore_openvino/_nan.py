@@ -17,11 +17,29 @@ def with_nan_kept(graph: Graph) -> Graph:
     """Put NaN wherever ONNX's result has it, and make comparisons with NaN false."""
     nodes: list[Node] = []
     for node in graph.nodes:
+        spreads = _matmul_spreads_nan(graph, node)
         if node.operator in _MIRRORED:
             node = replace(node, op_type=_MIRRORED[node.operator], inputs=node.inputs[::-1])
         loses_nan = node.operator in (*_CLAMPS, *_SOFTMAXES, "MaxPool")
-        nodes += _repaired(node) if loses_nan else [node]
+        nodes += _repaired(node) if loses_nan and not spreads else [node]
     return replace(graph, nodes=tuple(nodes))
+
+
+def _matmul_spreads_nan(graph: Graph, node: Node) -> bool:
+    """Whether only matmuls read a Softmax's rows, so that one NaN in a row is as good as all.
+
+    That is attention, which OpenVINO fuses only if no repair stands in the middle.
+    A matmul by a weight is left out, since its kernel may skip zeros.
+    """
+    result = node.writes[0]
+    if node.operator != "Softmax" or graph.is_output(result):
+        return False
+    return node.attributes["axis"] in (-1, len(result.shape or ()) - 1) and all(
+        reader.operator == "MatMul"
+        and reader.inputs[1] is not result
+        and not reader.reads[1].constant
+        for reader in graph.consumers(result)
+    )
 
 
 def _repaired(node: Node) -> list[Node]:

@@ -287,3 +287,27 @@ def test_a_saved_program_runs_without_compiling_and_keeps_its_checks(tmp_path, c
     np.testing.assert_array_equal(made.run(None, {"i": [2, 1]})[0], np.maximum(X[[2, 1]], 0))
     with pytest.raises(InvalidArgument, match="takes -3 to 2"):
         made.run(None, {"i": [3]})
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("keys", [1, 7, 16, 37, 128])
+def test_attention_keeps_nan_without_a_repair(keys, fixed):
+    size = keys if fixed else "s"
+    made = session(f"""
+        (float[1, 4, {size}, 32] q, float[1, 4, 32, {size}] k, float[1, 4, {size}, 32] v,
+         float[1, 4, {size}, {size}] mask) => (float[1, 4, {size}, 32] y) {{
+            products = MatMul(q, k)  scores = Add(products, mask)
+            weights = Softmax(scores)  y = MatMul(weights, v)
+        }}
+    """)
+    q, v = np.random.default_rng(0).standard_normal((2, 1, 4, keys, 32), np.float32)
+    mask, diagonal = np.zeros((1, 4, keys, keys), np.float32), np.arange(keys)
+    mask[0, 1, diagonal, diagonal], mask[0, 2, diagonal, diagonal], mask[0, 3] = (
+        np.nan,
+        np.inf,
+        -np.inf,
+    )
+    (y,) = made.run(None, {"q": q, "k": q.swapaxes(2, 3).copy(), "v": v, "mask": mask})
+    assert_runs_on(made, NAME)
+    assert np.isfinite(y[0, 0]).all()
+    assert np.isnan(y[0, 1:]).all()
