@@ -137,6 +137,21 @@ def test_the_weights_of_a_lowering_are_made_once_and_shared():
     assert used[0] == used[1]
 
 
+def test_a_warm_cache_gives_a_lowering_its_weights(tmp_path):
+    w, feed = sample((64, 64, 3, 3)), {"x": abs(sample((1, 64, 3, 3)))}
+    nodes = [node("Conv", ["x", "w"], ["y"])]
+    proto = model(nodes, [tensor("x", ["batch", 64, 3, 3])], [tensor("y")], w=abs(w))
+    path, options = save(proto, tmp_path / "m.onnx"), SessionOptions()
+    options.add_session_config_entry("session.cache_dir", str(tmp_path / "cache"))
+    for _ in range(2):
+        assert providers(placed(path, simulated("primitives"), options, feed)) == [SIMULATED]
+
+
+def test_a_backend_with_fixed_shapes_gets_lowerings():
+    manager = manager_with(Toy(operators=("Add", "Mul"), fixed_shapes=True))
+    assert providers(placed(chain("Add", "Neg"), TOY, manager=manager)) == [TOY]
+
+
 def test_explain_ranks_the_missing_kernels_by_planning_with_each(tmp_path):
     path = save(chain("Add", "Softmax", "Add", "Sigmoid", "Add", "Cos", "Add"), tmp_path / "m.onnx")
     has = "simulated:operators=Add,Sub,Mul,Div,ReduceMax,ReduceSum"

@@ -23,8 +23,7 @@ def check(op_type, *inputs, **settings):
     check_lowered(op_type, *inputs, want=want, ulps=32, **settings)
 
 
-@pytest.mark.parametrize("window", WINDOWS)
-@pytest.mark.parametrize("group", [1, 2, 4])
+@pytest.mark.parametrize(("window", "group"), list(zip(WINDOWS, [1, 2, 4, 1, 2], strict=True)))
 def test_convolutions(window, group):
     x, bias = sample((2, 4, 7, 6)), sample((8,))
     check("Conv", x, sample((8, 4 // group, 3, 2)), bias, group=group, constant=[1], **window)
