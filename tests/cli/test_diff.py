@@ -73,6 +73,17 @@ def layers(tmp_path):
     return save(proto, tmp_path / "m.onnx")
 
 
+def test_a_wrong_result_of_a_lowering_names_the_kernels_that_ran(install, tmp_path):
+    install(lambda node, inputs, result: result + (node.op_type == "Mul"))
+    nodes = [
+        node("Sum", ["x", "x"], ["a"], "right"),
+        node("Gemm", ["a", "a"], ["y"], "g", alpha=2.0),
+    ]
+    path = save(model(nodes, [tensor("x", [3, 3])], [tensor("y")]), tmp_path / "m.onnx")
+    text = " ".join(ortcore("diff", path, "-p", "bent").stdout.split())
+    assert "Gemm node 'g' ran as its lowering, so suspect the kernels for MatMul, Mul," in text
+
+
 def failing_report(*arguments):
     result = ortcore("diff", *arguments, "--json")
     assert result.exit_code == 1, result.stdout

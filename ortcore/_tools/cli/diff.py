@@ -172,6 +172,7 @@ def _describe(finding: Finding | None, trials: Trials, folder: Path) -> dict[str
         "verdict": finding.verdict.value,
         "node": {"name": last.name, "operator": last.operator},
         "nodes": [{"name": node.name, "operator": node.operator} for node in part.nodes],
+        "lowered": trials.lowerings(part),
         "output": finding.outcome.value.name,
         "error": distance.error if math.isfinite(distance.error) else None,
         "detail": distance.detail,
@@ -192,6 +193,11 @@ def _print(report: dict[str, Any], finding: Finding | None, choices: list[str]) 
         "bold",
     )
     say(f"Output {report['output']!r}: {report['detail']}")
+    for origin, operators in report["lowered"].items():
+        say(
+            f"{origin} ran as its lowering, so suspect the kernels for {', '.join(operators)}, or "
+            "the lowering itself."
+        )
     if len(part.nodes) > 1:
         say("".join(f"\n  {node}" for node in part.nodes[-_SHOWN_NODES:]))
     inputs = [word for name, path in files["inputs"].items() for word in ("-i", f"{name}={path}")]

@@ -104,6 +104,14 @@ class Trials:
         except OrtError as error:
             return Outcome(part.outputs[-1], Distance(math.inf, 1, f"it fails: {error}"))
 
+    def lowerings(self, part: Graph) -> dict[str, list[str]]:
+        """Return the operators that run in the place of each node of `part` that is lowered."""
+        found: dict[str, set[str]] = {}
+        with contextlib.suppress(OrtError), self._open(part, self._suspect) as session:
+            for node, origin in session._ortcore.executor.compiled.functions.items():
+                found.setdefault(str(origin), set()).add(node.operator)
+        return {origin: sorted(operators) for origin, operators in found.items()}
+
     def rounding(self, part: Graph) -> float:
         """Estimate the excess that rounding alone gives `part`, as the larger of two estimates.
 
