@@ -79,11 +79,21 @@ class Executor:
         """Raise `Fail` if the session has been closed."""
         _ = self.compiled
 
-    def run_plain(self, feed: object) -> list[Any] | None:
-        """Run one host program on plain arrays, for all outputs, without the plan's overhead.
+    def run_plain(self, feed: object, names: Any = None) -> list[Any] | None:
+        """Run one host program on plain arrays, without the plan's overhead.
 
-        Returns None, having done nothing, for any other model or feed. Results are arrays.
+        `names` is None for all outputs, or a list of distinct ones. Returns None, having done
+        nothing, for any other model, feed or names. Results are arrays.
         """
+        if names is not None:
+            try:
+                wanted = [*map(self._positions.__getitem__, names)] if type(names) is list else []
+            except (KeyError, TypeError):
+                return None
+            if not wanted or len({*wanted}) < len(wanted):
+                return None
+            arrays = self.run_plain(feed)
+            return arrays and [*map(arrays.__getitem__, wanted)]
         thread = get_ident()
         try:
             self._running.append(thread)

@@ -140,14 +140,7 @@ class InferenceSession:
             InvalidArgument: An input is missing or unknown, or has the wrong type or shape.
         """
         state = self._ortcore
-        try:
-            is_plain = run_options is None and (
-                output_names is None
-                or (type(output_names) is list and output_names == state.signature.output_names)
-            )
-        except ValueError:  # An array among the names, which `requested` refuses.
-            is_plain = False
-        if is_plain and (arrays := state.executor.run_plain(input_feed)) is not None:
+        if run_options is None and (arrays := state.executor.run_plain(input_feed, output_names)):
             return arrays
         names = state.signature.requested(output_names)
         inputs = read_feed(input_feed, state.signature, state.registry)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "python/arrays.h"
 
@@ -39,13 +40,17 @@ class FastIoCheck {
       const py::handle given = PyDict_GetItem(feed.ptr(), declared.name.ptr());
       if (!given || !py::type::handle_of(given).is(ndarray_)) return py::none();
       auto array = py::reinterpret_borrow<py::array>(given);
+      if (!declared.allows(array.shape(), array.ndim())) return py::none();
+      if (declared.element_type == ElementType::String) {
+        if (array.dtype().kind() == 'U') array = array.attr("astype")("O", "C");
+        if (!holds_only_text(array)) return py::none();
+        tensors[index] = py::cast(string_tensor(copy_of_objects(array, {array.size()}),
+                                                {array.shape(), array.shape() + array.ndim()}));
+        continue;
+      }
       // An array that was pickled has a dtype of its own.
       const py::dtype dtype = array.dtype(), &wanted = dtype_of(declared.element_type);
-      if (!(dtype.is(wanted) || dtype.equal(wanted)) ||
-          !declared.allows(array.shape(), array.ndim()) ||
-          (declared.element_type == ElementType::String && !holds_only_text(array))) {
-        return py::none();
-      }
+      if (!(dtype.is(wanted) || dtype.equal(wanted))) return py::none();
       tensors[index] = py::cast(from_numpy(std::move(array)));
     }
     return tensors;
@@ -74,8 +79,13 @@ class FastIoCheck {
           !declared.allows(tensor.shape.data(), tensor.shape.size())) {
         return py::none();
       }
-      py::object array = to_numpy(tensor, result);
-      arrays[index] = is_text ? array.attr("copy")() : array;
+      if (!is_text) {
+        arrays[index] = to_numpy(tensor, result);
+        continue;
+      }
+      const py::array strings = held(tensor.buffer->owner);
+      if (!holds_only_text(strings) || strings.size() != tensor.size()) return py::none();
+      arrays[index] = copy_of_objects(strings, tensor.shape);
     }
     return arrays;
   }
@@ -83,8 +93,19 @@ class FastIoCheck {
  private:
   static bool holds_only_text(const py::array& array) {
     const auto* items = static_cast<PyObject* const*>(array.data());
-    const auto is_text = [](PyObject* item) { return item && PyUnicode_Check(item); };
-    return is_dense_and_aligned(array) && std::all_of(items, items + array.size(), is_text);
+    const auto is_text = [](PyObject* item) { return item && PyUnicode_CheckExact(item); };
+    return array.dtype().kind() == 'O' && is_dense_and_aligned(array) &&
+           std::all_of(items, items + array.size(), is_text);
+  }
+
+  // `array` is dense, and has as many elements as `shape`.
+  static py::array copy_of_objects(const py::array& array, const std::vector<int64_t>& shape) {
+    py::array copy(dtype_of(ElementType::String), shape);
+    const auto* from = static_cast<PyObject* const*>(array.data());
+    for (PyObject*& item : std::span(static_cast<PyObject**>(copy.mutable_data()), copy.size())) {
+      Py_XDECREF(std::exchange(item, Py_NewRef(*from++)));
+    }
+    return copy;
   }
 
   static bool is_list_of_fresh_maps(py::handle result) {
