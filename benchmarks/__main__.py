@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import chart
 from benchmarks.arithmetic import flops, peak_flops
+from benchmarks.classical import CLASSICAL_WORKLOADS
 from benchmarks.footprint import print_footprint
 from benchmarks.runtimes import RUNTIMES
 from benchmarks.sharing import print_sharing
@@ -24,7 +26,17 @@ from benchmarks.workloads import QUANTIZED_WORKLOADS, WORKLOADS, Workload
 
 OURS, PEER = "ortcore", "onnxruntime"
 ISA = "ORTCORE_CPU_ISA"
-PARTS = ("speed", "quantized", "language", "footprint", "scaling", "sharing", "one-thread", "avx2")
+PARTS = (
+    "speed",
+    "quantized",
+    "classical",
+    "language",
+    "footprint",
+    "scaling",
+    "sharing",
+    "one-thread",
+    "avx2",
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +56,12 @@ class Result:
             far, usual = (np.linalg.norm(_joined(warm_ups[n]) - floats) for n in (OURS, PEER))
             return float(np.maximum(far / usual - 1, 0))
         for ours, theirs in zip(warm_ups[OURS].outputs, warm_ups[PEER].outputs, strict=True):
-            for got, want in zip(ours, theirs, strict=True):
+            for got, want in zip(map(_as_array, ours), map(_as_array, theirs), strict=True):
                 if (got.shape, got.dtype) != (want.shape, want.dtype):
                     return float("inf")
+                if want.dtype.kind == "O":
+                    errors.append(np.mean(got != want))
+                    continue
                 exact = want.astype(np.float64)
                 errors.append(np.linalg.norm(got - exact) / (np.linalg.norm(exact) or 1))
         return float(np.max(errors))
@@ -64,6 +79,13 @@ class Result:
 
     def speed_ups(self, runtime: str) -> list[float]:
         return np.divide(self.seconds(PEER), self.seconds(runtime)).tolist()
+
+
+def _as_array(output: Any) -> NDArray[Any]:
+    """A list of dicts, as ZipMap gives, becomes a matrix with its columns in the keys' order."""
+    if isinstance(output, list):
+        return np.array([[row[key] for key in sorted(row)] for row in output])
+    return np.asarray(output)
 
 
 def _joined(warm_up: WarmUp) -> NDArray[np.float64]:
@@ -165,11 +187,12 @@ def main() -> None:
     arguments = parser.parse_args()
     workloads = [each for each in WORKLOADS if (arguments.only or "") in each.name]
     quantized = [each for each in QUANTIZED_WORKLOADS if (arguments.only or "") in each.name]
-    if not workloads + quantized and arguments.parts != ["language"]:
+    classical = [each for each in CLASSICAL_WORKLOADS if (arguments.only or "") in each.name]
+    if not workloads + quantized + classical and arguments.parts != ["language"]:
         parser.error(f"no workload has {arguments.only!r} in its name")
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
-    parts = arguments.parts or (["speed", "quantized"] if arguments.only else PARTS)
+    parts = arguments.parts or (["speed", "quantized", "classical"] if arguments.only else PARTS)
     others = [] if arguments.only else [name for name in RUNTIMES if name not in (OURS, PEER)]
     fewer_rounds = -(-arguments.rounds // 3)
 
@@ -187,6 +210,8 @@ def main() -> None:
         wrong += print_language(arguments.only or "", arguments.threads, fewer_rounds)
     if "quantized" in parts and quantized:
         results += speed_table(quantized, others, arguments.threads, arguments.rounds)
+    if "classical" in parts and classical:
+        results += speed_table(classical, [], arguments.threads, arguments.rounds)
     if "footprint" in parts:
         print_footprint([OURS, PEER, *others], fewer_rounds)
     if "scaling" in parts:
