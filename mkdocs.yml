@@ -45,6 +45,7 @@ nav:
       - docs/architecture.md
       - docs/internals/cpu-engine.md
       - docs/internals/cpu-kernels.md
+      - docs/internals/classical-models.md
       - docs/internals/cuda.md
       - docs/internals/test-suites.md
 

@@ -92,6 +92,7 @@ class PythonCaller final : public Caller {
   }
 
   py::object python_arena;
+  std::vector<py::object> input_strings;  // Another thread may replace them in their array.
 
  private:
   PyThreadState* thread_ = nullptr;
@@ -106,12 +107,23 @@ const Tensor* as_tensor(py::handle data) {
   return py::type::handle_of(data).is(type) ? &data.cast<const Tensor&>() : nullptr;
 }
 
-// A string tensor's buffer is owned by an array of its strings.
-py::list strings_of(py::handle tensor) {
-  return held(tensor.cast<const Tensor&>().buffer->owner).attr("ravel")().attr("tolist")();
+// Returns a list of a string tensor's elements. Its buffer is owned by an array of them.
+py::list strings_of(const Tensor& tensor) {
+  const auto array = py::array::ensure(held(tensor.buffer->owner), py::array::c_style);
+  if (!array || array.dtype().kind() != 'O' || array.size() != tensor.size()) {
+    refuse("A string tensor's buffer does not hold its ", tensor.size(), " strings.");
+  }
+  py::list strings(array.size());
+  for (py::ssize_t index = 0; index < array.size(); ++index) {
+    PyObject* item = static_cast<PyObject* const*>(array.data())[index];
+    if (!item || !PyUnicode_Check(item))
+      refuse("Element ", index, " of a string tensor is not a str.");
+    PyList_SET_ITEM(strings.ptr(), index, Py_NewRef(item));
+  }
+  return strings;
 }
 
-void store_strings(Frame& frame, py::handle tensor, Slot& slot) {
+void store_strings(Frame& frame, const Tensor& tensor, Slot& slot) {
   auto* handles = reinterpret_cast<PyObject**>(slot.bytes);
   for (py::handle text : strings_of(tensor)) *handles++ = caller_of(frame).handle_for(text);
 }
@@ -121,7 +133,9 @@ void store_input(Frame& frame, py::handle data, Slot& slot) {
   if (!tensor) return frame.hold_object(slot, hold(py::reinterpret_borrow<py::object>(data)));
   if (tensor->element_type != ElementType::String) return frame.hold_input(slot, *tensor);
   frame.allocate(slot, ElementType::String, tensor->shape, Layout::Plain);
-  store_strings(frame, data, slot);
+  const py::object& strings = caller_of(frame).input_strings.emplace_back(strings_of(*tensor));
+  std::copy_n(PySequence_Fast_ITEMS(strings.ptr()), slot.size,
+              reinterpret_cast<PyObject**>(slot.bytes));
 }
 
 py::object wrap(const Slot& slot, std::shared_ptr<Buffer> buffer) {
@@ -162,12 +176,19 @@ void store_object(Call& call, size_t index, const py::object& data) {
   call.pass(index, slot);
 }
 
+// The keys of a map, from the attribute `strings` or `integers`.
+std::vector<py::object> keys_in(const Attributes& attributes) {
+  std::vector<py::object> keys;
+  for (const std::string& key : attributes.texts("strings")) keys.push_back(py::str(key));
+  for (const int64_t key : attributes.integers("integers")) keys.push_back(py::int_(key));
+  return keys;
+}
+
 // ZipMap's result is a list of dicts, so it is built here.
 class ZipMap final : public Step {
  public:
-  explicit ZipMap(const Attributes& attributes) {
-    for (const std::string& label : attributes.texts("strings")) labels_.push_back(py::str(label));
-    for (const int64_t label : attributes.integers("integers")) labels_.push_back(py::int_(label));
+  explicit ZipMap(const Attributes& attributes) : labels_(keys_in(attributes)) {
+    for (const py::object& label : labels_) blank_[label] = py::none();
   }
 
   void run(Call& call) const override {
@@ -179,9 +200,11 @@ class ZipMap final : public Step {
     caller_of(call.frame()).with_gil([&] {
       py::list maps;
       for (const float* end = scores + x.size; scores < end;) {
-        py::dict map;
+        const auto map = py::reinterpret_steal<py::dict>(PyDict_Copy(blank_.ptr()));
+        if (!map) throw py::error_already_set();
         for (const py::object& label : labels_) map[label] = py::float_(*scores++);
-        maps.append(std::move(map));
+        maps.append(map);
+        if (PyErr_CheckSignals()) throw py::error_already_set();
       }
       store_object(call, 0, maps);
     });
@@ -189,9 +212,46 @@ class ZipMap final : public Step {
 
  private:
   std::vector<py::object> labels_;
+  py::dict blank_;  // A copy of it has room for every label, and so never grows.
+};
+
+// DictVectorizer's input is a dict. The keys of its vocabulary are distinct.
+class DictVectorizer final : public Step {
+ public:
+  explicit DictVectorizer(const Attributes& attributes)
+      : to_(ElementType(attributes.integer("to"))) {
+    for (const py::object& key : keys_in(attributes)) columns_[key] = width_++;
+  }
+
+  void run(Call& call) const override {
+    const Slot& x = call.input_as_is(0);
+    if (x.layout != Layout::Opaque) refuse("the input must be a map");
+    Slot& y = call.output(0, to_, Shape{1, width_});
+    std::memset(y.bytes, 0, y.nbytes());
+    PythonCaller& caller = caller_of(call.frame());
+    caller.with_gil([&] {
+      for (const auto [key, value] : py::dict(held(x.storage->object))) {
+        const py::handle column = PyDict_GetItem(columns_.ptr(), key.ptr());
+        if (!column) continue;
+        const auto at = column.cast<int64_t>();
+        if (to_ == ElementType::String) {
+          y.data<Text>()[at] = {caller.handle_for(py::str(value))};
+        } else {
+          dispatch(kFloats + Types<int64_t>(), to_,
+                   [&, number = value]<typename T>(T) { y.data<T>()[at] = number.cast<T>(); });
+        }
+      }
+    });
+  }
+
+ private:
+  ElementType to_;
+  py::dict columns_;
+  int64_t width_ = 0;
 };
 
 const Registration kZipMap("ZipMap", make<ZipMap>);
+const Registration kDictVectorizer("DictVectorizer", make<DictVectorizer>);
 
 class PythonStep final : public Step {
  public:
@@ -219,7 +279,7 @@ class PythonStep final : public Step {
     const Tensor* tensor = as_tensor(data);
     if (!tensor) return store_object(call, index, data);
     Slot& slot = call.output(index, tensor->element_type, tensor->shape);
-    if (slot.type == ElementType::String) return store_strings(call.frame(), data, slot);
+    if (slot.type == ElementType::String) return store_strings(call.frame(), *tensor, slot);
     if (!slot.size) return;
     if (!tensor->buffer->host) refuse("a result is in memory that the host cannot address");
     std::memcpy(slot.bytes, tensor->buffer->host, slot.nbytes());
@@ -260,7 +320,7 @@ class Plan {
   void add_weight(int slot, const py::object& tensor) {
     const auto& weight = tensor.cast<const Tensor&>();
     const bool is_text = weight.element_type == ElementType::String;
-    weights_.push_back({slot, weight, is_text ? py::object(strings_of(tensor)) : py::object()});
+    weights_.push_back({slot, weight, is_text ? py::object(strings_of(weight)) : py::object()});
   }
 
   size_t add_list(const py::list& steps, std::vector<int> inputs, std::vector<int> outputs) {

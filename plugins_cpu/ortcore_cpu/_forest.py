@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from ortcore_providers import Array, Constant, Node
 
 # Numbered as TreeEnsemble's modes are, which the native step shares.
 _MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ")
-_EQUAL, _MEMBER = _MODES.index("BRANCH_EQ"), len(_MODES)
-_LEAF = -1
+EQUAL, _MEMBER = _MODES.index("BRANCH_EQ"), len(_MODES)
+_LEAF = 255
 _CHUNK = 1 << 14  # Rows to work on at once, so that no 64-bit table of a whole forest is made.
 _MAX_FEATURE = 2**31 - 1
 
@@ -28,20 +29,23 @@ class Forest:
     branches: Array
     """A row for each: feature, mode, whether NaN goes to the true side, true link, false link."""
     thresholds: Array
-    leaf_starts: Array
-    """Where each leaf's votes start, and where the last one's end."""
+    leaf_count: int
+    leaves: Array
+    """The leaf that casts each vote, in ascending order."""
     targets: Array
     weights: Array
     target_count: int
 
     def __post_init__(self) -> None:
         for links in (self.roots, self.branches[:, 3:]):
-            _check_range("node", links, 1 - len(self.leaf_starts), len(self.branches))
+            _check_range("node", links, -self.leaf_count, len(self.branches))
+        if self.target_count < 1:
+            raise ValueError(f"it has {self.target_count} targets, but needs one or more")
         _check_range("feature", self.branches[:, 0], 0, _MAX_FEATURE)
         _check_range("mode", self.branches[:, 1], 0, len(_MODES))
         _check_range("target", self.targets, 0, min(self.target_count, 2**31))
         _check_lengths(self.thresholds, self.branches)
-        _check_lengths(self.targets, self.weights)
+        _check_lengths(self.leaves, self.targets, self.weights)
         _check_acyclic(self.branches[:, 3:])
 
 
@@ -97,36 +101,64 @@ def _new_branches(features: Array, modes: Array, nan_sides: Array) -> Array:
     return branches
 
 
+def distinct(values: Array) -> Array:
+    """As `np.unique`, which would import `numpy.ma` and so slow a process's first load."""
+    ascending = np.sort(values)
+    return ascending[_starts_of_runs(ascending)]
+
+
+def _starts_of_runs(values: Array) -> Array:
+    return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]])[: len(values)])
+
+
 class _Links:
     """Finds a node's link from its tree's id and its own."""
 
     def __init__(self, trees: Array, nodes: Array, is_branch: Array) -> None:
-        self._tree_ids, self._node_ids = np.unique(trees), np.unique(nodes)
-        keys = np.empty(len(trees), np.int64)
-        for rows in _chunks(len(trees)):
-            keys[rows] = self._keys_of(trees[rows], nodes[rows])
-        links = np.cumsum(is_branch, dtype=np.int32) - 1
-        links[~is_branch] = ~np.arange(np.count_nonzero(~is_branch), dtype=np.int32)
+        self._trees, self._nodes = trees, nodes
+        self._links = np.cumsum(is_branch, dtype=np.int32) - 1
+        self._links[~is_branch] = ~np.arange(np.count_nonzero(~is_branch), dtype=np.int32)
         # A tree's root is the first of its nodes.
-        starts = np.flatnonzero(np.concatenate([[True], trees[1:] != trees[:-1]])[: len(trees)])
-        self.roots = links[starts[np.sort(np.unique(trees[starts], return_index=True)[1])]]
-        if (keys[1:] < keys[:-1]).any():
-            links = links[np.argsort(keys, kind="stable")]
-            keys.sort()
-        self._keys, self._links = keys, links
+        starts = _starts_of_runs(trees)
+        starts = starts[np.argsort(trees[starts], kind="stable")]
+        self._starts = starts[_starts_of_runs(trees[starts])]
+        self._tree_ids = trees[self._starts]
+        self.roots = self._links[np.sort(self._starts)]
 
     def follow(self, trees: Array, nodes: Array) -> Array:
         _check_lengths(trees, nodes)
         links = np.empty(len(trees), np.int32)
         for rows in _chunks(len(trees)):
-            keys = self._keys_of(trees[rows], nodes[rows])
-            places, found = _find(self._keys, keys)
-            if not found.all():
-                first = rows.start + found.argmin()
-                pair = int(trees[first]), int(nodes[first])
-                raise ValueError(f"it refers to the (tree, node) {pair}, which it lacks")
-            links[rows] = self._links[places]
+            links[rows] = self._links[self._places(trees[rows], nodes[rows])]
         return links
+
+    def _places(self, trees: Array, nodes: Array) -> Any:
+        if self._starts.size:
+            # Most converters list a tree's nodes in the order of their ids, which start at 0.
+            starts = self._starts[np.searchsorted(self._tree_ids, trees, "right") - 1]
+            places = (starts + nodes).clip(0, len(self._nodes) - 1)
+            if ((self._trees[places] == trees) & (self._nodes[places] == nodes)).all():
+                return places
+        keys, order = self._index
+        places, found = _find(keys, self._keys_of(trees, nodes))
+        if not found.all():
+            pair = int(trees[found.argmin()]), int(nodes[found.argmin()])
+            raise ValueError(f"it refers to the (tree, node) {pair}, which it lacks")
+        return order[places]
+
+    @cached_property
+    def _node_ids(self) -> Array:
+        return distinct(self._nodes)
+
+    @cached_property
+    def _index(self) -> tuple[Array, Array]:
+        """The keys of all nodes in ascending order, and the place of each one's node."""
+        keys = np.empty(len(self._trees), np.int64)
+        for rows in _chunks(len(keys)):
+            keys[rows] = self._keys_of(self._trees[rows], self._nodes[rows])
+        order = np.argsort(keys, kind="stable").astype(np.int32)
+        keys.sort()
+        return keys, order
 
     def _keys_of(self, trees: Array, nodes: Array) -> Array:
         tree_ranks, has_tree = _find(self._tree_ids, trees)
@@ -148,7 +180,7 @@ def _mode_numbers(node: Node) -> Array:
     modes = node.attributes.get("nodes_modes", ())
     numbers = {"LEAF": _LEAF} | {name: number for number, name in enumerate(_MODES)}
     try:
-        return np.fromiter(map(numbers.__getitem__, modes), np.int8, len(modes))
+        return np.frombuffer(bytes(map(numbers.__getitem__, modes)), np.uint8)
     except KeyError as error:
         raise ValueError(f"it has the unknown node mode {error}") from None
 
@@ -176,12 +208,12 @@ def read_by_ids(node: Node, prefix: str, target_count: int) -> Forest:
         # Some converters give branches votes too, which no row ever collects.
         votes = np.argsort(leaves, kind="stable")[np.count_nonzero(leaves < 0) :]
         leaves, targets, weights = leaves[votes], targets[votes], weights[votes]
-    leaf_numbers = np.arange(len(modes) - len(branches) + 1, dtype=np.int32)
     return Forest(
         roots=roots,
         branches=branches,
         thresholds=column(node, "nodes_values")[is_branch],
-        leaf_starts=np.searchsorted(leaves, leaf_numbers).astype(np.int32),
+        leaf_count=len(modes) - len(branches),
+        leaves=leaves,
         targets=targets,
         weights=weights,
         target_count=target_count,
@@ -208,7 +240,8 @@ def read_by_position(node: Node) -> Forest:
         roots=column(node, "tree_roots"),
         branches=branches,
         thresholds=thresholds,
-        leaf_starts=np.arange(len(targets) + 1, dtype=np.int32),
+        leaf_count=len(targets),
+        leaves=np.arange(len(targets), dtype=np.int32),
         targets=targets,
         weights=column(node, "leaf_weights"),
         target_count=node.attributes.get("n_targets", int(targets.max(initial=0)) + 1),
@@ -224,13 +257,14 @@ def _without_membership(branches: Array, thresholds: Array, members: Array) -> t
     added = np.maximum(ends - starts - 1, 0)  # A test itself takes its set's first member.
     is_later = ~np.isnan(members[: ends[-1]])
     is_later[starts[starts < ends]] = False
-    branches[tests, 1] = _EQUAL
+    branches[tests, 1] = EQUAL
     count = len(branches)
     branches = np.concatenate([branches, np.repeat(branches[tests], added, 0)])
     thresholds = np.concatenate([thresholds, members[: ends[-1]][is_later]])
     thresholds[tests] = members[starts]
     # Each test of a chain fails over to the next, and the last to where the whole test did.
     chained, stops = tests[added > 0], count + np.cumsum(added)[added > 0]
+    branches[count:, 2] = False  # The first test has dealt with NaN.
     branches[count:, 4] = np.arange(count + 1, len(branches) + 1, dtype=np.int32)
     branches[stops - 1, 4] = branches[chained, 4]
     branches[chained, 4] = stops - added[added > 0]

@@ -13,6 +13,8 @@ from ortcore_providers import import_atomically
 _ESCAPE = r"\\[wdsWDSnrt\W]"
 _CLASS = rf"{_ESCAPE}|\[\^?+(?:{_ESCAPE}|[^\\\[\]])++\]|[^\\\[\](){{}}|*+?^$]"
 _RUN = re.compile(rf"(?P<one>{_CLASS})(?P<more>(?P<two>(?P=one))?\+|\{{(?P<least>[1-9]),\}})?")
+# A run of word characters always starts and ends at a word boundary.
+_WHOLE_WORDS = {r"\b\w+\b": r"\w+", r"\b\w\w+\b": r"\w\w+"}
 _SAMPLES = [*map(chr, range(128)), "é"]
 
 
@@ -58,7 +60,7 @@ def simple_tokens(tokenizer: Mapping[str, Any]) -> dict[str, Any] | None:
     if splits_characters(separators, pattern):
         run = [True] * len(_SAMPLES), 1, True
     elif pattern:
-        run = _as_run(pattern)
+        run = _as_run(_WHOLE_WORDS.get(pattern, pattern))
     else:
         gaps = [gap[0] for gap in map(_as_run, separators) if gap and gap[1] == 1]
         members = [not any(flags) for flags in zip(*gaps, strict=True)]

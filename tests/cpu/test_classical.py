@@ -12,7 +12,8 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.pipeline import make_pipeline
 
-from tests.support.cpu import cpu_session, sample
+from tests.support.cpu import sample
+from tests.support.steps import native_session
 
 X, UNSEEN = sample((90, 5)), sample((71, 5), seed=1)
 SIGNAL = X[:, 0] + X[:, 1] * X[:, 2]
@@ -25,7 +26,7 @@ LABELS = {
 def convert(estimator, x, y=None, **arguments):
     with warnings.catch_warnings(action="ignore"):
         estimator.fit(x, y)
-        return cpu_session(to_onnx(estimator, None if arguments else x[:1], **arguments))
+        return native_session(to_onnx(estimator, None if arguments else x[:1], **arguments))
 
 
 def name_of(estimator):

@@ -24,7 +24,7 @@ FILES = [
     "test_matmul.py",
 ]
 FILES += ["test_convolution.py", "test_convolution_fusions.py", "test_pooling.py"]
-FILES += ["test_decoding.py"]
+FILES += ["test_decoding.py", "test_distances.py"]
 
 OPEN_A_SESSION = """
 from ortcore import OrtError

@@ -89,7 +89,7 @@ def forest(kind, trees):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_large_forest_gives_its_scores_when_cached_and_when_saved(kind, tmp_path):
     proto, scores = forest(kind, 40)
-    x = np.random.default_rng(1).random((5, 4), np.float32)
+    x = np.random.default_rng(1).random((53, 4), np.float32)
     options = ortcore.SessionOptions()
     options.add_session_config_entry("session.cache_dir", str(tmp_path / "cache"))
     options.optimized_model_filepath = str(tmp_path / "saved.onnx")

@@ -1,14 +1,17 @@
 """What converters do not exercise, against onnxruntime or by hand."""
 
+import operator
+from statistics import NormalDist
+
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from ortcore.errors import InvalidArgument
 from tests.support.cpu import cpu_session, run_nodes, run_operator, sample
 from tests.support.models import model, node, ramp, tensor
-from tests.support.steps import step_names
+from tests.support.steps import native_session, step_names
 
 ML = "ai.onnx.ml"
 
@@ -29,7 +32,9 @@ def single(op_type, feed, domain, outputs=1, types=None, **attributes):
 def assert_as_onnxruntime(op_type, feed, domain=ML, tolerance=1e-5, **arguments):
     proto = single(op_type, feed, domain, **arguments)
     wanted = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feed)
-    for got, want in zip(cpu_session(proto).run(None, feed), wanted, strict=True):
+    is_native = domain == ML and op_type != "CastMap"
+    session = native_session(proto) if is_native else cpu_session(proto)
+    for got, want in zip(session.run(None, feed), wanted, strict=True):
         if want.dtype.kind == "f":
             np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True)
         else:
@@ -73,9 +78,82 @@ def test_transforms(name):
 
 
 def test_probit_is_the_normal_quantile():
-    x = np.array([[0.025], [0.5]], np.float32)
+    inside = np.float32([1e-38, 1e-9, 0.025, 0.4999, 0.5, 0.7, 1 - 1e-7]).tolist()
+    x = np.float32([*inside, 0, 1, -1, 2, np.nan])[:, None]
     y = run_operator("LinearRegressor", x, domain=ML, coefficients=[1.0], post_transform="PROBIT")
-    np.testing.assert_allclose(y, [[-1.959964], [0]], atol=1e-6)
+    want = [*map(NormalDist().inv_cdf, inside), -np.inf, np.inf, *[np.nan] * 3]
+    np.testing.assert_allclose(y[:, 0], want, 1e-6)
+
+
+COMPARISONS = {
+    "LEQ": operator.le,
+    "LT": operator.lt,
+    "GTE": operator.ge,
+    "GT": operator.gt,
+    "EQ": operator.eq,
+    "NEQ": operator.ne,
+}
+EDGES = np.array([0, -0.0, 1, -1, 0.1, -0.1, 1e-60, -1e-60, 1e60, -1e60, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("nan_is_true", [0, 1])
+@pytest.mark.parametrize("mode", COMPARISONS)
+def test_double_thresholds_are_compared_exactly(mode, nan_is_true, dtype):
+    """Each threshold has a tree, which votes 1 for its own target if its branch is true."""
+    with np.errstate(over="ignore", under="ignore"):
+        near = EDGES.astype(dtype)
+        x = np.concatenate([near, *(np.nextafter(near, dtype(to)) for to in (np.inf, -np.inf))])
+    trees = list(range(len(EDGES)))
+    attributes = {
+        "nodes_treeids": np.repeat(trees, 3).tolist(),
+        "nodes_values_as_tensor": numpy_helper.from_array(np.repeat(EDGES, 3)),
+        "nodes_nodeids": [7, 3, 5] * len(trees),
+        "nodes_modes": [f"BRANCH_{mode}", "LEAF", "LEAF"] * len(trees),
+        "nodes_featureids": [0, 0, 0] * len(trees),
+        "nodes_truenodeids": [3, 0, 0] * len(trees),
+        "nodes_falsenodeids": [5, 0, 0] * len(trees),
+        "nodes_missing_value_tracks_true": [nan_is_true, 0, 0] * len(trees),
+        "target_treeids": trees,
+        "target_ids": trees,
+        "target_nodeids": [3] * len(trees),
+        "target_weights": [1.0] * len(trees),
+        "n_targets": len(trees),
+    }
+    feed = {"x": x[:, None]}
+    (y,) = cpu_session(single("TreeEnsembleRegressor", feed, ML, **attributes)).run(None, feed)
+    want = COMPARISONS[mode](feed["x"].astype(np.float64), EDGES)
+    np.testing.assert_array_equal(y, want | (np.isnan(feed["x"]) & bool(nan_is_true)))
+
+
+def machine(**changes):
+    """Three classes, with four support vectors of two features."""
+    return {
+        "classlabels_ints": [4, 5, 6],
+        "vectors_per_class": [1, 2, 1],
+        "support_vectors": sample(8).tolist(),
+        "coefficients": sample(8, seed=1).tolist(),
+        "rho": [0.1, -0.2, 0.3],
+        "kernel_params": [0.5, 1.0, 2.0],
+        "outputs": 2,
+        **changes,
+    }
+
+
+@pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
+@pytest.mark.parametrize("more", [{}, {"prob_a": [-1.0, -2.0, -0.5], "prob_b": [0.1, 0.0, -0.1]}])
+def test_support_vector_classifiers(kernel, more):
+    attributes = machine(kernel_type=kernel, **more)
+    assert_as_onnxruntime("SVMClassifier", {"x": sample((21, 2))}, **attributes)
+
+
+@pytest.mark.parametrize("one_class", [0, 1])
+@pytest.mark.parametrize(
+    "more", [{}, {"n_supports": 2, "support_vectors": [1.0, 2, -1, 0], "kernel_type": "RBF"}]
+)
+def test_support_vector_regressors(one_class, more):
+    attributes = {"coefficients": [1.0, -2.0], "rho": [0.25], "kernel_params": [0.5, 0, 0], **more}
+    assert_as_onnxruntime("SVMRegressor", {"x": sample((21, 2))}, one_class=one_class, **attributes)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +165,7 @@ def test_probit_is_the_normal_quantile():
         ({"nodes_featureids": [2, 0, 0, 1, 0, 0]}, "read 3 features, but got 2"),
         ({"target_ids": [0, 0, 2, 0, 0]}, "target 2"),
         ({"nodes_values": [1.0]}, "malformed"),
+        ({"n_targets": 0}, "0 targets"),
         ({"nodes_modes": ["BRANCH", "LEAF", "LEAF"] * 2}, "mode 'BRANCH'"),
     ],
 )
@@ -109,7 +188,21 @@ CATEGORIES = {"cats_strings": ["a", "é"], "cats_int64s": [1, 3]}
         ("Normalizer", {"x": np.zeros(4, np.int64)}, {"norm": "L2"}),
         ("FeatureVectorizer", {"a": ramp(2, 3), "b": ramp(2, 1)}, {"inputdimensions": [2, 3]}),
         ("ArrayFeatureExtractor", {"x": ramp(4), "i": np.array([3, 0])}, {}),
+        ("ArrayFeatureExtractor", {"x": WORDS, "i": np.array([[1], [1], [0]])}, {}),
+        ("Binarizer", {"x": ramp(2, 2)}, {"threshold": 2.0}),
         ("OneHotEncoder", {"x": ramp(2, 2)}, {"cats_int64s": [4, 1]}),
+        ("OneHotEncoder", {"x": WORDS}, {"cats_strings": ["é", "a"]}),
+        ("LabelEncoder", {"x": WORDS}, {"keys_strings": ["é", "a"], "values_strings": ["b", ""]}),
+        (
+            "LabelEncoder",
+            {"x": np.float32([0.1, -0.0, 3])},
+            {"keys_floats": [0.0, 0.1], "values_int64s": [7, 8]},
+        ),
+        (
+            "Imputer",
+            {"x": ROWS},
+            {"imputed_value_floats": [8.0, 9.0], "replaced_value_float": np.nan},
+        ),
         (
             "Imputer",
             {"x": ramp(2, 2, dtype=np.int64)},
@@ -119,6 +212,38 @@ CATEGORIES = {"cats_strings": ["a", "é"], "cats_int64s": [1, 3]}
 )
 def test_feature_operators(op_type, feed, attributes):
     assert_as_onnxruntime(op_type, feed, **attributes)
+
+
+def test_nan_is_a_label_but_no_integer_category():
+    x = np.float32([np.nan, 0.5, 1e30])
+    proto = single("LabelEncoder", {"x": x}, ML, keys_floats=[np.nan], values_int64s=[7])
+    assert cpu_session(proto).run(None, {"x": x})[0].tolist() == [7, -1, -1]
+    assert run_operator("OneHotEncoder", x, domain=ML, cats_int64s=[0]).tolist() == [[0], [1], [0]]
+
+
+def test_an_unknown_category_is_named():
+    with pytest.raises(InvalidArgument, match="'zz' is not one of its categories"):
+        run_operator("OneHotEncoder", WORDS, domain=ML, cats_strings=["a", "é"], zeros=0)
+
+
+@pytest.mark.parametrize(("index", "message"), [(-1, "is negative"), (2, "is out of range")])
+def test_a_feature_that_is_not_there_is_refused(index, message):
+    with pytest.raises(InvalidArgument, match=f"index {index} {message}"):
+        run_operator("ArrayFeatureExtractor", ROWS, np.array([0, index]), domain=ML)
+
+
+@pytest.mark.parametrize(
+    ("element_type", "x", "want"),
+    [
+        (TensorProto.STRING, {3: "a", 9: "b"}, ["a", "", "a"]),
+        (TensorProto.DOUBLE, {1: 0.1}, [0, 0.1, 0]),
+    ],
+)
+def test_a_vocabulary_may_repeat_a_key(element_type, x, want):
+    values = helper.make_tensor_type_proto(element_type, None)
+    types = helper.make_map_type_proto(TensorProto.INT64, values)
+    proto = single("DictVectorizer", {"x": x}, ML, types=types, int64_vocabulary=[3, 1, 3])
+    assert native_session(proto).run(None, {"x": x})[0].tolist() == [want]
 
 
 @pytest.mark.parametrize("cast_to", ["TO_FLOAT", "TO_INT64", "TO_STRING"])
@@ -188,6 +313,21 @@ def test_tokens_are_those_of_onnxruntime(pattern):
     [
         ("Scaler", {"offset": [1.0, 2.0, 3.0]}, "offset has 3 values"),
         ("Normalizer", {"norm": "L3"}, "L3"),
+        ("Imputer", {"imputed_value_floats": [1.0] * 3}, "imputed_value_floats has 3 values"),
+        ("Imputer", {"imputed_value_int64s": [1]}, "imputed_value_floats has 0 values"),
+        ("FeatureVectorizer", {"inputdimensions": [1, 1]}, "1 inputs, but 2 inputdimensions"),
+        ("FeatureVectorizer", {"inputdimensions": [-1]}, "negative"),
+        ("OneHotEncoder", {"cats_strings": ["a"]}, "among keys such as 'a'"),
+        ("OneHotEncoder", {"cats_int64s": [0, 1, 2], "zeros": 0}, "3.* is not one of its"),
+        ("SVMClassifier", machine(vectors_per_class=[2, 2]), "3 labels, but 2 entries"),
+        ("SVMClassifier", machine(vectors_per_class=[3, -1, 2]), "negative count -1"),
+        ("SVMClassifier", machine(vectors_per_class=[1, 1, 1]), "8 support_vectors for 3"),
+        ("SVMClassifier", machine(support_vectors=[1.0] * 12), "takes 3 features, not 2"),
+        ("SVMClassifier", machine(coefficients=[1.0] * 4), "4 coefficients, but needs 8"),
+        ("SVMClassifier", machine(rho=[1.0]), "rho has 1 values"),
+        ("SVMClassifier", machine(prob_a=[1.0] * 3), "have 3 and 0 values"),
+        ("SVMClassifier", machine(kernel_params=[1.0]), "kernel_params has 1 values"),
+        ("SVMClassifier", machine(kernel_type="CUBIC"), "CUBIC"),
         ("LinearRegressor", {"coefficients": [1.0] * 3}, "3"),
         ("LinearRegressor", {"coefficients": [1.0] * 3, "targets": 2}, "3 coefficients for 2"),
         ("LinearRegressor", {"coefficients": [1.0] * 2, "intercepts": [1.0] * 2}, "has 2 values"),

@@ -17,7 +17,7 @@ from tests.support.cpu import cpu_session, run_operator
 from tests.support.models import model, node, tensor
 
 SIDE = 12_288
-CONTRIB = "com.microsoft"
+CONTRIB, ML = "com.microsoft", "ai.onnx.ml"
 
 
 def zeros(*shape, dtype=np.float32):
@@ -31,6 +31,22 @@ def attention_inputs(*shape):
 
 def four_bit_weights(depth, columns):
     return {"b": zeros(columns, depth // 128, 64, dtype="u1"), "s": zeros(columns * depth // 128)}
+
+
+def support_vectors(count):
+    lists = dict.fromkeys(["support_vectors", "coefficients"], [1.0] * count)
+    return {**lists, "n_supports": count, "kernel_type": "RBF", "domain": ML}
+
+
+def chain_of_branches(depth):
+    return {
+        **dict.fromkeys(["nodes_treeids", "nodes_featureids"], [0] * depth),
+        **dict.fromkeys(["nodes_truenodeids", "nodes_falsenodeids"], range(1, depth + 1)),
+        "nodes_nodeids": range(depth),
+        "nodes_values": [0.0] * depth,
+        "nodes_modes": ["BRANCH_LEQ"] * (depth - 1) + ["LEAF"],
+        "domain": ML,
+    }
 
 
 # Each gives an operator, its inputs, its constant inputs, and its attributes.
@@ -62,6 +78,14 @@ STEPS = {
         {"group": 16},
     ),
     "MaxPool": lambda: ("MaxPool", {"x": zeros(1, 16, 1 << 20)}, {}, {"kernel_shape": [1 << 15]}),
+    "CDist": lambda: ("CDist", dict.fromkeys("ab", zeros(4096, 8192)), {}, {"domain": CONTRIB}),
+    "SVMRegressor": lambda: ("SVMRegressor", {"x": zeros(1 << 22, 1)}, {}, support_vectors(4096)),
+    "TreeEnsembleRegressor": lambda: (
+        "TreeEnsembleRegressor",
+        {"x": zeros(1 << 20, 1)},
+        {},
+        chain_of_branches(1 << 14),
+    ),
     "Attention": lambda: ("Attention", attention_inputs(1, 1, 1 << 18, 16), {}, {}),
     "capped Attention": lambda: (
         "Attention",
@@ -83,7 +107,9 @@ def long_run(name, threads):
     inputs = [tensor(k, None, helper.np_dtype_to_tensor_dtype(v.dtype)) for k, v in feed.items()]
     nodes = [node(op_type, [*feed, *weights], ["y"], **attributes)]
     outputs = [helper.make_empty_tensor_value_info("y")]
-    return cpu_session(model(nodes, inputs, outputs, 24, [(CONTRIB, 1)], **weights), threads), feed
+    return cpu_session(
+        model(nodes, inputs, outputs, 24, [(CONTRIB, 1), (ML, 3)], **weights), threads
+    ), feed
 
 
 def assert_the_pool_still_works():

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._table import native, numpy_kernel
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import native, numpy_kernel, operator
 from ortcore_cpu._types import FLOATS, STRING
-from ortcore_providers import Array, ElementType
+from ortcore_providers import Array, DerivedConstant, ElementType, Node
 
 _WORDS = {ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.UINT64}
 
@@ -16,19 +17,17 @@ _WORDS = {ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.
 native("com.microsoft.MurmurHash3", types=FLOATS | STRING | _WORDS)
 
 
-@numpy_kernel("com.microsoft.CDist", types=FLOATS)
-def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Any:
-    if metric not in ("euclidean", "sqeuclidean"):
-        raise ValueError(f"metric is {metric!r}, but must be euclidean or sqeuclidean")
-    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
-        raise ValueError("it takes matrices of [M, N] and [K, N]")
-    # The terms cancel for points that are close, which float32 has too few digits for.
-    a, b = a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)
-    squares = (-2 * a) @ b.T
-    squares += np.einsum("ij,ij->i", a, a)[:, None]
-    squares += np.einsum("ij,ij->i", b, b)
-    np.maximum(squares, 0, out=squares)
-    return np.sqrt(squares, out=squares) if metric == "euclidean" else squares
+@operator("com.microsoft.CDist", types=FLOATS)
+def distances(node: Node, emit: Emitter) -> None:
+    x, points = node.reads
+    if (known := points.constant) is None:
+        columns = emit.temporary(points.element_type)
+        emit.lower(Node("Transpose", (points,), (columns,)))
+    else:
+        columns = DerivedConstant(
+            known.element_type, known.shape[::-1], np.transpose, [points], "transposed"
+        ).named(points.name)
+    emit.step("CDist", [x, columns], node.outputs, {"metric": "sqeuclidean", **node.attributes})
 
 
 @numpy_kernel("com.microsoft.Inverse", types=FLOATS, widen=True)

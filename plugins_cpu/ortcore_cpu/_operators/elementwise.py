@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import native, numpy_kernel, operator
+from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import ANY, BOOL, FLOATS, INTEGERS, MOVABLE, NUMBERS, SIGNED, STRING
-from ortcore_providers import Array, ElementType, Node
+from ortcore_providers import ElementType, Node
 
 native("Add", "Sub", "Mul", "Div", "Mod", "PRelu", "Clip", types=NUMBERS, widen=True)
 native("Less", "LessOrEqual", "Abs", "Sign", types=NUMBERS, widen=True)
@@ -31,9 +31,9 @@ def greater(node: Node, emit: Emitter) -> None:
     emit.step(node.op_type.replace("Greater", "Less"), node.inputs[::-1], node.outputs)
 
 
-@numpy_kernel("Equal", types=STRING)
-def equal_strings(a: Array, b: Array) -> Array:
-    return np.asarray(np.equal(a, b))
+@operator("Equal", types=STRING)
+def equal_strings(node: Node, emit: Emitter) -> None:
+    emit.step("EqualStrings", node.inputs, node.outputs)
 
 
 @operator("Sum", "Mean", types=FLOATS, widen=True)

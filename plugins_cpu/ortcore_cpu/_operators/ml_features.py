@@ -2,40 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ortcore_cpu._lowering import Emitter
-from ortcore_cpu._table import numpy_kernel, operator
-from ortcore_cpu._types import FLOAT32
+from ortcore_cpu._table import native, numpy_kernel, operator
+from ortcore_cpu._types import FLOAT32, FLOATS, STRING
 from ortcore_providers import Array, Constant, ElementType, InvalidArgument, Node, Value
 
-_NAN = object()  # The key for every NaN, since no NaN equals another.
+_FEATURES = FLOATS | {ElementType.INT32, ElementType.INT64}
+
+native("ai.onnx.ml.ArrayFeatureExtractor", types=_FEATURES | STRING)
+native("ai.onnx.ml.Binarizer", "ai.onnx.ml.Imputer", types=_FEATURES)
 
 
 def as_floats(x: Value, emit: Emitter) -> Value:
     return x if x.element_type is ElementType.FLOAT else emit.cast(x, ElementType.DOUBLE)
-
-
-def _per_feature(values: Sequence[float], x: Array, name: str) -> Array:
-    features = x.shape[-1] if x.ndim else 1
-    if len(values) not in (1, features):
-        raise ValueError(f"{name} has {len(values)} values, but must have 1 or {features}")
-    return np.array(values[0] if len(values) == 1 else values)
-
-
-@numpy_kernel("ai.onnx.ml.ArrayFeatureExtractor")
-def extract(x: Array, indices: Array) -> Array:
-    if indices.size and indices.min() < 0:
-        raise IndexError(f"index {indices.min()} is negative")
-    return np.atleast_2d(x)[..., indices.reshape(-1)]
-
-
-@numpy_kernel("ai.onnx.ml.Binarizer")
-def binarize(x: Array, *, threshold: float) -> Array:
-    return x > threshold
 
 
 @operator("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer")
@@ -44,33 +28,10 @@ def lower_scaling(node: Node, emit: Emitter) -> None:
     emit.step(node.op_type, [as_floats(node.reads[0], emit)], node.outputs, attributes)
 
 
-@numpy_kernel("ai.onnx.ml.Imputer")
-def impute(
-    x: Array,
-    *,
-    replaced_value_float: float,
-    replaced_value_int64: int,
-    imputed_value_floats: Sequence[float] = (),
-    imputed_value_int64s: Sequence[int] = (),
-) -> Array:
-    if x.dtype.kind != "f":
-        values = _per_feature(imputed_value_int64s, x, "imputed_value_int64s")
-        return np.where(x == replaced_value_int64, values, x)
-    missing = np.isnan(x) if np.isnan(replaced_value_float) else x == replaced_value_float
-    return np.where(missing, _per_feature(imputed_value_floats, x, "imputed_value_floats"), x)
-
-
-@numpy_kernel("ai.onnx.ml.FeatureVectorizer")
-def join(*inputs: Array, inputdimensions: Sequence[int] = ()) -> Array:
-    """Each input is cut or padded with zeros to its stated width."""
-    blocks = []
-    for x, width in zip(inputs, inputdimensions, strict=True):
-        rows = (
-            x.reshape(len(x), np.prod(x.shape[1:], dtype=int)) if x.ndim > 1 else x.reshape(1, -1)
-        )
-        blocks.append(np.zeros((len(rows), width), np.float32))
-        blocks[-1][:, : rows.shape[1]] = rows[:, :width]
-    return np.hstack(blocks)
+@operator("ai.onnx.ml.FeatureVectorizer")
+def lower_feature_vectorizer(node: Node, emit: Emitter) -> None:
+    inputs = [emit.cast(x, ElementType.FLOAT) for x in node.reads]
+    emit.step(node.op_type, inputs, node.outputs, node.attributes)
 
 
 @numpy_kernel("ai.onnx.ml.CastMap")
@@ -101,64 +62,70 @@ def class_labels(node: Node) -> Array:
     return np.array(labels, object if labels and isinstance(labels[0], str) else np.int64)
 
 
-def _lookup(node: Node, keys: list[Any], values: list[Any], default: Any) -> Callable[..., Array]:
+def _typed(keys: list[Any]) -> dict[str, list[Any]]:
+    """Return a list as the attribute that a step reads keys of its type from."""
+    names = {str: "strings", float: "reals"}
+    return {names.get(type(keys[0]), "integers"): keys} if keys else {}
+
+
+def _positions(node: Node, emit: Emitter, keys: list[Any]) -> Value:
+    """Return the last position in `keys` of each element of the node's input, or -1."""
+    x, positions = node.reads[0], emit.temporary(ElementType.INT64)
+    is_text = x.element_type is ElementType.STRING
+    if keys and isinstance(keys[0], str) != is_text:
+        raise InvalidArgument(f"{node} looks up {x.element_type} among keys such as {keys[0]!r}.")
+    if is_text:
+        emit.step("WordNumbers", [x], [positions], {"vocabulary": keys})
+    else:
+        emit.step("KeyNumbers", [x], [positions], _typed(keys))
+    return positions
+
+
+def _look_up(node: Node, emit: Emitter, keys: list[Any], values: list[Any], default: Any) -> None:
     if len(keys) != len(values):
         raise InvalidArgument(f"{node} has {len(keys)} keys but {len(values)} values.")
-    table = {key if key == key else _NAN: value for key, value in zip(keys, values, strict=True)}
     dtype = (node.writes[0].element_type or ElementType.STRING).dtype
-
-    def look_up(x: Array) -> Array:
-        found = [table.get(key if key == key else _NAN, default) for key in x.ravel().tolist()]
-        return np.array(found, dtype).reshape(x.shape)
-
-    return look_up
+    table = emit.constant(np.array([*values, default], dtype))  # -1 picks the default.
+    emit.step("Gather", [table, _positions(node, emit, keys)], node.outputs, {"axis": 0})
 
 
-@operator("ai.onnx.ml.LabelEncoder", numpy=True)
+@operator("ai.onnx.ml.LabelEncoder")
 def lower_label_encoder(node: Node, emit: Emitter) -> None:
     dtype = (node.writes[0].element_type or ElementType.STRING).dtype
     defaults = {"O": ("default_string", "_Unused"), "f": ("default_float", -0.0)}
     name, usual = defaults.get(dtype.kind, ("default_int64", -1))
     (default,) = listed(node, "default_tensor") or [node.attributes.get(name, usual)]
-    kernel = _lookup(node, listed(node, "keys_"), listed(node, "values_"), default)
-    emit.numpy(kernel, node.inputs, node.outputs)
+    _look_up(node, emit, listed(node, "keys_"), listed(node, "values_"), default)
 
 
-@operator("ai.onnx.ml.CategoryMapper", numpy=True)
+@operator("ai.onnx.ml.CategoryMapper")
 def lower_category_mapper(node: Node, emit: Emitter) -> None:
     strings, integers = listed(node, "cats_strings"), listed(node, "cats_int64s")
     if node.reads[0].element_type is ElementType.STRING:
-        kernel = _lookup(node, strings, integers, node.attributes["default_int64"])
+        _look_up(node, emit, strings, integers, node.attributes["default_int64"])
     else:
-        kernel = _lookup(node, integers, strings, node.attributes["default_string"])
-    emit.numpy(kernel, node.inputs, node.outputs)
+        _look_up(node, emit, integers, strings, node.attributes["default_string"])
 
 
-@operator("ai.onnx.ml.OneHotEncoder", numpy=True)
+@operator("ai.onnx.ml.OneHotEncoder")
 def lower_one_hot(node: Node, emit: Emitter) -> None:
     categories = listed(node, "cats_")
-    columns = {category: column for column, category in enumerate(categories)}
-    allows_unknown = node.attributes["zeros"]
-
-    def encode(x: Array) -> Array:
-        keys = (x.astype(np.int64) if x.dtype.kind == "f" else x).ravel().tolist()
-        found = np.array([columns.get(key, -1) for key in keys], np.int64)
-        if not allows_unknown and (found < 0).any():
-            raise ValueError(f"{keys[int(found.argmin())]!r} is not one of its categories")
-        return np.asarray(found.reshape(*x.shape, 1) == np.arange(len(categories)))
-
-    emit.numpy(encode, node.inputs, node.outputs)
+    inputs = [node.reads[0], _positions(node, emit, categories)]
+    attributes = {"categories": len(categories), "zeros": node.attributes["zeros"]}
+    emit.step(node.op_type, inputs, node.outputs, attributes)
 
 
-@operator("ai.onnx.ml.DictVectorizer", numpy=True)
+@operator("ai.onnx.ml.DictVectorizer")
 def lower_dict_vectorizer(node: Node, emit: Emitter) -> None:
-    vocabulary = listed(node, "string_vocabulary", "int64_vocabulary")
-    absent = "" if node.writes[0].element_type is ElementType.STRING else 0
-    emit.numpy(lambda x: [[x.get(key, absent) for key in vocabulary]], node.inputs, node.outputs)
+    vocabulary, to = listed(node, "string_vocabulary", "int64_vocabulary"), node.writes[0]
+    columns = {key: column for column, key in enumerate(dict.fromkeys(vocabulary))}
+    row = to if len(columns) == len(vocabulary) else emit.temporary(to.element_type)
+    emit.step(node.op_type, node.inputs, [row], {**_typed([*columns]), "to": to.element_type})
+    if row is not to:
+        repeated = emit.constant(np.array([columns[key] for key in vocabulary], np.int64))
+        emit.step("Gather", [row, repeated], [to], {"axis": 1})
 
 
 @operator("ai.onnx.ml.ZipMap", types=FLOAT32)
 def lower_zip_map(node: Node, emit: Emitter) -> None:
-    labels = listed(node, "classlabels_")
-    kind = "strings" if labels and isinstance(labels[0], str) else "integers"
-    emit.step(node.op_type, node.inputs, node.outputs, {kind: labels})
+    emit.step(node.op_type, node.inputs, node.outputs, _typed(listed(node, "classlabels_")))

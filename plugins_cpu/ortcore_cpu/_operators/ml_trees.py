@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ortcore_cpu._forest import Forest, column, read_by_ids, read_by_position
+from ortcore_cpu._forest import Forest, column, distinct, read_by_ids, read_by_position
+from ortcore_cpu._forest_tables import pack_nodes, pack_votes
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.ml_features import class_labels
 from ortcore_cpu._scores import TRANSFORMS, finish_scores
 from ortcore_cpu._table import operator
-from ortcore_providers import Array, DerivedConstant, ElementType, InvalidArgument, Node, Value
+from ortcore_providers import ElementType, InvalidArgument, Node, Value
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # In the order of TreeEnsemble's numbers.
 
@@ -25,29 +26,22 @@ def _reading(node: Node) -> Iterator[None]:
         raise InvalidArgument(f"{node} is malformed: {error}.") from error
 
 
-def _table(node: Node, array: Array, element_type: ElementType) -> Value:
-    """Make a constant that is converted only while it is being placed as a weight."""
-    return DerivedConstant(element_type, array.shape, lambda: array).named(node.name)
-
-
 def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:
     """Emit the steps that give each row's raw scores, in float64."""
-    x = node.inputs[0]
-    if x is not None and x.element_type not in (ElementType.FLOAT, ElementType.DOUBLE):
-        x = emit.temporary(ElementType.DOUBLE)
-        emit.step("Cast", node.inputs[:1], [x], {"to": ElementType.DOUBLE})
-    integers = (forest.roots, forest.branches, forest.leaf_starts, forest.targets)
-    tables = [_table(node, each, ElementType.INT32) for each in integers]
-    tables += [
-        _table(node, each, ElementType.DOUBLE) for each in (forest.thresholds, forest.weights)
-    ]
+    x_type = node.reads[0].element_type
+    x_type = x_type if x_type is ElementType.FLOAT else ElementType.DOUBLE
+    features = distinct(forest.branches[:, 0])
+    votes, first_votes = pack_votes(emit, forest, adds=aggregate in ("SUM", "AVERAGE"))
+    nodes = pack_nodes(emit, forest, features, first_votes, x_type)
+    inputs = [emit.cast(node.reads[0], x_type), nodes, votes]
     scores = emit.temporary(ElementType.DOUBLE)
     attributes = {
         "aggregate": aggregate,
         "targets": int(forest.target_count),
-        "features": int(forest.branches[:, 0].max(initial=-1)) + 1,
+        "trees": len(forest.roots),
+        "features": features.tolist(),
     }
-    emit.step("Forest", [x, *tables], [scores], attributes)
+    emit.step("Forest", inputs, [scores], attributes)
     return scores
 
 
@@ -80,7 +74,7 @@ def lower_classifier(node: Node, emit: Emitter) -> None:
     name = node.attributes["post_transform"]
     # Converters write a binary classifier as one score for the second class, under either id:
     # a probability if no weight is negative and nothing transforms it, and otherwise a margin.
-    voted = np.unique(forest.targets).tolist()
+    voted = distinct(forest.targets).tolist()
     finish_scores(
         node,
         emit,

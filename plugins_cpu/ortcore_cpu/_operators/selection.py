@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._table import native, numpy_kernel
-from ortcore_cpu._types import NUMBERS
-from ortcore_providers import Array, ElementType
+from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._table import native, numpy_kernel, operator
+from ortcore_cpu._types import BOOL, INTEGERS, MOVABLE, NUMBERS, STRING
+from ortcore_providers import Array, ElementType, Node
 
 native("TopK", types=NUMBERS, widen=True)
+native("Compress", types=MOVABLE)
 
 
-@numpy_kernel("NonZero")
+@operator("NonZero", types=NUMBERS | BOOL, widen=True)
+def non_zero_numbers(node: Node, emit: Emitter) -> None:
+    emit.step(node.op_type, [emit.cast(node.reads[0], ElementType.BOOL)], node.outputs)
+
+
+@numpy_kernel("NonZero", types=STRING | {ElementType.COMPLEX64, ElementType.COMPLEX128})
 def non_zero(x: Array) -> Array:
     marked = np.asarray(x != ("" if x.dtype == object else 0))
     return np.argwhere(marked).T
-
-
-@numpy_kernel("Compress")
-def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
-    source = x.reshape(-1) if axis is None else x
-    return np.compress(condition.reshape(-1)[: source.shape[axis or 0]], source, axis or 0)
 
 
 @numpy_kernel("Unique")
@@ -37,14 +38,12 @@ def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ..
     return source.take(chosen, axis or 0), chosen, np.argsort(order)[inverse.ravel()], counts[order]
 
 
-@numpy_kernel("OneHot")
-def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Any:
-    if (classes := int(depth.item())) <= 0 or values.shape != (2,):
-        raise ValueError(f"it takes a positive depth, not {classes}, and the two values [off, on]")
-    positions = indices.astype(np.int64)
-    positions = np.where(positions < 0, positions + classes, positions)
-    hot = np.moveaxis(positions[..., None] == np.arange(classes), -1, axis)
-    return values[hot.astype(np.intp)]
+@operator("OneHot", types=MOVABLE, typed_input=2)
+def one_hot(node: Node, emit: Emitter) -> None:
+    indices, depth, values = node.reads
+    wide = ElementType.INT64 if indices.element_type in INTEGERS else ElementType.DOUBLE
+    inputs = [emit.cast(indices, wide), emit.cast(depth, ElementType.INT64), values]
+    emit.step(node.op_type, inputs, node.outputs, node.attributes)
 
 
 @numpy_kernel("Hardmax", widen=True, types=NUMBERS)
@@ -55,11 +54,11 @@ def hardmax(x: Array, *, axis: int) -> Array:
     return y
 
 
-@numpy_kernel("EyeLike")
-def eye_like(x: Array, *, k: int, dtype: int | None = None) -> Array:
-    if x.ndim != 2:
-        raise ValueError("the input must have two axes")
-    return np.eye(x.shape[0], x.shape[1], k, np.uint8)
+@operator("EyeLike")
+def eye_like(node: Node, emit: Emitter) -> None:
+    marks = emit.temporary(ElementType.BOOL)
+    emit.step(node.op_type, node.inputs, [marks], node.attributes)
+    emit.lower(Node("Cast", (marks,), node.outputs, {"to": node.writes[0].element_type}))
 
 
 @numpy_kernel("ReverseSequence")

@@ -1,93 +1,35 @@
-// Pre- and post-processing for the models of ai.onnx.ml: scaling features, and transforming scores.
-#include <algorithm>
+// Transforms the raw scores of the models of ai.onnx.ml, and finds each row's best class.
+// ortcore_cpu/_scores.py describes the attributes.
 #include <cmath>
-#include <limits>
+#include <numbers>
 
-#include "engine/step.h"
+#include "steps/ml/rows.h"
 
 namespace ortcore::cpu {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-int64_t width_of(const Slot& x) { return x.rank() ? x.shape[x.rank() - 1] : 1; }
-
-// The stride through a list that has one value for each column, or one for all.
-int64_t stride_over(const std::vector<double>& values, int64_t width, const char* name) {
-  const int64_t count = values.size();
-  if (count != 1 && count != width) {
-    refuse(name, " has ", count, " values, but must have 1 or ", width);
+// The normal distribution's quantile, by Newton's method on the logarithm of its lower tail. That
+// is concave, so from a start below the root, each iteration rises towards it.
+double probit(double p) {
+  if (p > 0.5) return -probit(1 - p);
+  if (p == 0.5) return 0;
+  double x = -std::sqrt(-2 * std::log(p));  // NaN for a negative p, and -infinity for zero.
+  for (;;) {
+    const double tail = std::erfc(-x / std::numbers::sqrt2) / 2;
+    const double density = std::exp(-x * x / 2) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+    const double rise = std::log(p / tail) * tail / density;
+    if (!(rise > 0)) return x;
+    x += rise;
+    if (rise < 1e-9) return x;  // The error that is left is about its square.
   }
-  return count != 1;
 }
 
-class Scaler final : public Step {
- public:
-  explicit Scaler(const Attributes& attributes)
-      : offsets_(attributes.reals("offset")), scales_(attributes.reals("scale")) {}
-
-  void run(Call& call) const override {
-    const Slot& x = call.input(0);
-    const int64_t width = width_of(x);
-    const int64_t offset_stride = stride_over(offsets_, width, "offset");
-    const int64_t scale_stride = stride_over(scales_, width, "scale");
-    float* y = call.output(0, ElementType::Float32, x.shape).data<float>();
-    dispatch(kFloats, x.type, [&]<typename T>(T) {
-      for (const T *row = x.data<T>(), *end = row + x.size; row < end; row += width) {
-        for (int64_t i = 0; i < width; ++i) {
-          *y++ = (row[i] - T(offsets_[i * offset_stride])) * T(scales_[i * scale_stride]);
-        }
-      }
-    });
-  }
-
- private:
-  std::vector<double> offsets_, scales_;
-};
-
-class Normalizer final : public Step {
- public:
-  explicit Normalizer(const Attributes& attributes)
-      : norm_(Norm(attributes.choice("norm", {"MAX", "L1", "L2"}))) {}
-
-  void run(Call& call) const override {
-    const Slot& x = call.input(0);
-    const int64_t width = width_of(x);
-    float* y = call.output(0, ElementType::Float32, x.shape).data<float>();
-    dispatch(kFloats, x.type, [&]<typename T>(T) {
-      for (const T *row = x.data<T>(), *end = row + x.size; row < end; row += width) {
-        const double size = norm_of(std::span(row, width)), divisor = size == 0 ? 1 : size;
-        for (int64_t i = 0; i < width; ++i) *y++ = row[i] / divisor;
-      }
-    });
-  }
-
- private:
-  enum class Norm { Max, L1, L2 };
-
-  template <typename T>
-  double norm_of(std::span<const T> row) const {
-    double size = norm_ == Norm::Max ? -kInfinity : 0;
-    for (const double value : row) {
-      if (norm_ != Norm::Max) {
-        size += norm_ == Norm::L1 ? std::abs(value) : value * value;
-      } else if (value > size || std::isnan(value)) {
-        size = value;
-      }
-    }
-    return norm_ == Norm::L2 ? std::sqrt(size) : size;
-  }
-
-  Norm norm_;
-};
-
-// Transforms raw float64 scores, and finds the index of each row's best class.
-// ortcore_cpu/_scores.py describes the attributes.
 class Scores final : public Step {
  public:
   explicit Scores(const Attributes& attributes)
-      : transform_(Transform(
-            attributes.choice("post_transform", {"NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"}))),
+      : transform_(Transform(attributes.choice(
+            "post_transform", {"NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT", "SIGN"}))),
+        to_(ElementType(attributes.integer("to"))),
         base_(attributes.reals("base")),
         binary_column_(attributes.integer("binary_column", -1)),
         binary_total_(attributes.real("binary_total")) {}
@@ -98,33 +40,46 @@ class Scores final : public Step {
     const int64_t rows = x.rank() == 2 ? x.shape[0] : 1, given = width_of(x);
     if (given <= std::max<int64_t>(binary_column_, 0)) refuse("it has too few scores: ", given);
     const int64_t width = binary_column_ < 0 ? given : 2;
-    const int64_t base_stride = stride_over(base_, given, "its list of base values");
-    double* y = call.output(0, ElementType::Float64, Shape{rows, width}).data<double>();
+    const int64_t base_stride = stride_over(base_.size(), given, "its list of base values");
+    Slot& y = call.output(0, to_, Shape{rows, width});
     int64_t* best = call.output(1, ElementType::Int64, Shape(1, rows)).data<int64_t>();
-    const double* raw = x.data<double>();
-    for (int64_t row = 0; row < rows; ++row, raw += given, y += width) {
+    double* exact = to_ == ElementType::Float64 ? y.data<double>() : call.scratch<double>(y.size);
+    for_each_row(call, y.size, width, [&](int64_t row) {
+      const auto score = [&](int64_t column) {
+        const int64_t at = row * given + column;
+        return base_[column * base_stride] +
+               (x.type == ElementType::Float32 ? x.data<float>()[at] : x.data<double>()[at]);
+      };
+      const std::span scores(exact + row * width, width);
       if (binary_column_ < 0) {
-        for (int64_t i = 0; i < width; ++i) y[i] = raw[i] + base_[i * base_stride];
+        for (int64_t i = 0; i < width; ++i) scores[i] = score(i);
       } else {
-        y[1] = raw[binary_column_] + base_[binary_column_ * base_stride];
-        y[0] = binary_total_ - y[1];
+        scores[1] = score(binary_column_);
+        scores[0] = binary_total_ - scores[1];
       }
       // Rounded first, so that a tie which the output shows goes to the first class.
-      best[row] = std::max_element(y, y + width, std::less<float>()) - y;
-      transform(std::span(y, width));
-    }
+      best[row] = std::ranges::max_element(scores, std::less<float>()) - scores.begin();
+      transform(scores);
+      if (to_ != ElementType::Float64) std::ranges::copy(scores, y.data<float>() + row * width);
+    });
   }
 
  private:
-  enum class Transform { None, Softmax, Logistic, SoftmaxZero };
+  enum class Transform { None, Softmax, Logistic, SoftmaxZero, Probit, Sign };
 
   void transform(std::span<double> row) const {
-    constexpr double kZero = 1e-7;  // Scores nearer to zero than this are left out of SoftmaxZero.
-    if (transform_ == Transform::None) return;
-    if (transform_ == Transform::Logistic) {
-      for (double& score : row) score = 1 / (1 + std::exp(-score));
-      return;
+    if (transform_ == Transform::Softmax || transform_ == Transform::SoftmaxZero) {
+      return softmax(row);
     }
+    for (double& score : row) {
+      if (transform_ == Transform::Logistic) score = 1 / (1 + std::exp(-score));
+      if (transform_ == Transform::Probit) score = probit(score);
+      if (transform_ == Transform::Sign) score = score > 0 ? 1 : -1;
+    }
+  }
+
+  void softmax(std::span<double> row) const {
+    constexpr double kZero = 1e-7;  // Scores nearer to zero than this are left out of SoftmaxZero.
     const double largest = std::ranges::max(row);
     double total = 0;
     for (double& score : row) {
@@ -135,13 +90,12 @@ class Scores final : public Step {
   }
 
   Transform transform_;
+  ElementType to_;
   std::vector<double> base_;
   int64_t binary_column_;
   double binary_total_;
 };
 
-const Registration kScaler("Scaler", make<Scaler>);
-const Registration kNormalizer("Normalizer", make<Normalizer>);
 const Registration kScores("Scores", make<Scores>);
 
 }  // namespace

@@ -1,10 +1,12 @@
-// Steps that read strings: StringNormalizer, and those that turn words into their numbers.
+// Steps that read strings: StringNormalizer, Equal, and those that turn words into their numbers.
 #include <algorithm>
 #include <array>
 #include <unordered_map>
 
+#include "engine/elementwise.h"
 #include "engine/frame.h"
 #include "engine/hashing.h"
+#include "parallel/parallel_for.h"
 
 namespace ortcore::cpu {
 namespace {
@@ -79,6 +81,23 @@ class StringNormalizer final : public Step {
   Vocabulary stop_words_;
 };
 
+struct SameText {
+  uint8_t operator()(Text a, Text b) const {
+    std::string spares[2];
+    return caller->utf8(a, spares[0]) == caller->utf8(b, spares[1]);
+  }
+
+  const Caller* caller;
+};
+
+void equal_strings(Call& call) {
+  for (const size_t index : {0, 1}) call.input_as_is(index).require(ElementType::String);
+  const SameText same{&call.frame().caller()};
+  run_elementwise(
+      call, 2,
+      {costly_binary_row<SameText, Text, Text, uint8_t>, ElementType::Bool, &same, kCostlyGrain});
+}
+
 // Gives each string's position in `vocabulary`, or -1.
 class WordNumbers final : public Step {
  public:
@@ -90,8 +109,12 @@ class WordNumbers final : public Step {
     const Text* words = x.data<Text>();
     int64_t* y = call.output(0, ElementType::Int64, x.shape).data<int64_t>();
     const Caller& caller = call.frame().caller();
-    std::string spare;
-    for (int64_t i = 0; i < x.size; ++i) y[i] = vocabulary_.number_of(caller.utf8(words[i], spare));
+    parallel_for(call.threads(), x.size, kCostlyGrain, [&](int64_t begin, int64_t end) {
+      std::string spare;
+      for (int64_t i = begin; i < end; ++i) {
+        y[i] = vocabulary_.number_of(caller.utf8(words[i], spare));
+      }
+    });
   }
 
  private:
@@ -119,6 +142,7 @@ class TokenNumbers final : public Step {
     std::string spare;
     int64_t longest = 0;
     for (const Text text : std::span(x.data<Text>(), x.size)) {
+      call.poll();
       const size_t before = numbers.size();
       scan(call.frame().caller().utf8(text, spare), numbers);
       longest = std::max<int64_t>(longest, numbers.size() - before);
@@ -159,6 +183,7 @@ class TokenNumbers final : public Step {
 };
 
 const Registration kStringNormalizer("StringNormalizer", make<StringNormalizer>);
+const Registration kEqualStrings("EqualStrings", equal_strings);
 const Registration kWordNumbers("WordNumbers", make<WordNumbers>);
 const Registration kTokenNumbers("TokenNumbers", make<TokenNumbers>);
 
