@@ -18,8 +18,10 @@ _VOTE = np.dtype([("weight", np.float64), ("target", np.int32), ("is_last", np.i
 _PAIR_WORDS = 8
 
 
-def pack_votes(emit: Emitter, forest: Forest, adds: bool) -> tuple[Value, Array]:
-    """Return the table of votes, and the number of each leaf's first vote.
+def pack_forest(
+    emit: Emitter, forest: Forest, features: Array, x_type: ElementType, adds: bool
+) -> tuple[Value, Value]:
+    """Return the tables of nodes and of votes. `features` are those that are read, in order.
 
     Vote 0 changes no score, and is for the leaves that have no other.
     """
@@ -30,22 +32,28 @@ def pack_votes(emit: Emitter, forest: Forest, adds: bool) -> tuple[Value, Array]
     is_first[1:-1] = leaves[1:] != leaves[:-1]
     first_votes = np.zeros(forest.leaf_count, np.int32)
     first_votes[leaves[is_first[:-1]]] = np.arange(1, len(is_first), dtype=np.int32)[is_first[:-1]]
+    # The larger table comes first, since a cache holds each one twice while it writes it.
+    nodes = _pack_nodes(emit, forest, features, first_votes, x_type)
+    return nodes, _pack_votes(emit, forest.weights[kept], forest.targets[kept], is_first, adds)
 
+
+def _pack_votes(
+    emit: Emitter, weights: Array, targets: Array, is_first: Array, adds: bool
+) -> Value:
     def pack(sources: Sequence[Array], target: Array) -> None:
         votes = target.view(_VOTE)
         votes[0] = 0 if adds else np.nan, 0, True
         # The vote before a leaf's first one is another leaf's last.
         votes["weight"][1:], votes["target"][1:], votes["is_last"] = sources
 
-    sources = [*map(emit.constant, (forest.weights[kept], forest.targets[kept], is_first))]
+    sources = [*map(emit.constant, (weights, targets, is_first))]
     layout = f"votes that are {'added' if adds else 'compared'}"
-    return emit.packed(sources, layout, len(is_first) * _VOTE.itemsize, pack), first_votes
+    return emit.packed(sources, layout, len(is_first) * _VOTE.itemsize, pack)
 
 
-def pack_nodes(
+def _pack_nodes(
     emit: Emitter, forest: Forest, features: Array, first_votes: Array, x_type: ElementType
 ) -> Value:
-    """Return the table of nodes. `features` lists those that they read, in ascending order."""
     branches, thresholds = _with_own_tests_for_nan(forest.branches, forest.thresholds)
     are_double = thresholds.dtype != np.float32
     thresholds = thresholds.astype(np.float64, copy=False) if are_double else thresholds

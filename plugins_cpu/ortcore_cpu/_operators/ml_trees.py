@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ortcore_cpu._forest import Forest, column, distinct, read_by_ids, read_by_position
-from ortcore_cpu._forest_tables import pack_nodes, pack_votes
+from ortcore_cpu._forest_tables import pack_forest
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.ml_features import class_labels
 from ortcore_cpu._scores import TRANSFORMS, finish_scores
@@ -31,9 +31,7 @@ def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:
     x_type = node.reads[0].element_type
     x_type = x_type if x_type is ElementType.FLOAT else ElementType.DOUBLE
     features = distinct(forest.branches[:, 0])
-    votes, first_votes = pack_votes(emit, forest, adds=aggregate in ("SUM", "AVERAGE"))
-    nodes = pack_nodes(emit, forest, features, first_votes, x_type)
-    inputs = [emit.cast(node.reads[0], x_type), nodes, votes]
+    tables = pack_forest(emit, forest, features, x_type, adds=aggregate in ("SUM", "AVERAGE"))
     scores = emit.temporary(ElementType.DOUBLE)
     attributes = {
         "aggregate": aggregate,
@@ -41,7 +39,7 @@ def _walk(node: Node, emit: Emitter, forest: Forest, aggregate: str) -> Value:
         "trees": len(forest.roots),
         "features": features.tolist(),
     }
-    emit.step("Forest", inputs, [scores], attributes)
+    emit.step("Forest", [emit.cast(node.reads[0], x_type), *tables], [scores], attributes)
     return scores
 
 
