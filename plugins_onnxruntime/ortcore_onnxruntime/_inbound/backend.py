@@ -33,6 +33,8 @@ class BridgedBackend(Backend):
         # Binding copies inputs to the device outside onnxruntime's own lock. On WebGPU, two threads
         # that do so at once crash the process.
         self.concurrent = target.provider == CPU
+        # On its CPU provider, a lowering would be slower than the next provider's own kernel.
+        self.lowerings = target.provider != CPU and operators is None
         # A missing driver or a bad option must be an error, not a reason to decline every node.
         doing = f"start its {target.provider}"
         call(doing, lambda: start(target, one_node_graph(), target.settings()))
