@@ -70,7 +70,7 @@ class Assigner:
         self._backends = backends
         self._last_resort = last_resort
         self._given_back: set[tuple[OpenBackend, Node]] = set()
-        self._range = RangeAnalysis()
+        self.range = RangeAnalysis()
         self.expansions = expansions or Expansions(use_lowerings=True)
         self.obstacles: dict[tuple[OpenBackend, Node], Sequence[Node]] = {}
         """For an expansion that a backend did not take whole, the parts that stood in the way."""
@@ -277,7 +277,7 @@ class Assigner:
         self, backend: OpenBackend, assignment: Assignment, unclaimed: Sequence[Node]
     ) -> None:
         if backend.checks_range:
-            for node, reason in self._range.refusals(assignment.graph).items():
+            for node, reason in self.range.refusals(assignment.graph).items():
                 self.give_back(backend, [node], reason)
         offered = [node for node in unclaimed if (backend, node) not in self._given_back]
         claims = self._claim(backend, assignment.graph, offered)

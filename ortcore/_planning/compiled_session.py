@@ -83,6 +83,7 @@ class CompiledSession:
             for backend in self.backends:
                 backend.checks_range = False
         assigner = self._assigner(self.backends, settings)
+        assigner.range.defaults = model.defaults
         # A program must not keep its session alive.
         replan = functools.partial(CompiledSession._replan, weakref.proxy(self))
         settings = settings._replace(replan=replan)

@@ -6,12 +6,12 @@ next provider. Those that arrive in a run are an error.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from ortcore._memory.copies import tensors_in, to_host
-from ortcore._memory.device import DeviceState, host_can_use
+from ortcore._memory.device import DeviceState, host_can_use, owner_of
 from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, Constant, Data, ElementType, Graph, Node, Value
@@ -46,9 +46,10 @@ def fits_float16(data: object) -> bool:
 
 
 def check_range(value: Value, data: Data, device: DeviceState, work: PendingWork) -> None:
-    """Refuse host data that `device` cannot hold. Data on a device is not read back for this."""
+    """Refuse data that `device` cannot hold. What is in its own memory is not read back."""
     for tensor in tensors_in(data):
-        is_suspect = tensor.element_type in _WIDE and host_can_use(tensor.buffer)
+        is_there = owner_of(tensor.buffer) is device and not host_can_use(tensor.buffer)
+        is_suspect = tensor.element_type in _WIDE and not is_there
         if is_suspect and (number := beyond_float16(to_host(tensor, work).numpy())):
             raise InvalidArgument(
                 f"{value.name!r} holds {number:g}, but {device.provider.name} computes in "
@@ -62,6 +63,8 @@ class RangeAnalysis:
 
     def __init__(self) -> None:
         self._constants: dict[Constant, float | None] = {}
+        self.defaults: Mapping[Value, Constant] = {}
+        """The model's initializers that a run may override. They count as constants."""
         self._large: dict[Value, str] = {}
         """The computed values that may be large, each with the constant that is the cause."""
 
@@ -97,9 +100,11 @@ class RangeAnalysis:
                 yield f"{number:g}, from the attribute {name!r} of {node},"
 
     def _cause(self, value: Value | None) -> str | None:
-        if value is None or value.constant is None:
-            return self._large.get(value) if value else None
-        number = self._number(value.constant)
+        if value is None:
+            return None
+        if (constant := value.constant or self.defaults.get(value)) is None:
+            return self._large.get(value)
+        number = self._number(constant)
         return f"{number:g}, from the constant {value.name!r}," if number else None
 
     def _number(self, source: float | Constant) -> float | None:

@@ -7,7 +7,7 @@ from ortcore import InferenceSession, SessionOptions
 from ortcore.errors import InvalidArgument
 from tests.support.graphs import normal, parse, run_onnxruntime
 from tests.support.half_device import HALF, Half
-from tests.support.providers import CPU, manager_with
+from tests.support.providers import CPU, manager_with, simulated
 
 LOWEST = float(np.finfo(np.float32).min)
 MASKED = parse(
@@ -75,6 +75,20 @@ def test_a_large_number_is_followed_around_a_loop():
     )
     (y,) = load(model).run(None, {"x": np.float32([1, 2]), "n": np.array(2)})
     np.testing.assert_array_equal(y, [2000001, 4000004])
+
+
+def test_a_large_weight_that_may_be_overridden_counts_too():
+    text = "(float[2] x, float[2] w) => (float[2] y) { y = Mul(x, w) }"
+    session = load(parse(text, w=np.float32([1, 1e6])))
+    np.testing.assert_array_equal(session.run(None, {"x": np.float32([1, 2])})[0], [1, 2e6])
+
+
+def test_a_large_number_from_another_accelerator_is_refused():
+    model = parse("(float[2] x) => (float[2] y) { a = Mul(x, x) y = Relu(a) }")
+    providers = [simulated("Mul"), HALF]
+    session = InferenceSession(model, providers=providers, manager=manager_with(Half()))
+    with pytest.raises(InvalidArgument, match=r"'a' holds 1e\+06"):
+        session.run(None, {"x": np.float32([1, 1000])})
 
 
 def test_a_large_input_is_refused_and_the_session_stays_usable():
