@@ -89,7 +89,7 @@ def gather(call: Call[Axis], x: Tensor, indices: Tensor) -> None:
 
 def _cannot_reduce(node: Node) -> str | None:
     reduction, element_type = node.attributes["reduction"], node.writes[0].element_type
-    is_number = element_type in map(ElementType.of, NUMBERS)
+    is_number = element_type in [ElementType.of(name) for name in NUMBERS]
     fits = reduction == "none" or (is_number and reduction in _REDUCTIONS)
     return None if fits else f"the kernel has no reduction {reduction!r} for {element_type}"
 
