@@ -56,7 +56,8 @@ class Result:
             far, usual = (np.linalg.norm(_joined(warm_ups[n]) - floats) for n in (OURS, PEER))
             return float(np.maximum(far / usual - 1, 0))
         for ours, theirs in zip(warm_ups[OURS].outputs, warm_ups[PEER].outputs, strict=True):
-            for got, want in zip(map(_as_array, ours), map(_as_array, theirs), strict=True):
+            pairs = list(zip(map(_as_array, ours), map(_as_array, theirs), strict=True))
+            for got, want in pairs[self.workload.unchecked_outputs :]:
                 if (got.shape, got.dtype) != (want.shape, want.dtype):
                     return float("inf")
                 if want.dtype.kind == "O":

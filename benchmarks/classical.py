@@ -129,8 +129,12 @@ def batch() -> list[Feed]:
     return [{"X": features(10_000, seed=2)}]
 
 
+# A random forest's classes often tie. scikit-learn and ortcore then take the first, but on several
+# threads onnxruntime's rounding decides. So only its probabilities are compared, not its labels.
 CLASSICAL_WORKLOADS = [
-    Workload(name, partial(saved, *model), feeds, target)
+    Workload(
+        name, partial(saved, *model), feeds, target, unchecked_outputs=int(random_forest in model)
+    )
     for name, model, feeds, target in [
         ("SVC, 1 row", [svc], single_rows, 1.5),
         ("Pipeline, 1 row, ZipMap", [pipeline, True], single_records, 1.5),

@@ -25,6 +25,7 @@ class Workload:
     # by which our results are further from the float model's than onnxruntime's are.
     float_model: Callable[[], str] | None = None
     beats_openvino: bool = False  # Whether the target is also to be faster than OpenVINO.
+    unchecked_outputs: int = 0  # How many of the first outputs are left out of the error.
 
 
 def minilm() -> str:
