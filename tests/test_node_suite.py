@@ -33,9 +33,11 @@ KNOWN_MISSES = {
     ),
 }
 
-# These also miss on a device that rounds to float16 after each of the graph's nodes.
-MISSES_IN_FLOAT16 = (
-    r"test_(logsoftmax_small_log_probability_float16.*_expanded|attention_4d_causal_fp16)"
+# These also miss with only the primitives. The expanded graphs are rounded to float16 after each
+# node there, and the DFT's expected values have rounding errors of 2e-7 where the result is 0.
+MISSES_BY_ROUNDING = (
+    "test_(logsoftmax_small_log_probability_float16.*_expanded|attention_4d_causal_fp16_expanded"
+    "|dft_inverse_opset19)"
 )
 
 # These pass in a default session, but only because it falls back to the reference provider.
@@ -124,7 +126,7 @@ def test_the_primitives_alone_pass_most_cases_and_decline_the_rest(cases, stride
         except ortcore.errors.NotImplemented:
             pass
         except (AssertionError, ortcore.OrtError):
-            if case.name not in KNOWN_MISSES and not re.match(MISSES_IN_FLOAT16, case.name):
+            if case.name not in KNOWN_MISSES and not re.match(MISSES_BY_ROUNDING, case.name):
                 wrong.append(case.name)
     print(f"Of {len(chosen)} cases, {passed} pass with only the primitives.")
     assert wrong == []
