@@ -123,7 +123,7 @@ def verify_outputs(
         if is_narrow:
             want, tolerance = forgive_overflow(got, want), forgive_underflow(tolerance)
         if problem := difference(got, want, tolerance):
-            raise Failure(f"output {output.name!r} {problem}.")
+            raise Failure(f"output {output.name!r} {problem}.{_lowerings_that_ran(session)}")
 
 
 def describe_feed(feed: Mapping[str, Any]) -> str:
@@ -188,3 +188,13 @@ class _Weights:
                     f"the run wrote to the weight {', '.join(map(repr, placed.names))}: "
                     f"{changed.size} of its bytes changed, from offset {changed[0]}."
                 )
+
+
+def _lowerings_that_ran(session: InferenceSession) -> str:
+    parts = session._ortcore.executor.compiled.functions
+    if not parts:
+        return ""
+    origins, kernels = (
+        ", ".join(sorted({node.operator for node in nodes})) for nodes in (parts.values(), parts)
+    )
+    return f" {origins} ran as a lowering, so suspect the kernels for {kernels}, or the lowering."

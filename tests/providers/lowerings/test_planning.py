@@ -1,11 +1,15 @@
 """When the planner gives a provider a lowering, and what `explain` says of it."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from ortcore import InferenceSession, SessionOptions
 from ortcore.errors import NotImplemented
+from ortcore.testing._outcomes import Failure
+from ortcore.testing._verification import Run, verify_outputs
 from ortcore_providers import PRIMITIVES
 from ortcore_providers._lowerings.index import lowered_operators
 from tests.support.cli import ortcore, ortcore_json
@@ -150,6 +154,13 @@ def test_a_warm_cache_gives_a_lowering_its_weights(tmp_path):
 def test_a_backend_with_fixed_shapes_gets_lowerings():
     manager = manager_with(Toy(operators=("Add", "Mul"), fixed_shapes=True))
     assert providers(placed(chain("Add", "Neg"), TOY, manager=manager)) == [TOY]
+
+
+def test_the_suite_says_that_a_wrong_result_came_from_a_lowering():
+    session = InferenceSession(chain("Relu"), providers=[simulated("primitives")])
+    harness = Mock(device=Mock(float16_range=False), backend=lambda _: Mock(tolerance=0.0))
+    with pytest.raises(Failure, match="Relu ran as a lowering, so suspect the kernels for Max,"):
+        verify_outputs(harness, session, [X], Run({"x": X}, [np.maximum(X, 0)]))
 
 
 def test_explain_ranks_the_missing_kernels_by_planning_with_each(tmp_path):
