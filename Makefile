@@ -5,6 +5,7 @@ WERROR ?= OFF
 FUZZ_SECONDS ?= 1200
 QUICK_SECONDS ?= 30
 CASES ?= all
+TORCH_DEVICE ?= cpu
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -50,7 +51,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-primitives
-.PHONY: test-arrays
+.PHONY: test-arrays test-torch test-torch-models bench-torch
 .PHONY: test-bridge test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
 .PHONY: test-cuda test-gpu
@@ -136,6 +137,20 @@ test-arrays: .venv-arrays-test/installed ## Test and check the array kit on PyTo
 	for name in Strict Torch Jax; do \
 		.venv-arrays-test/bin/python -m ortcore check tests/providers/arrays/libraries.py:$$name $(CHECK) || exit; \
 	done
+
+test-torch: .venv-torch-test/installed ## Test and check the PyTorch provider (TORCH_DEVICE=cpu), and ROCm's on mocks
+	ORTCORE_TORCH_DEVICE=$(TORCH_DEVICE) .venv-torch-test/bin/python -m pytest -m 'not downloads' \
+		tests/pytorch tests/core/values/test_torch.py tests/compat/test_names.py $(ARGS)
+	.venv-torch-test/bin/python -m ortcore check torch -o device=$(TORCH_DEVICE) $(CHECK)
+	.venv-torch-test/bin/python -m ortcore check tests/pytorch/standin.py:rocm \
+		$(addprefix -k ,contract allocators copies streams placement aliases runs faults)
+
+test-torch-models: .venv-bench/installed .venv-builder/installed ## Run ResNet-50 and a 4-bit language model on it (downloads models)
+	ORTCORE_TORCH_DEVICE=$(TORCH_DEVICE) .venv-bench/bin/python -m pytest --disable-plugin-autoload \
+		-m downloads tests/pytorch $(ARGS)
+
+bench-torch: .venv-bench/installed ## Time PyTorch's CPU device through ortcore, and in eager mode
+	.venv-bench/bin/python -m benchmarks.torch_overhead $(ARGS)
 
 test-mutants: dev ## Run the conformance suite on each provider with a planted bug, until it is caught
 	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
@@ -269,7 +284,7 @@ clean: ## Remove .venv and all that was built
 
 # Apart from .venv, since optimum needs older releases of huggingface_hub and tokenizers.
 .venv-bench/installed: export CMAKE_ARGS = -DLLAVA_BUILD=OFF
-.venv-clients/installed .venv-bench/installed .venv-builder/installed .venv-arrays-test/installed: .venv-%/installed: pyproject.toml | .venv/dev
+.venv-clients/installed .venv-bench/installed .venv-builder/installed .venv-arrays-test/installed .venv-torch-test/installed: .venv-%/installed: pyproject.toml | .venv/dev
 	@echo "Installing the $* extra in $(@D). PyTorch makes it large."
 	@$(call overlay,$(@D))
 	@$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \

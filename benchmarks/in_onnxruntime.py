@@ -1,20 +1,12 @@
 """Time ortcore's CPU provider inside stock onnxruntime, against each runtime by itself."""
 
-import argparse
-import contextlib
 import os
 from functools import partial
-from importlib.metadata import version
 
-import numpy as np
-
-from benchmarks.__main__ import processor
+from benchmarks.comparison import Comparison
 from benchmarks.runtimes import RUNTIMES, Load, Run
-from benchmarks.tables import print_header, print_row, with_spread
-from benchmarks.worker import measure_alternately, quiet_rounds, start_worker
 from benchmarks.workloads import WORKLOADS
 
-INSIDE = "ortcore in onnxruntime"
 PROVIDER = "OrtcoreCPUExecutionProvider"
 
 # For each workload, the runtime to compare with and the largest ratio of times that is allowed.
@@ -47,44 +39,11 @@ def _inside() -> Load:
     return load
 
 
-# A worker process imports this module too, and looks its runtime up by name.
-RUNTIMES[INSIDE] = _inside
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=15)
-    arguments = parser.parse_args()
-    print(f"{processor()}; {arguments.threads} threads; onnxruntime {version('onnxruntime')}")
-    columns = ["Against", "Its time", "Inside onnxruntime", "Ratio", "Target"]
-    print_header("Workload", *columns, "Quiet rounds", "Error")
+    comparison = Comparison(__doc__, "onnxruntime", "Inside onnxruntime")
     for workload in (each for each in WORKLOADS if each.name in TARGETS):
         baseline, target = TARGETS[workload.name]
-        job = workload.model(), workload.feeds(), arguments.threads
-        with contextlib.ExitStack() as stack:
-            workers = {
-                name: stack.enter_context(start_worker(name, *job)) for name in (baseline, INSIDE)
-            }
-            rounds = measure_alternately(workers, arguments.rounds)
-        quiet = quiet_rounds(rounds)
-        alone, inside = ([r[name].seconds for r in quiet or rounds] for name in workers)
-        want, got = (worker.warm_up.outputs[0][0] for worker in workers.values())
-        error = np.linalg.norm(got - want) / np.linalg.norm(want)
-        ratios = np.divide(inside, alone).tolist()
-        verdict = "met" if np.median(ratios) <= target else "missed"
-        scale, unit = (1e3, "ms") if min(alone) > 1e-3 else (1e6, "µs")
-        print_row(
-            workload.name,
-            baseline,
-            *(f"{with_spread([scale * t for t in times])} {unit}" for times in (alone, inside)),
-            with_spread(ratios),
-            f"{target:.2f}, {verdict if quiet else 'not judged'}",
-            f"{len(quiet)} of {len(rounds)}",
-            f"{error:.0e}",
-        )
-        if not error <= 1e-4:
-            raise SystemExit("The results differ.")
+        comparison.print_row(workload, baseline, RUNTIMES[baseline], _inside, target)
 
 
 if __name__ == "__main__":

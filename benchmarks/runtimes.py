@@ -29,6 +29,14 @@ def open_session(module: str, path: str, threads: int) -> Any:
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def on_provider(path: str, provider: str, **settings: Any) -> Run:
+    """Load a model in ortcore, on one provider with no fallback."""
+    ortcore = _import("ortcore")
+    options = ortcore.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return partial(ortcore.InferenceSession(path, options, [(provider, settings)]).run, None)
+
+
 def _with_session_api(module: str) -> Load:
     _import(module)
     return lambda path, threads: partial(open_session(module, path, threads).run, None)

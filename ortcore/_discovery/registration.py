@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 from ortcore._discovery.validation import devices_fault
 from ortcore._memory.device import DeviceState
@@ -37,6 +38,17 @@ class Registration:
     def absence(self) -> str | None:
         """Why there is no device, if there is none."""
         return None if self.devices else self._absence
+
+    def find_device(self, options: Any) -> DeviceState | None:
+        """Return the device that the options name, if any. It is listed from then on."""
+        if (device := self.provider.find_device(options)) is None:
+            return None
+        if fault := devices_fault([device]):
+            raise Unavailable(f"{self.provider.name} cannot use the device that it found: {fault}.")
+        with self._lock:
+            if not any(state.device is device for state in self.devices):
+                self.known_devices = [*self.devices, DeviceState(self.provider, device)]
+        return next(state for state in self.devices if state.device is device)
 
     def type_rules(self) -> Mapping[str, TypeRule]:
         """Return the provider's rules. Every load asks every provider, so an error only warns."""

@@ -123,7 +123,19 @@ class DeviceState:
             return True
         if self.is_host:
             return host_can_use(buffer)
-        return buffer.memory is not None and buffer.memory.device is self
+        memory: Memory | None = buffer.memory
+        return memory is not None and (memory.device is self or self._also_has(buffer, memory))
+
+    def _also_has(self, buffer: Buffer | Place, memory: Memory) -> bool:
+        """Whether a caller's buffer is on this very GPU, though another provider was told of it."""
+        dlpack_type = self.default.allocator.dlpack_device_type
+        return (
+            buffer.borrowed
+            and memory.device.identity == self.identity
+            and dlpack_type is not None
+            and memory.allocator.dlpack_device_type == dlpack_type
+            and getattr(buffer, "handle", None) is None
+        )
 
     def check(self) -> None:
         """Raise if the device can no longer be used."""

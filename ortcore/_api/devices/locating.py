@@ -102,7 +102,7 @@ def _candidates(
 def _sibling(registry: Registry, device: DeviceState, device_id: int) -> DeviceState:
     """Return another device of the same provider. Another provider's might be an emulated one."""
     siblings = registry.registrations[device.provider.name].devices
-    for sibling in siblings:
+    for sibling in (device, *siblings):
         if sibling.identity.device_id == device_id:
             return sibling
     numbers = [sibling.identity.device_id for sibling in siblings]

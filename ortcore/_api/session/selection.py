@@ -83,15 +83,22 @@ def resolve(registry: Registry, request: Request) -> DeviceChoice:
             raise InvalidArgument(
                 f"The option device_id is {settings['device_id']}, but the device is {number}."
             )
-    if settings.get("device_id") is None:
+    is_numbered = settings.get("device_id") is not None
+    if not is_numbered:
         settings["device_id"] = entry.devices[0].identity.device_id
     options, device_id = parse_options(entry.provider, settings)
-    devices = {device.identity.device_id: device for device in entry.devices}
+    devices = {device.identity.device_id: device for device in reversed(entry.devices)}
+    if named := entry.find_device(options):
+        if is_numbered and device_id != named.identity.device_id:
+            raise InvalidArgument(f"The option device_id is {device_id}, but others name {named}.")
+        device_id = named.identity.device_id
+        devices[device_id] = named
     if not entry.provider.listed and hasattr(options, "device_id") and device_id is not None:
         devices.setdefault(device_id, entry.devices[0])  # It checks the number when it is opened.
     if device_id not in devices:
         raise InvalidArgument(
-            f"{request.name} has no device {device_id}. It has: {', '.join(map(str, devices))}."
+            f"{request.name} has no device {device_id}. "
+            f"It has: {', '.join(map(str, sorted(devices)))}."
         )
     if fault := devices[device_id].fault:
         raise Unavailable(fault[1])

@@ -114,6 +114,13 @@ class Provider(ABC):
     def devices(self) -> Sequence[Device]:
         """Return the devices, or raise `Unavailable` with the remedy. Called once."""
 
+    def find_device(self, options: Any) -> Device | None:
+        """Return the device that options other than `device_id` name, or None if they name none.
+
+        It may be one that `devices` could not list. Return the same object each time.
+        """
+        return None
+
     def type_rules(self) -> Mapping[str, TypeRule]:
         """Return type rules for operators that ONNX does not define, by `Node.operator`.
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
 
 import numpy as np
 
-from ortcore_providers._graph.element_types import Array, ElementType
+from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._kernels.arrays.library import EVERYTHING, FLOATS, NUMBERS
 from ortcore_providers._kernels.arrays.table import ArrayOperation, ArrayTable, Function
@@ -72,46 +71,6 @@ def range_(op: ArrayOperation) -> Function:
     return lambda: result
 
 
-def _index_type(op: ArrayOperation, count: int) -> ElementType:
-    """Return the device's widest type for indices, which must be able to number `count` things."""
-    if ElementType.INT64 in op.library.dtypes:
-        return ElementType.INT64
-    if count >= 1 << 31:
-        raise ValueError(f"{count} elements need int64 indices, which the device lacks")
-    return ElementType.INT32
-
-
-def _check_indices(axis: int, size: int, indices: Array) -> None:
-    if (outside := indices[(indices < -size) | (indices >= size)]).size:
-        raise ValueError(f"index {outside[0]} is out of range for axis {axis}, of size {size}")
-
-
-def _indexed(op: ArrayOperation, function: Function, on_host: bool = False) -> Function:
-    """Wrap `function(x, indices, ...)`, so that it is given only indices from 0 to size - 1.
-
-    Libraries differ on others: they clamp them, fill in NaN, or abort on a GPU.
-    """
-    xp, axis = op.xp, op.geometry
-    size = op.shape_of(0)[axis]
-    index_type, check = _index_type(op, size), functools.partial(_check_indices, axis, size)
-    known = np.zeros(op.shape_of(1), int) if 0 in op.shape_of(1) else op.known(1)
-    if known is not None:
-        check(known)
-        fixed = op.constant(np.asarray(known.astype(np.int64) % (size or 1), index_type.dtype))
-        if on_host:
-            return lambda x, *others: function(x, fixed, *others)
-        return lambda x, _, *others: function(x, fixed, *others)
-
-    op.verify(check)
-    dtype = op.library.dtypes[index_type]
-
-    def wrapped(x: Any, indices: Any, *others: Any) -> tuple[Any, Any]:
-        indices = xp.astype(indices, dtype, copy=False)
-        return function(x, indices % size, *others), xp.stack([xp.min(indices), xp.max(indices)])
-
-    return wrapped
-
-
 def _gather(op: ArrayOperation) -> Function:
     xp, axis, shape = op.xp, op.geometry, op.shape
     return lambda x, indices: xp.reshape(xp.take(x, xp.reshape(indices, (-1,)), axis=axis), shape)
@@ -148,7 +107,7 @@ def _scatter_elements(op: ArrayOperation) -> Function:
     if 0 in given:
         return lambda x, *_: x
     size, strides, combine = math.prod(shape), strides_of(shape), _combiner(op)
-    index_type = _index_type(op, max(size, math.prod(given)))
+    index_type = op.index_type(max(size, math.prod(given)))
     dtype, device = op.library.dtypes[index_type], op.library.device
     offsets = [
         op.constant((grid * strides[i]).astype(index_type.dtype))
@@ -183,10 +142,11 @@ _INDEXING = {
 
 @OPERATORS.operator(*_INDEXING, decline=_other_reduction)
 def with_device_indices(op: ArrayOperation) -> Function:
-    return _indexed(op, _INDEXING[op.node.op_type](op))
+    return op.with_checked_indices(_INDEXING[op.node.op_type](op))
 
 
 @OPERATORS.operator(*_INDEXING, decline=_other_reduction, host=[1])
 def with_host_indices(op: ArrayOperation) -> Function:
     """A device that lacks the indices' type gets them in its own, once their range is checked."""
-    return _indexed(op, _INDEXING[op.node.op_type](op), on_host=True)
+    function = with_device_indices(op)
+    return lambda x, *others: function(x, None, *others)

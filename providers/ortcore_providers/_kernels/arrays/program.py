@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -77,9 +78,6 @@ class ArrayProgram(KernelProgram):
             plan.verify(slots[plan.first_check :])
             return self._deliver(plan, [slots[slot] for _, _, slot in self._stored], context)
 
-    def forget_plans(self) -> None:
-        self._plans.clear()
-
     def close(self) -> None:
         self._initial = None
         super().close()
@@ -106,7 +104,9 @@ class ArrayProgram(KernelProgram):
         if not self._backend.captures(context):
             return None
         if plan.captured is None:
-            plan.captured = self._backend.capture(functools.partial(self._compute, plan))
+            # With no cycle, what was recorded is freed as soon as the plan is dropped.
+            compute = functools.partial(self._compute, weakref.proxy(plan))
+            plan.captured = self._backend.capture(compute)
         return plan.captured
 
     def _compute(self, plan: ArrayPlan, *arrays: Any) -> list[Any]:

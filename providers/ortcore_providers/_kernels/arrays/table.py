@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
+
 from ortcore_providers._contract.roles import Declined
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node, Value
@@ -94,6 +96,45 @@ class ArrayOperation:
         When the work has been queued, `check` is given that array, and may raise ValueError.
         """
         self._check = check
+
+    def index_type(self, count: int) -> ElementType:
+        """Return the device's widest type for indices, which must be able to number `count`."""
+        if ElementType.INT64 in self.library.dtypes:
+            return ElementType.INT64
+        if count >= 1 << 31:
+            raise ValueError(f"{count} elements need int64 indices, which the device lacks")
+        return ElementType.INT32
+
+    def with_checked_indices(self, function: Function) -> Function:
+        """Wrap `function(x, indices, ...)` of Gather or its like, whose geometry is an axis.
+
+        It is then given only indices from 0 to the axis's size, of `index_type`. Libraries differ
+        on others: they clamp them, fill in NaN, or abort on a GPU.
+        """
+        xp, axis = self.xp, self.geometry
+        size = self.shape_of(0)[axis]
+        index_type = self.index_type(size)
+
+        def check(indices: Array) -> None:
+            if outside := indices[(indices < -size) | (indices >= size)][:1].tolist():
+                place = f"axis {axis}, of size {size}"
+                raise ValueError(f"index {outside[0]} is out of range for {place}")
+
+        known = np.zeros(self.shape_of(1), int) if 0 in self.shape_of(1) else self.known(1)
+        if known is not None:
+            check(known)
+            fixed = self.constant(np.array(known.astype(np.int64) % (size or 1), index_type.dtype))
+            return lambda x, _, *others: function(x, fixed, *others)
+
+        self.verify(check)
+        dtype = self.library.dtypes[index_type]
+
+        def checked(x: Any, indices: Any, *others: Any) -> tuple[Any, Any]:
+            indices = xp.astype(indices, dtype, copy=False)
+            extremes = xp.stack([xp.min(indices), xp.max(indices)])
+            return function(x, indices % size, *others), extremes
+
+        return checked
 
 
 class ArrayTable:
