@@ -28,6 +28,17 @@ def _arranger(op: ArrayOperation, position: int, wanted: tuple[int, ...]) -> Fun
     return lambda x: split_heads(x, size).expand(wanted)
 
 
+def _nan_for_dead_rows(q: Any, k: Any, mask: Any) -> Any:
+    """Return NaN for each row that can have no finite score, and 0 for the others.
+
+    PyTorch gives zeros for a row of -inf, where Softmax gives NaN. Sums show infinities.
+    """
+    wide = torch.promote_types(q.dtype, torch.float32)
+    total = q.sum(3, True, dtype=wide).add_(k.sum(3, True, dtype=wide).abs_().amin(2, True))
+    total.mul_(0)
+    return total if mask is None else total.add_(mask.amax(3, True).mul_(0))
+
+
 @OPERATORS.operator("ortcore.Attention")
 def attention(op: ArrayOperation) -> Function:
     sizes: AttentionSizes = op.geometry
@@ -42,14 +53,14 @@ def attention(op: ArrayOperation) -> Function:
     mask_shape = (1,) * (4 - len(given)) + given
 
     def compute(q: Any, k: Any, v: Any, mask: Any = None) -> Any:
-        v = values(v)
+        q, k, v = queries(q), keys(k), values(v)
         if mask is not None and given != mask_shape:
             mask = mask.reshape(mask_shape)
-        y = functional.scaled_dot_product_attention(queries(q), keys(k), v, mask, scale=scale)
+        y = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         if zero_nan:  # Weights of 0 still carry a NaN or an infinity of V.
             y = torch.where(y.isnan(), (v * 0).sum(2, keepdim=True), y)
-        elif mask is not None:  # PyTorch gives 0 for a row that is all masked. 0 * -inf is NaN.
-            y = y.add_(mask.amax(3, keepdim=True) * 0)
+        else:
+            y.add_(_nan_for_dead_rows(q, k, mask))
         return y.transpose(1, 2).reshape(shape) if is_joined else y
 
     return at_full_precision(op, compute)
