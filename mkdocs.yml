@@ -17,6 +17,7 @@ nav:
       - docs/compiled-models.md
       - docs/cpu.md
       - docs/cuda.md
+      - docs/torch.md
       - docs/onnxruntime-providers.md
       - docs/operators.md
       - docs/performance.md

@@ -56,10 +56,10 @@ def clip(op: ArrayOperation) -> Function:
     return compute
 
 
-@OPERATORS.operator("Softmax", "LogSoftmax")
+@OPERATORS.operator("Softmax")
 def softmax(op: ArrayOperation) -> Function:
-    function = torch.softmax if op.node.op_type == "Softmax" else torch.log_softmax
-    return functools.partial(function, dim=op.geometry)
+    """LogSoftmax is left to its lowering, since PyTorch's rounds a result near zero to 0."""
+    return functools.partial(torch.softmax, dim=op.geometry)
 
 
 @OPERATORS.operator("ReduceMean", "GlobalAveragePool")
