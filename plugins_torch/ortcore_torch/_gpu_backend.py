@@ -77,7 +77,7 @@ class GpuBackend(TorchBackend):
     def capture(self, function: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """The graph reads copies of the inputs, so they may be anywhere in later runs."""
         graph, place = torch.cuda.CUDAGraph(), self.library.device
-        recorded: list[tuple[Sequence[Any], Sequence[Any]]] = []
+        recorded: list[tuple[list[Any], Sequence[Any]]] = []
 
         def replay(*arrays: Any) -> Sequence[Any]:
             if not recorded:

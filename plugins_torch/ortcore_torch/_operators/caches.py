@@ -62,7 +62,8 @@ def _unusual_attention(node: Node) -> str | None:
 
 def _attention_rule(node: Node, *operands: Any) -> Any:
     """The geometry is the head size, the steps, the tokens' positions, and a cache's new shape."""
-    q, k, v, past, past_value, lasts, total, cos, sin, given = (*operands, None, None, None)[:10]
+    padded: list[Any] = [*operands, None, None, None]
+    q, k, v, past, past_value, lasts, total, cos, sin, given = padded[:10]
     heads, shared = node.attributes["num_heads"], node.attributes["kv_num_heads"]
     parts = heads if k is not None else heads + 2 * shared
     require(len(q) == 3 and q[2] and not q[2] % parts, f"Q must have 3 axes, and {parts} heads")

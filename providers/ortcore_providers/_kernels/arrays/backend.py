@@ -14,7 +14,7 @@ from ortcore_providers._kernels.arrays.program import ArrayProgram
 from ortcore_providers._kernels.arrays.table import ArrayTable, DeviceTable
 from ortcore_providers._kernels.backend import KernelBackend
 from ortcore_providers._kernels.placement import is_view
-from ortcore_providers._passes import STANDARD_REWRITES
+from ortcore_providers._passes import STANDARD_REWRITES, Rewrite
 
 _STANDARD = (arithmetic.OPERATORS, movement.OPERATORS, reductions.OPERATORS)
 
@@ -25,7 +25,7 @@ class ArrayBackend(KernelBackend):
     It declines a node whose types the device lacks, so no value is ever narrowed.
     """
 
-    rewrites = STANDARD_REWRITES
+    rewrites: Sequence[Rewrite] = STANDARD_REWRITES
     _program_class = ArrayProgram
     _table: DeviceTable
 
