@@ -50,7 +50,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: bench test-sanitizers test-clients test-families test-lowest
 .PHONY: docs docs-generated fuzz test-asan test-kit test-providers test-mutants
 .PHONY: test-examples test-examples-models bench-openvino example-providers
-.PHONY: test-primitives
+.PHONY: test-primitives test-primitives-models
 .PHONY: test-arrays test-torch test-torch-models bench-torch
 .PHONY: test-bridge test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
@@ -128,6 +128,9 @@ test-providers: build ## Run the conformance suite on the built-in providers
 
 test-primitives: dev ## Run all of ONNX's node tests on a device that has only the primitives
 	$(BIN)/python -m pytest -rP -m primitives tests/test_node_suite.py
+
+test-primitives-models: .venv-clients/installed .venv-builder/installed ## Run Whisper and a 4-bit language model on it (downloads models)
+	.venv-clients/bin/python -m pytest --disable-plugin-autoload -m primitives tests/providers/lowerings/test_real_models.py
 
 test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 	$(BIN)/python -m pytest -m kit tests/test_kit.py

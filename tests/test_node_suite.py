@@ -130,4 +130,4 @@ def test_the_primitives_alone_pass_most_cases_and_decline_the_rest(cases, stride
                 wrong.append(case.name)
     print(f"Of {len(chosen)} cases, {passed} pass with only the primitives.")
     assert wrong == []
-    assert passed >= 0.8 * len(chosen)
+    assert passed >= (0.9 if stride == 1 else 0.8) * len(chosen)
