@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+import ortcore_providers
 from ortcore._loading import expand_function
 from ortcore_providers import PRIMITIVES, Graph, Node, Value
-from ortcore_providers._for_core import lower
 
 # With one of these, an expansion does enough work to pay for copying its operands.
 _COSTLY = frozenset({"Conv", "ConvTranspose", "Gemm", "Loop", "MatMul", "Scan"})
@@ -26,7 +26,7 @@ class Expansions:
 
     def lowering(self, node: Node) -> Sequence[Node] | None:
         if node not in self.lowered:
-            self.lowered[node] = lower(node) if self.use_lowerings else None
+            self.lowered[node] = ortcore_providers.lower(node) if self.use_lowerings else None
         parts = self.lowered[node]
         return None if isinstance(parts, str) else self._adopt(node, parts)
 

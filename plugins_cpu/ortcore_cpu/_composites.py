@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
+import ortcore_providers
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import Stored, decline, operator
 from ortcore_cpu._types import FLOATS, Types
@@ -13,6 +15,8 @@ from ortcore_providers import ElementType, Node, NodeBuilder, Rewrite, RewriteCo
 Expansion: TypeAlias = Callable[[Node, NodeBuilder], None]
 
 _EXPANSIONS: dict[str, Expansion] = {}
+# A node is expanded once to claim it, and again to compile it.
+_LOWERED: WeakKeyDictionary[Node, Sequence[Node] | str] = WeakKeyDictionary()
 
 
 def composite(
@@ -29,6 +33,21 @@ def composite(
         return expand
 
     return register
+
+
+def shared(names: str, types: Types = FLOATS, stored: Stored | None = None) -> None:
+    """Register com.microsoft operators, separated by spaces, that run as their shared lowerings."""
+    operators = (f"com.microsoft.{name}" for name in names.split())
+    composite(*operators, types=types, stored=stored)(add_lowering)
+
+
+def add_lowering(node: Node, build: NodeBuilder) -> None:
+    """Expand `node` as any other provider would be offered it."""
+    if (parts := _LOWERED.get(node)) is None:
+        parts = _LOWERED[node] = ortcore_providers.lower(node) or "it has no lowering"
+    if isinstance(parts, str):
+        raise ValueError(parts)
+    build.nodes += parts
 
 
 def rewrites() -> list[Rewrite]:

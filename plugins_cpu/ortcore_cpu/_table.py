@@ -30,7 +30,7 @@ FAMILIES = {
     ),
     "com.microsoft": (
         *("block_gather", "bnb_weights", "contrib_attention"),
-        *("contrib_channels_last", "contrib_layers", "contrib_legacy", "contrib_quantized"),
+        *("contrib_layers", "contrib_quantized"),
         *("contrib_rare", "contrib_windows", "experts"),
     ),
     "ai.onnx.ml": ("ml_features", "ml_linear", "ml_trees"),

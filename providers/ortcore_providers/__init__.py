@@ -87,6 +87,7 @@ if _typing.TYPE_CHECKING:
     from ortcore_providers._kernels.steps import Call
     from ortcore_providers._kernels.strides import StridedView, merge_axes, strides_of
     from ortcore_providers._kernels.table import KernelTable
+    from ortcore_providers._lowerings.index import lower
     from ortcore_providers._operators.geometry import (
         AttentionSizes,
         Axis,
@@ -111,6 +112,8 @@ else:
         """Import kernel tables on first use, as a session on the CPU needs none."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "lower":
+            return import_atomically(f"{__name__}._lowerings.index").lower
         if name.startswith("Array"):
             return getattr(import_atomically(f"{__name__}._kernels.arrays"), name)
         geometry = import_atomically("ortcore_providers._operators.geometry")
@@ -212,6 +215,7 @@ __all__ = [
     "group_qdq_nodes",
     "hookimpl",
     "import_atomically",
+    "lower",
     "merge_axes",
     "rewrite",
     "shape_rule",

@@ -74,7 +74,6 @@ __all__ = [
     "export_dlpack",
     "finalizer",
     "find_schema",
-    "lower",
     "overlap",
     "publish",
     "redirect_pickles",
@@ -84,14 +83,6 @@ __all__ = [
     "trimmed",
     "without_dead_nodes",
 ]
-
-
-def lower(node: Node) -> Sequence[Node] | str | None:
-    """Return a node's lowering, or why that declines it, or None if its operator has none."""
-    import_atomically("ortcore_providers._lowerings.index")
-    from ortcore_providers._lowerings import index
-
-    return index.lower(node)
 
 
 def supposing(backend: Backend, has_kernel: Callable[[Node], bool]) -> Backend:

@@ -146,7 +146,7 @@ def test_draws_follow_their_distributions():
     ("op_type", "inputs", "attributes", "message"),
     [
         ("TopK", [ramp(3), [4]], {"outputs": 2}, "k is 4"),
-        ("ReverseSequence", [ramp(2, 2), [3, 1]], {}, r"lengths from 0 to 2, not \[3, 1\]"),
+        ("ReverseSequence", [ramp(2, 2), [3, 1]], {}, "index 3"),
         ("RoiAlign", [IMAGE, ROIS[:1], [-1]], {}, "batch index -1"),
         ("RoiAlign", [IMAGE, ROIS[:1] * 1e30, [0]], {}, "samples on a side"),
         ("GridSample", [IMAGE, sample((2, 3, 3, 3))], {}, "takes a grid"),

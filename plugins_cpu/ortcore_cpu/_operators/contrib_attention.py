@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortcore_cpu._caches import past_at
-from ortcore_cpu._composites import (
-    composite,
-)
+from ortcore_cpu._composites import composite, shared
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, operator
 from ortcore_cpu._types import FLOAT32
@@ -19,20 +17,7 @@ _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
 
 native(_MULTI_HEAD, types=FLOAT32, widen=True, stored=past_at(6, 7), in_place={1: 6, 2: 7})
-
-
-@composite("com.microsoft.DecoderMaskedMultiHeadAttention", types=FLOAT32, stored=past_at(5, 6))
-def decoder_attention(node: Node, build: NodeBuilder) -> None:
-    """MultiHeadAttention with its inputs in another order. The beam width comes from a shape."""
-    q, k, v, mask, score_bias, *caches, past_length, _, beams, bias = map(node.input, range(11))
-    if k is None and v is None:
-        q, k, v = _split(build, q, None)
-    if not node.attributes.get("past_present_share_buffer") or not any(caches):
-        past_length = None
-    elif past_length is None:
-        raise ValueError("past_present_share_buffer is set, but past_sequence_length is omitted")
-    inputs = [q, k, v, bias, mask, score_bias, *caches, past_length, beams]
-    build.become(_MULTI_HEAD, *inputs, **_settings(node))
+shared("DecoderMaskedMultiHeadAttention", FLOAT32, stored=past_at(5, 6))
 
 
 def _settings(node: Node) -> dict[str, Any]:

@@ -10,13 +10,12 @@ import numpy as np
 
 from ortcore_cpu import _native
 from ortcore_cpu._bfloat16 import fit_bfloat16
-from ortcore_cpu._composites import composite
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._operators.block_linear import Blocks
 from ortcore_cpu._quantized import unpack_values
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOAT32
-from ortcore_providers import Array, ElementType, Node, NodeBuilder, Value
+from ortcore_providers import Array, ElementType, Node, Value
 
 _ACTIVATIONS = "identity", "relu", "relu2", "silu", "gelu", "swiglu", "geglu"
 _ROUTER_WEIGHTS = 14  # Its position among QMoE's inputs.
@@ -153,11 +152,3 @@ def lower_quantized_experts(node: Node, emit: Emitter) -> None:
         inputs += [weights, layer.bias]
         attributes |= settings
     emit.step("MoE", inputs, node.outputs, attributes)
-
-
-@composite("com.microsoft.GatedAdd")
-def gated_add(node: Node, build: NodeBuilder) -> None:
-    x, y, gate, projection = map(node.input, range(4))
-    if projection:
-        gate = build.add("Sigmoid", build.add("MatMul", gate, projection))
-    build.become("Add", x, build.add("Mul", y, gate))

@@ -6,7 +6,6 @@ import dataclasses
 
 import numpy as np
 
-from ortcore_cpu._composites import composite
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._quantized import apply
 from ortcore_cpu._table import native, operator
@@ -15,7 +14,6 @@ from ortcore_providers import (
     DerivedConstant,
     ElementType,
     Node,
-    NodeBuilder,
     RewriteContext,
     rewrite,
 )
@@ -98,15 +96,6 @@ def absorb_transpose(node: Node, context: RewriteContext) -> Node | None:
         return None
     inputs, attributes = (*source.inputs, *node.inputs[1:]), {**node.attributes, "transposed": 1}
     return dataclasses.replace(node, inputs=inputs, attributes=attributes)
-
-
-@composite("com.microsoft.LinearAttentionGate")
-def gates(node: Node, build: NodeBuilder) -> None:
-    a, bias, scale, b = map(node.input, range(4))
-    rate = build.add("Softplus", build.add("Add", a, bias))
-    build.add("Mul", rate, scale, into=node.outputs[:1])
-    if any(node.outputs[1:]):
-        build.add("Sigmoid", b, into=node.outputs[1:])
 
 
 native("com.microsoft.GatedRMSNorm", types=FLOAT32, widen=True)

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ortcore_cpu._operators.sampling import window_positions
+from ortcore_cpu._composites import add_lowering, composite
 from ortcore_cpu._table import native, numpy_kernel
 from ortcore_cpu._types import FLOAT32, FLOATS, NUMBERS
 from ortcore_providers import Array, Node
 
 native("NonMaxSuppression", types=FLOAT32)
 native("RoiAlign", types=FLOATS, widen=True)
+composite("Col2Im", types=NUMBERS)(add_lowering)
 
 
 @numpy_kernel("MaxRoiPool", types=FLOATS, widen=True)
@@ -65,29 +66,6 @@ def unpool(
     if indices.size and indices.min() < 0:
         raise IndexError(f"index {indices.min()} is negative")
     y.reshape(-1)[indices] = x
-    return y
-
-
-@numpy_kernel("Col2Im", types=NUMBERS, widen=True)
-def columns_to_image(
-    x: Array,
-    image_shape: Array,
-    block_shape: Array,
-    *,
-    strides: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-) -> Array:
-    sizes, taps = image_shape.tolist(), math.prod(block_shape.tolist())
-    places = window_positions(sizes, block_shape.tolist(), strides, pads, dilations)
-    places = places.reshape(len(sizes), taps, -1)
-    if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != places.shape[2]:
-        raise ValueError(f"the input must have the shape [N, C * {taps}, {places.shape[2]}]")
-    inside: Any = ((places >= 0) & (places < image_shape[:, None, None])).all(0)
-    columns = x.reshape(len(x), x.shape[1] // taps, taps, x.shape[2])
-    y = np.zeros((*columns.shape[:2], *sizes), x.dtype)
-    for tap, kept in enumerate(inside):  # One tap never covers a pixel twice.
-        y[(..., *places[:, tap, kept])] += columns[:, :, tap, kept]
     return y
 
 

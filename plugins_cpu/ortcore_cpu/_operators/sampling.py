@@ -69,7 +69,7 @@ def deformable_convolution(
     dilations: Sequence[int] = (),
 ) -> Array:
     rank, kernel = x.ndim - 2, w.shape[2:]
-    starts = window_positions(x.shape[2:], kernel, strides, pads, dilations)
+    starts = _window_positions(x.shape[2:], kernel, strides, pads, dilations)
     taps, sizes = math.prod(kernel), starts.shape[2:]
     if offset.shape != (len(x), offset_group * taps * rank, *sizes):
         raise ValueError(f"offset must be {[len(x), offset_group * taps * rank, *sizes]}")
@@ -87,7 +87,7 @@ def deformable_convolution(
     return y if bias is None else y + bias.reshape(len(w), *[1] * rank)
 
 
-def window_positions(
+def _window_positions(
     image: Sequence[int],
     kernel: Sequence[int],
     strides: Sequence[int],

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from ortcore_cpu._composites import add_lowering, composite
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, numpy_kernel, operator
 from ortcore_cpu._types import BOOL, INTEGERS, MOVABLE, NUMBERS, STRING
@@ -13,6 +12,7 @@ from ortcore_providers import Array, ElementType, Node
 
 native("TopK", types=NUMBERS, widen=True)
 native("Compress", types=MOVABLE)
+composite("ReverseSequence", types=MOVABLE)(add_lowering)
 
 
 @operator("NonZero", types=NUMBERS | BOOL, widen=True)
@@ -59,19 +59,6 @@ def eye_like(node: Node, emit: Emitter) -> None:
     marks = emit.temporary(ElementType.BOOL)
     emit.step(node.op_type, node.inputs, [marks], node.attributes)
     emit.lower(Node("Cast", (marks,), node.outputs, {"to": node.writes[0].element_type}))
-
-
-@numpy_kernel("ReverseSequence")
-def reverse(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Any:
-    if {batch_axis, time_axis} != {0, 1} or x.ndim < 2:
-        raise ValueError("batch_axis and time_axis must be the input's axes 0 and 1")
-    batches = x.swapaxes(0, batch_axis)
-    count, steps = batches.shape[:2]
-    if lengths.shape != (count,) or ((lengths < 0) | (lengths > steps)).any():
-        raise ValueError(f"it takes {count} lengths from 0 to {steps}, not {lengths.tolist()}")
-    times, ends = np.arange(steps), lengths[:, None]
-    sources = np.where(times < ends, ends - 1 - times, times)
-    return batches[np.arange(count)[:, None], sources].swapaxes(0, batch_axis)
 
 
 @numpy_kernel("BitCast")

@@ -18,6 +18,7 @@ from ortcore_providers._operators.symbolic import Shape, static
 
 # Each module of `families`, with the domain of its operators. They are searched in order.
 _FAMILIES = [
+    ("contrib_layers", ""),  # First, so that a language model on the CPU imports no other.
     ("elementwise", ""),
     ("activations", ""),
     ("movement", ""),
@@ -33,7 +34,6 @@ _FAMILIES = [
     ("sampling", ""),
     ("scatter", ""),
     ("signal", ""),
-    ("contrib_layers", ""),
     ("contrib_layers", "com.microsoft"),
     ("contrib_attention", "com.microsoft"),
     ("contrib_quantized", "com.microsoft"),
@@ -62,11 +62,15 @@ def lowered_operators() -> list[str]:
 
 
 def lower(node: Node) -> tuple[Node, ...] | Declined | None:
-    """Return simpler nodes that write `node`'s outputs, or why not; None if it has no lowering."""
+    """Return simpler nodes that write `node`'s outputs, or why not; None if it has no lowering.
+
+    The core does this for an accelerator. Call it to expand an operator inside `compile` instead.
+    """
     if (lowering := find(node.operator)) is None or not node.writes:
         return None
     for value in (*node.reads, *node.writes):
-        if value.element_type in (None, ElementType.STRING):
+        is_text = value.element_type is ElementType.STRING
+        if value.element_type is None or (is_text and not lowering.strings):
             return f"{value.name!r} is a {value.type}"
     build = LoweringBuilder(node)
     try:

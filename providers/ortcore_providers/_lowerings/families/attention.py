@@ -16,6 +16,7 @@ from ortcore_providers._lowerings.family import Family
 from ortcore_providers._lowerings.sizes import Size, larger
 
 FAMILY = Family()
+_WIDEST = 2**31 - 1  # A window of this size hides nothing.
 
 
 def split_heads(build: LoweringBuilder, x: Value, count: Size) -> Value:
@@ -65,8 +66,8 @@ def window(
     """Return the conditions for a key to be at most so far from a query; -1 sets no bound."""
     queries = build.add("Add", build.arange(build.size(scores, 2), 1), past)
     ahead = build.add("Sub", build.arange(build.size(scores, 3)), queries)
-    bounds = [(left, (-left - 1, ahead)), (right, (ahead, right + 1))]
-    return [build.add("Less", *operands) for bound, operands in bounds if 0 <= bound < 2**31 - 1]
+    conditions = [build.add("Less", -left - 1, ahead)] if 0 <= left < _WIDEST else []
+    return conditions + ([build.add("Less", ahead, right + 1)] if 0 <= right < _WIDEST else [])
 
 
 def hidden(build: LoweringBuilder, scores: Value, conditions: Sequence[Value]) -> Value:

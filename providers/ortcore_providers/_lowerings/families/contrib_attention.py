@@ -188,7 +188,7 @@ def multi_head_attention(node: Node, build: LoweringBuilder) -> list[Value]:
 
 
 @FAMILY.lowers("DecoderMaskedMultiHeadAttention")
-def decoder_attention(node: Node, build: LoweringBuilder) -> list[Value]:
+def decoder_attention(node: Node, build: LoweringBuilder) -> Sequence[Value | None]:
     """It is MultiHeadAttention with its inputs in another order."""
     q, k, v, mask, score_bias, *caches, _, _, beams, bias = map(build.input, range(11))
     if k is None and v is None:
@@ -196,9 +196,9 @@ def decoder_attention(node: Node, build: LoweringBuilder) -> list[Value]:
     inputs = [q, k, v, bias, mask, score_bias, *caches, _past_length(node, build, 5, 7), beams]
     names = ("num_heads", "scale", "mask_filter_value", "unidirectional")
     settings = {name: node.attributes[name] for name in names if name in node.attributes}
-    return build.add_many(
-        len(node.outputs), "com.microsoft.MultiHeadAttention", *inputs, **settings
-    )
+    outputs = [each and build.value(each.element_type) for each in node.outputs]
+    build.add("com.microsoft.MultiHeadAttention", *inputs, into=outputs, **settings)
+    return build.nodes[-1].outputs
 
 
 @FAMILY.lowers("Attention QAttention", widen=True)
@@ -261,7 +261,7 @@ def _attend(
         ]
         k, v = (build.slice(cache, 2, 0, past + build.size(heads[1], 2)) for cache in present)
     else:
-        present = [k, v] = build.concat([past_key, k], 2), build.concat([past_value, v], 2)
+        k, v = present = [build.concat([past_key, k], 2), build.concat([past_value, v], 2)]
     scores = scaled_scores(build, q, k, node.attributes.get("scale") or None)
     scores = build.add("Add", scores, bias) if bias else scores
     if mask is not None:

@@ -11,13 +11,13 @@ FAMILY = Family("com.microsoft.")
 _INT64 = ElementType.INT64
 
 
-@FAMILY.lowers("ExpandDims")
+@FAMILY.lowers("ExpandDims", strings=True)
 def expand_dims(node: Node, build: LoweringBuilder) -> Value:
     axes = build.reshape(build.cast(build.required(1), _INT64), [1])
     return build.add("Unsqueeze", build.required(0), axes)
 
 
-@FAMILY.lowers("GatherND")
+@FAMILY.lowers("GatherND", strings=True)
 def gather(node: Node, build: LoweringBuilder) -> Value:
     return build.add("GatherND", build.required(0), build.cast(build.required(1), _INT64))
 
@@ -37,7 +37,7 @@ def range_(node: Node, build: LoweringBuilder) -> Value:
     return build.add("Range", *(build.reshape(value, []) for value in bounds), stash_type=1)
 
 
-@FAMILY.lowers("Unique")
+@FAMILY.lowers("Unique", strings=True)
 def unique(node: Node, build: LoweringBuilder) -> list[Value]:
     """It lacks the standard operator's second output, the first index of each value."""
     types = [build.element_type(), _INT64, _INT64, _INT64]
@@ -45,7 +45,7 @@ def unique(node: Node, build: LoweringBuilder) -> list[Value]:
     return [values, *others]
 
 
-@FAMILY.lowers("Trilu")
+@FAMILY.lowers("Trilu", strings=True)
 def trilu(node: Node, build: LoweringBuilder) -> Value:
     return build.add("Trilu", *build.inputs, upper=node.attributes.get("upper", 1))
 

@@ -65,12 +65,12 @@ def update_cache(node: Node, build: LoweringBuilder) -> Value:
     return build.add("ScatterElements", cache, rows, update, axis=axis)
 
 
-@FAMILY.lowers("ReverseSequence")
+@FAMILY.lowers("ReverseSequence", strings=True)
 def reverse(node: Node, build: LoweringBuilder) -> Value:
     x, time_axis = build.required(0), node.attributes["time_axis"]
     if {time_axis, node.attributes["batch_axis"]} != {0, 1}:
         raise ValueError("batch_axis and time_axis must be the input's axes 0 and 1")
-    sizes = build.sizes(x)
+    sizes = build.size(x, 0), build.size(x, 1)
     steps, batch = sizes[time_axis], sizes[1 - time_axis]
     lengths = checked(build, build.reshape(build.required(1), [batch, *[1] * time_axis]), steps + 1)
     times, items = build.arange(steps, 1 - time_axis), build.arange(batch, time_axis)
@@ -78,4 +78,5 @@ def reverse(node: Node, build: LoweringBuilder) -> Value:
     times = build.add("Where", build.add("Less", times, lengths), mirrored, times)
     outer, inner = (items, times) if time_axis else (times, items)
     rows = build.add("Add", build.add("Mul", outer, sizes[1]), inner)
-    return build.add("Gather", build.reshape(x, [steps * batch, *sizes[2:]]), rows)
+    shape = build.concat([build.vector([steps * batch]), build.add("Shape", x, start=2)], 0)
+    return build.add("Gather", build.add("Reshape", x, shape), rows)
