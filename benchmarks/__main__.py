@@ -31,6 +31,7 @@ PARTS = (
     "quantized",
     "classical",
     "language",
+    "startup",
     "footprint",
     "scaling",
     "sharing",
@@ -189,7 +190,8 @@ def main() -> None:
     workloads = [each for each in WORKLOADS if (arguments.only or "") in each.name]
     quantized = [each for each in QUANTIZED_WORKLOADS if (arguments.only or "") in each.name]
     classical = [each for each in CLASSICAL_WORKLOADS if (arguments.only or "") in each.name]
-    if not workloads + quantized + classical and arguments.parts != ["language"]:
+    has_own_rows = arguments.parts in (["language"], ["startup"])
+    if not workloads + quantized + classical and not has_own_rows:
         parser.error(f"no workload has {arguments.only!r} in its name")
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
@@ -213,6 +215,10 @@ def main() -> None:
         results += speed_table(quantized, others, arguments.threads, arguments.rounds)
     if "classical" in parts and classical:
         results += speed_table(classical, [], arguments.threads, arguments.rounds)
+    if "startup" in parts:
+        from benchmarks.startup import print_startup
+
+        print_startup(arguments.only or "", arguments.rounds)
     if "footprint" in parts:
         print_footprint([OURS, PEER, *others], fewer_rounds)
     if "scaling" in parts:

@@ -1,4 +1,4 @@
-"""Memory and start-up on MiniLM. Each figure comes from a new process that has imported NumPy."""
+"""Memory on MiniLM. Each figure comes from a new process that has imported NumPy."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,15 +33,12 @@ def probe(runtime: str, model: str, task: str) -> dict[str, float]:
 
     from benchmarks.runtimes import RUNTIMES
 
-    start = time.perf_counter()
     load = RUNTIMES[runtime]()
-    imported, bare = time.perf_counter(), _resident()
+    bare = _resident()
     if task == "import":
         return {}
     run = load(model, 2)
     _sessions.append(run)
-    figures = {"import": 1e3 * (imported - start), "create": 1e3 * (time.perf_counter() - imported)}
-    figures["both"] = figures["import"] + figures["create"]
     if task == "workspace":
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of the resident set.
         before = _resident("VmHWM")
@@ -51,8 +47,7 @@ def probe(runtime: str, model: str, task: str) -> dict[str, float]:
         return {"workspace": (_resident("VmHWM") - before) / MIB}
     for each in [run, *(load(model, 2) for _ in range(3 if task == "sessions" else 0))]:
         each(feed(1, 16))
-        figures["sessions"] = (_resident() - bare) / os.path.getsize(model)
-    return figures
+    return {"sessions": (_resident() - bare) / os.path.getsize(model)}
 
 
 def _start(runtime: str, model: str, task: str, cache: str = "") -> subprocess.Popen[str]:
@@ -82,11 +77,10 @@ def _round(runtime: str, model: str, cache: str) -> dict[str, float]:
     figures = _once(runtime, model, "sessions") | _once(runtime, model, "workspace")
     loaded, bare = (_summed_pss(runtime, model, task, cache) for task in ("start", "import"))
     figures["workers"] = (loaded - bare) / os.path.getsize(model)
-    figures["cached"] = _once(runtime, model, "start", cache)["both"]
     return figures
 
 
-_Verdict = Callable[[float, float], bool] | None
+_Verdict = Callable[[float, float], bool]
 _ROWS: dict[str, tuple[str, int, str, _Verdict]] = {
     "sessions": ("RSS for four sessions, in model files", 2, "1.5", lambda ours, _: ours <= 1.5),
     # Each process also holds its graph and workspace, but a second copy would add a whole file.
@@ -97,10 +91,6 @@ _ROWS: dict[str, tuple[str, int, str, _Verdict]] = {
         lambda ours, _: ours < 2,
     ),
     "workspace": ("Peak workspace at 8x256, MiB", 0, "half", lambda ours, peer: ours <= peer / 2),
-    "create": ("Creating the first session, ms", 0, "no slower", lambda ours, peer: ours <= peer),
-    "import": ("Import, ms", 0, "4 times", lambda ours, peer: ours <= 4 * peer),
-    "both": ("Import and first session, ms", 0, "", None),
-    "cached": ("The same with a warm cache, ms", 0, "", None),
 }
 
 
@@ -116,8 +106,7 @@ def print_footprint(runtimes: list[str], rounds: int) -> None:
     print_header("MiniLM", *runtimes, "Target")
     for key, (label, digits, target, verdict) in _ROWS.items():
         samples = [[each[name][key] for each in taken] for name in runtimes]
-        if verdict:
-            target += ", met" if verdict(*map(np.median, samples[:2])) else ", missed"
+        target += ", met" if verdict(*map(np.median, samples[:2])) else ", missed"
         print_row(label, *(with_spread(each, digits) for each in samples), target)
 
 

@@ -4,7 +4,6 @@ import typing as _typing
 
 import ortcore_providers as _providers
 from ortcore import _api, errors
-from ortcore._api import *  # noqa: F403
 from ortcore._api import old_pickles as _old_pickles
 from ortcore._compat.standing_in import install_as_onnxruntime
 from ortcore_providers import _for_core
@@ -24,10 +23,12 @@ __all__ = [
 ]
 __all__ += _api.__all__
 
+globals().update({name: each for name, each in vars(_api).items() if name in __all__})
 _for_core.publish(__name__, map(globals().get, __all__))
 _old_pickles.redirect_old_pickles()
 
 if _typing.TYPE_CHECKING:
+    from ortcore._api import *  # noqa: F403
     from ortcore._api.session.model_compiler import ModelCompiler, OrtCompileApiFlags
     from ortcore._explanation.explanation import Explanation
     from ortcore._explanation.records import (
@@ -38,8 +39,13 @@ if _typing.TYPE_CHECKING:
     )
 else:
 
+    def __dir__():
+        return list({*globals(), *__all__})
+
     def __getattr__(name):
         """Import the rarer classes, and the rest of onnxruntime's names, on first use."""
+        if name in _api.__all__:
+            return globals().setdefault(name, getattr(_api, name))
         if name in ("ModelCompiler", "OrtCompileApiFlags"):
             compiler = _providers.import_atomically("ortcore._api.session.model_compiler")
             return getattr(compiler, name)

@@ -1,9 +1,5 @@
 """Opens pickles of version 1, which name each class by the private module that held it then."""
 
-from ortcore._api.devices.enums import ArenaExtendStrategy
-from ortcore._api.session.options import Request
-from ortcore._api.values.sparse import SparseCsrView, SparseIndexView
-from ortcore.errors import NotShareable
 from ortcore_providers._for_core import redirect_pickles
 
 _API = """allocators assignment devices dlpack enums external memory_info options session signature
@@ -19,9 +15,8 @@ def redirect_old_pickles() -> None:
             "_explain.records",
             "_memory.memory",
         ],
-        ArenaExtendStrategy=ArenaExtendStrategy,
-        CsrView=SparseCsrView,
-        IndexView=SparseIndexView,
-        NotShareable=NotShareable,
-        Request=Request,
+        CsrView="ortcore:SparseCsrView",
+        IndexView="ortcore:SparseIndexView",
+        NotShareable="ortcore.errors:NotShareable",
+        Request="ortcore._api.session.options:Request",
     )

@@ -16,8 +16,10 @@ Destination: TypeAlias = Tensor | Memory | None
 """Where an output is wanted: in a given tensor, new in a given memory, or new on the host."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class RunSettings:
+    """What a run is given beside its data."""
+
     cancellation: Cancellation | None = None
     config: Mapping[str, str] = field(default_factory=dict)
     profiler: Profiler | None = None

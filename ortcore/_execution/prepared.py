@@ -14,7 +14,7 @@ from ortcore_providers import Buffer, Data, Tensor, ValueType
 from ortcore_providers._for_core import FastIoCheck, overlap
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class PreparedBinding:
     """A binding's inputs and outputs, in the program's order.
 

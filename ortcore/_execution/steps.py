@@ -11,7 +11,6 @@ from typing import Any, Final, TypeAlias
 from ortcore._execution.context import Context, Destination, RunSettings
 from ortcore._execution.control_flow import ControlFlow
 from ortcore._execution.results import check_results
-from ortcore._execution.trace import Trace
 from ortcore._memory.copies import tensors_in, to_device
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.pending_work import PendingWork
@@ -128,8 +127,11 @@ class Run(Interpreter):
     def _run_instead(self, step: ProgramStep, replanned: Replanned) -> list[Data]:
         """Run a declined partition elsewhere, and put its results where later steps expect them."""
         settings = self._settings
-        if isinstance(settings.profiler, Trace):
-            settings = replace(settings, profiler=settings.profiler.for_plan(replanned.plan))
+        if self._work.trace is not None:
+            from ortcore._execution.trace import Trace  # A session that has one has imported it.
+
+            if isinstance(settings.profiler, Trace):
+                settings = replace(settings, profiler=settings.profiler.for_plan(replanned.plan))
         try:
             results = Run(self._work, settings, {}).execute(replanned.plan, replanned.inputs, {})
             return [to_device(data, step.backend.device, self._work) for data in results]

@@ -31,7 +31,7 @@ class Names:
         return name
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Builder:
     """Collects the nodes of one graph or subgraph."""
 

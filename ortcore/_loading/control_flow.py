@@ -26,7 +26,7 @@ _REFINED_DEPTH = 2
 _REFINING_PASSES = 3
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Body:
     """A subgraph that is built once the types of its inputs are known."""
 

@@ -25,7 +25,7 @@ _LONGEST_NAME = 256  # Of those that inlining makes, which would otherwise grow 
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Scope:
     """The names of one graph, or of one call of a function."""
 

@@ -34,7 +34,7 @@ WeightKey: TypeAlias = tuple[object, ...]
 _DEVICE_LOCKS: dict[tuple[str, DeviceIdentity], Lock] = {}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Weight:
     """Bytes on a device. They are freed when the last session drops this and its buffer."""
 

@@ -41,7 +41,7 @@ SMALLEST_SHARED_NBYTES = 16 << 10
 PLACING_WEIGHTS = Lock()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class WeightSharing:
     """What a load needs to find the weights that other processes have cached."""
 

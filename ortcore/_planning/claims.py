@@ -24,7 +24,7 @@ _MAX_WITHDRAWALS = 4
 _STRANDED = "its lowering would only add a partition and copies"
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Group:
     """Nodes that must stay in one partition. With no backend, a control-flow node for the core."""
 
@@ -34,7 +34,7 @@ class Group:
     """Nodes that its partition computes too, whichever group they are in."""
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Assignment:
     """The group of each node that has been claimed so far."""
 

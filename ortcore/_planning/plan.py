@@ -21,7 +21,7 @@ class PlacedWeight(NamedTuple):
     weight: Weight
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class ProgramStep:
     """Runs one compiled partition. `inputs` and `outputs` are slots."""
 
@@ -36,7 +36,7 @@ class ProgramStep:
         return describe(self.partition)
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class CopyStep:
     """Makes a value usable on `device`. Nothing is copied if the device can use it in place."""
 
@@ -52,7 +52,7 @@ class CopyStep:
     """Whether it is the same in every iteration of a loop, and so is copied only once."""
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class ControlStep:
     """An If, Loop or Scan that the core runs."""
 
@@ -66,7 +66,7 @@ class ControlStep:
 Step: TypeAlias = ProgramStep | CopyStep | ControlStep
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Plan:
     """The steps for one graph, which is the model's or the body of a control-flow node."""
 

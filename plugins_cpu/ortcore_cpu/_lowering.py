@@ -35,7 +35,7 @@ Operands: TypeAlias = Sequence[Value | None]
 _OMITTED = -1
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Body:
     """A lowered graph, to give to a step as an attribute."""
 

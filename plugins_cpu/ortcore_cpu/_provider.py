@@ -19,6 +19,8 @@ from ortcore_providers import (
 
 @dataclass(frozen=True, slots=True)
 class CpuOptions:
+    """The provider's options."""
+
     arena_extend_strategy: Literal["kNextPowerOfTwo", "kSameAsRequested"] = "kNextPowerOfTwo"
     """With `kSameAsRequested`, the session has its own arena, which grows only as needed."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._types import HALVES, Types
-from ortcore_providers import ElementType, Fail, Node, Value, import_atomically
+from ortcore_providers import ElementType, Fail, Node, Value, call_importing, import_atomically
 
 Guard: TypeAlias = Callable[[Node], str | None]
 """Says why a node cannot run, as a phrase that can follow "declined: ", or returns None."""
@@ -17,26 +17,39 @@ Lowering: TypeAlias = Callable[[Node, Emitter], None]
 Stored: TypeAlias = Callable[[Node], Collection[Value]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-FAMILIES = {
-    "common": (
-        *("attention", "block_linear", "block_weights", "casts", "channel_normalization"),
-        *("control_flow", "convolution", "elementwise", "integer_convolution", "integer_matmul"),
-        *("linear_attention", "lookup_tables", "matmul", "movement", "ngrams", "normalization"),
-        *("pooling", "qdq", "quantization", "recurrent", "reductions", "resizing", "views"),
-    ),
-    "less common": (
-        *("algebra", "bit_packing", "randomness", "regions", "sampling", "selection"),
-        *("sequences", "signal", "strings"),
-    ),
-    "com.microsoft": (
-        *("block_gather", "bnb_weights", "contrib_attention"),
-        *("contrib_layers", "contrib_quantized"),
-        *("contrib_rare", "contrib_windows", "experts"),
-    ),
-    "ai.onnx.ml": ("ml_features", "ml_linear", "ml_trees"),
+_PACKAGE = "ortcore_cpu._operators"
+
+COMMON = {
+    "attention": "Attention ortcore.Attention ortcore.GroupedAttention ortcore.RotateHalves",
+    "casts": "Cast CastLike ortcore.ConvertFloats ortcore.RoundToFloat16",
+    "channel_normalization": "BatchNormalization GroupNormalization InstanceNormalization",
+    "control_flow": "If Loop Scan",
+    "convolution": "Conv ConvTranspose ortcore_cpu.Conv",
+    "elementwise": """Abs Add And Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
+        GreaterOrEqual HardSigmoid HardSwish IsNaN LeakyRelu Less LessOrEqual Log Max Min Mod Mul
+        Neg Not Or Pow PRelu Reciprocal Relu Round Sigmoid Sin Softplus Sqrt Sub Sum Swish Tanh
+        Where""",
+    "integer_convolution": "ConvInteger QLinearConv ortcore_cpu.IntegerConv",
+    "integer_matmul": "MatMulInteger QLinearMatMul ortcore_cpu.IntegerMatMul",
+    "matmul": "Gemm MatMul ortcore_cpu.Linear ortcore_cpu.TransposedMatMul",
+    "ml_features": "ai.onnx.ml.Normalizer ai.onnx.ml.Scaler ai.onnx.ml.ZipMap",
+    "ml_linear": "ai.onnx.ml.LinearClassifier ai.onnx.ml.LinearRegressor",
+    "ml_trees": "ai.onnx.ml.TreeEnsembleClassifier ai.onnx.ml.TreeEnsembleRegressor",
+    "movement": """Concat ConstantOfShape Expand Gather GatherElements GatherND Pad Range ScatterND
+        Slice Split Tile Transpose Trilu""",
+    "normalization": "LayerNormalization LogSoftmax RMSNormalization Softmax",
+    "pooling": "AveragePool GlobalAveragePool GlobalMaxPool MaxPool",
+    "quantization": "DequantizeLinear DynamicQuantizeLinear QuantizeLinear",
+    "recurrent": "GRU LSTM RNN",
+    "reductions": "ArgMax CumSum ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
+    "resizing": "DepthToSpace Resize",
+    "views": "Flatten Identity Reshape Shape Size Squeeze Unsqueeze",
 }
-"""The modules of `_operators`, in groups. A group is imported when a model has an operator that
-the groups before it lack, so all of an operator's entries must be in one group."""
+"""The module of `_operators` that has all the entries of each common operator.
+
+Only that module is imported for such an operator. For any other, all the modules are.
+"""
+_FAMILY_OF = {name: family for family, names in COMMON.items() for name in names.split()}
 
 
 class Entry(NamedTuple):
@@ -68,33 +81,34 @@ class Entry(NamedTuple):
 
 
 _ENTRIES: dict[str, list[Entry]] = {}  # By `Node.operator`, with the native ones first.
-# The operators that were registered once each group had been imported. Lookups go by these, since
-# another thread may be halfway through registering an operator of the next group.
-_REGISTERED: dict[str, frozenset[str]] = {}
 
 
-def _import_group(group: str) -> frozenset[str]:
-    if group not in _REGISTERED:
-        for family in FAMILIES[group]:
-            import_atomically(f"ortcore_cpu._operators.{family}")
-        _REGISTERED.setdefault(group, frozenset(_ENTRIES))
-    return _REGISTERED[group]
-
-
+@functools.cache
 def all_entries() -> Mapping[str, Sequence[Entry]]:
     """Import every family, and return the entries of each operator."""
-    for group in FAMILIES:
-        _import_group(group)
+
+    def import_all() -> None:
+        import pkgutil
+
+        for family in pkgutil.iter_modules(import_atomically(_PACKAGE).__path__):
+            import_atomically(f"{_PACKAGE}.{family.name}")
+
+    call_importing(import_all)
     return _ENTRIES
+
+
+@functools.lru_cache(maxsize=1024)
+def _entries(operator: str) -> Sequence[Entry]:
+    if operator not in _FAMILY_OF:
+        return all_entries().get(operator, ())
+    import_atomically(f"{_PACKAGE}.{_FAMILY_OF[operator]}")
+    return _ENTRIES[operator]
 
 
 def find(node: Node) -> Entry | str:
     """Return the first entry that accepts `node`, or the reason why none does."""
-    for group in FAMILIES:
-        if node.operator in _import_group(group):
-            break
     reasons = []
-    for entry in _ENTRIES.get(node.operator, ()):
+    for entry in _entries(node.operator):
         if (reason := entry.decline(node)) is None:
             return entry
         reasons.append(reason)

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from ortcore_providers import _public_names
+from ortcore_providers import _imports, _public_names
 from ortcore_providers._contract.allocator import Allocator, ArenaConfig, HostAllocator, MemoryKind
 from ortcore_providers._contract.bridge import Bridge
 from ortcore_providers._contract.contexts import CompileContext, Profiler, RunContext
@@ -107,18 +107,10 @@ if _typing.TYPE_CHECKING:
     from ortcore_providers._operators.index import shape_rule
     from ortcore_providers._passes.qdq_claims import claim_qdq_groups, group_qdq_nodes
 else:
-
-    def __getattr__(name: str) -> object:
-        """Import kernel tables on first use, as a session on the CPU needs none."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name == "lower":
-            return import_atomically(f"{__name__}._lowerings.index").lower
-        if name.startswith("Array"):
-            return getattr(import_atomically(f"{__name__}._kernels.arrays"), name)
-        geometry = import_atomically("ortcore_providers._operators.geometry")
-        module = geometry if name in vars(geometry) else import_atomically(f"{__name__}._kernels")
-        return getattr(module, name)
+    # Most sessions on the CPU need none of these.
+    __getattr__ = _imports.import_on_use(
+        __name__, "_operators.geometry", "_lowerings.index", "_kernels", "_kernels.arrays"
+    )
 
 
 __all__ = [

@@ -20,7 +20,7 @@ from ortcore_providers._graph.graph import (
 )
 from ortcore_providers._graph.schemas import Parameter, Schema, find_schema, standard_operators
 from ortcore_providers._graph.value_types import Dimension
-from ortcore_providers._imports import delaying_fork, import_atomically
+from ortcore_providers._imports import delaying_fork, import_atomically, import_on_use
 from ortcore_providers._native import (
     FastIoCheck,
     Lock,
@@ -74,6 +74,7 @@ __all__ = [
     "export_dlpack",
     "finalizer",
     "find_schema",
+    "import_on_use",
     "overlap",
     "publish",
     "redirect_pickles",

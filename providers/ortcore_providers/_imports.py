@@ -19,7 +19,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ortcore_providers._native import Lock, call_off_main_thread, uninterruptible
 
@@ -44,6 +44,23 @@ def import_atomically(name: str) -> ModuleType:
         call_importing(functools.partial(__import__, name))
     __import__(name)  # This waits if another thread is still importing it.
     return sys.modules[name]
+
+
+def import_on_use(package: str, *modules: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` for a package, which finds the names of its `__all__` in `modules`.
+
+    Those are relative to the package. They are imported in order, until one has the name.
+    """
+    namespace = vars(sys.modules[package])
+
+    def find(name: str) -> Any:
+        if name in namespace["__all__"]:
+            for module in modules:
+                if name in (found := vars(import_atomically(f"{package}.{module}"))):
+                    return namespace.setdefault(name, found[name])
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
 
 
 def call_importing(load: Callable[[], _Result]) -> _Result:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import ForwardRef
+
+from ortcore_providers._imports import import_atomically
 
 
 def publish(package: str, things: Iterable[object]) -> None:
@@ -27,18 +31,23 @@ def publish(package: str, things: Iterable[object]) -> None:
                 thing.__module__ = package
 
 
-def redirect_pickles(package: str, modules: Iterable[str], **private: object) -> None:
+def redirect_pickles(package: str, modules: Iterable[str], **moved: str) -> None:
     """Resolve names in the private `modules` that version 1 of the pickles refers to.
 
-    Each then serves the public names of `package`, and those in `private`.
+    Each then serves the public names of `package`, and those that have `moved` to "module:name".
     """
 
-    def find(name: str) -> object:
-        if name in private:
-            return private[name]
+    def find(otherwise: Callable[[str], object] | None, name: str) -> object:
+        if name in moved:
+            module, _, new_name = moved[name].partition(":")
+            return getattr(import_atomically(module), new_name)
+        if otherwise is not None:
+            with contextlib.suppress(AttributeError):
+                return otherwise(name)
         if name in sys.modules[package].__all__:
             return getattr(sys.modules[package], name)
         raise AttributeError(name)
 
     for name in (f"{package}.{each}" for each in modules):
-        vars(sys.modules.setdefault(name, ModuleType(name)))["__getattr__"] = find
+        namespace = vars(sys.modules.setdefault(name, ModuleType(name)))
+        namespace["__getattr__"] = functools.partial(find, namespace.get("__getattr__"))

@@ -1,6 +1,5 @@
 """What a program promises about memory, threads and modes, whatever its operators."""
 
-import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import ortcore
-from ortcore_cpu import _native, _operators
+from ortcore_cpu import _native
 from ortcore_cpu._numpy_step import NumpyStep
-from ortcore_cpu._table import FAMILIES
 from ortcore_providers import (
     Arena,
     ArenaConfig,
@@ -171,25 +169,25 @@ def test_the_arena_option_is_accepted():
     assert session.run(None, {"x": ramp(2)})[0].tolist() == [-1, -2]
 
 
-def test_every_family_is_in_the_index():
-    modules = [module.name for module in pkgutil.iter_modules(_operators.__path__)]
-    listed = [family for group in FAMILIES.values() for family in group]
-    assert sorted(listed) == sorted(modules)
-
-
-def test_a_group_of_families_is_imported_on_demand_and_adds_only_new_operators():
+def test_each_common_operator_has_all_of_its_entries_in_the_family_that_is_listed():
     script = """
-import sys
-from ortcore_cpu import _backend, _table
-from ortcore_providers import Node
+import collections, sys
+from ortcore_cpu import _table
 
-assert _table.decline(Node("Relu", (), ())) is None
-known = {}
-for group, families in _table.FAMILIES.items():
-    if known:
-        assert not any(f"ortcore_cpu._operators.{name}" in sys.modules for name in families)
-    names = _table._import_group(group)
-    assert {name: _table._ENTRIES[name] for name in known} == known
-    known = {name: list(_table._ENTRIES[name]) for name in names}
+registers, families = _table.operator, collections.defaultdict(set)
+
+def operator(*names, **acceptance):
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    for name in names:
+        families[name].add(frame.f_globals["__name__"].rpartition(".")[2])
+    return registers(*names, **acceptance)
+
+_table.operator = operator
+_table.all_entries()
+for family, names in _table.COMMON.items():
+    for name in names.split():
+        assert families[name] == {family}, name
 """
     subprocess.run([sys.executable, "-c", script], check=True)

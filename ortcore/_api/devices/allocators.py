@@ -14,7 +14,7 @@ from ortcore._api.devices.memory_info import OrtMemoryInfo, hardware_of
 from ortcore._memory.device import Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import ArenaConfig, ExternalAllocator
-from ortcore_providers._for_core import Function
+from ortcore_providers._for_core import Function, publish
 
 _SETTINGS = (
     "max_mem",
@@ -161,3 +161,6 @@ def _register(
         allocator.splittable = memory.allocator.splittable
     pooled = info.allocator_type is not OrtAllocatorType.ORT_DEVICE_ALLOCATOR
     memory.configure(dataclasses.replace(settings._config(), pooled=pooled, allocator=allocator))
+
+
+publish("ortcore", [OrtArenaCfg, create_and_register_allocator, create_and_register_allocator_v2])

@@ -12,8 +12,10 @@ from ortcore_providers import DeviceType
 NO_REFERENCE_VARIABLE = "ORTCORE_DISABLE_REFERENCE_FALLBACK"
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class ProcessSettings:
+    """What onnxruntime's module-level functions set."""
+
     threads: int = 0
     """The thread count of sessions that have `use_per_session_threads` off."""
     seed: int | None = None

@@ -19,7 +19,7 @@ from ortcore._memory.counting import AllocatorStats
 from ortcore._memory.device import DeviceState, Memory
 from ortcore.errors import DeviceLost, Fail, InvalidArgument
 from ortcore_providers import MemoryKind, Stream
-from ortcore_providers._for_core import Lock
+from ortcore_providers._for_core import Lock, publish
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,3 +149,6 @@ def _close(device: DeviceState, still_open: list[Stream]) -> None:
                 still_open.pop().close()
                 raise
             still_open.pop().close()
+
+
+publish("ortcore", [OrtEpDevice, OrtHardwareDevice, OrtSyncStream])

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
+from ortcore._api import devices
 from ortcore._api.arguments import flag, instance_of, library_path
-from ortcore._api.devices.ep_device import OrtEpDevice
 from ortcore._discovery.registry import Registry, SetAside
 from ortcore._lifetimes import on_collection
 from ortcore_providers import Provider
 from ortcore_providers._for_core import Lock
+
+if TYPE_CHECKING:
+    from ortcore._api.devices.ep_device import OrtEpDevice
 
 
 class SessionManager:
@@ -75,8 +79,8 @@ class SessionManager:
 
     def get_available_providers(self, *, include_emulated: bool = False) -> list[str]:
         """Return the names of the providers in `get_ep_devices`, best first."""
-        devices = self.get_ep_devices(include_emulated=include_emulated)
-        return list(dict.fromkeys(device.ep_name for device in devices))
+        found = self.get_ep_devices(include_emulated=include_emulated)
+        return list(dict.fromkeys(device.ep_name for device in found))
 
     def get_ep_devices(self, *, include_emulated: bool = False) -> list[OrtEpDevice]:
         """Return every provider's devices, best first.
@@ -85,7 +89,7 @@ class SessionManager:
         """
         everything = flag(include_emulated, "include_emulated")
         states = self._registry.devices() if everything else self._registry.real_devices()
-        return [OrtEpDevice(state) for state in states]
+        return [devices.OrtEpDevice(state) for state in states]
 
 
 def get_available_providers(*, include_emulated: bool = False) -> list[str]:

@@ -20,6 +20,7 @@ from ortcore._api.devices.enums import (
 from ortcore._memory.device import DeviceState, Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import MemoryKind
+from ortcore_providers._for_core import publish
 
 _Type, _Vendor = OrtMemoryInfoDeviceType, OrtDeviceVendorId
 
@@ -145,3 +146,6 @@ class OrtMemoryInfo:
             f"<OrtMemoryInfo {self.name!r}: {self._kind.value.replace('_', '-')} memory of "
             f"{self.device_type.name} {self.device_id}, vendor {self.device_vendor_id:#x}>"
         )
+
+
+publish("ortcore", [OrtMemoryInfo])

@@ -15,6 +15,7 @@ from ortcore._api.devices.locating import default_registry, named_device
 from ortcore._api.devices.memory_info import hardware_of
 from ortcore._discovery.registry import Registry
 from ortcore._memory.device import DeviceState
+from ortcore_providers._for_core import publish
 
 _Type, _Vendor = OrtMemoryInfoDeviceType, OrtDeviceVendorId
 
@@ -77,3 +78,6 @@ def described_device(
 ) -> DeviceState:
     instance_of(OrtDevice, device, "ort_device")
     return named_device(registry, device._name, device._id, device._vendor_id, preferred)
+
+
+publish("ortcore", [OrtDevice])

@@ -11,6 +11,7 @@ from ortcore._api.session.logs import Log
 from ortcore._planning.compiled_session import CompiledSession
 from ortcore._planning.plan import ControlStep, Plan, ProgramStep
 from ortcore_providers import Node
+from ortcore_providers._for_core import publish
 
 CORE = "core"
 
@@ -52,8 +53,6 @@ def assigned_subgraphs(root: Plan) -> list[OrtEpAssignedSubgraph]:
 
 
 def log_assignment(log: Log, compiled: CompiledSession, subject: str, elapsed_ns: int) -> None:
-    if not log.wants(logging.INFO):
-        return
     counts: collections.Counter[str] = collections.Counter()
     for subgraph in assigned_subgraphs(compiled.plan):
         counts[subgraph.ep_name] += len(subgraph.get_nodes())
@@ -70,3 +69,6 @@ def log_assignment(log: Log, compiled: CompiledSession, subject: str, elapsed_ns
 def _subgraph(ep_name: str, nodes: Iterable[Node]) -> OrtEpAssignedSubgraph:
     described = tuple(OrtEpAssignedNode(node.name, node.domain, node.op_type) for node in nodes)
     return OrtEpAssignedSubgraph(ep_name, described)
+
+
+publish("ortcore", [OrtEpAssignedNode, OrtEpAssignedSubgraph])

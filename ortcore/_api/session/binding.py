@@ -25,7 +25,7 @@ from ortcore._memory.failed_outputs import register_alias
 from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import Fail, InvalidArgument, InvalidType, OrtError
 from ortcore_providers import Array, Data, Tensor
-from ortcore_providers._for_core import Lock
+from ortcore_providers._for_core import Lock, publish
 
 _BUSY = "The IOBinding is in use by another thread. Give each thread its own, from io_binding()."
 
@@ -346,3 +346,6 @@ class IOBinding:
         instance_of(OrtExternalAllocation, allocation, "allocation")
         memory = self._memory("", 0, allocation.memory_info)
         return self._borrow(memory, allocation.element_type, allocation.shape, allocation.pointer)
+
+
+publish("ortcore", [IOBinding])

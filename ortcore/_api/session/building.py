@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from blake3 import blake3
 
+from ortcore._api import session
 from ortcore._api.devices.environment import NO_REFERENCE_VARIABLE, process, variable_is_set
-from ortcore._api.session.assignment import log_assignment
 from ortcore._api.session.logs import Log
 from ortcore._api.session.options import (
     GraphOptimizationLevel,
@@ -144,7 +145,8 @@ def _build(
             if export:
                 export.write(model, compiled.plan, files)
             _report_reference(compiled)
-            log_assignment(log, compiled, description, time.monotonic_ns() - started_ns)
+            if log.wants(logging.INFO):
+                session.log_assignment(log, compiled, description, time.monotonic_ns() - started_ns)
             if trace is not None:
                 trace.learn_providers(compiled.plan)
                 trace.span("Session", "session_initialization", started_ns, time.monotonic_ns())

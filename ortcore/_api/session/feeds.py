@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcore._api.devices.locating import default_registry
+from ortcore._api import devices, values
 from ortcore._api.session.signature import Signature
-from ortcore._api.values.dlpack import from_dlpack_object, is_dlpack_object
-from ortcore._api.values.sparse import SparseTensor
-from ortcore._api.values.value import OrtValue
 from ortcore._discovery.registry import Registry
 from ortcore._execution.delivery import writable_array
 from ortcore._memory.device import owner_of
@@ -58,7 +55,9 @@ def to_python(data: Data) -> Any:
     if isinstance(data, list):
         return [to_python(item) for item in data]
     if isinstance(data, Sparse):
-        return SparseTensor(data, owner_of(data.values.buffer) or default_registry().host)
+        return values.SparseTensor(
+            data, owner_of(data.values.buffer) or devices.default_registry().host
+        )
     return dict(data) if isinstance(data, dict) else data
 
 
@@ -69,10 +68,10 @@ def _to_data(given: Any, declared: ValueType, registry: Registry) -> Data:
         if type(given).__name__ == "MaskedArray" and np.ma.is_masked(given):
             raise InvalidArgument("It has masked elements. Give them a value with .filled().")
         return Tensor.from_numpy(given)
-    if isinstance(given, OrtValue | SparseTensor):
-        return given._data if isinstance(given, OrtValue) else given._checked()
-    if is_dlpack_object(given):
-        return from_dlpack_object(given, registry)
+    if isinstance(given, values.OrtValue | values.SparseTensor):
+        return given._data if isinstance(given, values.OrtValue) else given._checked()
+    if values.is_dlpack_object(given):
+        return values.from_dlpack_object(given, registry)
     match declared:
         case OptionalType(element):
             return _to_data(given, element, registry)
@@ -80,8 +79,8 @@ def _to_data(given: Any, declared: ValueType, registry: Registry) -> Data:
             return [_to_data(item, element, registry) for item in given]
         case MapType(key, TensorType(element_type)) if isinstance(given, Mapping):
             keys = _from_literal(list(given), key).tolist()
-            values = _from_literal(list(given.values()), element_type).tolist()
-            return dict(zip(keys, values, strict=True))
+            items = _from_literal(list(given.values()), element_type).tolist()
+            return dict(zip(keys, items, strict=True))
         case TensorType(element_type):
             if isinstance(given, list | tuple | range | int | float | complex | str | bytes):
                 return Tensor.from_numpy(_from_literal(given, element_type))

@@ -9,16 +9,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from ortcore._api import devices, session, values
 from ortcore._api.arguments import flag, instance_of, list_of, optional
-from ortcore._api.devices.ep_device import OrtEpDevice
-from ortcore._api.devices.locating import named_device
 from ortcore._api.devices.manager import SessionManager
-from ortcore._api.devices.memory_info import OrtMemoryInfo
-from ortcore._api.devices.ort_device import OrtDevice, described_device
 from ortcore._api.session import pickling, tuning
-from ortcore._api.session.assignment import OrtEpAssignedSubgraph, assigned_subgraphs
-from ortcore._api.session.asynchronous import Callback, run_later
-from ortcore._api.session.binding import IOBinding
 from ortcore._api.session.building import build
 from ortcore._api.session.feeds import read_feed, to_python
 from ortcore._api.session.options import RunOptions, SessionOptions
@@ -27,7 +21,6 @@ from ortcore._api.session.selection import read_providers
 from ortcore._api.session.signature import NodeArg, node_arg
 from ortcore._api.session.state import SessionState
 from ortcore._api.unsupported import unsupported_method
-from ortcore._api.values.value import OrtValue
 from ortcore._api.warning import warn_of_keywords
 from ortcore._execution.context import Destination
 from ortcore._loading import ModelMetadata
@@ -40,6 +33,13 @@ from ortcore_providers import import_atomically
 if TYPE_CHECKING:
     import onnx
 
+    from ortcore._api.devices.ep_device import OrtEpDevice
+    from ortcore._api.devices.memory_info import OrtMemoryInfo
+    from ortcore._api.devices.ort_device import OrtDevice
+    from ortcore._api.session.assignment import OrtEpAssignedSubgraph
+    from ortcore._api.session.asynchronous import Callback
+    from ortcore._api.session.binding import IOBinding
+    from ortcore._api.values.value import OrtValue
     from ortcore._explanation.explanation import Explanation
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -51,8 +51,8 @@ class _Derived:
     def __init__(self, derive: Callable[[Any], object]) -> None:
         self._derive = derive
 
-    def __get__(self, session: object, owner: type | None = None) -> Any:
-        return self if session is None else self._derive(session)
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else self._derive(instance)
 
 
 class InferenceSession:
@@ -168,7 +168,7 @@ class InferenceSession:
         state.signature.check_complete(read_feed(input_feed, state.signature, state.registry))
         optional(RunOptions, run_options, "run_options")
         run = functools.partial(InferenceSession.run, self, names, dict(input_feed), run_options)
-        run_later(run, callback, user_data, state.log)
+        session.run_later(run, callback, user_data, state.log)
 
     def run_with_ort_values(
         self,
@@ -192,13 +192,13 @@ class InferenceSession:
         """Replace what `fetches` holds with new values, on `fetch_devices` or else on the host."""
         state = self._ortcore
         feed_names = list_of(str, feed_names, "feed_names")
-        feeds = list_of(OrtValue, feeds, "feeds")
+        feeds = list_of(values.OrtValue, feeds, "feeds")
         names = state.signature.requested(
             None if fetch_names is None else list_of(str, fetch_names, "fetch_names")
         )
         instance_of(list, fetches, "fetches")
         if fetch_devices is not None:
-            fetch_devices = list_of(OrtDevice, fetch_devices, "fetch_devices")
+            fetch_devices = list_of(devices.OrtDevice, fetch_devices, "fetch_devices")
         if len(feed_names) != len(feeds) or (fetch_devices and len(fetch_devices) != len(names)):
             raise InvalidArgument(
                 f"There are {len(feed_names)} feed names for {len(feeds)} feeds, and "
@@ -206,7 +206,7 @@ class InferenceSession:
             )
         places: dict[str, Destination] = dict.fromkeys(names)
         for name, device in zip(names, fetch_devices or (), strict=False):
-            places[name] = described_device(state.registry, device, state.devices()).default
+            places[name] = devices.described_device(state.registry, device, state.devices()).default
         feed = dict(zip(feed_names, feeds, strict=True))
         fetches[:] = self.__run_values(feed, names, places, run_options)
 
@@ -221,11 +221,11 @@ class InferenceSession:
         inputs = read_feed(feed, state.signature, state.registry, "input_dict_ort_values")
         results = dict(zip(places, state.execute(inputs, places, run_options)[0], strict=True))
         host, types = state.registry.host, state.signature.outputs
-        return [OrtValue._wrap(results[name], host, types[name]) for name in names]
+        return [values.OrtValue._wrap(results[name], host, types[name]) for name in names]
 
     def io_binding(self) -> IOBinding:
         """Return a new, empty binding for `run_with_iobinding`."""
-        return IOBinding(self)
+        return session.IOBinding(self)
 
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
@@ -235,7 +235,7 @@ class InferenceSession:
         With the run config entry `disable_synchronize_execution_providers` at "1", return once the
         work is queued. `synchronize_outputs` then waits, as does any use of an output's OrtValue.
         """
-        if instance_of(IOBinding, iobinding, "iobinding")._session is not self:
+        if instance_of(session.IOBinding, iobinding, "iobinding")._session is not self:
             raise InvalidArgument("The IOBinding belongs to another session.")
         iobinding._run(run_options)
 
@@ -249,28 +249,30 @@ class InferenceSession:
     ) -> OrtValue:
         """Allocate an uninitialised tensor from the session's own arena for a device."""
         arenas = {each.device: each.arena for each in self._ortcore.executor.compiled.backends}
-        device = named_device(self._ortcore.registry, device_type, device_id, vendor_id, arenas)
-        return OrtValue._empty(shape, element_type, device.default, arenas.get(device))
+        device = devices.named_device(
+            self._ortcore.registry, device_type, device_id, vendor_id, arenas
+        )
+        return values.OrtValue._empty(shape, element_type, device.default, arenas.get(device))
 
     def get_input_epdevices(self) -> list[OrtEpDevice | None]:
         """Return the device that first reads each of `get_inputs()`, or None if none does."""
         state = self._ortcore
-        devices = input_devices(state.executor.compiled.plan)
-        readers = [devices[name] for name in state.signature.without_default]
-        return [None if device is None else OrtEpDevice(device) for device in readers]
+        readers = input_devices(state.executor.compiled.plan)
+        found = [readers[name] for name in state.signature.without_default]
+        return [None if device is None else devices.OrtEpDevice(device) for device in found]
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         """Return where each of `get_inputs()` should be for its first reader to need no copy."""
         state = self._ortcore
-        devices = input_devices(state.executor.compiled.plan)
-        return [self.__memory_info(devices[name]) for name in state.signature.without_default]
+        readers = input_devices(state.executor.compiled.plan)
+        return [self.__memory_info(readers[name]) for name in state.signature.without_default]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
         """Return the memory that each output is computed in."""
         return [*map(self.__memory_info, output_devices(self._ortcore.executor.compiled.plan))]
 
     def __memory_info(self, device: DeviceState | None) -> OrtMemoryInfo:
-        return OrtMemoryInfo._of((device or self._ortcore.registry.host).default)
+        return devices.OrtMemoryInfo._of((device or self._ortcore.registry.host).default)
 
     def get_inputs(self) -> list[NodeArg]:
         """Return the inputs that have no default."""
@@ -331,7 +333,7 @@ class InferenceSession:
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         """Return each partition's provider and nodes. `explain` also gives the reasons."""
-        return assigned_subgraphs(self._ortcore.executor.compiled.plan)
+        return session.assigned_subgraphs(self._ortcore.executor.compiled.plan)
 
     def end_profiling(self) -> str:
         """Write the Chrome trace that `enable_profiling` began, and return its path or ""."""

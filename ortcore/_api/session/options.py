@@ -7,8 +7,10 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from ortcore._api import devices as api_devices
+from ortcore._api import values as api_values
 from ortcore._api.arguments import (
     any_integer,
     as_count,
@@ -20,19 +22,20 @@ from ortcore._api.arguments import (
     path_text,
 )
 from ortcore._api.devices.enums import Enumeration
-from ortcore._api.devices.ep_device import OrtEpDevice
 from ortcore._api.devices.manager import SessionManager
 from ortcore._api.unsupported import ADAPTERS, COMPILED, unsupported_method
-from ortcore._api.values.value import OrtValue
 from ortcore._execution.context import RunSettings
 from ortcore.errors import InvalidArgument, InvalidType
 from ortcore_providers import Cancellation
+
+if TYPE_CHECKING:
+    from ortcore._api.devices.ep_device import OrtEpDevice
 
 PICKLE_VERSION = 2
 """Version 1 named private modules, and held `Request` objects where version 2 has pairs."""
 
 SelectionDelegate: TypeAlias = Callable[
-    [list[OrtEpDevice], dict[str, str], dict[str, str], int], Sequence[OrtEpDevice]
+    [list["OrtEpDevice"], dict[str, str], dict[str, str], int], Sequence["OrtEpDevice"]
 ]
 
 
@@ -172,7 +175,7 @@ class SessionOptions:
     ) -> None:
         """Ask for devices of one provider, in order."""
         if not isinstance(devices, Sequence) or not all(
-            isinstance(device, OrtEpDevice) for device in devices
+            isinstance(device, api_devices.OrtEpDevice) for device in devices
         ):
             raise InvalidType(f"devices is {devices!r}, but must be a list from get_ep_devices().")
         if len(names := {device.ep_name for device in devices}) != 1:
@@ -201,11 +204,11 @@ class SessionOptions:
         """Replace one of the model's initializers. The value is copied when a session loads."""
         if instance_of(str, name, "name") in self._initializers:
             raise InvalidArgument(f"An initializer {name!r} has already been added.")
-        self._initializers[name] = instance_of(OrtValue, ortvalue, "ortvalue")
+        self._initializers[name] = instance_of(api_values.OrtValue, ortvalue, "ortvalue")
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Replace initializers, whose external files are then not needed."""
-        names, values = list_of(str, names, "names"), list_of(OrtValue, values, "values")
+        names, values = list_of(str, names, "names"), list_of(api_values.OrtValue, values, "values")
         _check_lengths(names=names, values=values)
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
@@ -263,7 +266,7 @@ class SessionOptions:
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {
-            name: value.numpy() if isinstance(value, OrtValue) else value
+            name: value.numpy() if isinstance(value, api_values.OrtValue) else value
             for name, value in self._initializers.items()
         }
         fields = {name: getattr(self, name) for name in SessionOptions.__slots__}
@@ -277,7 +280,8 @@ class SessionOptions:
             setattr(self, name, value)
         self._requests = [Request(*each) for each in self._requests]
         self._initializers = {
-            name: OrtValue.ortvalue_from_numpy(array) for name, array in self._initializers.items()
+            name: api_values.OrtValue.ortvalue_from_numpy(array)
+            for name, array in self._initializers.items()
         }
 
     def _with(self, **changes: Any) -> SessionOptions:

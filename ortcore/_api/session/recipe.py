@@ -16,7 +16,7 @@ from ortcore.errors import InvalidType
 from ortcore_providers import Constant, Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Recipe:
     """A session's arguments, copied so that the caller's later changes do not affect them."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ortcore._api.devices.ep_device import OrtEpDevice
+from ortcore._api import devices as api_devices
 from ortcore._api.session.options import OrtExecutionProviderDevicePolicy as Policy
 from ortcore._api.session.options import Request, SelectionDelegate, SessionOptions
 from ortcore._api.warning import warn
@@ -15,6 +15,9 @@ from ortcore._loading import ModelMetadata
 from ortcore._planning.compiled_session import DeviceChoice
 from ortcore.errors import Fail, InvalidArgument, InvalidType, Unavailable
 from ortcore_providers import DeviceType
+
+if TYPE_CHECKING:
+    from ortcore._api.devices.ep_device import OrtEpDevice
 
 MAX_SELECTIONS = 8
 
@@ -110,7 +113,7 @@ def _by_policy(registry: Registry, policy: Policy) -> list[OrtEpDevice]:
         return []
     for state in registry.real_devices():
         if state.identity.type is wanted:
-            return [OrtEpDevice(state)]
+            return [api_devices.OrtEpDevice(state)]
     warn(f"The policy {policy.name} found no real {wanted.name}, so {CPU} runs instead.")
     return []
 
@@ -118,7 +121,7 @@ def _by_policy(registry: Registry, policy: Policy) -> list[OrtEpDevice]:
 def _by_delegate(
     registry: Registry, delegate: SelectionDelegate, metadata: ModelMetadata
 ) -> list[OrtEpDevice]:
-    devices = [OrtEpDevice(state) for state in registry.real_devices()]
+    devices = [api_devices.OrtEpDevice(state) for state in registry.real_devices()]
     described = {
         **metadata.custom_metadata_map,
         "doc_string": metadata.description,

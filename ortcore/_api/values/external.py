@@ -11,7 +11,7 @@ from ortcore._api.devices.memory_info import OrtMemoryInfo
 from ortcore._memory.device import Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Buffer, ElementType, Tensor
-from ortcore_providers._for_core import byte_count
+from ortcore_providers._for_core import byte_count, publish
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,3 +122,6 @@ def _locate(memory: Memory, pointer: int, nbytes: int) -> tuple[Any, int]:
             return block.handle, block.offset + offset
     with device.calling("taking a pointer"):
         return memory.allocator.handle_for(pointer, nbytes), 0
+
+
+publish("ortcore", [OrtExternalAllocation])

@@ -19,7 +19,7 @@ from ortcore._memory.copies import map_tensors
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Array, ElementType, Sparse, SparseType, Tensor
-from ortcore_providers._for_core import byte_count
+from ortcore_providers._for_core import byte_count, publish
 
 _FORMATS = {
     "coo": OrtSparseFormat.ORT_SPARSE_COO,
@@ -207,3 +207,6 @@ class SparseCsrView:
     def outer(self) -> Array:
         """Return the start of each row, followed by the number of values."""
         return self._outer
+
+
+publish("ortcore", [SparseCsrView, SparseIndexView, SparseTensor])

@@ -43,7 +43,7 @@ from ortcore_providers import (
     TensorType,
     ValueType,
 )
-from ortcore_providers._for_core import byte_count
+from ortcore_providers._for_core import byte_count, publish
 
 
 class OrtValue:
@@ -381,3 +381,6 @@ def to_python(data: Data, host: DeviceState, *, copy: bool) -> Any:
     if isinstance(data, Sparse):
         return SparseTensor(data, host)._copy_to(host) if copy else SparseTensor(data, host)
     return None if data is None else dict(data)
+
+
+publish("ortcore", [OrtValue])

@@ -13,6 +13,7 @@ from ortcore._api.values.value import OrtValue
 from ortcore._api.values.writing import assign_all, check_assignable
 from ortcore._memory.pending_work import PendingWork
 from ortcore.errors import InvalidArgument, InvalidType
+from ortcore_providers._for_core import publish
 
 
 class OrtValueVector(list[OrtValue]):
@@ -83,3 +84,6 @@ def copy_tensors(
         if stream is not None:
             work.queue(stream._device).mark_busy()  # Others may have queued work on it.
         assign_all(src, dst, work, "copy_tensors")
+
+
+publish("ortcore", [OrtValueVector, copy_tensors])

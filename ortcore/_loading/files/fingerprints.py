@@ -12,7 +12,7 @@ from ortcore.errors import Fail, NoSuchFile
 _HASHED_AT_LOAD_NBYTES = 1 << 20
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Fingerprint:
     """A file as it was when it was loaded. A large one is hashed only when someone asks."""
 

@@ -23,7 +23,7 @@ class Reference:
         self.name = name
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class RawNode:
     """An omitted input or output has the name ""."""
 
@@ -46,8 +46,10 @@ class RawNode:
         return f"{self.operator} node with output {self.outputs[0]!r}"
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class RawGraph:
+    """The main graph, a subgraph or a function's body, with its nodes in an order that can run."""
+
     name: str
     inputs: list[str]
     input_types: list[ValueType | None]
@@ -60,8 +62,10 @@ class RawGraph:
     """As declared, and so not to be trusted. An unknown size is 0."""
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Function:
+    """A function that the model defines."""
+
     body: RawGraph
     defaults: dict[str, Attribute]
     opsets: dict[str, int]

@@ -9,6 +9,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <span>
@@ -53,6 +54,10 @@ struct Layout {
   std::vector<int> by_number;  // Positions in `fields`, or -1.
 };
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void malformed(const char* fault) {
+  throw std::invalid_argument(fault);
+}
+
 // Takes values from the front of a range of bytes.
 class Cursor {
  public:
@@ -62,21 +67,25 @@ class Cursor {
 
   uint64_t varint() {
     uint64_t value = 0;
-    for (int shift = 0; shift < 70; shift += 7) {
-      const uint8_t byte = take(1)[0];
-      value |= uint64_t(byte & 0x7F) << shift;
-      if (byte < 0x80) return value;
+    const size_t longest = std::min(rest_.size(), kLongestVarint);
+    for (size_t index = 0; index < longest; ++index) {
+      const uint8_t byte = rest_[index];
+      value |= uint64_t(byte & 0x7F) << 7 * index;
+      if (byte < 0x80) {
+        rest_.remove_prefix(index + 1);
+        return value;
+      }
     }
-    throw std::invalid_argument("a number does not end");
+    malformed("a number does not end");
   }
 
   // Returns a value's bytes, without the length that a delimited one starts with.
-  Bytes value(WireType type) {
+  [[gnu::always_inline]] Bytes value(WireType type) {
     const Bytes before = rest_;
     switch (type) {
       case WireType::Varint:
         varint();
-        return before.substr(0, before.size() - rest_.size());
+        return {before.data(), rest_.data()};
       case WireType::Fixed64:
         return take(8);
       case WireType::Delimited:
@@ -84,13 +93,15 @@ class Cursor {
       case WireType::Fixed32:
         return take(4);
     }
-    throw std::invalid_argument("a field has no known wire type");
+    malformed("a field has no known wire type");
   }
 
  private:
+  static constexpr size_t kLongestVarint = 10;
+
   Bytes take(uint64_t nbytes) {
-    if (nbytes > rest_.size()) throw std::invalid_argument("a field ends after its message does");
-    const Bytes taken = rest_.substr(0, nbytes);
+    if (nbytes > rest_.size()) malformed("a field ends after its message does");
+    const Bytes taken = {rest_.data(), nbytes};
     rest_.remove_prefix(nbytes);
     return taken;
   }
@@ -154,7 +165,7 @@ class Decoding {
   static void each_field(const Layout& layout, Bytes bytes, const Visit& visit) {
     for (Cursor cursor(bytes); !cursor.is_empty();) {
       const uint64_t tag = cursor.varint(), number = tag >> 3;
-      if (number == 0 || tag > UINT32_MAX) throw std::invalid_argument("a field has no number");
+      if (number == 0 || tag > UINT32_MAX) malformed("a field has no number");
       const auto type = WireType(tag & 7);
       const Bytes content = cursor.value(type);
       const int position = number < layout.by_number.size() ? layout.by_number[number] : -1;
@@ -203,7 +214,7 @@ class Decoding {
       }
     } else if (type == WireType::Delimited &&
                content.size() % (field.kind == Kind::Float ? 4 : 8)) {
-      throw std::invalid_argument("a packed list ends within a number");
+      malformed("a packed list ends within a number");
     } else {
       to.append(content);
     }

@@ -35,7 +35,8 @@ class cached_property(Generic[_Result]):
     def __get__(self, instance: object, owner: type | None = None) -> _Result:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        # Going through `__dict__` would make one, which slows every later use of the instance.
+        object.__setattr__(instance, self._compute.__name__, value := self._compute(instance))
         return value
 
 

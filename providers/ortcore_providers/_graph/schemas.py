@@ -83,13 +83,18 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     versions = _table().get((domain, op_type), {})
     if (version := max((each for each in versions if each <= opset), default=None)) is None:
         return None
-    schema = Schema(version, **ast.literal_eval(versions[version]))
+    schema = _parsed(version, versions[version])
     return (schema.deprecated and find_schema(domain, op_type, version - 1)) or schema
 
 
 def standard_operators() -> Collection[tuple[str, str]]:
     """Return the domain and the name of every operator that ONNX defines."""
     return _table().keys()
+
+
+@functools.cache
+def _parsed(version: int, arguments: str) -> Schema:
+    return Schema(version, **ast.literal_eval(arguments))
 
 
 @functools.cache

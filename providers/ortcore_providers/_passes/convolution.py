@@ -25,7 +25,7 @@ _WIDE_RANGE = (0.0, 2.0**64)
 _FLOAT16_RANGE = (2.0**-14, 65504.0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class _Fold:
     """An Add, Sub, Mul, Div or BatchNormalization, whose constants are scalar or per channel."""
 

@@ -25,7 +25,7 @@ _LOG = logging.getLogger("ortcore.rewrites")
 _MAX_STEPS = 1000  # For one of the graph's nodes. Only rules that undo each other get that far.
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Rewrite:
     """A rule for `apply_rewrites` or `KernelBackend.rewrites`. Make one with `rewrite`."""
 
@@ -175,10 +175,11 @@ class _Editor:
         raise Fail(f"The rewrites of {original} never end: rules undo each other.")
 
     def _finish(self, node: Node) -> Node:
-        anchor = self._anchors[node]
-        sources = [self._graph.nodes[position] for position in sorted(self._origins[node])]
-        if sources == [node] and self._renames.keys().isdisjoint(node.writes):
+        nodes, positions = self._graph.nodes, self._origins[node]
+        is_original = len(positions) == 1 and nodes[positions[0]] is node
+        if is_original and self._renames.keys().isdisjoint(node.writes):
             return node
+        anchor, sources = self._anchors[node], [nodes[position] for position in sorted(positions)]
         return dataclasses.replace(
             node,
             outputs=tuple(value and self._renames.get(value, value) for value in node.outputs),
@@ -191,7 +192,7 @@ class _Editor:
 
     def _redirect(self, node: Node) -> Node:
         """Make a node read the values that stand in for those of dropped nodes."""
-        if self._aliases.keys().isdisjoint(node.reads):
+        if not self._aliases or self._aliases.keys().isdisjoint(node.reads):
             return node
         inputs = tuple(value and self._aliases.get(value, value) for value in node.inputs)
         new = dataclasses.replace(node, inputs=inputs)
@@ -221,7 +222,8 @@ class _Editor:
                 self._origins[main] = self._release(node, successors)
                 return nodes
         self._placed[node] = None
-        self._producers.update(dict.fromkeys(node.writes, node))
+        for value in node.writes:
+            self._producers[value] = node
         return ()
 
     def _ask(self, function: _Function, node: Node) -> Sequence[Node]:
