@@ -30,6 +30,8 @@ class AllocationTracker:
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.faults: list[str] = []
+        self.before_private: Callable[[], None] | None = None
+        """Called before the provider allocates for itself. May raise, to inject a fault."""
         self._live: dict[tuple[int, int], Allocation] = {}
         self._freed: dict[tuple[int, int], Allocation] = {}
         unique = {id(each): each for device in devices for each in device.allocators.values()}
@@ -40,14 +42,20 @@ class AllocationTracker:
         """Return the blocks that the provider took for itself and still holds."""
         return [entry for entry in list(self._live.values()) if entry.origin]
 
+    def private_nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.private())
+
     def _watch(self, allocator: Allocator) -> None:
         raw_allocate, raw_free = allocator.allocate, allocator.free
 
         def allocate(nbytes: int) -> Any:
+            origin = _provider_source(_caller())
+            if origin and self.before_private is not None:
+                self.before_private()
             handle = raw_allocate(nbytes)
             key = id(allocator), handle_key(handle)
             self._freed.pop(key, None)
-            self._live[key] = Allocation(allocator, handle, nbytes, _provider_source(_caller()))
+            self._live[key] = Allocation(allocator, handle, nbytes, origin)
             return handle
 
         def free(handle: Any) -> None:

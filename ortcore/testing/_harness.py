@@ -98,10 +98,12 @@ class Harness:
         self._sessions.add(session)
         return session
 
+    def all_steps(self, session: InferenceSession) -> list[ProgramStep]:
+        return list(session._ortcore.executor.compiled.plan.program_steps())
+
     def steps(self, session: InferenceSession) -> list[ProgramStep]:
         """Return the session's partitions that are on the provider."""
-        steps = session._ortcore.executor.compiled.plan.program_steps()
-        return [step for step in steps if step.backend.name == self.name]
+        return [step for step in self.all_steps(session) if step.backend.name == self.name]
 
     def backend(self, session: InferenceSession) -> Backend:
         return session._ortcore.executor.compiled.backends[0].backend

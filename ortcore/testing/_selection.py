@@ -18,6 +18,13 @@ GROUPS = (
     "faults",
     "models",
     "generated",
+    "attributes",
+    "values",
+    "sizes",
+    "state",
+    "races",
+    "leaks",
+    "fusions",
     "node",
 )
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import gc
 import json
 import os
 import resource
@@ -29,10 +30,34 @@ from ortcore.testing._selection import is_chosen
 
 _CORE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAMES_SHOWN = 4
+_LEAK_REPEATS = 3
 
 
 def run_case(under_test: ProviderUnderTest, case: Case) -> tuple[Result, bool]:
-    """Return the result, and whether the process can run another case."""
+    """Return the result, and whether the process can run another case.
+
+    A case that leaves raw blocks behind is repeated, to tell a leak from a cache that fills once.
+    """
+    held = under_test.tracker.private_nbytes()
+    for _ in range(_LEAK_REPEATS):
+        result, fit = _run_once(under_test, case)
+        if result.status is not Status.PASSED or not fit:
+            return result, fit
+        if under_test.tracker.private_nbytes() > held:
+            gc.collect()
+        before, held = held, under_test.tracker.private_nbytes()
+        if held <= before:
+            return result, fit
+    last = under_test.tracker.private()[-1]
+    message = (
+        f"Leak: each time that the case runs, {held - before} more bytes stay allocated after its "
+        f"sessions have closed, such as {last.nbytes} that {last.origin} took from an allocator. "
+        "Free such a block on every path, errors included, or use RunContext.empty."
+    )
+    return dataclasses.replace(result, status=Status.FAILED, message=message), fit
+
+
+def _run_once(under_test: ProviderUnderTest, case: Case) -> tuple[Result, bool]:
     start = time.monotonic()
     harness = Harness(under_test, case.pooled)
     status, messages = Status.PASSED, []

@@ -27,26 +27,27 @@ def batches() -> Iterator[Batch]:
     yield Batch("faults/device_lost", _losses)
 
 
-class _FailingAllocations:
+class FailingAllocations:
     """Lets some allocations through, and fails all later ones, since the arena tries twice."""
 
     def __init__(self, harness: Harness, allowed: int, error: type[OrtError]) -> None:
         self._monitor = harness.monitor
+        self._tracker = harness.under_test.tracker
         self._allowed = allowed
         self._error = error
         self._count = itertools.count()
         self.triggered = False
 
-    def _allocate(self, memory: Memory) -> None:
+    def _allocate(self, memory: Memory | None = None) -> None:
         if next(self._count) >= self._allowed:
             self.triggered = True
             raise self._error("ortcore check made this allocation fail")
 
     def __enter__(self) -> None:
-        self._monitor.before_allocating = self._allocate
+        self._monitor.before_allocating = self._tracker.before_private = self._allocate
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self._monitor.before_allocating = None
+        self._monitor.before_allocating = self._tracker.before_private = None
         if error is None or not self.triggered or isinstance(error, Failure):
             return False
         require(
@@ -59,7 +60,7 @@ class _FailingAllocations:
 def allocation_in_load(harness: Harness) -> None:
     sample = sample_model.find(harness, fixed=True)
     for allowed in range(_MAX_ALLOCATIONS):
-        injection = _FailingAllocations(harness, allowed, OutOfMemory)
+        injection = FailingAllocations(harness, allowed, OutOfMemory)
         with failure_context(f"When allocation {allowed + 1} of a load fails"):
             session = None
             with injection:
@@ -76,7 +77,7 @@ def allocation_in_run(harness: Harness) -> None:
     """Fail each allocation of a session's first run, which is when programs allocate the most."""
     sample = sample_model.find(harness)
     for allowed in range(_MAX_ALLOCATIONS):
-        injection, run = _FailingAllocations(harness, allowed, OutOfMemory), sample.run(allowed)
+        injection, run = FailingAllocations(harness, allowed, OutOfMemory), sample.run(allowed)
         with harness.session(sample.model) as session:
             with failure_context(f"When allocation {allowed + 1} of a run fails"), injection:
                 verify_outputs(harness, session, session.run(None, run.feed), run)
@@ -115,7 +116,7 @@ def _losses() -> Iterator[Case]:
 
 def _lose(allowed: int, harness: Harness) -> None:
     sample, session = sample_model.load(harness)
-    run, injection = sample.run(0), _FailingAllocations(harness, allowed, DeviceLost)
+    run, injection = sample.run(0), FailingAllocations(harness, allowed, DeviceLost)
     with injection:
         session.run(None, run.feed)
         require(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import itertools
 import pkgutil
 import warnings
 from collections.abc import Iterator
@@ -15,11 +17,14 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node as package
 from onnx.backend.test.case.test_case import TestCase
 
+from ortcore.errors import OrtError
 from ortcore.testing._cases import Batch, Case
-from ortcore.testing._compare import Tolerance
+from ortcore.testing._checks.lockstep import Lockstep
+from ortcore.testing._checks.operator_forms import FORMS
+from ortcore.testing._compare import Tolerance, is_float
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import Skipped
-from ortcore.testing._verification import ModelVariant, Run, verify_variants
+from ortcore.testing._outcomes import Skipped, Unclaimed, failure_context
+from ortcore.testing._verification import ModelVariant, Run, load, verify_variants
 
 _RANDOM = frozenset(
     {
@@ -47,12 +52,16 @@ def _cases(module: str) -> Iterator[Case]:
     except ImportError as error:
         yield Case(f"node/{module}", functools.partial(_skip, f"onnx cannot make these: {error}"))
         return
-    for test in tests:
+    for index, test in enumerate(tests):
         assert test.model is not None
         node = test.model.graph.node[0]
         operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         name = f"node/{module}/{test.name.removeprefix('test_')}"
-        yield Case(name, functools.partial(_run, test), operator=operator)
+        yield Case(
+            name,
+            functools.partial(_run, test, not index and operator not in FORMS),
+            operator=operator,
+        )
 
 
 @functools.cache
@@ -83,10 +92,37 @@ def _skip(reason: str, harness: Harness) -> None:
     raise Skipped(reason)
 
 
-def _run(test: TestCase, harness: Harness) -> None:
+def _run(test: TestCase, race: bool, harness: Harness) -> None:
     if test.name in _RANDOM:
         raise Skipped("its stored result depends on NumPy's random numbers")
-    verify_variants(harness, _variants(test))
+    variants = _variants(test)
+    verify_variants(harness, itertools.chain([first := next(variants)], variants))
+    if race:
+        _race(harness, first)
+
+
+def _race(harness: Harness, variant: ModelVariant) -> None:
+    """Do for an operator that the oracle lacks what the `races` group does for the others."""
+    lockstep, (decoy, run) = Lockstep(harness), variant.runs()
+    with contextlib.suppress(Unclaimed), failure_context("With two threads"):
+        one, two = load(harness, variant), load(harness, variant)
+        try:
+            two.run(None, decoy.feed)
+        except OrtError:
+            return
+        for sessions in [(one, two), (one, one)][: 1 + harness.backend(one).concurrent]:
+            lockstep.race(sessions, [run, decoy])
+            lockstep.race(sessions, [decoy, run])
+
+
+def _decoy(feed: dict[str, Any]) -> dict[str, Any]:
+    """Return the same shapes with the floats in reverse order, but for lists of parameters."""
+    return {
+        name: np.flip(data).copy()
+        if isinstance(data, np.ndarray) and data.ndim > bool(index) and is_float(data.dtype)
+        else data
+        for index, (name, data) in enumerate(feed.items())
+    }
 
 
 def _variants(test: TestCase) -> Iterator[ModelVariant]:
@@ -97,7 +133,9 @@ def _variants(test: TestCase) -> Iterator[ModelVariant]:
     feed = {info.name: data for info, data in zip(model.graph.input, inputs, strict=True)}
     stated = Tolerance(test.rtol, test.atol)
     run = Run(feed, outputs, stated=stated)
-    yield ModelVariant("As ONNX gives it", model, lambda: [run, run], optimize=False)
+    # Other values come first. Their results are unknown, but whatever they leave behind shows.
+    runs = [Run(_decoy(feed), None), run]
+    yield ModelVariant("As ONNX gives it", model, lambda: runs, optimize=False)
 
     # Real models have constant operands, and many providers take or pack only those.
     constants = [name for name in list(feed)[1:] if isinstance(feed[name], np.ndarray)]

@@ -12,7 +12,7 @@ from ortcore.testing._cases import Batch, single
 from ortcore.testing._checks import sample_model
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, Skipped, failure_context, require
-from ortcore.testing._verification import verify_outputs, verify_runs
+from ortcore.testing._verification import verify_held_on_device, verify_outputs, verify_runs
 from ortcore_providers import MemoryKind, Tensor
 
 
@@ -109,8 +109,11 @@ def bound(kind: MemoryKind, harness: Harness) -> None:
             harness.run_placed(session, {"x": x}, [y])
         with failure_context(f"With IO bound to {memory}, at changing addresses"):
             verify_outputs(harness, session, [harness.read(y)], run)
+        if count.copies:  # A reused output is copied too, and is the worse fault.
+            verify_held_on_device(harness, session, first, run)
         require(
             not count.copies,
             f"With IO bound to {memory}, a run still made {count.copies} copies, of {count.bytes} "
-            "bytes. Write each output into the tensor that RunContext.output returns.",
+            "bytes. Write each output into the tensor that RunContext.output returns, "
+            "and not into one that the program keeps or allocates.",
         )

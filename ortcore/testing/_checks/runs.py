@@ -16,7 +16,7 @@ from ortcore.testing._checks import sample_model
 from ortcore.testing._checks.model_builder import ModelBuilder, RandomArrays
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, Skipped, failure_context
-from ortcore.testing._verification import Run, verify_outputs, verify_runs
+from ortcore.testing._verification import Run, verify_held_on_device, verify_outputs, verify_runs
 
 _THREADS, _ITERATIONS = 4, 12
 
@@ -33,6 +33,7 @@ def batches() -> Iterator[Batch]:
 def held_results(harness: Harness) -> None:
     sample, session = sample_model.load(harness)
     verify_runs(harness, session, [sample.run(iteration) for iteration in range(6)])
+    verify_held_on_device(harness, session, sample.run(0), sample.run(1))
 
 
 def changed_results(harness: Harness) -> None:

@@ -1,0 +1,93 @@
+"""Each option of an operator: alone, in random combinations, and side by side in one model."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ortcore.testing._cases import Batch
+from ortcore.testing._checks.forms import Form, support, verify_if_claimed
+from ortcore.testing._checks.model_builder import ModelBuilder
+from ortcore.testing._checks.operator_forms import form_batches
+from ortcore.testing._checks.samples import FIXED, WEIGHTS, Sample, Style
+from ortcore.testing._harness import Harness
+from ortcore.testing._verification import ModelVariant, Run
+
+_TOGETHER = 6
+_IGNORED = (
+    "an attribute, an optional input or a broadcast that is ignored or misread, or else a plan "
+    "from an earlier model whose key leaves it out. Decline what the kernel does not handle"
+)
+_SHARED = "a plan, a weight or a result that two nodes share, since each was right in its own model"
+
+
+def batches() -> Iterator[Batch]:
+    return form_batches("attributes", _check)
+
+
+def _check(form: Form, harness: Harness) -> None:
+    found = support(harness, form)
+    choices = [{}, *form.single_choices(), *([] if found.lowered else _combinations(form))]
+    claimed = []
+    for index, sample in enumerate(form.samples(found.dtype, choices)):
+        styles = [found.style]
+        if sample.data > 1 and found.style is not WEIGHTS and not (found.lowered and index):
+            styles.append(WEIGHTS)
+        variants = [style.variant([sample], _IGNORED) for style in styles]
+        if verify_if_claimed(harness, variants):
+            claimed.append(sample)
+    if claimed and not found.lowered:
+        verify_if_claimed(harness, _together(form, found.dtype, claimed))
+
+
+def _combinations(form: Form) -> Iterator[dict[str, Any]]:
+    options = {name: values for name, values in form.options.items() if values}
+    generator = random.Random(form.operator + form.name)
+    seen = [{}, *form.single_choices()]
+    for _ in range(3 * (len(options) - 1)):
+        names = generator.sample(list(options), generator.randint(2, len(options)))
+        if (choice := {name: generator.choice(options[name]) for name in names}) not in seen:
+            seen.append(choice)
+            yield choice
+
+
+def _together(form: Form, dtype: str, claimed: Sequence[Sample]) -> Iterator[ModelVariant]:
+    first = claimed[0]
+    others = [form.sample(dtype, "other"), *claimed[1 :: len(claimed) // _TOGETHER + 1]]
+    yield _side_by_side(WEIGHTS, [first, *others])
+    a, b, *_ = *first.operands[: first.data], None, None
+    if b is not None and (a.shape, a.dtype) == (b.shape, b.dtype):
+        net, twice = ModelBuilder(), first.changed({1: a}, "")
+        outputs = FIXED.add(net, twice)
+        net.steps[0].inputs[1] = "a"
+        yield ModelVariant(
+            f"{first} with one value as both operands",
+            net.model(outputs, list(first.results)),
+            lambda: [FIXED.run(twice)],
+            suspect="an assumption that operands are distinct, or one that is freed twice",
+        )
+
+
+def _side_by_side(style: Style, samples: Sequence[Sample]) -> ModelVariant:
+    """The nodes have no names, as ONNX allows, and read one input where their values are equal."""
+    net, outputs, runs = ModelBuilder(), [], [style.run(sample) for sample in samples]
+    feed: dict[str, Any] = {}
+    for index, sample in enumerate(samples):
+        outputs += style.add(net, sample, prefix := f"n{index}_")
+        feed |= style.feed(sample, prefix)
+        a, b = samples[0].operands[0], sample.operands[0]
+        if (a.shape, a.tobytes()) == (b.shape, b.tobytes()):
+            net.steps[-1].inputs[0] = "n0_a"
+    count = len(samples[0].results)
+
+    def excuse(index: int, got: Any) -> Any:
+        inner = runs[index // count].excuse
+        return inner(index % count, got) if inner else False
+
+    expected = [array for sample in samples for array in sample.expected]
+    scale = max(run.scale or 0 for run in runs)
+    run = Run(feed, expected, scale, runs[0].slack, runs[0].stated, excuse)
+    model = net.model(outputs, [array.dtype for array in expected], named=False)
+    text = f"In one model, {' and '.join(map(str, samples))}"
+    return ModelVariant(text, model, lambda: [run], suspect=_SHARED)
