@@ -83,7 +83,7 @@ def verify_variants(harness: Harness, variants: Iterable[ModelVariant]) -> None:
         if faults := harness.take_faults():
             raise Failure(f"{variant.form}: {' '.join(faults)}")
     if not ran:
-        raise Unclaimed(reasons[0])
+        raise Unclaimed(reasons[0] if reasons else "there is no model to run")
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ def _together(form: Form, dtype: str, claimed: Sequence[Sample]) -> Iterator[Mod
     yield _side_by_side(WEIGHTS, [first, *others])
     a, b, *_ = *first.operands[: first.data], None, None
     if b is not None and (a.shape, a.dtype) == (b.shape, b.dtype):
-        net, twice = ModelBuilder(), first.changed({1: a}, "")
+        net, twice = ModelBuilder(), first.changed({0: b}, "")
         outputs = FIXED.add(net, twice)
         net.steps[0].inputs[1] = "a"
         yield ModelVariant(

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ortcore.testing._checks.model_builder import RandomArrays
 from ortcore.testing._checks.samples import (
     FIXED,
@@ -87,6 +89,7 @@ class Form:
         chosen = {**self.attributes, **choices}
         x = RandomArrays(f"{self.operator} {self.name} {seed}", dtype)
         operands = self.operands(x, **{k: v for k, v in chosen.items() if k in self._keywords})
+        operands = [None if each is None else np.asarray(each) for each in operands]
         attributes = {
             name: value
             for name, value in chosen.items()

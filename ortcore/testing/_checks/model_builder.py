@@ -104,7 +104,7 @@ class ModelBuilder:
     def fed(self, array: Array, name: str = "") -> str:
         """Add an input with the type and shape of `array`, and keep that in `feed`."""
         name = name or f"x{len(self.feed)}"
-        self.feed[name] = array
+        self.feed[name] = np.asarray(array)
         return self.input(name, array.dtype, array.shape)
 
     def weight(self, array: Array, name: str = "") -> str:

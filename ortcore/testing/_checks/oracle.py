@@ -27,6 +27,8 @@ def compute(
 ) -> list[Array]:
     """Return all of an operator's outputs. Floats are computed in float64."""
     wide = [a.astype(np.float64) if a is not None and is_float(a.dtype) else a for a in operands]
+    while wide[-1] is None:
+        wide.pop()
     with np.errstate(all="ignore"):
         result = ORACLE[operator](*wide, **attributes)
     return [np.asarray(each) for each in (result if isinstance(result, list) else [result])]

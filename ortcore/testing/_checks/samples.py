@@ -59,7 +59,9 @@ class Sample:
 
     def changed(self, operands: Mapping[int, Any], note: str, **fields: Any) -> Sample:
         """Return a copy with some other operands."""
-        merged = [operands.get(index, each) for index, each in enumerate(self.operands)]
+        merged = list(self.operands)
+        for index, array in operands.items():
+            merged[index] = None if array is None else np.asarray(array)
         return replace(self, operands=merged, note=note, **fields)
 
     def __str__(self) -> str:
