@@ -192,7 +192,9 @@ def verify_outputs(
     outputs = zip(session.get_outputs(), results, run.expected, strict=True)
     for index, (output, got, want) in enumerate(outputs):
         arrays = [a for a in (want if isinstance(want, list) else [want]) if a is not None]
-        relative = max(run.slack, is_narrow) * precision([*given, *(array.dtype for array in arrays)])
+        relative = max(run.slack, is_narrow) * precision(
+            [*given, *(array.dtype for array in arrays)]
+        )
         relative += harness.backend(session).tolerance
         scale = _typical(arrays) if run.scale is None else run.scale
         tolerance = Tolerance(

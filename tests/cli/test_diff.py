@@ -125,6 +125,38 @@ def test_a_kernel_that_raises_is_a_fault_of_its_node(install, tmp_path):
     assert "division by zero" in report["detail"]
 
 
+def test_an_operand_kept_from_an_earlier_run_is_stale_state(install, tmp_path):
+    kept = {}
+
+    def bend(node, inputs, result):
+        return (
+            inputs[0] + kept.setdefault(node, inputs[1].copy()) if node.name == "join" else result
+        )
+
+    install(bend)
+    result = ortcore("diff", layers(tmp_path), "-p", "bent")
+    assert result.exit_code == 1
+    assert "Stale state" in result.stdout
+    _, _, *again = shlex.split(result.stdout.splitlines()[-1])
+    report = failing_report(*again)
+    assert (report["verdict"], report["node"]["name"]) == ("stale state", "join")
+
+
+def test_a_dynamic_dimension_gets_a_second_size(install, tmp_path):
+    install(lambda node, inputs, result: result[:1])
+    path = save(parse("(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    assert failing_report(path, "-p", "bent")["verdict"] == "wrong kernel"
+    assert ortcore_json("diff", path, "-p", "bent", "--dim", "n=1")["verdict"] == "same"
+
+
+def test_token_ids_come_from_the_whole_vocabulary(install, tmp_path):
+    install(lambda node, inputs, result: np.maximum(result, -255))
+    text = """(int64[1, 6] ids) => (float[1, 6] y) {
+        narrow = Cast<to = 6>(ids) rows = Gather(table, narrow) y = Neg(rows) }"""
+    path = save(parse(text, table=np.arange(257, dtype=np.float32)), tmp_path / "m.onnx")
+    assert "is -255.0, not -256.0" in failing_report(path, "-p", "bent")["detail"]
+
+
 @rewrite("Add")
 def subtract_the_wrong_way_round(add, context):
     negation = context.producer(add.inputs[1], "Neg")

@@ -540,3 +540,225 @@ def kernels_do_not_wait():
         return backend
 
     return simulated(open=open_)
+
+
+def one_kernel(operator, function, **options):
+    """A provider of one operator, which is `function(call, *arrays)`."""
+
+    def kernel(call, *inputs):
+        view(call.output)[...] = function(call, *(each and view(each) for each in inputs))
+
+    kernels = KernelTable()
+    kernels.kernel(operator, **options)(kernel)
+    return Toy(kernels)
+
+
+@mutant("state/Add/plain", r"new values in b.*kept from an earlier run")
+def keeps_an_operand_by_its_address():
+    def add(call, a, b):
+        return a + kept.setdefault((call.node, b.ctypes.data), b.copy())
+
+    kept = {}
+    return computing("Add", add)
+
+
+@mutant("state/MatMul/plain", r"a new session gets this run right")
+def plan_key_leaves_out_a_size():
+    def matmul(call, a, b):
+        depth = plans.setdefault((call.node, call.output.shape), len(b))
+        return a[:, :depth] @ b[:depth]
+
+    plans = {}
+    return computing("MatMul", matmul)
+
+
+@mutant("state/Trilu/plain", r"parameters as inputs.*a new session gets this run right")
+def reads_a_parameter_once():
+    kept = {}
+    return one_kernel(
+        "Trilu", lambda call, x: np.triu(x, kept.setdefault(call.node, call.geometry))
+    )
+
+
+@mutant("state/MatMul/plain", r"differ in the middle.*kept from another model")
+def blob_key_covers_the_first_bytes():
+    class Program(Compiled):
+        blobs = {}
+
+        def __init__(self, partition):
+            super().__init__(partition)
+            for value, array in self.weights.items():
+                key = array.shape, array.tobytes()[:1024]
+                self.weights[value] = self.blobs.setdefault(key, array)
+
+    return compiling(Program)
+
+
+@mutant("placement/bound/default", r"the program reuses its output")
+def reuses_its_output_on_the_device():
+    class Program(Compiled):
+        kept = None
+
+        def run(self, inputs, context):
+            (array,) = self.compute(inputs)
+            self.kept = self.kept or context.empty(1, array.shape)
+            view(self.kept)[...] = array
+            return [self.kept]
+
+    return compiling(Program)
+
+
+@mutant("values/Neg/int64/range", r"narrowed to 32 bits")
+def narrows_integers():
+    return one_kernel("Neg", lambda call, x: -x.astype(np.int32), dtypes=["int64"])
+
+
+@mutant("values/Max/int64/range", r"passed through a float")
+def compares_integers_as_doubles():
+    def maximum(call, a, b):
+        return np.where(a.astype(float) > b.astype(float), a, b)
+
+    return one_kernel("Max", maximum, dtypes=["int64"])
+
+
+@mutant("values/ReduceMax/float32/nan_and_infinity", r"A NaN was dropped")
+def reduction_drops_nan():
+    def reduce(call, x):
+        return np.fmax.reduce(x, call.geometry).reshape(call.output.shape)
+
+    return one_kernel("ReduceMax", reduce)
+
+
+@mutant("values/MatMul/float16/range", r"with a long sum")
+def accumulates_in_halves():
+    def matmul(call, a, b):
+        return (a[..., None] * b[..., None, :, :]).cumsum(-2, np.float16)[..., -1, :]
+
+    return one_kernel("MatMul", matmul, dtypes=["float16"])
+
+
+@mutant("sizes/LeakyRelu/plain", r"rows 65543.*launch limit")
+def launches_too_few_rows():
+    def misdeed(call, x):
+        view(call.output)[65_535:] = 0
+
+    return after("LeakyRelu", misdeed)
+
+
+@mutant("attributes/Add/plain", r"a float32\[2, 2, 3, 2, 2, 4, 4, 4\].*is wrong")
+def indexes_six_axes():
+    return computing("Add", lambda call, a, b: a + (b[:, :1] if b.ndim > 6 else b))
+
+
+@mutant("attributes/LeakyRelu/plain", r"alpha=2.5.*an attribute")
+def assumes_a_slope_below_one():
+    return computing("LeakyRelu", lambda call, x: np.maximum(x, x * call.attributes["alpha"]))
+
+
+@mutant("races/LeakyRelu/plain", r"With two threads in one session.*a race on")
+def one_kernel_shares_scratch():
+    def leaky(call, x):
+        scratch[call.node] = x * call.attributes["alpha"]
+        return np.where(x < 0, scratch[call.node], x)
+
+    scratch = {}
+    return computing("LeakyRelu", leaky)
+
+
+@mutant("races/Relu/plain", r"each in a session of its own.*a race on")
+def sessions_share_scratch():
+    def relu(call, x):
+        scratch[:] = [np.maximum(x, 0)]
+        return scratch[0]
+
+    scratch, backend = [], type("Backend", (KernelBackend,), {"concurrent": False})
+    provider = computing("Relu", relu)
+    provider._backend = backend
+    return provider
+
+
+@mutant("generated/LeakyRelu/float32/scalar", r"Leak: each time .*mutants\.py")
+def one_path_leaks_a_raw_block():
+    def misdeed(call, x):
+        if not x.shape:
+            provider.allocators[MemoryKind.DEFAULT].allocate(64)
+
+    provider = after("LeakyRelu", misdeed)
+    return provider
+
+
+@mutant("leaks/Relu/plain", r"Leak: a run in which an allocation fails .*mutants\.py")
+def leaks_when_a_run_fails():
+    def misdeed(call, x):
+        allocator = provider.allocators[MemoryKind.DEFAULT]
+        block = allocator.allocate(64)
+        call.context.empty(1, [7])
+        allocator.free(block)
+
+    provider = after("Relu", misdeed)
+    return provider
+
+
+@mutant("leaks/Relu/plain", r"Leak: each run .* buffers that the program keeps")
+def keeps_buffers_until_it_closes():
+    def misdeed(call, x):
+        call.cache.setdefault("kept", []).append(call.context.empty(1, [7]))
+
+    return after("Relu", misdeed)
+
+
+def fusing(operators, function):
+    """Takes only whole chains of `operators`, and runs one as `function(*operands)`."""
+
+    class Fused(Compiled):
+        def compute(self, inputs):
+            values = self.weights | dict(zip(self.partition.inputs, map(view, inputs), strict=True))
+            reads = [value for node in self.partition.nodes for value in node.reads]
+            result = function(*(values[value] for value in reads if value in values))
+            return [result] * len(self.partition.outputs)
+
+        def run(self, inputs, context):
+            pairs = list(zip(self.partition.outputs, self.compute(inputs), strict=True))
+            outputs = [context.output(i, v.element_type, a.shape) for i, (v, a) in enumerate(pairs)]
+            for output, (_, array) in zip(outputs, pairs, strict=True):
+                view(output)[...] = array
+            return outputs
+
+    class Backend(Compiler):
+        program = Fused
+
+        def claim(self, graph, nodes):
+            chain = tuple(node for node in nodes if node.op_type in operators)
+            groups = [chain] if sorted(node.op_type for node in chain) == sorted(operators) else []
+            return Claims(groups, dict.fromkeys(nodes, "it is in no pattern"))
+
+    return Toy(backend=Backend)
+
+
+def swish(x, *others):
+    return x / (1 + np.exp(-x))
+
+
+@mutant("fusions/swish/operands", r"has another value.*takes this graph for the usual pattern")
+def fusion_ignores_an_operand():
+    return fusing(["Sigmoid", "Mul"], swish)
+
+
+@mutant("fusions/swish/readers", r"is also an output.*is wrong")
+def fusion_swallows_an_intermediate():
+    return fusing(["Sigmoid", "Mul"], swish)
+
+
+@mutant("fusions/quick_gelu/constants", r"'mul' has .* as its input 1.*is wrong")
+def fusion_assumes_a_constant():
+    return fusing(["Mul", "Sigmoid", "Mul"], lambda x, *others: swish(1.702 * x) / 1.702)
+
+
+@mutant("fusions/dense/broadcasts", r"has the shape \[8, 1\].*is wrong")
+def fusion_takes_any_vector_for_a_bias():
+    return fusing(["MatMul", "Add"], lambda x, w, bias: x @ w + bias.squeeze())
+
+
+@mutant("fusions/quantised_weights/quantisation", r"another zero point.*is wrong")
+def fusion_drops_a_zero_point():
+    return fusing(["DequantizeLinear", "MatMul"], lambda w, scale, *rest: rest[-1] @ w * scale)

@@ -17,7 +17,13 @@ from ortcore.testing._selection import GROUPS, matches, may_hold
 
 SAMPLES = "tests.testing.sample_providers"
 RELU = "generated/Relu/float32/odd_sizes"
-SHORT = [*GROUPS[:-3], "models/branches", "generated/Relu", "generated/Add/float32/broadcast"]
+SHORT = [
+    *GROUPS[: GROUPS.index("models")],
+    "models/branches",
+    "generated/Relu",
+    "generated/Add/float32/broadcast",
+]
+DERIVED = [f"{group}/LeakyRelu" for group in ("attributes", "state", "races", "leaks")]
 
 
 def ortcore(*arguments):
@@ -37,7 +43,7 @@ def assert_passes(report):
 
 @pytest.mark.parametrize("name", ["Toy", "host", "Opaque", "Windowed", "compiler"])
 def test_every_shape_of_provider_passes(name):
-    report = check(Job(f"{SAMPLES}:{name}", patterns=[*SHORT, "node/relu"]))
+    report = check(Job(f"{SAMPLES}:{name}", patterns=[*SHORT, *DERIVED, "node/relu"]))
     assert_passes(report)
     assert "Relu" in report.coverage()["passing"]
     assert report.by_group()["runs"][Status.PASSED] >= 5
@@ -68,7 +74,7 @@ def test_the_command_keeps_the_limit_that_a_hang_was_judged_by():
 
 
 def test_no_two_cases_share_a_name_so_that_none_hides_another():
-    made = [batch for batch in batches() if not batch.name.startswith("node/")]
+    made = [batch for batch in batches() if not batch.name.startswith(("node/", "fusions/"))]
     names = Counter(case.name for batch in made for case in batch.cases())
     assert [name for name, count in names.items() if count > 1] == []
 

@@ -16,7 +16,7 @@ import typer
 from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._loading import LoadOptions, load_model
 from ortcore._simplify import simplify
-from ortcore._tools.cli.inputs import InputOption, RandomOption, SeedOption, gather_inputs
+from ortcore._tools.cli.inputs import InputOption, Inputs, RandomOption, SeedOption, gather_inputs
 from ortcore._tools.cli.options import (
     PROVIDER_SYNTAX,
     JsonOption,
@@ -29,20 +29,25 @@ from ortcore._tools.cli.options import (
 from ortcore._tools.cli.outputs import write_outputs
 from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import console, plugins_to_stderr, print_json, say
-from ortcore.errors import FallbackWarning, InvalidArgument
-from ortcore_providers import Value, to_onnx
+from ortcore.errors import DeviceLost, FallbackWarning, InvalidArgument, OrtError
+from ortcore_providers import Graph, Value, to_onnx
 
 if TYPE_CHECKING:
-    from ortcore._tools.diff import Finding, Trials
+    from ortcore._tools.diff import Finding, Search, Trials
 
 _MODEL_NAME = "model.onnx"
 _SHOWN_NODES = 20
+_OTHER_SIZE = 3
 _OUTPUTS_DIFFER = "outputs differ"
 _HEADLINES = {
     "wrong kernel": "Wrong kernel: given the trusted inputs, {provider} gets {last} wrong.",
     "wrong group": (
         "Wrong group: {provider} gets each of {count} nodes right alone, but not together. Suspect "
         "a fusion, or memory that they share. The first wrong result is that of {last}."
+    ),
+    "stale state": (
+        "Stale state: {provider} gets {last} right in a new session, but wrong after runs on other "
+        "inputs. Suspect an operand, a plan or an output that it keeps."
     ),
     "rounding": (
         "No fault: {provider} first departs at {last}, but by no more than rounding, accumulated "
@@ -78,9 +83,7 @@ def diff(
 
     The exit status is 1 for a fault, and 0 if the results agree or differ only by rounding.
     """
-    from rich.progress import Progress
-
-    from ortcore._tools.diff import Search, Trials, Verdict
+    from ortcore._tools.diff import Trials, Verdict
 
     folder = folder or Path(f"{model.stem}-diff")
     if (target := folder / _MODEL_NAME).exists() and target.samefile(model):
@@ -93,27 +96,41 @@ def diff(
     with plugins_to_stderr(), warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with open_session(model, [against]) as session:
             sizes = InputSizes(session._ortcore.signature, shapes, dims)
-            feed = gather_inputs(session, files, sizes, random, seed, lowest=-1).feed
-            any_rank = any(
-                np.ndim(feed.get(name, 0)) for name in session._ortcore.signature.scalars
-            )
+            made_up = functools.partial(gather_inputs, session, files, sizes, random, lowest=-1)
+            first = made_up(seed)
+            # A model may need its dynamic sizes to be related, so the same sizes are a fallback.
+            seconds = [made_up(seed + 1, dynamic_size=size) for size in (_OTHER_SIZE, 1)]
+            scalars = session._ortcore.signature.scalars
+            any_rank = any(np.ndim(first.feed.get(name, 0)) for name in scalars)
         rules = functools.partial(default_manager()._registry.session_type_rules, [suspect[0]], ())
         options = LoadOptions(type_rules=rules, any_rank=any_rank)
         with contextlib.closing(load_model(model, options)) as original:
             loaded = simplify(original)
-            known: dict[Value, Any] = {
-                value: default.numpy() for value, default in loaded.defaults.items()
-            }
-            known |= {v: feed.get(v.name, known.get(v)) for v in loaded.graph.inputs}
-            trials = Trials(loaded.graph, known, suspect, trusted, default_manager())
-            search, screen = Search(trials), console(stderr=True)
-            with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
-                task = bar.add_task("Comparing nodes", total=len(search.nodes))
-                finding = search.run(lambda: bar.advance(task))
+            defaults = {value: default.numpy() for value, default in loaded.defaults.items()}
+
+            def make_trials(inputs: Inputs, earlier: Trials | None) -> Trials:
+                known = _known(loaded.graph, defaults, inputs, seed, again=earlier is not None)
+                return Trials(loaded.graph, known, suspect, trusted, default_manager(), earlier)
+
+            trials = make_trials(first, None)
+            feed = {v.name: trials.known[v] for v in loaded.graph.inputs if v.name in first.feed}
+            search, finding = _search(trials, "Comparing nodes")
+            for second in seconds if finding is None or not finding.is_fault else ():
+                try:
+                    again = make_trials(second, trials)
+                except DeviceLost:
+                    raise
+                except OrtError:
+                    continue  # The trusted provider refuses these inputs.
+                if (later := _search(again, "Comparing again")[1]) and later.is_fault:
+                    trials, finding = again, later
+                break
             report = {"provider": suspect[0], "trusted": trusted[0], "compared": len(search.nodes)}
             report |= _describe(finding, trials, folder)
         if not search.has_random_nodes:
-            report |= _compare_original(model, provider, against, feed, trials, finding)
+            report |= _compare_original(
+                model, provider, against, first.feed | feed, trials, finding
+            )
     if as_json:
         print_json(report)
     else:
@@ -121,6 +138,35 @@ def diff(
         if "original" in report:
             _print_original(report, against)
     raise typer.Exit(report["verdict"] not in ("same", Verdict.ROUNDING))
+
+
+def _known(
+    graph: Graph, defaults: dict[Value, Any], inputs: Inputs, seed: int, again: bool
+) -> dict[Value, Any]:
+    """Return each input's value. The second time, the elements of files are in another order."""
+    from ortcore._tools.diff import other_values, token_ids
+
+    known, generator = dict(defaults), np.random.default_rng([seed, again])
+    made_up = {each["name"] for each in inputs.described if each["random"]}
+    for value in graph.inputs:
+        data = inputs.feed.get(value.name, known.get(value))
+        if value.name in made_up:
+            data = token_ids(graph, value, data, generator)
+        elif again and value.name in inputs.feed:
+            data = other_values(data)
+        known[value] = data
+    return known
+
+
+def _search(trials: Trials, title: str) -> tuple[Search, Finding | None]:
+    from rich.progress import Progress
+
+    from ortcore._tools.diff import Search
+
+    search, screen = Search(trials), console(stderr=True)
+    with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
+        task = bar.add_task(title, total=len(search.nodes))
+        return search, search.run(lambda: bar.advance(task))
 
 
 def _compare_original(
@@ -201,6 +247,8 @@ def _print(report: dict[str, Any], finding: Finding | None, choices: list[str]) 
     if len(part.nodes) > 1:
         say("".join(f"\n  {node}" for node in part.nodes[-_SHOWN_NODES:]))
     inputs = [word for name, path in files["inputs"].items() for word in ("-i", f"{name}={path}")]
+    if report["verdict"] == "stale state":
+        inputs = []  # Files would fix the shapes, and it may take a change of shape.
     say("\nTo see it in a minimal model:")
     say("  " + shlex.join(["ortcore", "diff", files["model"], *choices, *inputs]))
 

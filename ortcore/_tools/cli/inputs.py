@@ -1,4 +1,4 @@
-"""The feed for `run` and `bench`: from files, or else random."""
+"""The feed for `run`, `bench` and `diff`: from files, or else random."""
 
 from __future__ import annotations
 
@@ -49,10 +49,11 @@ def gather_inputs(
     fill: bool,
     seed: int,
     lowest: int = 0,
+    dynamic_size: int = 1,
 ) -> Inputs:
     """Read the inputs from files. With no files, or with `fill`, the missing ones are random.
 
-    Dynamic sizes are then 1, and random floats are between `lowest` and 1.
+    Dynamic sizes are then `dynamic_size`, and random floats are between `lowest` and 1.
     """
     signature = session._ortcore.signature
     data = read_feed(read_files(files or (), signature), signature, session._ortcore.registry)
@@ -68,7 +69,8 @@ def gather_inputs(
             raise InvalidArgument(
                 f"No file gives the input {name!r}. Add --input {name}=FILE, or --random."
             )
-        data[name] = Tensor.from_numpy(_random(name, declared, sizes.of(name, 1), random, lowest))
+        shape = sizes.of(name, dynamic_size)
+        data[name] = Tensor.from_numpy(_random(name, declared, shape, random, lowest))
     described = [
         {"name": name, "type": describe_data(each), "random": name not in given}
         for name, each in data.items()

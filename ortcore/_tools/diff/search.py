@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import enum
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortcore._tools.diff.trials import Outcome, Trials
 from ortcore_providers import Graph, Node
@@ -22,6 +23,8 @@ class Verdict(enum.StrEnum):
     WRONG_KERNEL = "wrong kernel"
     WRONG_GROUP = "wrong group"
     """Each node is right alone, but together they are not: a fusion, or memory that they share."""
+    STALE_STATE = "stale state"
+    """A new session gets the part right, but one that has run before does not."""
     ROUNDING = "rounding"
 
 
@@ -63,6 +66,15 @@ class Search:
 
         `advance` is called as each node is tried alone.
         """
+        finding = self._search(advance)
+        if finding and finding.is_fault and self._trials.earlier is not None:
+            fresh = copy.copy(self._trials)
+            fresh.earlier = None
+            if not fresh.try_suspect(finding.part).departs:
+                return replace(finding, verdict=Verdict.STALE_STATE)
+        return finding
+
+    def _search(self, advance: Callable[[], None]) -> Finding | None:
         kernel = self._first_wrong_kernel(advance)
         end = len(self.nodes) if kernel is None else self.nodes.index(kernel.part.nodes[0])
         rounding, start = None, 0

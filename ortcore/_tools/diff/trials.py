@@ -27,6 +27,7 @@ ProviderChoice: TypeAlias = tuple[str, Mapping[str, str]]
 Known: TypeAlias = dict[Value, Any]
 
 _PERTURBATION_IN_EPSILONS = 2
+_MAX_PARAMETERS = 8  # A shorter vector may be a list of scales, or a region.
 _MAX_WEIGHT_BYTES = 2_000_000_000  # Parts are given to sessions as protobuf, which ends at 2 GiB.
 
 
@@ -52,11 +53,14 @@ class Trials:
         suspect: ProviderChoice,
         trusted: ProviderChoice,
         manager: SessionManager,
+        earlier: Trials | None = None,
     ) -> None:
         self.graph = graph
         self._suspect = suspect
         self._trusted = trusted
         self._manager = manager
+        self.earlier = earlier
+        """If set, the suspect's sessions first run on its values, and on others of these shapes."""
         weights = {value for node in graph.walk() for value in node.reads}
         if (nbytes := sum(v.constant.nbytes for v in weights if v.constant)) > _MAX_WEIGHT_BYTES:
             raise InvalidArgument(
@@ -98,7 +102,7 @@ class Trials:
     def try_suspect(self, part: Graph) -> Outcome:
         expected = self._expected(part)
         try:
-            return self._compare(self._run(part, self._suspect, self.known), expected)
+            return self._compare(self._run(part, self._suspect, self.known, warm=True), expected)
         except DeviceLost:
             raise
         except OrtError as error:
@@ -152,10 +156,17 @@ class Trials:
         ]
         return max(outcomes, key=lambda outcome: outcome.distance.excess)
 
-    def _run(self, part: Graph, side: ProviderChoice, known: Known) -> Known:
+    def _run(self, part: Graph, side: ProviderChoice, known: Known, warm: bool = False) -> Known:
         with self._open(part, side) as session:
-            names = [argument.name for argument in session.get_inputs()]
-            feed = {name: known[value] for name, value in zip(names, part.inputs, strict=True)}
+            names = dict(
+                zip(part.inputs, (each.name for each in session.get_inputs()), strict=True)
+            )
+            feed = {name: known[value] for value, name in names.items()}
+            if warm and self.earlier is not None:
+                first = {name: self.earlier.known[value] for value, name in names.items()}
+                for other in (first, {name: other_values(data) for name, data in feed.items()}):
+                    with contextlib.suppress(InvalidArgument):
+                        session.run(None, other)
             return dict(zip(part.outputs, session.run(None, feed), strict=True))
 
     def _open(self, part: Graph, side: ProviderChoice) -> InferenceSession:
@@ -172,6 +183,12 @@ class Trials:
             return InferenceSession(
                 model.SerializeToString(), options, sides, manager=self._manager
             )
+
+
+def other_values(data: Any) -> Any:
+    """Return a float tensor with its elements in another order. Parameters are left alone."""
+    is_data = isinstance(data, np.ndarray) and data.size > _MAX_PARAMETERS * (data.ndim < 2)
+    return np.roll(data, 1) if is_data and epsilon(data.dtype) else data
 
 
 def _perturb(data: Any, generator: np.random.Generator, least_precision: float) -> Any:

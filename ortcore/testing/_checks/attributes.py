@@ -9,7 +9,7 @@ from typing import Any
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.forms import Form, support, verify_if_claimed
 from ortcore.testing._checks.model_builder import ModelBuilder
-from ortcore.testing._checks.operator_forms import form_batches
+from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.samples import FIXED, WEIGHTS, Sample, Style
 from ortcore.testing._harness import Harness
 from ortcore.testing._verification import ModelVariant, Run

@@ -14,7 +14,7 @@ from ortcore.testing._cases import Batch, Case
 from ortcore.testing._checks.model_builder import ModelBuilder, RandomArrays, Step
 from ortcore.testing._checks.near_misses import MUTATIONS, Graph, Mutator
 from ortcore.testing._checks.patterns import PATTERNS
-from ortcore.testing._compare import is_float, typical
+from ortcore.testing._compare import TOLERANCES, is_float, typical
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Skipped, Unclaimed
 from ortcore.testing._verification import ModelVariant, Run, load, verify_variants
@@ -57,42 +57,47 @@ def _plain(name: str, harness: Harness) -> None:
     symbolic = copy.deepcopy(graph)
     for value, array in graph.net.feed.items():
         symbolic.net.input(value, array.dtype, [f"{value}_rows", *array.shape[1:]])
+    noise = _noise(harness, name)
     variants = [
-        _variant(graph, name, _FUSION, *feeds),
-        _variant(other, f"{name} with other weights", _OTHER_MODEL),
-        _variant(symbolic, f"{name} with symbolic shapes", _FUSION),
+        _variant(graph, noise, name, _FUSION, *feeds),
+        _variant(other, noise, f"{name} with other weights", _OTHER_MODEL),
+        _variant(symbolic, noise, f"{name} with symbolic shapes", _FUSION),
     ]
     verify_variants(harness, variants)
 
 
 def _near(name: str, kind: str, harness: Harness) -> None:
-    graph, cache = _build(name), harness.under_test.cache
-    if (key := (Graph, name)) not in cache:
-        cache[key] = _refusal(harness, graph)
-    if cache[key]:
-        raise cache[key]
-    variants = []
+    graph, noise, variants = _build(name), _noise(harness, name), []
     for near in MUTATIONS[kind](Mutator(graph, RandomArrays(name))):
         with contextlib.suppress(ValueError, IndexError):  # The change made an invalid graph.
-            variants.append(_variant(near, f"{name}, where {near.change}", _NEAR_MISS))
+            variants.append(_variant(near, noise, f"{name}, where {near.change}", _NEAR_MISS))
     if not variants:
         raise Skipped("no such change leaves a valid graph")
     verify_variants(harness, variants)
 
 
-def _refusal(harness: Harness, graph: Graph) -> Skipped | None:
-    """A provider that takes at most one node of a pattern has nothing to fuse."""
-    try:
-        with load(harness, _variant(graph, "", "")) as session:
-            count = sum(len(step.partition.nodes) for step in harness.steps(session))
-            if count == 1 and len(harness.steps(session)) < len(harness.all_steps(session)):
-                return Unclaimed("it takes only one node of the pattern")
-    except Unclaimed as refusal:
-        return Unclaimed(str(refusal))
-    return None
+def _noise(harness: Harness, name: str) -> float:
+    """Return how far the provider may round an intermediate result, or raise `Unclaimed`."""
+    cache, key = harness.under_test.cache, (Graph, name)
+    if key not in cache:
+        try:
+            with load(harness, _variant(_build(name), 0, "", "")) as session:
+                narrow = harness.device.float16_range * TOLERANCES["float16"]
+                cache[key] = _NOISE + narrow + harness.backend(session).tolerance
+                steps = harness.steps(session)
+                taken = sum(len(step.partition.nodes) for step in steps)
+                if taken == 1 and len(harness.all_steps(session)) > 1:
+                    cache[key] = "it takes only one node of the pattern, so has nothing to fuse"
+        except Unclaimed as refusal:
+            cache[key] = str(refusal)
+    if isinstance(found := cache[key], str):
+        raise Unclaimed(found)
+    return float(found)
 
 
-def _variant(graph: Graph, form: str, suspect: str, *feeds: Mapping[str, Array]) -> ModelVariant:
+def _variant(
+    graph: Graph, noise: float, form: str, suspect: str, *feeds: Mapping[str, Array]
+) -> ModelVariant:
     net = graph.net
     values = net.values(net.feed)
     dtypes = [np.float32 if is_float(values[n].dtype) else values[n].dtype for n in graph.outputs]
@@ -102,14 +107,16 @@ def _variant(graph: Graph, form: str, suspect: str, *feeds: Mapping[str, Array])
         for feed in feeds or [net.feed]:
             expected = net.evaluate(feed)
             scale = max(0.25, *(typical(each) for each in expected if is_float(each.dtype)), 0)
-            yield Run(feed, expected, scale, _SLACK, excuse=functools.partial(_excuse, graph, feed))
+            yield Run(
+                feed, expected, scale, _SLACK, excuse=functools.partial(_excuse, graph, noise, feed)
+            )
 
     model = net.model(graph.outputs, dtypes)
     return ModelVariant(f"{form} [{nodes}]", model, runs, alone=False, suspect=suspect)
 
 
-def _excuse(graph: Graph, feed: Mapping[str, Array], index: int, got: Array) -> Any:
-    """Mark the errors that rounding explains, by disturbing each intermediate result a little.
+def _excuse(graph: Graph, noise: float, feed: Mapping[str, Array], index: int, got: Array) -> Any:
+    """Mark the errors that rounding explains, by disturbing each operand a little.
 
     A near miss may divide by almost zero, and an integer kernel may round a near tie either way.
     """
@@ -117,9 +124,9 @@ def _excuse(graph: Graph, feed: Mapping[str, Array], index: int, got: Array) -> 
 
     def disturb(sign: int, step: Step, operands: list[Any]) -> list[Any]:
         for slot, (name, value) in enumerate(zip(step.inputs, operands, strict=True)):
-            if name and name not in feed and name not in net.weights and is_float(value.dtype):
-                noise = generator.choice([-_NOISE, _NOISE], value.shape)
-                operands[slot] = value + noise * (np.abs(value) + typical(value) / 10)
+            if name and name not in net.weights and is_float(value.dtype):
+                shifts = generator.choice([-noise, noise], value.shape)
+                operands[slot] = value + shifts * (np.abs(value) + typical(value) / 10)
         if step.operator == "QuantizeLinear":
             operands[0] = operands[0] + sign * 0.2 * operands[1].min()
         return operands

@@ -12,7 +12,7 @@ from ortcore.errors import OutOfMemory
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.faults import FailingAllocations
 from ortcore.testing._checks.forms import Form, kernel_support
-from ortcore.testing._checks.operator_forms import form_batches
+from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, failure_context
 from ortcore.testing._verification import load, verify_runs

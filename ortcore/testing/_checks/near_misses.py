@@ -17,8 +17,16 @@ from ortcore_providers import Array
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Max", "Min")
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 _SIBLINGS = {
-    **{"Add": "Sub", "Sub": "Add", "Mul": "Div", "Div": "Mul", "Max": "Min", "Greater": "Less"},
-    **{"Relu": "Sigmoid", "Sigmoid": "Tanh", "Erf": "Tanh", "ReduceMean": "ReduceSum"},
+    "Add": "Sub",
+    "Sub": "Add",
+    "Mul": "Div",
+    "Div": "Mul",
+    "Max": "Min",
+    "Greater": "Less",
+    "Relu": "Sigmoid",
+    "Sigmoid": "Tanh",
+    "Erf": "Tanh",
+    "ReduceMean": "ReduceSum",
     "Softmax": "LogSoftmax",
 }
 _WINDOW = {"strides": [[2, 1]], "pads": [[1, 0, 0, 1]]}
@@ -81,7 +89,7 @@ class Mutator:
     def operands(self) -> Iterator[Graph]:
         """Another value where the pattern reads one twice, or needs a constant."""
         reads = [name for step in self._net.steps for name in step.inputs]
-        for index, step, slot, name, array in self._operands():
+        for index, _, slot, name, array in self._operands():
             if name in self._net.weights and is_float(array.dtype) and slot < 3:
                 yield self._replace(index, slot, "a run-time value", array * np.float32(1.25), True)
             elif reads.count(name) > 1 and is_float(array.dtype):

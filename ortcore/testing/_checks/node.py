@@ -20,7 +20,7 @@ from onnx.backend.test.case.test_case import TestCase
 from ortcore.errors import OrtError
 from ortcore.testing._cases import Batch, Case
 from ortcore.testing._checks.lockstep import Lockstep
-from ortcore.testing._checks.operator_forms import FORMS
+from ortcore.testing._checks.operators import FORMS
 from ortcore.testing._compare import Tolerance, is_float
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Skipped, Unclaimed, failure_context

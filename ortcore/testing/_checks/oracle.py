@@ -77,7 +77,7 @@ def _gemm(
     a: Array, b: Array, c: Any = None, alpha: float = 1, beta: float = 1, **flags: int
 ) -> Any:
     a, b = a.T if flags.get("transA") else a, b.T if flags.get("transB") else b
-    return alpha * (a @ b) + (0 if c is None else beta * c)
+    return alpha * (a @ b) + (0 if c is None else beta * np.broadcast_to(c, (len(a), b.shape[1])))
 
 
 def _mean_square(x: Array, first_axis: int) -> Any:
@@ -283,7 +283,9 @@ ORACLE: dict[str, Callable[..., Any]] = {
     "RMSNormalization": lambda x, scale, axis=-1, epsilon=_EPSILON: (
         x / np.sqrt(_mean_square(x, axis) + epsilon) * scale
     ),
-    "LpNormalization": lambda x, axis=-1, p=2: x / np.linalg.norm(x, p, axis, keepdims=True),
+    "LpNormalization": lambda x, axis=-1, p=2: (
+        x / np.maximum(np.linalg.norm(x, p, axis, keepdims=True), 1e-300)
+    ),
     "Transpose": lambda x, perm=None: x.transpose(perm),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Split": _split,

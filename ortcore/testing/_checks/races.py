@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.forms import Form, kernel_support
 from ortcore.testing._checks.lockstep import Lockstep
-from ortcore.testing._checks.operator_forms import form_batches
+from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import failure_context
 from ortcore.testing._verification import load, verify_runs

@@ -14,6 +14,7 @@ import numpy as np
 from ortcore.testing._checks.model_builder import ModelBuilder
 from ortcore.testing._checks.oracle import compute
 from ortcore.testing._compare import TOLERANCES, Tolerance, typical
+from ortcore.testing._float16 import held_by_float16
 from ortcore.testing._verification import ModelVariant, Run
 from ortcore_providers import Array
 
@@ -49,6 +50,11 @@ class Sample:
         results = compute(self.operator, self.operands, self.attributes)
         with np.errstate(all="ignore"):
             return [each.astype(dtype) for each, dtype in zip(results, self.results, strict=False)]
+
+    def narrowed(self) -> list[Array]:
+        """Return the results for operands that are first rounded to float16."""
+        held = [None if each is None else held_by_float16(each) for each in self.operands]
+        return replace(self, operands=held).expected
 
     def is_defined(self) -> bool:
         """Return whether ONNX allows these operands, and runtimes agree on the result."""
@@ -91,8 +97,10 @@ class Style:
         scale = sample.scale + (typical(sample.expected[0]) if sample.sums else 0)
         excuse = functools.partial(sample.excuse, sample) if sample.excuse else None
         stated = Tolerance(least, least * scale)
-        feed = self.feed(sample)
-        return Run(feed, sample.expected, scale, sample.slack, stated, excuse, sample.note)
+        feed, note = self.feed(sample), sample.note
+        return Run(
+            feed, sample.expected, scale, sample.slack, stated, excuse, note, sample.narrowed
+        )
 
     def add(self, net: ModelBuilder, sample: Sample, prefix: str = "") -> list[str]:
         """Add the sample's node to a graph, and return its outputs."""

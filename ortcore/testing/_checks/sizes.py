@@ -9,7 +9,7 @@ from dataclasses import replace
 from ortcore.errors import OutOfMemory
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.forms import Form, kernel_support, verify_if_claimed
-from ortcore.testing._checks.operator_forms import form_batches
+from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.samples import FIXED, SYMBOLIC, WEIGHTS, Sample
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Skipped

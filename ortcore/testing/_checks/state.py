@@ -11,7 +11,7 @@ from ortcore._memory.copies import copy_buffer
 from ortcore._memory.pending_work import PendingWork
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.forms import Form, Support, kernel_support, verify_if_claimed
-from ortcore.testing._checks.operator_forms import form_batches
+from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.samples import ALL_FED, FIRST_CONSTANT, NAMES, WEIGHTS, Sample, Style
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Unclaimed, failure_context

@@ -14,7 +14,7 @@ import numpy as np
 from ortcore.testing._cases import Batch, Case
 from ortcore.testing._checks.forms import Form, Special, support, verify_if_claimed
 from ortcore.testing._checks.model_builder import RandomArrays
-from ortcore.testing._checks.operator_forms import FORMS
+from ortcore.testing._checks.operators import FORMS
 from ortcore.testing._checks.oracle import compute
 from ortcore.testing._checks.samples import FIXED, NAMES, SYMBOLIC, WEIGHTS, Sample
 from ortcore.testing._compare import is_float

@@ -1,0 +1,50 @@
+"""The forms of each operator that the oracle has. Importing a family adds it to `FORMS`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcore.testing._cases import Batch, Case
+from ortcore.testing._checks.forms import Form, Special
+from ortcore.testing._checks.model_builder import RandomArrays
+from ortcore.testing._checks.operators import (
+    elementwise,
+    layers,
+    movement,
+    quantisation,
+    reductions,
+)
+from ortcore.testing._checks.operators.table import FORMS
+from ortcore.testing._checks.samples import Sample
+from ortcore.testing._compare import is_float
+from ortcore.testing._harness import Harness
+from ortcore_providers import Array, ElementType
+
+__all__ = [
+    "FORMS",
+    "elementwise",
+    "form_batches",
+    "layers",
+    "movement",
+    "quantisation",
+    "reductions",
+]
+
+
+def form_batches(
+    group: str, check: Callable[[Form, Harness], None], pooled: bool = False
+) -> Iterator[Batch]:
+    """Yield a batch for each operator, with a case for each of its forms."""
+
+    def cases(operator: str) -> Iterator[Case]:
+        for form in FORMS[operator]:
+            name = f"{group}/{operator}/{form.name}"
+            yield Case(name, functools.partial(check, form), pooled, operator)
+
+    for operator in sorted(FORMS):
+        yield Batch(f"{group}/{operator}", functools.partial(cases, operator))
