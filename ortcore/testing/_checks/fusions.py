@@ -53,6 +53,7 @@ def _plain(name: str, harness: Harness) -> None:
     feeds = [graph.net.feed, other.net.feed]
     if is_float((first := graph.net.feed["x0"]).dtype):
         feeds.append(graph.net.feed | {"x0": first * np.float32(30)})
+    if is_float(first.dtype) and name != "casts":  # No integer stands for NaN.
         feeds.append(graph.net.feed | {"x0": np.where(first == first.max(), np.nan, first)})
     symbolic = copy.deepcopy(graph)
     for value, array in graph.net.feed.items():

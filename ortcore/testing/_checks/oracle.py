@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 from ortcore.testing._checks.oracle_layers import LAYERS, along, log_softmax, sigmoid
 from ortcore.testing._compare import is_float
@@ -302,6 +303,7 @@ ORACLE: dict[str, Callable[..., Any]] = {
     "OneHot": _one_hot,
     "NonZero": lambda x: np.array(np.nonzero(x)),
     "Range": _range,
+    "ConstantOfShape": lambda shape, value: np.full(shape, numpy_helper.to_array(value)[0]),
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
     "Pad": _pad,
     "Trilu": lambda x, k=None, upper=1: (np.triu if upper else np.tril)(x, int(k or 0)),

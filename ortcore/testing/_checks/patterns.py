@@ -143,6 +143,16 @@ _on("conv_bias", _IMAGE, lambda n, x, a: n("Add", _conv(n, x, a, False), x(4, 1,
 _on("conv_scale", _IMAGE, lambda n, x, a: n("Mul", _conv(n, x, a), x(4, 1, 1)))
 _on("conv_residual", _IMAGE, lambda n, x, a: n("Relu", n("Add", _conv(n, x, a), a)))
 _on("conv_batch_norm", _IMAGE, lambda n, x, a: n("Relu", _batch_norm(n, x, _conv(n, x, a))))
+_on(
+    "grouped_batch_norm",
+    _IMAGE,
+    lambda n, x, a: _batch_norm(n, x, n("Conv", a, x(4, 2, 1, 1), group=2)),
+)
+_on(
+    "transposed_batch_norm",
+    _IMAGE,
+    lambda n, x, a: _batch_norm(n, x, n("ConvTranspose", a, x(4, 4, 2, 2), x(4))),
+)
 _on("batch_norm_conv", _IMAGE, lambda n, x, a: _conv(n, x, _batch_norm(n, x, a), pads=[0] * 4))
 _on("pad_conv", _IMAGE, lambda n, x, a: _conv(n, x, _pad(n, a), pads=[0] * 4))
 _on("pad_max_pool", _IMAGE, lambda n, x, a: n("MaxPool", _pad(n, a), kernel_shape=[2, 2]))

@@ -71,7 +71,7 @@ class Sample:
         return replace(self, operands=merged, note=note, **fields)
 
     def __str__(self) -> str:
-        settings = [f"{name}={value}" for name, value in self.attributes.items()]
+        settings = [" ".join(f"{name}={value}".split()) for name, value in self.attributes.items()]
         settings += [
             f"{name}={each.tolist()}"
             for name, each in zip(NAMES[self.data :], self.operands[self.data :], strict=False)

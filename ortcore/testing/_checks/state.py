@@ -111,12 +111,13 @@ def _other_models(harness: Harness, form: Form, found: Support) -> None:
 def _twins(harness: Harness, style: Style, first: Sample, other: Sample) -> None:
     inputs = set(style.inputs(first))
     present = [i for i in range(first.data) if i not in inputs and first.operands[i] is not None]
-    middles = {index: first.operands[index].copy() for index in present}
-    for index, weight in middles.items():
-        part = slice(weight.size * 2 // 5, weight.size * 3 // 5 + 1)
-        if weight.dtype == first.operands[0].dtype or not first.operator.startswith("Scatter"):
-            weight.flat[part] = other.operands[index].flat[part]
-    second = first.changed(middles, "in a model whose weights differ in the middle")
+    # Two elements change places, which a sum, a sample or the first bytes of a weight all miss.
+    swapped = {index: first.operands[index].copy() for index in present}
+    for index, weight in swapped.items():
+        if weight.size > 4 and not (index == 1 and first.operator.startswith("Scatter")):
+            middle = weight.size // 2 | 1
+            weight.put([middle, middle - 2], weight.take([middle - 2, middle]))
+    second = first.changed(swapped, "in a model whose weights differ in the middle")
     third = first.changed({i: other.operands[i] for i in present[-1:]}, "with another last weight")
     variant = style.variant([first])
     with failure_context(variant.form), load(harness, variant) as session:
@@ -125,4 +126,5 @@ def _twins(harness: Harness, style: Style, first: Sample, other: Sample) -> None
             verify_runs(harness, twin, [style.run(second)])
             with failure_context("In the first model, once a second one had run"):
                 verify_runs(harness, session, [style.run(first)])
-    verify_if_claimed(harness, [style.variant([third], _OTHER_MODEL)])
+    later = [third] if len(present) == 1 else [third, other]
+    verify_if_claimed(harness, style.variants(later, _OTHER_MODEL))

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterator
 
 from ortcore.testing._cases import Batch, Case
-from ortcore.testing._checks.forms import Form, Special
-from ortcore.testing._checks.model_builder import RandomArrays
+from ortcore.testing._checks.forms import Form
 from ortcore.testing._checks.operators import (
     elementwise,
     layers,
@@ -20,10 +15,7 @@ from ortcore.testing._checks.operators import (
     reductions,
 )
 from ortcore.testing._checks.operators.table import FORMS
-from ortcore.testing._checks.samples import Sample
-from ortcore.testing._compare import is_float
 from ortcore.testing._harness import Harness
-from ortcore_providers import Array, ElementType
 
 __all__ = [
     "FORMS",

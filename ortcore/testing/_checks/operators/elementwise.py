@@ -137,6 +137,16 @@ _binary("Sub Mul", NUMBERS, overflows=True)
 _binary("Div", NUMBERS, _divisible)
 _binary("Mod", INTEGERS, _divisible, {"fmod": [1]})
 _binary("Mod", NUMBERS, _divisible, name="fmod", attributes={"fmod": 1}, special=Special.NAN_ONLY)
+add(
+    "Div Mod",
+    INTEGERS,
+    lambda x, rows=5, columns=19, divisor=4: [x(rows, columns) * 7, ints(divisor, x.dtype)],
+    name="by_a_constant",
+    options={"divisor": [2, -4, 3, 1, -1]},
+    free=[],
+    longest=259,
+    volume=1000,
+)
 _binary("Max Min", NUMBERS, exact=True)
 _binary("Sum Mean", FLOATS, sums=True)
 _binary("Pow", FLOATS, lambda a, b: (np.abs(a) + 0.25, b), special=Special.NAN_ONLY, free=[0])

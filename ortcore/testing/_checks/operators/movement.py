@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 from ortcore.testing._checks.forms import Special
 from ortcore.testing._checks.model_builder import RandomArrays
@@ -283,3 +284,13 @@ add(
     free=[],
     volume=10_000,
 )
+for _value in (np.array([-2.5], np.float32), np.array([2**55 + 1]), np.array([1 / 3])):
+    add(
+        "ConstantOfShape",
+        [_value.dtype.name],
+        lambda x, rows=3, columns=4: [ints([rows, columns])],
+        name=_value.dtype.name,
+        attributes={"value": numpy_helper.from_array(_value)},
+        free=[],
+        exact=True,
+    )

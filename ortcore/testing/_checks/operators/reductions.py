@@ -67,6 +67,16 @@ def _factors(x: RandomArrays, *shape: int) -> Array:
 
 _reduce("ReduceSum ReduceL1 ReduceSumSquare", WIDE, overflows=True, **SUMS)
 _reduce("ReduceMean ReduceL2", FLOATS, **SUMS)
+add(
+    "ReduceMean",
+    ("int64", "int32"),
+    lambda x, rows=9, terms=4: [x(rows, terms) * (1 + 2 ** (4 * x.dtype.itemsize + 1)), ints([1])],
+    name="integers",
+    data=1,
+    free=[],
+    longest=259,
+    volume=1000,
+)
 _reduce("ReduceLogSumExp", FLOATS, sums=True, special=Special.NAN_ONLY)
 _reduce("ReduceLogSum", FLOATS, lambda x, *shape: x(*shape, positive=True), free=[], **SUMS)
 _reduce("ReduceProd", WIDE, _factors, overflows=True, special=Special.SUMMED)
