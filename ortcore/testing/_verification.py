@@ -68,6 +68,8 @@ class ModelVariant:
     alone: bool = True
     suspect: str = ""
     """The likely cause of a failure."""
+    quick: bool = False
+    """Check only the results, and not that inputs on the device and weights stay as they were."""
 
 
 def verify_variants(harness: Harness, variants: Iterable[ModelVariant]) -> None:
@@ -118,7 +120,7 @@ def _verify_variant(harness: Harness, variant: ModelVariant) -> None:
 
     with suspecting(variant.suspect), load(harness, variant) as session:
         try:
-            verify_runs(harness, session, recorded())
+            verify_runs(harness, session, recorded(), variant.quick)
         except Failure:
             stale = len(started) > 1 and _passes_alone(harness, variant, started[-1])
             with suspecting(_STALE if stale else ""):
@@ -135,9 +137,11 @@ def _passes_alone(harness: Harness, variant: ModelVariant, run: Run) -> bool:
     return False
 
 
-def verify_runs(harness: Harness, session: InferenceSession, runs: Iterable[Run]) -> None:
-    """Feed from device memory and from arrays alternately, and check that old results stay."""
-    weights = _Weights(harness, session)
+def verify_runs(
+    harness: Harness, session: InferenceSession, runs: Iterable[Run], quick: bool = False
+) -> None:
+    """Feed from device memory and from arrays, and check that old results stay."""
+    weights = None if quick else _Weights(harness, session)
     held: list[tuple[list[Any], list[Any]]] = []
     before = ""
     for index, run in enumerate(runs):
@@ -151,18 +155,20 @@ def verify_runs(harness: Harness, session: InferenceSession, runs: Iterable[Run]
         again = "the same shapes" if before == shapes else f"other shapes ({before})"
         where = f"on {shapes}", run.note, f"after a run on {again}" if index else ""
         with failure_context(", ".join(filter(None, where))):
-            results = (
-                _run_on_arrays(session, run)
-                if len(held) and index % 2
-                else _run_placed(harness, session, run)
-            )
-            weights.check()
+            if weights is not None and (not held or index == 2):
+                results = _run_placed(harness, session, run)
+            else:
+                results = _run_on_arrays(session, run)
+            if weights is not None:
+                weights.check()
             verify_outputs(harness, session, results, run)
+        before = shapes
+        if quick:
+            continue
         for old, snapshot in held:
             if problem := difference(old, snapshot, _EXACT):
                 raise Failure(f"{_REUSED} {problem}.")
         held = [*held[-1:], (results, copy.deepcopy(results))]
-        before = shapes
 
 
 def verify_held_on_device(

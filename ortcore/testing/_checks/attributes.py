@@ -12,9 +12,10 @@ from ortcore.testing._checks.model_builder import ModelBuilder
 from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.samples import FIXED, WEIGHTS, Sample, Style
 from ortcore.testing._harness import Harness
-from ortcore.testing._verification import ModelVariant, Run
+from ortcore.testing._outcomes import Failure, Unclaimed
+from ortcore.testing._verification import ModelVariant, Run, verify_variants
 
-_TOGETHER = 6
+_TOGETHER = 8
 _IGNORED = (
     "an attribute, an optional input or a broadcast that is ignored or misread, or else a plan "
     "from an earlier model whose key leaves it out. Decline what the kernel does not handle"
@@ -23,22 +24,37 @@ _SHARED = "a plan, a weight or a result that two nodes share, since each was rig
 
 
 def batches() -> Iterator[Batch]:
-    return form_batches("attributes", _check)
+    return form_batches("attributes", _check, every_form=True)
 
 
 def _check(form: Form, harness: Harness) -> None:
     found = support(harness, form)
-    choices = [{}, *form.single_choices(), *([] if found.lowered else _combinations(form))]
-    claimed = []
-    for index, sample in enumerate(form.samples(found.dtype, choices)):
-        styles = [found.style]
-        if sample.data > 1 and found.style is not WEIGHTS and not (found.lowered and index):
-            styles.append(WEIGHTS)
-        variants = [style.variant([sample], _IGNORED) for style in styles]
-        if verify_if_claimed(harness, variants):
-            claimed.append(sample)
-    if claimed and not found.lowered:
-        verify_if_claimed(harness, _together(form, found.dtype, claimed))
+    choices = form.single_choices()
+    choices = choices[::4] if found.lowered else [*choices, *_combinations(form)]
+    first, *samples = form.samples(found.dtype, [{}, *choices])
+    verify_variants(harness, [found.style.variant([first], quick=False)])
+    claimed = [first]
+    for group in found.style.groups(samples):
+        if verify_if_claimed(harness, [found.style.variant(group, _IGNORED)]):
+            claimed += group
+    if found.lowered:
+        return
+    # Sharing a model makes the cases with weights cheap, and shows what nodes share by mistake.
+    claimed.insert(1, form.sample(found.dtype, "other"))
+    for start in range(0, len(claimed) if first.data > 1 else 1, _TOGETHER):
+        _verify_together(harness, claimed[start : start + _TOGETHER])
+    verify_if_claimed(harness, _one_value_twice(first))
+
+
+def _verify_together(harness: Harness, samples: Sequence[Sample]) -> None:
+    apart = WEIGHTS.variants(samples, _IGNORED)
+    try:
+        verify_variants(harness, [_side_by_side(WEIGHTS, samples)])
+    except Unclaimed:
+        verify_if_claimed(harness, apart)
+    except Failure:
+        verify_if_claimed(harness, apart)  # Blame one node, if it fails alone.
+        raise
 
 
 def _combinations(form: Form) -> Iterator[dict[str, Any]]:
@@ -52,10 +68,7 @@ def _combinations(form: Form) -> Iterator[dict[str, Any]]:
             yield choice
 
 
-def _together(form: Form, dtype: str, claimed: Sequence[Sample]) -> Iterator[ModelVariant]:
-    first = claimed[0]
-    others = [form.sample(dtype, "other"), *claimed[1 :: len(claimed) // _TOGETHER + 1]]
-    yield _side_by_side(WEIGHTS, [first, *others])
+def _one_value_twice(first: Sample) -> Iterator[ModelVariant]:
     a, b, *_ = *first.operands[: first.data], None, None
     if b is not None and (a.shape, a.dtype) == (b.shape, b.dtype):
         net, twice = ModelBuilder(), first.changed({0: b}, "")
@@ -90,4 +103,4 @@ def _side_by_side(style: Style, samples: Sequence[Sample]) -> ModelVariant:
     run = Run(feed, expected, scale, runs[0].slack, runs[0].stated, excuse)
     model = net.model(outputs, [array.dtype for array in expected], named=False)
     text = f"In one model, {' and '.join(map(str, samples))}"
-    return ModelVariant(text, model, lambda: [run], suspect=_SHARED)
+    return ModelVariant(text, model, lambda: [run], suspect=_SHARED, quick=True)

@@ -72,6 +72,8 @@ class Form:
     """The size to try along each axis. It is a prime just past the launch limits of GPUs."""
     volume: int = 1_100_000
     """The product of the sizes when all are large together."""
+    is_main: bool = True
+    """False if it differs from another form only in arithmetic, so needs no cases about state."""
 
     @functools.cached_property
     def _keywords(self) -> dict[str, Any]:

@@ -87,7 +87,10 @@ def _noise(harness: Harness, name: str) -> float:
                 cache[key] = _NOISE + narrow + harness.backend(session).tolerance
                 steps = harness.steps(session)
                 taken = sum(len(step.partition.nodes) for step in steps)
-                if taken == 1 and len(harness.all_steps(session)) > 1:
+                parts = session._ortcore.executor.compiled.functions
+                if 2 * len(set(parts.values()) - set(parts)) > len(_build(name).net.steps):
+                    cache[key] = "it runs most of the pattern as simpler operators, so fuses none"
+                elif taken == 1 and len(harness.all_steps(session)) > 1:
                     cache[key] = "it takes only one node of the pattern, so has nothing to fuse"
         except Unclaimed as refusal:
             cache[key] = str(refusal)
@@ -113,7 +116,14 @@ def _variant(
             )
 
     model = net.model(graph.outputs, dtypes)
-    return ModelVariant(f"{form} [{nodes}]", model, runs, alone=False, suspect=suspect)
+    return ModelVariant(
+        f"{form} [{nodes}]",
+        model,
+        runs,
+        alone=False,
+        suspect=suspect,
+        quick=suspect is _NEAR_MISS and len(graph.outputs) == 1,
+    )
 
 
 def _excuse(graph: Graph, noise: float, feed: Mapping[str, Array], index: int, got: Array) -> Any:

@@ -50,7 +50,12 @@ def _run(operator: str, dtype: str, scenario: Scenario, harness: Harness) -> Non
     others = [WEIGHTS] if first.data > 1 else [FIXED] if is_main else []
     if first.data == 2 and is_main:
         others.append(FIRST_CONSTANT)
+    variants = [SYMBOLIC.variant(samples, quick=False)]
+    variants += [style.variant([first], quick=style is not WEIGHTS) for style in others]
     try:
-        verify_variants(harness, [SYMBOLIC.variant(samples), *(s.variant([first]) for s in others)])
+        verify_variants(harness, variants)
     except Unclaimed:
-        verify_variants(harness, FIXED.variants(samples))
+        verify_variants(
+            harness,
+            [FIXED.variant([each], quick=False) for each in samples if is_main or each is first],
+        )

@@ -114,18 +114,27 @@ class Style:
                 net.weight(array, name)
         return net.several(len(sample.results), sample.operator, *names, **sample.attributes)
 
-    def variant(self, samples: Sequence[Sample], suspect: str = "") -> ModelVariant:
+    def variant(
+        self, samples: Sequence[Sample], suspect: str = "", quick: bool = True
+    ) -> ModelVariant:
         """Make a model of the first sample, and a run of each."""
         net, first = ModelBuilder(), samples[0]
         model = net.model(self.add(net, first), list(first.results))
         return ModelVariant(
-            f"{first} {self.text}", model, lambda: map(self.run, samples), suspect=suspect
+            f"{first} {self.text}",
+            model,
+            lambda: map(self.run, samples),
+            suspect=suspect,
+            quick=quick,
         )
 
     def variants(self, samples: Iterable[Sample], suspect: str = "") -> Iterator[ModelVariant]:
         """Make as few models as run all the samples in order."""
-        for _, group in itertools.groupby(samples, self._key):
-            yield self.variant(list(group), suspect)
+        return (self.variant(group, suspect) for group in self.groups(samples))
+
+    def groups(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+        """Gather the neighbours that one model can run."""
+        return (list(group) for _, group in itertools.groupby(samples, self._key))
 
     def _key(self, sample: Sample) -> object:
         feed, parts = self.feed(sample), []

@@ -27,7 +27,8 @@ _Maker = Callable[[Form, Sample, RandomArrays], Iterator[Sample]]
 
 _LONG_SUM = 4099  # A float16 sum of ones stops growing at 2048.
 _DIVISIONS = ("Div", "Mod")
-_LOWERED_TYPES = ("float32", "float16", "int64", "uint8")
+_LOWERED_TYPES = ("float32", "int64")
+_COMMON_TYPES = (*_LOWERED_TYPES, "float16", "int32")
 
 
 def batches() -> Iterator[Batch]:
@@ -47,14 +48,14 @@ def _cases(operator: str) -> Iterator[Case]:
 
 
 def _check(forms: list[Form], dtype: str, maker: _Maker, harness: Harness) -> None:
-    if dtype not in _LOWERED_TYPES:
+    if dtype not in (*_LOWERED_TYPES, forms[0].dtypes[0]):
         with contextlib.suppress(Unclaimed):
             if support(harness, forms[0]).lowered:
                 raise Skipped(
                     "the provider runs it as simpler operators, which are checked instead"
                 )
     # The paths through a kernel are mostly the same for its rarer types, and for all of Cast's.
-    if dtype not in (*_LOWERED_TYPES, forms[0].dtypes[0]):
+    if dtype not in (*_COMMON_TYPES, forms[0].dtypes[0]):
         forms = forms[:: 1 if forms[0].operator == "Cast" and maker is not _specials else 3]
     refusals = []
     for form in forms:

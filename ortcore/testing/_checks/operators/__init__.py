@@ -29,12 +29,17 @@ __all__ = [
 
 
 def form_batches(
-    group: str, check: Callable[[Form, Harness], None], pooled: bool = False
+    group: str,
+    check: Callable[[Form, Harness], None],
+    pooled: bool = False,
+    every_form: bool = False,
 ) -> Iterator[Batch]:
-    """Yield a batch for each operator, with a case for each of its forms."""
+    """Yield a batch for each operator, with a case for each of its main forms."""
 
     def cases(operator: str) -> Iterator[Case]:
         for form in FORMS[operator]:
+            if not (every_form or form.is_main):
+                continue
             name = f"{group}/{operator}/{form.name}"
             yield Case(name, functools.partial(check, form), pooled, operator)
 

@@ -90,15 +90,14 @@ for _target in (*NUMBERS, "bool"):
         results=[_target],
         exact=True,
         excuse=_out_of_range,
-        **({} if _target in ("float16", "int32") else {"longest": 1031, "volume": 10_000}),
+        **({} if _target in ("float16", "int32") else {"is_main": False}),
     )
 
 # Which axes each operand has, of the result's last three. A 0 is an axis of size 1.
 _BROADCASTS = [
-    *[("abc", other) for other in ("c", "b0", "a00", "a0c", "bc", "ab0", "", "0000")],
-    *[(other, "abc") for other in ("c", "b0", "a0c", "")],
-    ("a0c", "b0"),
+    *[("abc", other) for other in ("c", "", "0000", "b0", "bc", "a00", "a0c", "ab0", "00c")],
     ("0b0", "a0c"),
+    *[(other, "abc") for other in ("a0c", "ab0", "c", "")],
 ]
 
 
@@ -136,7 +135,15 @@ _binary("Add", NUMBERS, overflows=True, volume=_BIG // 4)
 _binary("Sub Mul", NUMBERS, overflows=True)
 _binary("Div", NUMBERS, _divisible)
 _binary("Mod", INTEGERS, _divisible, {"fmod": [1]})
-_binary("Mod", NUMBERS, _divisible, name="fmod", attributes={"fmod": 1}, special=Special.NAN_ONLY)
+_binary(
+    "Mod",
+    NUMBERS,
+    _divisible,
+    name="fmod",
+    is_main=False,
+    attributes={"fmod": 1},
+    special=Special.NAN_ONLY,
+)
 add(
     "Div Mod",
     INTEGERS,
@@ -144,8 +151,7 @@ add(
     name="by_a_constant",
     options={"divisor": [2, -4, 3, 1, -1]},
     free=[],
-    longest=259,
-    volume=1000,
+    is_main=False,
 )
 _binary("Max Min", NUMBERS, exact=True)
 _binary("Sum Mean", FLOATS, sums=True)
@@ -174,6 +180,7 @@ add(
     UNSIGNED,
     FORMS["BitShift"][0].operands,
     name="right",
+    is_main=False,
     attributes={"direction": "RIGHT"},
     free=[0],
 )
@@ -185,6 +192,7 @@ add(
         x.choice(range(4), columns) if power is None else np.array(power, kind or x.dtype),
     ],
     name="negative_base",
+    is_main=False,
     options={"power": [0, 1, 2, 3, 5, -1, -2, 0.5], "kind": ["int64"]},
     free=[0],
     overflows=True,
@@ -196,6 +204,7 @@ add(
         x(*[(rows, 1), (columns,), (rows, columns)][i % 3]) for i in range(count)
     ],
     name="several",
+    longest=259,
     options={"count": [1, 4, 17]},
     sums=True,
     volume=10_000,
@@ -253,6 +262,7 @@ add(
         *[None, x()][side:],
     ],
     name="one_bound",
+    is_main=False,
     options={"side": [1]},
     exact=True,
     special=Special.OPEN,

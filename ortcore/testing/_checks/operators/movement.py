@@ -122,8 +122,7 @@ _move(
     lambda x, rows=3, columns=4: [x(rows, columns), ints([1, 0, 0, 2]), x()],
     name="value",
     free=[0, 2],
-    longest=259,
-    volume=1000,
+    is_main=False,
 )
 _move(
     "Trilu",
@@ -225,6 +224,7 @@ for _reduction in (None, "add", "max"):
         "overflows": _reduction == "add",
         "longest": 4099 if _reduction else 65_543,
         "volume": 19**3,
+        "is_main": _reduction != "max",
     }
     _OTHERS = {"reduction": ["mul", "min"] if _reduction == "max" else []}
     add(
@@ -290,6 +290,7 @@ for _value in (np.array([-2.5], np.float32), np.array([2**55 + 1]), np.array([1 
         [_value.dtype.name],
         lambda x, rows=3, columns=4: [ints([rows, columns])],
         name=_value.dtype.name,
+        is_main=_value.itemsize == 4,
         attributes={"value": numpy_helper.from_array(_value)},
         free=[],
         exact=True,

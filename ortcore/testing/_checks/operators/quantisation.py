@@ -49,6 +49,7 @@ for _per in ("tensor", "axis", 3):
             ],
             options={"axis": [0, -1], "zero": [None] * (_zero == "uint8"), "per": []},
             results=[_zero],
+            is_main=_zero == "uint8",
             **_QUANTISED | {"name": f"{_QUANTISED['name']}_{_zero}"},
         )
     add(

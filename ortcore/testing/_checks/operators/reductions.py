@@ -74,8 +74,7 @@ add(
     name="integers",
     data=1,
     free=[],
-    longest=259,
-    volume=1000,
+    is_main=False,
 )
 _reduce("ReduceLogSumExp", FLOATS, sums=True, special=Special.NAN_ONLY)
 _reduce("ReduceLogSum", FLOATS, lambda x, *shape: x(*shape, positive=True), free=[], **SUMS)
@@ -143,6 +142,7 @@ add(
     NUMBERS,
     lambda x, rows=5, terms=19, k=2: [x(rows, terms), ints([k])],
     name="smallest",
+    is_main=False,
     attributes={"largest": 0},
     options={"k": [1, 7, 19], "largest": [1]},
     data=1,
