@@ -144,14 +144,14 @@ def test_an_operand_kept_from_an_earlier_run_is_stale_state(install, tmp_path):
 
 def test_a_dynamic_dimension_gets_a_second_size(install, tmp_path):
     install(lambda node, inputs, result: result[:1])
-    path = save(parse("(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    path = save(parse("g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }"), tmp_path / "m.onnx")
     assert failing_report(path, "-p", "bent")["verdict"] == "wrong kernel"
     assert ortcore_json("diff", path, "-p", "bent", "--dim", "n=1")["verdict"] == "same"
 
 
 def test_token_ids_come_from_the_whole_vocabulary(install, tmp_path):
     install(lambda node, inputs, result: np.maximum(result, -255))
-    text = """(int64[1, 6] ids) => (float[1, 6] y) {
+    text = """g (int64[1, 6] ids) => (float[1, 6] y) {
         narrow = Cast<to = 6>(ids) rows = Gather(table, narrow) y = Neg(rows) }"""
     path = save(parse(text, table=np.arange(257, dtype=np.float32)), tmp_path / "m.onnx")
     assert "is -255.0, not -256.0" in failing_report(path, "-p", "bent")["detail"]

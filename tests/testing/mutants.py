@@ -546,7 +546,7 @@ def one_kernel(operator, function, **options):
     """A provider of one operator, which is `function(call, *arrays)`."""
 
     def kernel(call, *inputs):
-        view(call.output)[...] = function(call, *(each and view(each) for each in inputs))
+        view(call.output)[...] = function(call, *map(view, inputs))
 
     kernels = KernelTable()
     kernels.kernel(operator, **options)(kernel)

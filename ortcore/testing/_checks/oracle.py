@@ -317,7 +317,7 @@ ORACLE: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, to: x.astype(ElementType(to).dtype),
     "com.microsoft.FastGelu": lambda x, bias: _gelu(x + bias, "tanh"),
     "com.microsoft.BiasGelu": lambda x, bias: _gelu(x + bias),
-    "com.microsoft.SkipLayerNormalization": lambda x, skip, scale, shift, bias, epsilon: (
-        _layer_norm(x + skip + (0 if bias is None else bias), scale, shift, -1, epsilon)
+    "com.microsoft.SkipLayerNormalization": lambda x, skip, scale, shift, bias=0, *, epsilon: (
+        _layer_norm(x + skip + bias, scale, shift, -1, epsilon)
     ),
 }

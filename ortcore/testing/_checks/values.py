@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from ortcore.testing._cases import Batch, Case
-from ortcore.testing._checks.forms import Form, Special, support, verify_if_claimed
+from ortcore.testing._checks.forms import Form, Special, kernel_support, verify_if_claimed
 from ortcore.testing._checks.model_builder import RandomArrays
 from ortcore.testing._checks.operators import FORMS
 from ortcore.testing._checks.oracle import compute
 from ortcore.testing._checks.samples import FIXED, NAMES, SYMBOLIC, WEIGHTS, Sample
 from ortcore.testing._compare import is_float
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import Skipped, Unclaimed
+from ortcore.testing._outcomes import Unclaimed
 from ortcore.testing._verification import verify_variants
 from ortcore_providers import Array
 
@@ -48,12 +48,10 @@ def _cases(operator: str) -> Iterator[Case]:
 
 
 def _check(forms: list[Form], dtype: str, maker: _Maker, harness: Harness) -> None:
+    # A rarer type is tried only if the provider has a kernel for a common one.
     if dtype not in (*_LOWERED_TYPES, forms[0].dtypes[0]):
-        with contextlib.suppress(Unclaimed):
-            if support(harness, forms[0]).lowered:
-                raise Skipped(
-                    "the provider runs it as simpler operators, which are checked instead"
-                )
+        with contextlib.suppress(*[Unclaimed] * (dtype in _COMMON_TYPES or len(forms) > 3)):
+            kernel_support(harness, forms[0])
     # The paths through a kernel are mostly the same for its rarer types, and for all of Cast's.
     if dtype not in (*_COMMON_TYPES, forms[0].dtypes[0]):
         forms = forms[:: 1 if forms[0].operator == "Cast" and maker is not _specials else 3]
@@ -62,9 +60,9 @@ def _check(forms: list[Form], dtype: str, maker: _Maker, harness: Harness) -> No
         try:
             _check_form(harness, form, dtype, maker)
         except Unclaimed as refusal:
-            refusals.append(refusal)
+            refusals.append(str(refusal))
     if len(refusals) == len(forms):
-        raise Unclaimed(str(refusals[0]))
+        raise Unclaimed(refusals[0])
 
 
 def _check_form(harness: Harness, form: Form, dtype: str, maker: _Maker) -> None:
@@ -73,10 +71,9 @@ def _check_form(harness: Harness, form: Form, dtype: str, maker: _Maker) -> None
     if not (samples := [each for each in maker(form, base, x) if each.is_defined()]):
         raise Unclaimed("the results for such values are left open")
     if not verify_if_claimed(harness, SYMBOLIC.variants(samples)):
-        # One refusal spares the rest.
-        style = FIXED if verify_if_claimed(harness, [FIXED.variant([base])]) else WEIGHTS
-        verify_variants(harness, [style.variant([base])])
-        verify_variants(harness, style.variants(samples))
+        verify_variants(harness, [WEIGHTS.variant([base])])  # One refusal spares the rest.
+        if not verify_if_claimed(harness, FIXED.variants(samples)):
+            verify_variants(harness, WEIGHTS.variants(samples))
     elif base.data > 1 and dtype in ("float32", "int64"):
         # A constant may be converted on a path of its own, such as into a kernel's argument.
         constant = [each for each in samples if each.operands[1] is not base.operands[1]]
