@@ -223,6 +223,7 @@ for _reduction in (None, "add", "max"):
         "sums": _reduction == "add",
         "overflows": _reduction == "add",
         "longest": 4099 if _reduction else 65_543,
+        "special": Special.OPEN if _reduction == "max" else Special.EXACT,
         "volume": 19**3,
         "is_main": _reduction != "max",
     }
