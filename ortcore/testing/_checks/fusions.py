@@ -88,7 +88,7 @@ def _noise(harness: Harness, name: str) -> float:
                 steps = harness.steps(session)
                 taken = sum(len(step.partition.nodes) for step in steps)
                 parts = session._ortcore.executor.compiled.functions
-                if 2 * len(set(parts.values()) - set(parts)) > len(_build(name).net.steps):
+                if 2 * len(set(parts.values())) > len(_build(name).net.steps):
                     cache[key] = "it runs most of the pattern as simpler operators, so fuses none"
                 elif taken == 1 and len(harness.all_steps(session)) > 1:
                     cache[key] = "it takes only one node of the pattern, so has nothing to fuse"

@@ -37,7 +37,9 @@ def find_override(node: Node) -> Callable[..., Any] | None:
     if node.operator == "GridSample" and sampling == ("cubic", "border"):
         return cubic_sampling.run
     coordinates = node.attributes.get("coordinate_transformation_mode")
-    if node.operator == "Resize" and coordinates == "tf_half_pixel_for_nn":
+    # onnx.reference weighs the other neighbour by zero, which spreads a NaN to it.
+    is_nearest = node.attributes.get("mode") == "nearest" and coordinates != "tf_crop_and_resize"
+    if node.operator == "Resize" and (is_nearest or coordinates == "tf_half_pixel_for_nn"):
         return tensorflow_resize.run
     return _OVERRIDES.get(node.operator)
 

@@ -1,4 +1,4 @@
-"""Resize by tf_half_pixel_for_nn, which ONNX dropped at opset 13 and onnx.reference lacks."""
+"""Resize by tf_half_pixel_for_nn, which onnx.reference lacks, and to the nearest element."""
 
 from __future__ import annotations
 
