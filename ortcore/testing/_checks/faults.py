@@ -33,6 +33,7 @@ class FailingAllocations:
     def __init__(self, harness: Harness, allowed: int, error: type[OrtError]) -> None:
         self._monitor = harness.monitor
         self._tracker = harness.under_test.tracker
+        self._device = harness.device
         self._allowed = allowed
         self._error = error
         self._count = itertools.count()
@@ -41,6 +42,9 @@ class FailingAllocations:
     def _allocate(self, memory: Memory | None = None) -> None:
         if next(self._count) >= self._allowed:
             self.triggered = True
+            if self._error is DeviceLost:
+                # The core will not wait for a lost device, but this one would go on working.
+                self._device.synchronize()
             raise self._error("ortcore check made this allocation fail")
 
     def __enter__(self) -> None:
