@@ -23,10 +23,11 @@ LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py 
 	tests/core/test_session.py tests/core/values tests/cpu/test_text.py tests/cpu/test_quantization.py
 COMMA := ,
 # With CASES=core, the simulated and example providers get only the conformance cases that test a
-# device, whole models and float32 kernels. The CPU, reference and CUDA providers always get all.
+# device, whole models and float32 kernels. The others also get every type and the node tests.
 CORE_CASES := $(addprefix -k ,contract allocators copies streams placement aliases runs faults models) \
 	-k 'generated/*/float32'
 CHECK = $(if $(filter core,$(CASES)),$(CORE_CASES))
+WIDER_CHECK = $(if $(CHECK),$(CHECK) -k generated -k node)
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 # CPython leaks at exit, so leaks are left to the allocators' own statistics.
 SANITIZED = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=512 \
@@ -122,8 +123,8 @@ bench: .venv-bench/installed .venv-builder/installed ## Time ortcore beside its 
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 test-providers: build ## Run the conformance suite on the built-in providers
-	$(BIN)/ortcore check cpu
-	$(BIN)/ortcore check reference
+	$(BIN)/ortcore check cpu $(WIDER_CHECK)
+	$(BIN)/ortcore check reference $(WIDER_CHECK)
 	$(BIN)/ortcore check simulated $(CHECK)
 
 test-primitives: dev ## Run all of ONNX's node tests on a device that has only the primitives
@@ -233,7 +234,7 @@ docs-generated: dev ## Regenerate the table of ONNX's schemas, docs/operators.md
 test-cuda: .venv/cuda-test ## Test the CUDA provider without a GPU, on stand-ins
 	$(BIN)/python -m pytest tests/cuda
 	$(BIN)/python -m tests.cuda.standin -m pytest tests/cuda/device
-	STANDIN_NO_NVRTC=1 $(BIN)/python -m tests.cuda.standin -m ortcore check CUDAExecutionProvider
+	STANDIN_NO_NVRTC=1 $(BIN)/python -m tests.cuda.standin -m ortcore check CUDAExecutionProvider $(WIDER_CHECK)
 
 test-gpu: .venv/cuda ## Test and time the CUDA provider on a GPU
 	$(BIN)/python -m tests.cuda.hardware

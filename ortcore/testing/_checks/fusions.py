@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from ortcore.testing._cases import Batch, Case
+from ortcore.testing._checks.lockstep import Lockstep
 from ortcore.testing._checks.model_builder import ModelBuilder, RandomArrays, Step
 from ortcore.testing._checks.near_misses import MUTATIONS, Graph, Mutator
 from ortcore.testing._checks.patterns import PATTERNS
 from ortcore.testing._compare import TOLERANCES, is_float, typical
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import Skipped, Unclaimed
+from ortcore.testing._outcomes import Skipped, Unclaimed, failure_context
 from ortcore.testing._verification import ModelVariant, Run, load, verify_variants
 from ortcore_providers import Array
 
 _SLACK = 10
 _NOISE = 1e-4
 _TRIALS = 8
+_MANY_ROWS = 67
 _FUSION = "a fusion or a simplification that is wrong, if each of its operators passes alone"
 _NEAR_MISS = "a fusion or a simplification that takes this graph for the usual pattern"
 _OTHER_MODEL = "a fused weight or a compiled program that is kept from the previous model"
@@ -62,9 +64,26 @@ def _plain(name: str, harness: Harness) -> None:
     variants = [
         _variant(graph, noise, name, _FUSION, *feeds),
         _variant(other, noise, f"{name} with other weights", _OTHER_MODEL),
-        _variant(symbolic, noise, f"{name} with symbolic shapes", _FUSION),
+        _variant(symbolic, noise, f"{name} with symbolic shapes", _FUSION, *_resized(graph)),
     ]
     verify_variants(harness, variants)
+    lockstep, (first, second, *_) = Lockstep(harness), variants[0].runs()
+    one, two = load(harness, variants[0]), load(harness, variants[0])
+    with failure_context(f"{variants[0].form}, with two threads"):
+        for sessions in [(one, two), (one, one)][: 1 + harness.backend(one).concurrent]:
+            lockstep.race(sessions, [first, second])
+
+
+def _resized(graph: Graph) -> Iterator[Mapping[str, Array]]:
+    """Yield the graph's feed, and then one with more rows, if the graph allows that."""
+    yield graph.net.feed
+    x = RandomArrays("rows")
+    feed = {k: v.take(x.indices(len(v), _MANY_ROWS), 0) for k, v in graph.net.feed.items()}
+    try:
+        graph.net.values(feed)
+    except ValueError:
+        return
+    yield feed
 
 
 def _near(name: str, kind: str, harness: Harness) -> None:

@@ -247,9 +247,10 @@ def _centred(x: Array, zero: Array | None, axis: int) -> Any:
     return x - _spread(zero, x, axis)
 
 
-def _linear_matmul(*operands: Array) -> Any:
-    product = _dequantize(*operands[:3]) @ _dequantize(*operands[3:6], -1)  # type: ignore[call-arg]
-    return _quantize(product, operands[6], operands[7])
+def _linear_matmul(a: Array, a_scale: Array, a_zero: Array, *rest: Array) -> Any:
+    b, b_scale, b_zero, y_scale, y_zero = rest
+    product = _dequantize(a, a_scale, a_zero) @ _dequantize(b, b_scale, b_zero, -1)
+    return _quantize(product, y_scale, y_zero)
 
 
 def _linear_conv(x: Array, x_scale: Array, x_zero: Array, *rest: Array, **window: Any) -> Any:

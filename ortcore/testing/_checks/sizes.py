@@ -29,8 +29,8 @@ def batches() -> Iterator[Batch]:
 def _check(form: Form, harness: Harness) -> None:
     found = kernel_support(harness, form)
 
-    def samples(choices: Iterator[dict[str, int]]) -> list[Sample]:
-        return [replace(s, slack=4 * s.slack) for s in form.samples(found.dtype, choices)]
+    def samples(choices: Iterator[dict[str, int]], slack: int = 4) -> list[Sample]:
+        return [replace(s, slack=slack * s.slack) for s in form.samples(found.dtype, choices)]
 
     moderate = samples(_moderate(form))
     verify_if_claimed(harness, found.style.variants(moderate, _LIMIT))
@@ -38,8 +38,10 @@ def _check(form: Form, harness: Harness) -> None:
         # Weights are often packed in panels, by other code.
         packed = moderate if "terms" in form.sizes else moderate[-1:]
         verify_if_claimed(harness, WEIGHTS.variants(packed[-len(form.sizes) - 2 :], _LIMIT))
+    # A plain loop may add up the longest axis in float32, and lose three digits.
+    large = samples(_large(form), 32 if "terms" in form.sizes and found.dtype == "float32" else 4)
     try:
-        verify_if_claimed(harness, found.style.variants(samples(_large(form)), _LIMIT))
+        verify_if_claimed(harness, found.style.variants(large, _LIMIT))
     except OutOfMemory as error:
         raise Skipped("the device has too little memory for the largest sizes") from error
 

@@ -170,7 +170,7 @@ def _integers(form: Form, base: Sample, x: RandomArrays) -> Iterator[Sample]:
     ends = [limits.min, limits.min + 1, 0, 1, limits.max // 2 + 1, limits.max - 1, limits.max]
     yield changed("with the extremes of the type", functools.partial(x.choice, ends), free)
     # These pass 2**53 and 2**31 in 64 bits, and float32's 2**24 in 32 bits.
-    for shift in {64: (bits - 9, 33, 27), 32: (bits - 7, 13)}.get(bits, (bits - 4,)):
+    for shift in {64: (bits - 9, 33, 27, 13), 32: (bits - 7, 13)}.get(bits, (bits - 4,)):
         make, note = functools.partial(wide, shift), f"with values near 2**{shift}"
         if form.overflows and len(free) > 1 and 2 * shift > bits:
             yield from (changed(f"{note} in {NAMES[i]}", make, [i]) for i in list(free)[:2])

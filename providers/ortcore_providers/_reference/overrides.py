@@ -182,6 +182,7 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "Erf": lambda node, x: fused_layers.erf(x),
     "GRU": recurrent.run,
     "Gelu": fused_layers.gelu,
+    "GlobalAveragePool": lambda node, x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
     "Identity": lambda node, x: x,
     "LSTM": recurrent.run,
     "LpPool": pooling.lp_pool,
