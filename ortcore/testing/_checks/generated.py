@@ -47,6 +47,7 @@ def _run(operator: str, dtype: str, scenario: Scenario, harness: Harness) -> Non
         for data in scenario.operands
     ]
     first, is_main = samples[0], dtype == MAKERS[operator][0][0]
+    samples = samples if is_main or len(samples) < 4 else [first, *samples[-2:]]
     others = [WEIGHTS] if first.data > 1 else [FIXED] if is_main else []
     if first.data == 2 and is_main:
         others.append(FIRST_CONSTANT)

@@ -26,6 +26,7 @@ from ortcore.testing._checks.samples import Sample
 from ortcore.testing._compare import is_float
 from ortcore_providers import Array, ElementType
 
+_MODEST = 2**18 + 8000
 _BIG = 2**24 + 40_000
 """More elements than 65,535 groups of 256 threads reach."""
 
@@ -160,10 +161,11 @@ _binary(
     "Equal Less Greater LessOrEqual GreaterOrEqual",
     NUMBERS,
     lambda a, b: (np.round(a), np.round(b)),
+    volume=_MODEST,
     results=[bool],
 )
-_binary("And Or Xor", ["bool"])
-_binary("BitwiseAnd BitwiseOr BitwiseXor", INTEGERS)
+_binary("And Or Xor", ["bool"], volume=_MODEST)
+_binary("BitwiseAnd BitwiseOr BitwiseXor", INTEGERS, volume=_MODEST)
 add(
     "BitShift",
     UNSIGNED,
