@@ -19,6 +19,7 @@ from ortcore_providers import (
     Fail,
     Graph,
     KernelProgram,
+    Node,
     OutOfMemory,
     Program,
     RunContext,
@@ -26,7 +27,7 @@ from ortcore_providers import (
     fold_into_convolution,
 )
 from ortcore_torch._library import TorchLibrary
-from ortcore_torch._operators import TABLES
+from ortcore_torch._operators import TABLES, unsigned
 from ortcore_torch._operators.matmul import absorb_bias
 
 _TF32_TOLERANCE = 2e-3  # TF32 keeps 10 bits of each factor's fraction.
@@ -48,6 +49,9 @@ class TorchBackend(ArrayBackend):
         self._accepted = {"none", "ieee", "tf32"} if use_tf32 else {"none", "ieee"}
         self._kind = library.device.type
         self._settings = self._precision_settings()
+
+    def decline(self, node: Node) -> Declined | None:
+        return super().decline(node) or unsigned.refusal(node)
 
     def compile(self, partition: Graph, context: CompileContext) -> Program | Declined:
         if context.optimize:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ortcore_providers import Array, ArrayLibrary, Tensor
+from ortcore_torch._operators import unsigned
 
 _DLPACK_CPU = 1
 
@@ -14,6 +15,7 @@ _DLPACK_CPU = 1
 class TorchLibrary(ArrayLibrary):
     def __init__(self, device: str, dlpack_type: int = _DLPACK_CPU) -> None:
         super().__init__(torch, device)
+        self.dtypes = {**self.dtypes, **unsigned.DTYPES}
         self._dlpack_device = dlpack_type, self.device.index or 0
 
     def view(self, tensor: Tensor) -> Any:

@@ -167,3 +167,13 @@ def test_windows(window):
     assert_as_onnxruntime("AveragePool", x, count_include_pad=1, **pool)
     for op_type, ceil_mode in itertools.product(["MaxPool", "AveragePool"], [0, 1]):
         assert_as_onnxruntime(op_type, x, ceil_mode=ceil_mode, **pool)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_unsigned_integers_on_both_sides_of_the_top_bit(dtype):
+    most = np.iinfo(dtype).max
+    b = np.array([0, 1, most // 2, most // 2 + 1, most], dtype)
+    ufuncs = {"Sub": np.subtract, "Mul": np.multiply, "Less": np.less, "Max": np.maximum}
+    for op_type, ufunc in ufuncs.items():
+        (y,) = run(op_type, b[:, None], b, domain="")
+        np.testing.assert_array_equal(y, ufunc(b[:, None], b), strict=True)

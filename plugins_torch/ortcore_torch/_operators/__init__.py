@@ -1,5 +1,14 @@
 """PyTorch's fast kernels. The array kit has the primitives, and other operators are lowered."""
 
-from ortcore_torch._operators import attention, basic, caches, matmul, normalization, windows
+from ortcore_torch._operators import (
+    attention,
+    basic,
+    caches,
+    matmul,
+    normalization,
+    unsigned,
+    windows,
+)
 
-TABLES = tuple(m.OPERATORS for m in (attention, basic, caches, matmul, normalization, windows))
+_FAMILIES = attention, basic, caches, matmul, normalization, unsigned, windows
+TABLES = tuple(family.OPERATORS for family in _FAMILIES)
