@@ -30,11 +30,6 @@ class CpuProvider(Provider):
 
     name = "CPUExecutionProvider"
     contract_version = 1
-    expected_failures = {
-        "node/averagepool/*_large_count_include_pad_is_1_ceil_mode_is_True": (
-            "the node has no pads, yet ONNX's test counts ceil_mode's overhang as padding"
-        )
-    }
     vendor = "ortcore"
     options = CpuOptions
 

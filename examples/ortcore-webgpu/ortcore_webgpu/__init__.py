@@ -11,11 +11,6 @@ class WebGpuProvider(Provider):
     name = "WebGpuExecutionProvider"
     vendor = "ortcore"
     contract_version = 1
-    expected_failures = {
-        "node/averagepool/*_large_count_include_pad_is_1_ceil_mode_is_True": (
-            "the node has no pads, yet ONNX's test counts ceil_mode's overhang as padding"
-        )
-    }
 
     def devices(self) -> list[Device]:
         if importlib.util.find_spec("wgpu") is None:

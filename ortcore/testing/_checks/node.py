@@ -95,6 +95,8 @@ def _skip(reason: str, harness: Harness) -> None:
 def _run(test: TestCase, race: bool, harness: Harness) -> None:
     if test.name in _RANDOM:
         raise Skipped("its stored result depends on NumPy's random numbers")
+    if test.name == "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True":
+        raise Skipped("it counts ceil_mode's overhang as padding, unlike onnxruntime and PyTorch")
     variants = _variants(test)
     verify_variants(harness, itertools.chain([first := next(variants)], variants))
     if race:

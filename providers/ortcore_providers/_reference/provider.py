@@ -21,11 +21,6 @@ class ReferenceProvider(Provider):
     name = "ReferenceExecutionProvider"
     contract_version = 1
     vendor = "ortcore"
-    expected_failures = {
-        "node/averagepool/*_large_count_include_pad_is_1_ceil_mode_is_True": (
-            "ONNX's test counts cells beyond the padding; onnxruntime and PyTorch do not, nor do we"
-        )
-    }
 
     def devices(self) -> Sequence[Device]:
         return [ReferenceDevice()]
