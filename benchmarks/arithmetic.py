@@ -10,6 +10,8 @@ from pathlib import Path
 
 from benchmarks.workloads import Feed
 
+_RECURRENT = ("RNN", "GRU", "LSTM")
+
 
 def peak_flops(threads: int, isa: str | None) -> float:
     """Measure float32 operations per second, with the widest vectors or those of `isa`."""
@@ -33,7 +35,7 @@ def _measure(program: str, target: list[str], threads: int) -> float:
 
 
 def flops(path: str, feeds: list[Feed]) -> float | None:
-    """Return the mean FLOPs of a call's float matmuls and convolutions, before any fusion.
+    """Return the mean FLOPs of a call's float matmuls, convolutions and recurrent layers.
 
     Returns None if there are none, if the model is quantised, or if their sizes depend on the data.
     """
@@ -49,12 +51,15 @@ def flops(path: str, feeds: list[Feed]) -> float | None:
         for feed in feeds:
             shapes = [feed[v.name].shape if v.name in feed else None for v in model.graph.inputs]
             for node in specialise(model.graph, shapes, rules).nodes:
-                if node.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
+                if node.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose", *_RECURRENT):
                     continue
-                a, b, y = (value.shape for value in (*node.inputs[:2], node.outputs[0]))
+                third = node.inputs[2] if node.operator in _RECURRENT else node.outputs[0]
+                a, b, y = (value.shape for value in (*node.inputs[:2], third))
                 if None in (a, b, y) or not all(isinstance(size, int) for size in (*a, *b, *y)):
                     return None
-                if node.operator.startswith("Conv"):
+                if node.operator in _RECURRENT:  # Each step of each item meets all of W and R.
+                    total += math.prod(a[:2]) * (math.prod(b) + math.prod(y))
+                elif node.operator.startswith("Conv"):
                     total += math.prod(y if node.operator == "Conv" else a) * math.prod(b[1:])
                 else:
                     total += math.prod(y) * a[-2 if node.attributes.get("transA") else -1]

@@ -19,14 +19,18 @@ def export(
     kind: str,
     feed: Feed,
     free_axes: Mapping[str, Mapping[int, str]],
+    part: str = "",
     **settings: object,
 ) -> str:
-    """Export the first output of the class `kind` of transformers, by tracing it on `feed`."""
-    path = CACHE / name.replace("/", "--") / "model.onnx"
+    """Export the first output of the class `kind` of transformers, by tracing it on `feed`.
+
+    `part` names a submodule to export in place of the whole.
+    """
+    path = CACHE / name.replace("/", "--") / f"{part or 'model'}.onnx"
     if path.exists():
         return str(path)
     torch, transformers = import_module("torch"), import_module("transformers")
-    model = getattr(transformers, kind).from_pretrained(name)
+    model = getattr(transformers, kind).from_pretrained(name).get_submodule(part)
     module = torch.nn.Module()
     module.model = model
     module.forward = lambda *inputs: model(**dict(zip(feed, inputs, strict=True)), **settings)[0]
@@ -70,6 +74,30 @@ def t5() -> str:
 def dinov2() -> str:
     feed = {"pixel_values": noise(1, 3, 224, 224)}
     return export("facebook/dinov2-small", "AutoModel", feed, {"pixel_values": {0: "batch"}})
+
+
+def vit() -> str:
+    feed, free = {"pixel_values": noise(1, 3, 224, 224)}, {"pixel_values": {0: "batch"}}
+    return export("google/vit-base-patch16-224", "AutoModelForImageClassification", feed, free)
+
+
+def whisper_encoder() -> str:
+    feed, free = {"input_features": noise(1, 80, 3000)}, {"input_features": {0: "batch"}}
+    return export("openai/whisper-tiny", "AutoModel", feed, free, part="encoder")
+
+
+def recurrent(cell: str) -> str:
+    """Export PyTorch's LSTM or GRU with two bidirectional layers of 256, and seeded weights."""
+    path = CACHE / f"{cell}-2x256.onnx"
+    if path.exists():
+        return str(path)
+    torch = import_module("torch")
+    torch.manual_seed(0)
+    model = getattr(torch.nn, cell)(256, 256, num_layers=2, bidirectional=True).eval()
+    with staged(path) as draft, torch.no_grad():
+        x, free = torch.zeros(3, 1, 256), {"x": {0: "steps", 1: "batch"}}
+        torch.onnx.export(model, (x,), draft, input_names=["x"], dynamic_axes=free, dynamo=False)
+    return str(path)
 
 
 def wav2vec2() -> str:

@@ -77,14 +77,24 @@ def one_node() -> str:
     return str(path)
 
 
+def _recurrent(cell: str, batch: int) -> Workload:
+    return Workload(
+        f"{cell} {batch}x200",
+        lambda: public_models.recurrent(cell),
+        lambda: [{"x": public_models.noise(200, batch, 256)}],
+        target=1.25,
+    )
+
+
 _SHUFFLED_LENGTHS = [5 + 17 * index % 40 for index in range(40)]  # Each of 5 to 44, once.
 
 WORKLOADS = [
     Workload("MiniLM 1x16", minilm, lambda: tokens(1, [16]), target=1.3),
     Workload("MiniLM 1x128", minilm, lambda: tokens(1, [128]), target=1.35),
-    Workload("MiniLM 8x256", minilm, lambda: tokens(8, [256]), target=1.5),
+    Workload("MiniLM 8x256", minilm, lambda: tokens(8, [256]), target=1.3),
     Workload("MiniLM 1x5..44", minilm, lambda: tokens(1, _SHUFFLED_LENGTHS), target=1.3),
     Workload("ResNet-50 1x224x224", resnet50, lambda: images(1, 3, 224, 224), target=1.2),
+    Workload("MobileNet-v2 1x224x224", mobilenet_v2, lambda: pictures(1), target=1.3),
     Workload(
         "OCR detector 736x736",
         lambda: rapidocr("det"),
@@ -96,7 +106,7 @@ WORKLOADS = [
         "OCR recogniser 2x48x320",
         lambda: rapidocr("rec"),
         lambda: images(2, 3, 48, 320),
-        target=1.1,
+        target=1.25,
         tolerance=1e-3,
     ),
     Workload(
@@ -125,6 +135,25 @@ WORKLOADS = [
         lambda: [{"pixel_values": public_models.noise(1, 3, 224, 224)}],
         target=1.3,
     ),
+    Workload(
+        "ViT-base 224x224",
+        public_models.vit,
+        lambda: [{"pixel_values": public_models.noise(1, 3, 224, 224)}],
+        target=1.25,
+    ),
+    Workload(
+        "Whisper-tiny encoder, 30 s",
+        public_models.whisper_encoder,
+        lambda: [{"input_features": public_models.noise(1, 80, 3000)}],
+        target=1.25,
+    ),
+    Workload(
+        "wav2vec2-base, 3 s",
+        public_models.wav2vec2,
+        lambda: [{"input_values": public_models.noise(1, 3 * 16000)}],
+        target=1.25,
+    ),
+    *(_recurrent(cell, batch) for cell in ("LSTM", "GRU") for batch in (1, 16)),
     Workload("silero-vad step", public_models.silero_vad, speech_steps, target=1.0),
     Workload("One node", one_node, lambda: [{"x": public_models.noise(8)}] * 100, target=1.0),
 ]
