@@ -100,7 +100,11 @@ def _side_by_side(style: Style, samples: Sequence[Sample]) -> ModelVariant:
 
     expected = [array for sample in samples for array in sample.expected]
     scale = max(run.scale or 0 for run in runs)
-    run = Run(feed, expected, scale, runs[0].slack, runs[0].stated, excuse)
+
+    def narrowed() -> list[Any]:
+        return [array for sample in samples for array in sample.narrowed()]
+
+    run = Run(feed, expected, scale, runs[0].slack, runs[0].stated, excuse, narrowed=narrowed)
     model = net.model(outputs, [array.dtype for array in expected], named=False)
     text = f"In one model, {' and '.join(map(str, samples))}"
     return ModelVariant(text, model, lambda: [run], suspect=_SHARED, quick=True)

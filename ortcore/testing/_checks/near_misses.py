@@ -122,7 +122,7 @@ class Mutator:
                     graph, edited = self._edit(index, f"has {name}={value}")
                     edited.attributes[name] = value
                     if name == "auto_pad":
-                        del edited.attributes["pads"]
+                        edited.attributes.pop("pads", None)
                     yield graph
             if step.operator in ("Conv", "Gemm", "Clip", "LayerNormalization"):
                 if len(step.inputs) == 3:
