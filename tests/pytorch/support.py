@@ -15,3 +15,10 @@ def torch_session(model, provider=None, manager=None, **settings):
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     request = (provider, settings) if provider else (TORCH, {"device": DEVICE, **settings})
     return ortcore.InferenceSession(model, options, [request], manager=manager)
+
+
+def placed(array):
+    """A value in PyTorch's memory. The name "cuda" means the CUDA provider first."""
+    import torch
+
+    return ortcore.OrtValue.from_dlpack(torch.from_numpy(array).to(DEVICE))

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 from benchmarks.gpu import networks
-from tests.pytorch.support import KIND, torch_session
+from tests.pytorch.support import placed, torch_session
 from tests.support.in_place import bind_in_place
 from tests.support.models import minilm_feed, minilm_path, relative_error
 
@@ -61,7 +61,7 @@ def test_a_four_bit_language_model_decodes_with_its_cache_in_place():
     states = {name: name.replace("present", "past_key_values") for name in names}
     past = dict.fromkeys(states.values(), np.zeros((1, 3, 0, 64), np.float32))
     caches = {name: np.full((1, 3, 16, 64), 7, np.float32) for name in past}
-    binding, values = bind_in_place(session, caches, states, device=KIND)
+    binding, values = bind_in_place(session, caches, states, place=placed)
     ids, length = np.array([[504, 3575, 282, 4649, 314]]), 0
     for _ in range(3):
         length += ids.size

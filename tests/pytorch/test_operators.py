@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortcore.errors import InvalidArgument
-from tests.pytorch.support import KIND, torch_session
+from tests.pytorch.support import placed, torch_session
 from tests.support.contrib import assert_all_close, contrib_model, normal, reseed, theirs
 from tests.support.cpu import cpu_session
 from tests.support.in_place import bind_in_place
@@ -117,7 +117,7 @@ def test_a_bound_cache_is_updated_in_place():
     proto, feed = contrib_model("GroupQueryAttention", inputs, **HEADS)
     y, keys, _ = theirs("GroupQueryAttention", *inputs, **HEADS)
     session, before = torch_session(proto), feed["x3"].copy()
-    binding, values = bind_in_place(session, feed, {"y1": "x3", "y2": "x4"}, device=KIND)
+    binding, values = bind_in_place(session, feed, {"y1": "x3", "y2": "x4"}, place=placed)
 
     session.run_with_iobinding(binding)
 

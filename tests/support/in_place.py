@@ -8,13 +8,14 @@ import numpy as np
 import ortcore
 
 
-def bind_in_place(session, feed, states, runtime=ortcore, device="cpu"):
+def bind_in_place(session, feed, states, runtime=ortcore, device="cpu", place=None):
     """Return a binding, and its input values. `states` gives the input under each such output.
 
-    On the CPU the values share the arrays of `feed`.
+    On the CPU the values share the arrays of `feed`. `place(array)` makes them in some other way.
     """
     binding = session.io_binding()
-    values = {name: runtime.OrtValue.ortvalue_from_numpy(x, device) for name, x in feed.items()}
+    place = place or (lambda x: runtime.OrtValue.ortvalue_from_numpy(x, device))
+    values = {name: place(x) for name, x in feed.items()}
     for name, value in values.items():
         binding.bind_ortvalue_input(name, value)
     for output in session.get_outputs():
