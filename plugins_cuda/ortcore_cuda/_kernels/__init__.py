@@ -2,12 +2,15 @@
 
 from ortcore_cuda._kernels import (  # noqa: F401
     attention,
+    block_matmul,
     convolution,
     elementwise,
+    grouped_attention,
     matmul,
     movement,
     pooling,
     rows,
+    sorting,
 )
 from ortcore_cuda._kernels.launch import KERNELS
 

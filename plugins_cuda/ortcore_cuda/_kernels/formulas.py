@@ -27,6 +27,7 @@ _ON_FLOATS = {
     "IsNaN": "{0} != {0}",
     "LeakyRelu": "{0} < 0 ? {alpha} * {0} : {0}",
     "Mish": "{0} * tanhf(softplus({0}))",
+    "Mod": "signed_rest(fmodf({0}, {1}), {1}, {fmod} != 0)",
     "Mul": "{0} * {1}",
     "Neg": "-{0}",
     "Pow": "{1} == 2 ? {0} * {0} : powf({0}, float({1}))",
@@ -41,10 +42,21 @@ _ON_FLOATS = {
     "Swish": "{0} * sigmoid({alpha} * {0})",
     "ThresholdedRelu": "{0} > {alpha} ? {0} : 0.0f",
 }
+# These are the primitives. Other operators are lowered to them.
+_DOUBLE_LIBRARY = "Atan Cos Erf Exp Floor Log Sin Sqrt Tanh"
+_ON_DOUBLES = {
+    **{name: f"{name.lower()}({{0}})" for name in _DOUBLE_LIBRARY.split()},
+    **{name: _ON_FLOATS[name] for name in ("Add", "Div", "Mul", "Neg", "Sub")},
+    "Abs": "fabs({0})",
+    "Mod": "signed_rest(fmod({0}, {1}), {1}, {fmod} != 0)",
+    "Pow": "{1} == 2 ? {0} * {0} : pow({0}, double({1}))",
+}
 # Signed overflow is undefined in C++, so integers wrap as unsigned ones.
 _ON_INTEGERS = {
     "Abs": "{0} < 0 ? 0 - u64({0}) : u64({0})",
     "Add": "u64({0}) + u64({1})",
+    "BitShift": "shift_right({0}, {1})",
+    "BitShiftLeft": "shift_left({0}, {1})",
     "BitwiseAnd": "{0} & {1}",
     "BitwiseNot": "~{0}",
     "BitwiseOr": "{0} | {1}",
@@ -53,6 +65,7 @@ _ON_INTEGERS = {
     "Mod": "modulo({0}, {1}, {fmod} != 0, reporter)",
     "Mul": "u64({0}) * u64({1})",
     "Neg": "0 - u64({0})",
+    "Pow": "integer_power({0}, {1})",
     "Sub": "u64({0}) - u64({1})",
 }
 _ON_ANY = {
@@ -72,8 +85,15 @@ _ON_ANY = {
 }
 _FOLDS = {"Max": "larger", "Min": "smaller", "Sum": "Plus()", "Mean": "Plus()"}
 _NUMBERS = ("alpha", "beta", "gamma", "fmod")
+_TABLES: dict[ElementType | None, dict[str, str]] = {
+    **dict.fromkeys(FLOATS, _ON_FLOATS),
+    **dict.fromkeys(INTEGERS, _ON_INTEGERS),
+    ElementType.DOUBLE: _ON_DOUBLES,
+}
+# The forms that an attribute's value selects.
+_VARIANTS = {"GeluTanh": ("approximate", "tanh"), "BitShiftLeft": ("direction", "LEFT")}
 
-OPERATORS = sorted({*_ON_FLOATS, *_ON_INTEGERS, *_ON_ANY, *_FOLDS, "Clip"} - {"GeluTanh"})
+OPERATORS = sorted({*_ON_FLOATS, *_ON_INTEGERS, *_ON_ANY, *_FOLDS, "Clip"} - {*_VARIANTS})
 MAX_OPERANDS = 16  # A kernel's arguments must fit in 4 KiB.
 
 
@@ -95,7 +115,8 @@ def formula_of(node: Node) -> Formula | Declined:
     """Return a node as a chain of one, over the inputs that it does not omit."""
     types = [value.element_type for value in node.inputs if value is not None]
     result = node.writes[0].element_type
-    name = "GeluTanh" if node.attributes.get("approximate") == "tanh" else node.op_type
+    variants = (key for key, pair in _VARIANTS.items() if node.attributes.get(pair[0]) == pair[1])
+    name = next(variants, node.op_type)
     if result not in C_TYPES or not all(each in C_TYPES for each in types):
         return f"the {node.op_type} kernel does not take these types"
     if len(types) > MAX_OPERANDS:
@@ -107,10 +128,8 @@ def formula_of(node: Node) -> Formula | Declined:
     elif name == "Clip":
         text = "{0}" if node.input(1) is None else "larger({0}, {1})"
         text = text if node.input(2) is None else f"smaller({text}, {{{len(types) - 1}}})"
-    else:
-        table = _ON_FLOATS if types[0] in FLOATS else _ON_INTEGERS if types[0] in INTEGERS else {}
-        if not (text := table.get(name) or _ON_ANY.get(name, "")):
-            return f"the {node.op_type} kernel does not take {types[0]}"
+    elif not (text := _TABLES.get(types[0], {}).get(name) or _ON_ANY.get(name, "")):
+        return f"the {node.op_type} kernel does not take {types[0]}"
     numbers = tuple((key, float(node.attributes[key])) for key in _NUMBERS if f"{{{key}}}" in text)
     assert result is not None
     return Formula(text, tuple(range(len(types))), result, numbers)

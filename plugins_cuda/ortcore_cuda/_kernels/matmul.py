@@ -1,4 +1,4 @@
-"""Matmuls on cuBLASLt."""
+"""Matmuls: on cuBLASLt, except for integers and float64."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from typing import Any
 from ortcore_cuda._kernels.elementwise import chain, epilogue
 from ortcore_cuda._kernels.formulas import Formula
 from ortcore_cuda._kernels.launch import (
+    C_TYPES,
+    INTEGERS,
     Launch,
     Shape,
     Step,
+    Walk,
     address_of,
     alignment_of,
     planned,
@@ -36,7 +39,7 @@ _WORKSPACE_NBYTES = 32 << 20  # What NVIDIA advises for Hopper.
 _TUNING_CANDIDATES = 16
 
 
-class _Matmul:
+class Matmul:
     """One matmul problem, with cuBLASLt's algorithms for each alignment that its operands have."""
 
     def __init__(self, call: Call, alpha: float = 1.0, **problem: Any) -> None:
@@ -93,7 +96,7 @@ def _sizes(
 @planned("MatMul")
 def matmul(call: Call[MatMulSizes], a: Tensor, b: Tensor) -> Step:
     batch = call.geometry.batch
-    multiply = _Matmul(call, **_sizes(call, a.shape, b.shape))
+    multiply = Matmul(call, **_sizes(call, a.shape, b.shape))
     # cuBLASLt has one batch stride, so an operand that is only partly broadcast is expanded first.
     spreads: dict[int, tuple[Launch, Shape]] = {}
     for index, x in enumerate((a, b)):
@@ -111,13 +114,25 @@ def matmul(call: Call[MatMulSizes], a: Tensor, b: Tensor) -> Step:
     return step
 
 
+@planned("MatMul", dtypes=(*INTEGERS, ElementType.DOUBLE))
+def plain_matmul(call: Call[MatMulSizes], a: Tensor, b: Tensor) -> Step:
+    batch, m, k, n = call.geometry
+    rows = [*[m * k * step for step in strides_of(a.shape[:-2], batch)], k, 0]
+    columns = [*[k * n * step for step in strides_of(b.shape[:-2], batch)], 0, 1]
+    walk, kind = Walk.over((*batch, m, n), rows, columns), a.element_type
+    # Signed overflow is undefined in C++, so integers wrap as unsigned ones.
+    total = "double" if kind is ElementType.DOUBLE else "u64" if kind.bits == 64 else "unsigned"
+    kernel = f"PlainMatmul<{C_TYPES[kind]}, {total}, {walk.type}>"
+    return Launch(call, "matmul", kernel, 3, [k, n, *walk.words], walk.size)
+
+
 @planned("Gemm")
 def gemm(call: Call[MatMulSizes], a: Tensor, b: Tensor, c: Tensor | None = None) -> Step:
     given, y = call.attributes, call.output
     transpose_a = bool(given["transA"]) and len(a.shape) > 1
     problem: dict[str, Any] = _sizes(call, a.shape, b.shape, transpose_a)
     problem.update(transpose_a=transpose_a, transpose_b=bool(given["transB"]))
-    multiply = _Matmul(call, given["alpha"], **problem)
+    multiply = Matmul(call, given["alpha"], **problem)
     if c is None or not given["beta"]:
         return lambda call, a, b, *others: multiply(call, a, b, others[-1])
     formula = Formula("{0} + {beta} * {1}", (0, 1), y.element_type, (("beta", given["beta"]),))
@@ -144,10 +159,10 @@ def linear(
     """x @ w + bias + residual, where the bias is a vector and w a matrix."""
     product, (batch, m, k, n) = call.geometry
     problem = {"m": math.prod(batch) * m, "k": k, "n": n, "transpose_b": call.attributes["transB"]}
-    plain, fused = _Matmul(call, **problem), None
+    plain, fused = Matmul(call, **problem), None
     if k and (residual is None or residual.shape == product):
         extras = {"has_bias": bias is not None, "has_c": residual is not None}
-        fused = _Matmul(call, **problem, **extras)
+        fused = Matmul(call, **problem, **extras)
 
     def step(call: Call, x: Tensor, w: Tensor, *others: Any) -> None:
         *addends, y = others

@@ -12,6 +12,7 @@ from ortcore_cuda._kernels.launch import (
     BY_WIDTH,
     C_TYPES,
     FLOATS,
+    INTEGERS,
     Launch,
     Step,
     Walk,
@@ -126,6 +127,16 @@ def split(call: Call[SplitPoints], x: Tensor) -> Step:
     return step
 
 
+def index_site(call: Call[Axis]) -> ErrorSite:
+    subject, axis = str(call.node), call.geometry
+    return ErrorSite(
+        lambda index, size: (
+            f"{subject} was given the index {index}, which is out of range: axis {axis} has "
+            f"{size} elements."
+        )
+    )
+
+
 @planned("Gather", "GatherElements", dtypes=C_TYPES)
 def gather(call: Call[Axis], x: Tensor, indices: Tensor) -> Step:
     axis, strides, own = call.geometry, strides_of(x.shape), strides_of(indices.shape)
@@ -134,16 +145,10 @@ def gather(call: Call[Axis], x: Tensor, indices: Tensor) -> Step:
         operands = [*before, *[0] * len(own), *after], [*[0] * axis, *own, *[0] * len(after)]
     else:
         operands = [*before, 0, *after], own
-    walk, subject = Walk.over(call.output.shape, *operands), str(call.node)
-    site = ErrorSite(
-        lambda index, size: (
-            f"{subject} was given the index {index}, which is out of range: axis {axis} has "
-            f"{size} elements."
-        )
-    )
+    walk = Walk.over(call.output.shape, *operands)
     kernel = f"Gather<{_word(call)}, {C_TYPES[indices.element_type]}, {walk.type}>"
     words = [x.shape[axis], strides[axis], *walk.words]
-    return Launch(call, "movement", kernel, 3, words, walk.size, site=site)
+    return Launch(call, "movement", kernel, 3, words, walk.size, site=index_site(call))
 
 
 def _lookup(call: Call, x: Tensor, sources: Sequence[Array]) -> Step:
@@ -208,8 +213,10 @@ def constant_of_shape(call: Call[FillValue]) -> Step:
     return fill(call, math.prod(call.output.shape), bits)
 
 
-@planned("Range", dtypes=[ElementType.FLOAT, ElementType.INT32, ElementType.INT64])
+@planned("Range", dtypes=[*FLOATS, ElementType.DOUBLE, *INTEGERS])
 def range_(call: Call[Progression]) -> Step:
     y = call.output
-    kernel = f"Range<{C_TYPES[y.element_type]}, {'double' if y.element_type in FLOATS else 'i64'}>"
+    kernel = (
+        f"Range<{C_TYPES[y.element_type]}, {'i64' if y.element_type in INTEGERS else 'double'}>"
+    )
     return Launch(call, "movement", kernel, 1, [y.size, *call.geometry], y.size)

@@ -16,9 +16,8 @@ from ortcore_cuda._kernels.launch import (
     Walk,
     planned,
 )
-from ortcore_providers import Axis, Call, ElementType, Node, ReducedAxes, Tensor, strides_of
+from ortcore_providers import Axis, Call, Node, ReducedAxes, Tensor, strides_of
 
-_NUMBERS = (*FLOATS, ElementType.INT32, ElementType.INT64)
 _BUSY_THREADS = 1 << 16  # About what a large GPU needs to hide the latency of memory.
 
 # Combine, what each element x becomes, and what the total x of `count` elements becomes.
@@ -56,8 +55,11 @@ def _rows(shape: Shape, axis: int) -> tuple[Walk, int, int]:
     return _walk(shape, others), shape[axis], math.prod(shape[axis + 1 :])
 
 
-def _accumulator(x: Tensor) -> str:
-    return "float" if x.element_type in FLOATS else C_TYPES[x.element_type]
+def accumulator(x: Tensor) -> str:
+    """Return the type in which to combine elements. A warp can exchange none below 32 bits."""
+    if x.element_type in FLOATS:
+        return "float"
+    return "int" if x.dtype.itemsize < 4 else C_TYPES[x.element_type]
 
 
 @planned("Softmax", "LogSoftmax")
@@ -101,19 +103,21 @@ def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Step:
 
 
 @planned(*_FLOATS_ONLY)
-@planned(*[name for name in _REDUCTIONS if name not in _FLOATS_ONLY], dtypes=_NUMBERS)
+@planned(*[name for name in _REDUCTIONS if name not in _FLOATS_ONLY], dtypes=C_TYPES)
 def reduce(call: Call[ReducedAxes], x: Tensor) -> Step:
     combine, mapped, finished = _REDUCTIONS[call.node.op_type]
     items = _walk(x.shape, call.geometry)
     rows = _walk(x.shape, [axis for axis in range(len(x.shape)) if axis not in call.geometry])
     lanes = _lanes(rows.size, items.size, len(x.shape) - 1 in call.geometry)
     highest, lowest = "infinity()", "-infinity()"
-    if x.element_type not in FLOATS:
+    if x.dtype.kind == "i":
         highest = str((1 << x.element_type.bits - 1) - 1)
         lowest = f"-{highest} - 1"
+    elif x.dtype.kind in "ub":
+        highest, lowest = f"({C_TYPES[x.element_type]})~0ull", "0"
     start = {"Plus": "0", "Times": "1", "Larger": lowest, "Smaller": highest}[combine]
     rule = (
-        f"struct Rule {{ using Value = {_accumulator(x)}; using Combine = {combine};\n"
+        f"struct Rule {{ using Value = {accumulator(x)}; using Combine = {combine};\n"
         f"__device__ static Value start() {{ return {start}; }}\n"
         f"__device__ static Value map(Value x) {{ return {mapped}; }}\n"
         f"__device__ static Value finish(Value x, i64 count) {{ return {finished}; }} }};"
@@ -123,19 +127,19 @@ def reduce(call: Call[ReducedAxes], x: Tensor) -> Step:
     return Launch(call, "rows", kernel, 2, words, rows.size * lanes, definitions=rule)
 
 
-@planned("ArgMax", "ArgMin", dtypes=_NUMBERS)
+@planned("ArgMax", "ArgMin", dtypes=C_TYPES)
 def arg_best(call: Call[Axis], x: Tensor) -> Step:
     rows, length, stride = _rows(x.shape, call.geometry)
     lanes = _lanes(rows.size, length, stride == 1)
-    rule = f"{_accumulator(x)}, {'Larger' if call.node.op_type == 'ArgMax' else 'Smaller'}"
+    rule = f"{accumulator(x)}, {'Larger' if call.node.op_type == 'ArgMax' else 'Smaller'}"
     kernel = f"ArgBest<{C_TYPES[x.element_type]}, {rule}, {lanes}, {rows.type}>"
     words = [length, stride, call.attributes["select_last_index"], *rows.words]
     return Launch(call, "rows", kernel, 2, words, rows.size * lanes)
 
 
-@planned("CumSum", dtypes=_NUMBERS)
+@planned("CumSum", dtypes=C_TYPES)
 def cumulative_sum(call: Call[Axis], x: Tensor) -> Step:
     rows, length, stride = _rows(x.shape, call.geometry)
-    kernel = f"CumSum<{C_TYPES[x.element_type]}, {_accumulator(x)}, {rows.type}>"
+    kernel = f"CumSum<{C_TYPES[x.element_type]}, {accumulator(x)}, {rows.type}>"
     words = [length, stride, call.attributes["exclusive"], call.attributes["reverse"], *rows.words]
     return Launch(call, "rows", kernel, 2, words, rows.size)

@@ -87,7 +87,7 @@ def test_a_slope_may_stretch_prelus_input():
 
 
 def test_every_float_formula_compiles_and_matches_in_a_chain():
-    binary = {"Add", "Div", "Mul", "Pow", "PRelu", "Sub"}
+    binary = {"Add", "Div", "Mod", "Mul", "Pow", "PRelu", "Sub"}
     names = sorted(set(_ON_FLOATS) - {"GeluTanh", "IsNaN", "Swish"})
     nodes = [node("Add", ["x", "z"], ["large"])]
     for name in names:

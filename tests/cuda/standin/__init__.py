@@ -23,6 +23,8 @@ SOURCES = {
     "libnvidia-ml.so.1": ["nvml.cpp"],
 }
 HEADERS = ("cuda.h", "cublasLt.h", "cudnn.h", "crt/host_config.h", "nv/target")
+# A GPU faults on a load that is not aligned to its size, where a CPU would let it pass.
+ALIGNED = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 ENTRY = """
 extern "C" void standin_entry(const void* given) { static_cast<const Kernel*>(given)->run(); }
 extern "C" { unsigned long standin_nbytes = sizeof(Kernel); }
@@ -112,7 +114,7 @@ def image(source, architecture, cache=None):
     path = BUILD / "kernels" / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
     if not path.exists():
         # NVRTC is told not to contract either, which test_real_libraries.py checks in its PTX.
-        flags = ["-std=c++17", "-nostdlib", "-ffp-contract=off", "-xc++", "-", "-lgcc"]
+        flags = ["-std=c++17", "-nostdlib", "-ffp-contract=off", *ALIGNED, "-xc++", "-", "-lgcc"]
         compile_library(path, *flags, text=text)
     if "STANDIN_NO_NVRTC" not in os.environ and not path.with_suffix(".checked").exists():
         for each in (80, 90):

@@ -19,7 +19,10 @@ float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), at
 float ceilf(float), cosf(float), coshf(float), erff(float), erfcf(float), expf(float);
 float expm1f(float), fabsf(float), floorf(float), logf(float), log1pf(float), rintf(float);
 float sinf(float), sinhf(float), sqrtf(float), tanf(float), tanhf(float), powf(float, float);
-float fmaf(float, float, float);
+float fmaf(float, float, float), fmodf(float, float);
+double atan(double), cos(double), erf(double), exp(double), fabs(double), floor(double);
+double log(double), sin(double), sqrt(double), tanh(double), pow(double, double);
+double fmod(double, double);
 }
 
 template <class T>
