@@ -6,6 +6,7 @@ FUZZ_SECONDS ?= 1200
 QUICK_SECONDS ?= 30
 CASES ?= all
 TORCH_DEVICE ?= cpu
+GPU_PYTHON ?= 3.12
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -55,7 +56,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: test-arrays test-torch test-torch-models bench-torch
 .PHONY: test-bridge test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
-.PHONY: test-cuda test-gpu
+.PHONY: test-cuda test-gpu gpu-wheels
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -236,8 +237,11 @@ test-cuda: .venv/cuda-test ## Test the CUDA provider without a GPU, on stand-ins
 	$(BIN)/python -m tests.cuda.standin -m pytest tests/cuda/device
 	STANDIN_NO_NVRTC=1 $(BIN)/python -m tests.cuda.standin -m ortcore check CUDAExecutionProvider $(WIDER_CHECK)
 
-test-gpu: .venv/cuda ## Test and time the CUDA provider on a GPU
-	$(BIN)/python -m tests.cuda.hardware
+test-gpu: ## Test and time the GPU providers in ten minutes, with no network (PYTHON has PyTorch)
+	$(PYTHON) tests/cuda/hardware.py $(ARGS)
+
+gpu-wheels: ## Download what test-gpu needs to install ortcore offline (GPU_PYTHON=3.12)
+	$(PYTHON) tests/cuda/offline.py fetch $(GPU_PYTHON)
 
 lint: dev ## Check formatting, types and the layers
 	$(BIN)/ruff check .
