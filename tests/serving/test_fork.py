@@ -72,16 +72,18 @@ def test_a_child_loads_a_model_though_the_parents_first_load_was_importing(tmp_p
     script = f"""
 import os, signal, sys, threading, time, ortcore
 load = lambda: ortcore.InferenceSession({str(save(unary("Neg"), tmp_path / "m.onnx"))!r})
-assert "onnx" not in sys.modules
+assert "ortcore._loading.load" not in sys.modules
 threading.Thread(target=load).start()
-while "onnx" not in sys.modules:
+while "ortcore._loading.load" not in sys.modules:
     time.sleep(0.001)
 if (child := os.fork()) == 0:
     signal.alarm(30)
     os._exit(int(load().run(None, dict(x=[-7]))[0][0]))
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    )
     assert done.stdout == "7\n", done.stderr
 
 
