@@ -62,15 +62,15 @@ class Registry:
 
     @property
     def registrations(self) -> dict[str, Registration]:
-        return self._completed()._registrations
+        return self.complete()._registrations
 
     @property
     def set_aside(self) -> list[SetAside]:
-        return [aside for each in list(self._completed()._loaded.values()) for aside in each]
+        return [aside for each in list(self.complete()._loaded.values()) for aside in each]
 
     @property
     def bridges(self) -> Bridges:
-        return self._completed()._bridges
+        return self.complete()._bridges
 
     def get(self, name: str) -> Registration | None:
         """Return a provider, without loading further plugins if it is known already."""
@@ -80,7 +80,8 @@ class Registry:
         """Return the version of the distribution that a provider came from, if any."""
         return version(entry.distribution) if (entry := self.get(name)) else None
 
-    def _completed(self) -> Registry:
+    def complete(self) -> Registry:
+        """Load the plugins that `discover_lazily` has left."""
         if not self._is_complete:
             self.discover()
         return self

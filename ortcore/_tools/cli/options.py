@@ -44,7 +44,9 @@ NoReferenceOption = Annotated[
 
 def default_manager() -> SessionManager:
     with plugins_to_stderr():
-        return SessionManager.default()
+        manager = SessionManager.default()
+        manager._registry.complete()  # A plugin may print as it is imported.
+    return manager
 
 
 def parse_provider(text: str) -> ProviderChoice:
