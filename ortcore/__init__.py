@@ -14,6 +14,8 @@ __all__ = [
     "ExplainedCopy",
     "ExplainedNode",
     "ExplainedPartition",
+    "ExplainedStep",
+    "ExplainedValue",
     "ExplainedWeight",
     "Explanation",
     "ModelCompiler",
@@ -35,6 +37,8 @@ if _typing.TYPE_CHECKING:
         ExplainedCopy,
         ExplainedNode,
         ExplainedPartition,
+        ExplainedStep,
+        ExplainedValue,
         ExplainedWeight,
     )
 else:

@@ -172,7 +172,7 @@ class Executor:
                 if defer and self._may_defer:
                     work.defer((given, results, delivered, owners), tensors_in(delivered))
             if trace is not None:
-                trace.span("Session", "model_run", start_ns, time.monotonic_ns())
+                trace.record_run(start_ns, time.monotonic_ns())
             return delivered, work
         except OrtError as error:
             _blame_missing_handle(error, inputs, outputs)
@@ -207,6 +207,8 @@ class Executor:
             del before
             if compiled is not None:
                 compiled.close()
+            if self.trace is not None:
+                self.trace.timings.clear()  # It holds the graph.
             self.end_trace()
 
     def after_fork(self) -> None:

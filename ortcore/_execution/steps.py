@@ -120,7 +120,7 @@ class Run(Interpreter):
         if work.trace is not None:
             queue.mark_busy()
             end_ns = work.synchronized_time_ns()
-            work.trace.span("Program", str(step.backend), start_ns, end_ns, partition=str(step))
+            work.trace.record_program(str(step.backend), step.partition, start_ns, end_ns)
         check_results(step, results)
         return results
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 from ortcore._explanation.records import (
     ALWAYS,
     ExplainedCopy,
     ExplainedNode,
     ExplainedPartition,
+    ExplainedStep,
+    ExplainedValue,
     ExplainedWeight,
 )
 from ortcore._explanation.tables import (
@@ -48,12 +51,20 @@ class Explanation:
     """Each block of weights, and where it is stored."""
     copies: tuple[ExplainedCopy, ...]
     """Each copy that a plain `run` makes."""
+    steps: tuple[ExplainedStep, ...] = ()
+    """Each step after fusion, with its time if the session has profiled a run."""
+
+    def __setstate__(self, state: Sequence[object]) -> None:
+        # A pickle from the first release has no steps.
+        for each, value in zip(fields(self), [*state, ()], strict=False):
+            object.__setattr__(self, each.name, value)
 
     def __repr__(self) -> str:
         return as_text(self)
 
 
 publish("ortcore", [Explanation, ExplainedCopy, ExplainedNode, ExplainedPartition, ExplainedWeight])
+publish("ortcore", [ExplainedStep, ExplainedValue])
 
 
 def tables(explanation: Explanation, *, complete: bool = False) -> list[Table]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Cause: TypeAlias = Literal["input", "between partitions", "control flow", "output"]
+StepKind: TypeAlias = Literal["kernel", "numpy", "view", "host", "control", "program"]
 
 ALWAYS = "every run"
 HOST = "host"
@@ -109,3 +110,52 @@ class ExplainedCopy:
     """The index of the partition that needs it, or None for the model's outputs."""
     when: str = ALWAYS
     """How often it happens: "every run", or a phrase such as "in then_branch" in control flow."""
+
+
+@dataclass(frozen=True, slots=True)
+class ExplainedValue:
+    """A value that a step reads or writes."""
+
+    name: str
+    """Its name. Those that a provider made up need not be unique."""
+    type: str
+    """Its element type, or its whole type if it is not a tensor."""
+    shape: tuple[int | str | None, ...] | None
+    """Its shape, as in `ExplainedCopy`. After a profiled run, it is the latest that was seen."""
+    step: int | None
+    """The index of the step that writes it. None for a weight, or an input of the model or body."""
+
+
+@dataclass(frozen=True, slots=True)
+class ExplainedStep:
+    """One step of a run, such as a fused kernel, as its provider describes it."""
+
+    index: int
+    """Its position in `Explanation.steps`."""
+    name: str
+    """The provider's name for what it does, which is its `op_name` in a profile."""
+    kind: StepKind
+    """A `StepDescription.kind`, or "control" for an If, Loop or Scan, or "program" for the whole of
+    a program that does not describe its steps."""
+    partition: int
+    """The index of its partition."""
+    parent: int | None
+    """The index of the control-flow step that it is inside, if any."""
+    body: str | None
+    """The body of the parent that it is in, such as "then_branch"."""
+    nodes: tuple[str, ...]
+    """The names of the nodes that it computes. A node may take several steps."""
+    operators: tuple[str, ...]
+    """The operator of each of those nodes."""
+    lowered_from: tuple[str, ...]
+    """The model's nodes that run as simpler operators, of which this step has some."""
+    inputs: tuple[ExplainedValue, ...]
+    """The values that it reads, apart from weights."""
+    outputs: tuple[ExplainedValue, ...]
+    """The values that it writes."""
+    weights: tuple[ExplainedValue, ...]
+    """The constants that its nodes read, before any packing."""
+    calls: float | None
+    """How often it was timed in a profiled run, on average. None if no run was profiled."""
+    seconds: float | None
+    """Its mean time for each profiled run, without its bodies'. None if it was never timed."""

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ortcore._execution.trace import Timings, Trace
 from ortcore._explanation.dry_run import list_copies
 from ortcore._explanation.explanation import Explanation
 from ortcore._explanation.records import ExplainedNode, ExplainedPartition, ExplainedWeight
+from ortcore._explanation.steps import StepLister
 from ortcore._loading import specialise
 from ortcore._memory.device import Weight
 from ortcore._planning.compiled_session import CompiledSession
@@ -28,7 +30,11 @@ class _Site:
         return [self.step.node] if isinstance(self.step, ControlStep) else self.step.partition.nodes
 
 
-def explain(compiled: CompiledSession, input_shapes: Mapping[str, tuple[int, ...]]) -> Explanation:
+def explain(
+    compiled: CompiledSession,
+    input_shapes: Mapping[str, tuple[int, ...]],
+    trace: Trace | None = None,
+) -> Explanation:
     plan = compiled.plan
     types = _types(plan.graph, input_shapes)
     sites = list(_sites(plan, None, None))
@@ -39,6 +45,8 @@ def explain(compiled: CompiledSession, input_shapes: Mapping[str, tuple[int, ...
         for site, partition in zip(sites, partitions, strict=True)
         for node in site.nodes
     ]
+    lister = StepLister(indices, types, compiled.functions, trace.timings if trace else Timings())
+    lister.add_plan(plan)
     return Explanation(
         providers=tuple(dict.fromkeys(backend.name for backend in compiled.backends)),
         inputs=tuple(each.name for each in plan.graph.inputs),
@@ -47,6 +55,7 @@ def explain(compiled: CompiledSession, input_shapes: Mapping[str, tuple[int, ...
         partitions=tuple(partitions),
         weights=(*_weights(plan, indices), *_private_weights(plan, indices)),
         copies=tuple(list_copies(compiled, indices, types)),
+        steps=tuple(lister.steps),
     )
 
 

@@ -11,11 +11,12 @@ from ortcore._explanation.records import (
     ExplainedCopy,
     ExplainedNode,
     ExplainedPartition,
+    ExplainedStep,
     ExplainedWeight,
 )
-from ortcore._reports.text import format_bytes, short_name
+from ortcore._reports.text import format_bytes, format_seconds, short_name
 
-NUMERIC = frozenset({"#", "Bytes", "Nodes", "Partition"})
+NUMERIC = frozenset({"#", "Bytes", "Nodes", "Partition", "Share", "Steps", "Time"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +122,27 @@ def copy_table(copies: Sequence[ExplainedCopy]) -> Table:
         for copy in copies
     ]
     return Table("Copies", ["Value", "Type", "Bytes", "From", "To", "Cause", "When"], rows)
+
+
+def step_table(steps: Sequence[ExplainedStep], one_each: bool) -> Table:
+    """The slowest come first, if a run was profiled."""
+    groups: dict[object, list[ExplainedStep]] = {}
+    for step in steps:
+        groups.setdefault(step.index if one_each else (step.name, step.kind), []).append(step)
+    timed = [(sum(step.seconds or 0 for step in group), group) for group in groups.values()]
+    total = sum(seconds for seconds, _ in timed)
+    rows = [
+        [
+            group[0].name,
+            "" if group[0].kind == "kernel" else group[0].kind,
+            "" if one_each else str(len(group)),
+            _first_of(name for step in group for name in step.nodes),
+            format_seconds(seconds) if seconds else "",
+            f"{seconds / total:.1%}" if seconds else "",
+        ]
+        for seconds, group in sorted(timed, key=lambda pair: -pair[0])
+    ]
+    return Table("Steps", ["Step", "Kind", "Steps", "Computes", "Time", "Share"], rows)
 
 
 def _reasons(declined: Mapping[str, str]) -> str:

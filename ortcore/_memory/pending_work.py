@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from ortcore._memory.device import DeviceState
 from ortcore._memory.failed_outputs import Failure, mark_failed
-from ortcore_providers import Arena, ElementType, OrtError, Stream, Tensor, uninterruptible
+from ortcore_providers import Arena, ElementType, Graph, OrtError, Stream, Tensor, uninterruptible
 from ortcore_providers._for_core import Lock
 
 ArenaAndStream = tuple[Arena, Stream | None]
@@ -23,6 +23,10 @@ class Timeline(Protocol):
 
     def span(
         self, category: str, name: str, start_ns: int, end_ns: int, **details: Any
+    ) -> None: ...
+
+    def record_program(
+        self, backend: str, partition: Graph, start_ns: int, end_ns: int
     ) -> None: ...
 
 

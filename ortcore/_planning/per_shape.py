@@ -21,6 +21,7 @@ from ortcore_providers import (
     Graph,
     Program,
     RunContext,
+    StepDescription,
     Tensor,
     Value,
     uninterruptible,
@@ -118,6 +119,14 @@ class PerShapeProgram(Program):
                 return program.run(given, context)
             finally:
                 _wait(context)  # The entry may be evicted as soon as we let go.
+
+    def steps(self) -> Sequence[StepDescription]:
+        """Return those of the program for the latest shapes."""
+        with self._lock:
+            for entry in reversed(self._entries.values()):
+                if not isinstance(entry.content, Plan):
+                    return entry.content.program.steps()
+        return ()
 
     def refusals(self) -> list[str]:
         """Say for which of the recent shapes other providers run the partition, and why."""

@@ -29,6 +29,7 @@ from ortcore_providers import (
     Node,
     Program,
     RunContext,
+    StepDescription,
     Tensor,
     Value,
 )
@@ -228,6 +229,9 @@ class _ShapeChecked(Program):
             if isinstance(data := inputs[index], Tensor):
                 _check_shape(self._node, name, data.shape, sizes)
         return self._program.run(inputs, context)
+
+    def steps(self) -> Sequence[StepDescription]:
+        return self._program.steps()
 
     def close(self) -> None:
         self._program.close()

@@ -355,7 +355,7 @@ class Plan {
         run_frame(*lease.frame, py::tuple(py::reinterpret_borrow<py::object>(inputs)), bound);
     lease.failed = false;
     for (const StepTiming& timing : timings) {
-      report_(profiler, timing.step, timing.start_ns, timing.end_ns);
+      report_(profiler, timing.step, timing.start_ns, timing.end_ns, timing.inputs, timing.outputs);
     }
     return outputs;
   }

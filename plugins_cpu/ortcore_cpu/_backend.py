@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ortcore_cpu import _native, _table
-from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._lowering import Emitter, Records
 from ortcore_cpu._passes import fuse
 from ortcore_providers import (
     ArenaConfig,
@@ -20,10 +21,15 @@ from ortcore_providers import (
     Program,
     RunContext,
     SequenceType,
+    StepDescription,
     TensorType,
     Value,
+    import_atomically,
     widen_halves,
 )
+
+if TYPE_CHECKING:
+    from ortcore_cpu._described import DescribedPlan
 
 
 class CpuBackend(Backend):
@@ -42,8 +48,11 @@ class CpuBackend(Backend):
         graph = _with_lists(
             widen_halves(graph, _table.widens, emit.widen, _table.stored_values), partition
         )
-        aliases = emit.finish(graph.inputs, emit.body(_shape_queries_first(graph)).outputs)
-        return CpuProgram(plan, aliases)
+        outputs, describer = (
+            emit.body(_shape_queries_first(graph)).outputs,
+            _Describer(emit.records),
+        )
+        return CpuProgram(plan, emit.finish(graph.inputs, outputs, describer.report), describer)
 
 
 def _shape_queries_first(graph: Graph) -> Graph:
@@ -70,9 +79,31 @@ def _with_lists(graph: Graph, partition: Graph) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
 
 
+class _Describer:
+    """Puts off describing a plan until that is asked for."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._made: list[DescribedPlan] = []  # If threads race, all use the first.
+
+    def described(self) -> DescribedPlan:
+        if not self._made:
+            import_atomically("ortcore_cpu._described")
+            from ortcore_cpu._described import DescribedPlan
+
+            self._made.append(DescribedPlan(self._records))
+        return self._made[0]
+
+    def report(self, *timing: Any) -> None:
+        self.described().report(*timing)
+
+
 class CpuProgram(Program):
-    def __init__(self, plan: _native.Plan, aliases: Mapping[int, int]) -> None:
+    def __init__(
+        self, plan: _native.Plan, aliases: Mapping[int, int], describer: _Describer
+    ) -> None:
         self.aliases = aliases
+        self._describer: _Describer | None = describer
         self._plan: _native.Plan | None = plan
 
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:
@@ -80,5 +111,8 @@ class CpuProgram(Program):
             raise Fail("The program has been closed.")
         return self._plan.run(inputs, context)
 
+    def steps(self) -> Sequence[StepDescription]:
+        return () if self._describer is None else self._describer.described().steps()
+
     def close(self) -> None:
-        self._plan = None
+        self._plan = self._describer = None

@@ -50,6 +50,10 @@ def add_lowering(node: Node, build: NodeBuilder) -> None:
     build.nodes += parts
 
 
+def is_composite(node: Node) -> bool:
+    return node.operator in _EXPANSIONS
+
+
 def rewrites() -> list[Rewrite]:
     """Return the rule that expands the composite operators imported so far, if there are any."""
     return [rewrite(*_EXPANSIONS)(_expand_early)] if _EXPANSIONS else []

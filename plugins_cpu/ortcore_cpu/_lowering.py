@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -21,18 +21,35 @@ from ortcore_providers import (
     ElementType,
     Graph,
     Node,
-    Profiler,
     Tensor,
     TensorType,
     Value,
+    ValueType,
 )
 
 if TYPE_CHECKING:
     from ortcore_cpu._native import _Kernel, _Step
 
 Operands: TypeAlias = Sequence[Value | None]
+Shapes: TypeAlias = Sequence[Sequence[int] | None]
+_Kind: TypeAlias = Literal["kernel", "numpy", "view"]
+_Record: TypeAlias = tuple[str, _Kind, Sequence[Node], list[int], list[int], dict[str, int]]
 
 _OMITTED = -1
+
+
+class Records:
+    """What is kept of a plan, to describe it later. It holds no constant that a pass computed."""
+
+    def __init__(self) -> None:
+        self.steps: list[_Record] = []
+        """Each step's name, kind, nodes, input slots, output slots and bodies."""
+        self.lists: list[list[int]] = []
+        """The steps of each body, and last of the partition."""
+        self.computed: list[tuple[Value, int]] = []
+        """Each value that is not a weight, with its slot."""
+        self.weights: dict[int, tuple[str, ValueType]] = {}
+        """The name and type of each weight that is not packed, by slot."""
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -61,7 +78,8 @@ class Emitter:
         self._converted: dict[int, int] = {}  # The operand of each Cast.
         self._widened: dict[Value, Value] = {}
         self._steps: list[_Step] = []
-        self._records: list[tuple[str, Sequence[Node]]] = []
+        self._packed: set[int] = set()
+        self.records = Records()
         self._node = Node("", (), ())
 
     def step(
@@ -87,7 +105,7 @@ class Emitter:
         plain = {
             key: value for key, value in given.items() if value is not None and key not in bodies
         }
-        self._add(name, name, inputs, outputs, plain, bodies)
+        self._add(name, "view" if view else "kernel", name, inputs, outputs, plain, bodies)
         if view and inputs and outputs:
             self.shares(outputs[0], inputs[0])
         sources, results = dict(enumerate(inputs)), dict(enumerate(outputs))
@@ -113,7 +131,7 @@ class Emitter:
         """
         types = [None if value is None else value.type for value in outputs]
         step = NumpyStep(kernel, self._label(), types)
-        self._add(f"{self._node.op_type} (NumPy)", step, inputs, outputs, {}, {})
+        self._add(f"{self._node.op_type} (NumPy)", "numpy", step, inputs, outputs, {}, {})
 
     def lower(self, node: Node) -> None:
         """Add the steps of another node, as part of the current one."""
@@ -136,6 +154,7 @@ class Emitter:
             self._node = node
             self.lower(node)
         number = self._plan.add_list(self._steps, inputs, self._slots_of(graph.outputs))
+        self.records.lists.append([step[0] for step in self._steps])
         self._steps, self._node = outer
         return Body(number, graph.outputs)
 
@@ -159,6 +178,7 @@ class Emitter:
         value = self.temporary(element_type)
         tensor = Tensor(buffer, element_type, [nbytes * 8 // element_type.bits])
         self._plan.add_weight(self._slot_of(value), tensor)
+        self._packed.add(self._slot_of(value))
         return value
 
     def packed_bytes(
@@ -207,6 +227,7 @@ class Emitter:
     def _add(
         self,
         name: str,
+        kind: _Kind,
         kernel: str | _Kernel,
         inputs: Operands,
         outputs: Operands,
@@ -214,8 +235,9 @@ class Emitter:
         bodies: dict[str, int],
     ) -> None:
         slots = self._slots_of(inputs), self._slots_of(outputs)
-        self._steps.append((len(self._records), self._label(), kernel, *slots, attributes, bodies))
-        self._records.append((name, self._node.origins or (self._node,)))
+        records = self.records.steps
+        self._steps.append((len(records), self._label(), kernel, *slots, attributes, bodies))
+        records.append((name, kind, self._node.origins or (self._node,), *slots, bodies))
 
     def _label(self) -> str:
         origins = self._node.origins
@@ -232,6 +254,7 @@ class Emitter:
             slot = self._slots[value] = len(self._slots)
             if value.constant is not None:
                 self._plan.add_weight(slot, self._weight(value, value.constant))
+                self.records.weights[slot] = value.name, value.type
         return slot
 
     def _weight(self, value: Value, constant: Constant) -> Tensor:
@@ -246,7 +269,9 @@ class Emitter:
         buffer = self.packed_bytes([value], "dense", constant.nbytes, copy)
         return Tensor(buffer, constant.element_type, constant.shape)
 
-    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> dict[int, int]:
+    def finish(
+        self, inputs: Sequence[Value], outputs: Sequence[Value], report: Callable[..., None]
+    ) -> dict[int, int]:
         """Complete the plan, and return its `Program.aliases`.
 
         The plan is told which slots can be written straight to which output.
@@ -264,7 +289,12 @@ class Emitter:
             if destinations[slot] == _OMITTED:
                 destinations[slot] = index
                 pending.extend((index, source) for source in self._sources.get(slot, ()))
-        self._plan.finish(destinations, aliases, _Reporter(self._records))
+        self._plan.finish(destinations, aliases, report)
+        self.records.computed = [
+            (value, slot)
+            for value, slot in self._slots.items()
+            if value.constant is None and slot not in self._packed
+        ]
         return aliases
 
     def _original_state(self, slot: int) -> int:
@@ -287,11 +317,3 @@ class Emitter:
 def _with_recipe(value: Value) -> DerivedConstant | None:
     constant = value.constant
     return constant if isinstance(constant, DerivedConstant) and constant.recipe else None
-
-
-class _Reporter:
-    def __init__(self, records: Sequence[tuple[str, Sequence[Node]]]) -> None:
-        self._records = records
-
-    def __call__(self, profiler: Profiler, step: int, start_ns: int, end_ns: int) -> None:
-        profiler.record(*self._records[step], start_ns, end_ns)

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias, final
 from ortcore_providers import Arena, Array, Data, Profiler, RunContext, Tensor
 
 _Kernel: TypeAlias = Callable[[list[Data], Arena], list[Data]]
+_Shapes: TypeAlias = list[list[int] | None]  # None for what is omitted or is not a tensor.
 _Step: TypeAlias = tuple[
     int,  # What `report` is given for it.
     str,  # What errors call it.
@@ -26,11 +27,12 @@ class Plan:
         self,
         destinations: list[int],
         aliases: dict[int, int],
-        report: Callable[[Profiler, int, int, int], None],
+        report: Callable[[Profiler, int, int, int, _Shapes, _Shapes], None],
     ) -> None:
         """Give, for each slot, the output that its bytes end as, or -1, and `Program.aliases`.
 
-        A profiled run calls `report(profiler, step, start_ns, end_ns)` for each step that ran.
+        A profiled run calls `report(profiler, step, start_ns, end_ns, input_shapes, output_shapes)`
+        for each step that ran.
         """
     def run(self, inputs: Sequence[Data], context: RunContext, /) -> list[Data]: ...
 

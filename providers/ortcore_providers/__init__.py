@@ -22,6 +22,7 @@ from ortcore_providers._contract.roles import (
     TypeRule,
     hookimpl,
 )
+from ortcore_providers._contract.steps import StepDescription
 from ortcore_providers._contract.stream import Stream
 from ortcore_providers._errors import (
     Cancelled,
@@ -188,6 +189,7 @@ __all__ = [
     "Sparse",
     "SparseType",
     "SplitPoints",
+    "StepDescription",
     "Stream",
     "StridedView",
     "Tensor",

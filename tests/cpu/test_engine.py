@@ -96,8 +96,8 @@ def test_running_out_of_memory_leaks_nothing():
 def test_the_profiler_is_told_of_each_step_in_order():
     timings = []
     negations(2)(ramp(1, 3), profiler=timings)
-    assert [step for step, _, _ in timings] == [0, 1, 2]
-    moments = [moment for _, *span in timings for moment in span]
+    assert [step for step, *_ in timings] == [0, 1, 2]
+    moments = [moment for timing in timings for moment in timing[1:3]]
     assert moments == sorted(moments)
 
 

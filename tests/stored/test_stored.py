@@ -75,6 +75,7 @@ def test_enumerations_exceptions_and_records_equal_todays():
     today = make.records()
     for name, record in stored("records").items():
         assert (type(record), repr(record)) == (type(today[name]), repr(today[name])), name
+    assert stored("records")["explanation"].steps == ()
 
 
 @pytest.mark.parametrize("name", ["session_from_bytes", "enumerations", "records"])

@@ -322,14 +322,16 @@ class InferenceSession:
     def explain(self, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Explanation:
         """Say which provider runs each node and why, where each weight is, and what `run` copies.
 
-        Print the result, or read its `nodes`, `partitions`, `weights` and `copies`. If the model's
-        shapes are dynamic, `input_shapes` lets it give the size of each copy.
+        Print the result, or read its `nodes`, `partitions`, `weights`, `copies` and `steps`. If the
+        model's shapes are dynamic, `input_shapes` lets it give the size of each copy and value.
+        After runs with `enable_profiling`, each step has its time.
         """
         import_atomically("ortcore._explanation.survey")
         from ortcore._explanation.survey import explain
 
         state = self._ortcore
-        return explain(state.executor.compiled, state.signature.checked_shapes(input_shapes))
+        shapes = state.signature.checked_shapes(input_shapes)
+        return explain(state.executor.compiled, shapes, state.executor.trace)
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         """Return each partition's provider and nodes. `explain` also gives the reasons."""

@@ -12,22 +12,33 @@ import numpy as np
 from ortcore import InferenceSession
 from ortcore._api.session.feeds import read_feed
 from ortcore._execution.context import RunSettings
-from ortcore_providers import Node
+from ortcore_providers import Node, StepDescription
 
 PERCENTILES = (50, 90, 99)
 
 _MIN_RUNS = 5
 
 
-def time_runs(run: Callable[[], object], runs: int | None, seconds: float) -> list[float]:
-    """Return the seconds of each of `runs` runs, or else of as many as fit in `seconds`."""
+def time_runs(
+    run: Callable[[], object],
+    runs: int | None,
+    seconds: float,
+    report: Callable[[float], None] = lambda done: None,
+) -> list[float]:
+    """Return the seconds of each of `runs` runs, or else of as many as fit in `seconds`.
+
+    Between runs, `report` is given the fraction of the work that is done.
+    """
     times: list[float] = []
     deadline = time.perf_counter() + (0 if runs is not None else seconds)
     least = _MIN_RUNS if runs is None else runs
     while len(times) < least or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
-        times.append(time.perf_counter() - start)
+        end = time.perf_counter()
+        times.append(end - start)
+        left = (deadline - end) / seconds if seconds else 0
+        report(min(len(times) / least, 1 - left, 1))
     return times
 
 
@@ -46,6 +57,16 @@ class _Totals:
     def record(self, name: str, nodes: Sequence[Node], start_ns: int, end_ns: int) -> None:
         self.nanoseconds[name] += end_ns - start_ns
         self.calls[name] += 1
+
+    def record_step(
+        self,
+        step: StepDescription,
+        start_ns: int,
+        end_ns: int,
+        input_shapes: object,
+        output_shapes: object,
+    ) -> None:
+        self.record(step.name, step.nodes, start_ns, end_ns)
 
 
 def time_operators(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "engine/step.h"
@@ -13,7 +14,10 @@
 namespace ortcore::cpu {
 
 struct StepTiming {
+  using Shapes = std::vector<std::optional<std::vector<int64_t>>>;  // Only a tensor has one.
+
   int step;
+  Shapes inputs, outputs;
   int64_t start_ns, end_ns;
 };
 

@@ -32,6 +32,37 @@ std::string describe(const Slot& slot) {
   throw Error(error.kind(), message);
 }
 
+StepTiming::Shapes shapes_of(const std::vector<int>& operands, const Slot* slots) {
+  StepTiming::Shapes shapes(operands.size());
+  for (size_t index = 0; index < operands.size(); ++index) {
+    if (operands[index] == kOmitted) continue;
+    const Slot& slot = slots[operands[index]];
+    if (slot.layout != Layout::Opaque) shapes[index].emplace(slot.shape.begin(), slot.shape.end());
+  }
+  return shapes;
+}
+
+void run_step(const StepList::Entry& entry, Frame& frame) {
+  Call call(frame, frame.slots(), entry.wiring, frame.threads());
+  try {
+    entry.step->run(call);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::Cancelled) throw;
+    blame(entry, frame.slots(), error);
+  }
+}
+
+// Not inlined, to keep it out of the loop of a run that is not profiled.
+[[gnu::noinline]] void run_profiled_step(const StepList::Entry& entry, Frame& frame) {
+  StepTiming::Shapes inputs = shapes_of(entry.wiring.inputs, frame.slots());
+  const int64_t start_ns = now_ns();
+  run_step(entry, frame);
+  const int64_t end_ns = now_ns();
+  frame.caller().timings->push_back({entry.id, std::move(inputs),
+                                     shapes_of(entry.wiring.outputs, frame.slots()), start_ns,
+                                     end_ns});
+}
+
 }  // namespace
 
 StepList::StepList(std::vector<Entry> entries, std::vector<int> inputs, std::vector<int> outputs)
@@ -57,22 +88,18 @@ StepList::StepList(std::vector<Entry> entries, std::vector<int> inputs, std::vec
 void StepList::run(Frame& frame) const {
   const StopScope scope(&frame);
   Slot* const slots = frame.slots();
-  std::vector<StepTiming>* const timings = frame.caller().timings;
+  const bool is_profiled = frame.caller().timings != nullptr;
   const size_t outer_temporaries = frame.temporary_count();
   for (int slot : unread_inputs_) frame.release(slots[slot]);
   for (const Entry& entry : entries_) {
     frame.poll();
-    const int64_t start_ns = timings ? now_ns() : 0;
-    Call call(frame, slots, entry.wiring, frame.threads());
-    try {
-      entry.step->run(call);
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::Cancelled) throw;
-      blame(entry, slots, error);
+    if (is_profiled) {
+      run_profiled_step(entry, frame);
+    } else {
+      run_step(entry, frame);
     }
     frame.release_temporaries(outer_temporaries);
     for (int slot : entry.wiring.last_uses) frame.release(slots[slot]);
-    if (timings) timings->push_back({entry.id, start_ns, now_ns()});
   }
 }
 

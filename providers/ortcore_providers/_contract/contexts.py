@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from ortcore_providers._contract.steps import StepDescription
 from ortcore_providers._contract.stream import Stream
 from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node, Value
@@ -61,6 +62,19 @@ class Profiler(Protocol):
 
     def record(self, name: str, nodes: Sequence[Node], start_ns: int, end_ns: int) -> None:
         """Record one kernel and the nodes that it computed. Times are from `time.monotonic_ns`."""
+
+    def record_step(
+        self,
+        step: StepDescription,
+        start_ns: int,
+        end_ns: int,
+        input_shapes: Sequence[Sequence[int] | None],
+        output_shapes: Sequence[Sequence[int] | None],
+    ) -> None:
+        """Record one of `Program.steps`, with the shape of each of its inputs and outputs.
+
+        A value that is not a tensor has None.
+        """
 
 
 class ProvisionalShape(tuple[int, ...]):

@@ -17,6 +17,7 @@ import pluggy
 
 from ortcore_providers._contract.allocator import Allocator, ArenaConfig, MemoryKind
 from ortcore_providers._contract.contexts import CompileContext, RunContext
+from ortcore_providers._contract.steps import StepDescription
 from ortcore_providers._contract.stream import Stream
 from ortcore_providers._errors import InvalidArgument
 from ortcore_providers._graph.data import Data
@@ -277,6 +278,13 @@ class Program(ABC):
         Never write to an input, except through an output in `aliases`. An output may be a view of
         an input or a weight, but must not share memory that a later run writes to.
         """
+
+    def steps(self) -> Sequence[StepDescription]:
+        """Return its steps in the order of a run, the same objects each time, for `explain`.
+
+        With none, it is shown as one step. An ordinary load or run does not call this.
+        """
+        return ()
 
     def close(self) -> None:
         """Release what `compile` took. No run is in progress."""

@@ -113,7 +113,17 @@ class Plan:
                 f"{node} cannot take an input of shape {[*self.shapes[node.reads[0]]]}: "
                 "its kernel was prepared for a window that does not fit in it."
             )
-        return Launch(task, given, function, arguments, host_arguments, reshaped, results, geometry)
+        return Launch(
+            task,
+            given,
+            function,
+            arguments,
+            host_arguments,
+            reshaped,
+            results,
+            geometry,
+            self.shapes,
+        )
 
     def _result(self, value: Value) -> Result:
         slot, shape = self._schedule.slots[value], self.shapes[value]

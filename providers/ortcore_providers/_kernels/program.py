@@ -11,6 +11,7 @@ import numpy as np
 
 from ortcore_providers._contract.contexts import RunContext
 from ortcore_providers._contract.roles import Program
+from ortcore_providers._contract.steps import StepDescription
 from ortcore_providers._graph.data import Data
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Value
@@ -78,6 +79,9 @@ class KernelProgram(Program):
             else slots[schedule.slots[value]]
             for index, value in enumerate(schedule.graph.outputs)
         ]
+
+    def steps(self) -> Sequence[StepDescription]:
+        return [task.describe() for stage in self._schedule.stages for task in stage.tasks]
 
     def close(self) -> None:
         self._plans.clear()

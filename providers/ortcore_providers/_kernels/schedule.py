@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortcore_providers._contract.contexts import CompileContext
+from ortcore_providers._contract.contexts import CompileContext, Profiler
+from ortcore_providers._contract.steps import StepDescription
 from ortcore_providers._graph.constant import Constant
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Graph, Node, Value
@@ -38,6 +39,26 @@ class Task:
     """The host values that it is the first to read on the device."""
     drops: list[int] = field(default_factory=list)
     """The slots that it is the last to use."""
+    _description: StepDescription | None = None
+
+    def describe(self) -> StepDescription:
+        if self._description is None:
+            node = self.node
+            self._description = StepDescription(
+                node.operator,
+                node.origins or (node,),
+                [value for value in node.inputs if value is not None],
+                node.writes,
+                "host" if self.on_host else "view" if self.kernel is None else "kernel",
+            )
+        return self._description
+
+    def record(
+        self, profiler: Profiler, start_ns: int, end_ns: int, shapes: Mapping[Value, Shape]
+    ) -> None:
+        step = self.describe()
+        inputs, outputs = [*map(shapes.get, step.inputs)], [*map(shapes.get, step.outputs)]
+        profiler.record_step(step, start_ns, end_ns, inputs, outputs)
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 from ortcore_providers._contract.contexts import RunContext
 from ortcore_providers._errors import Fail, InvalidArgument, OrtError, OutOfMemory
 from ortcore_providers._graph.element_types import Array, ElementType
-from ortcore_providers._graph.graph import Node
+from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._kernels.schedule import Task
 from ortcore_providers._native import Tensor
 from ortcore_providers._operators.symbolic import Shape
@@ -97,6 +97,8 @@ class Launch:
     reshaped_arguments: Sequence[tuple[int, Shape]]
     results: Sequence[Result | None]
     geometry: Any
+    shapes: Mapping[Value, Shape]
+    """Those of the whole plan, for profiles."""
     cache: dict[Any, Any] = field(default_factory=dict)
 
     def __call__(self, slots: list[Any], context: RunContext, backend: Any) -> None:
@@ -131,8 +133,7 @@ class Launch:
             except Exception as error:
                 raise kernel_failure(node, error) from error
             if profiler is not None:
-                end = time_after_sync(context)
-                profiler.record(node.operator, node.origins or (node,), start, end)
+                task.record(profiler, start, time_after_sync(context), self.shapes)
         for slot in task.drops:
             slots[slot] = None
 

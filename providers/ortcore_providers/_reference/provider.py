@@ -10,6 +10,7 @@ import numpy as np
 
 from ortcore_providers._contract.contexts import CompileContext, RunContext
 from ortcore_providers._contract.roles import Backend, Declined, Device, Program, Provider
+from ortcore_providers._contract.steps import StepDescription
 from ortcore_providers._graph.data import Data
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Graph, Node
@@ -51,6 +52,13 @@ class ReferenceProgram(Program):
         from ortcore_providers._reference.interpreter import prepare
 
         self._interpreter = prepare(partition, context.weight)
+        self._steps = [
+            StepDescription(node.op_type, [node], node.reads, node.writes, "numpy")
+            for node in partition.nodes
+        ]
+
+    def steps(self) -> Sequence[StepDescription]:
+        return self._steps
 
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:
         profiler = context.profiler

@@ -202,9 +202,10 @@ def test_cancellation_stops_between_kernels(b, backend):
 
 def test_the_profiler_gets_a_record_for_each_kernel(b, backend):
     graph, context, records = b.graph(b.Mul(b.Identity(b.Neg(b.input())), 2.0)), Context(), []
-    context.profiler = SimpleNamespace(record=lambda *record: records.append(record))
+    context.profiler = SimpleNamespace(record_step=lambda *record: records.append(record))
     run(backend.program(graph), ramp(1), context=context)
-    assert [r[:2] for r in records] == [("Neg", graph.nodes[:1]), ("Mul", graph.nodes[2:])]
+    found = [(step.name, step.nodes, inputs) for step, _, _, inputs, _ in records]
+    assert found == [("Neg", graph.nodes[:1], [(1,)]), ("Mul", graph.nodes[2:], [(1,), ()])]
 
 
 def test_threads_share_a_program_while_its_cache_evicts(b, backend):

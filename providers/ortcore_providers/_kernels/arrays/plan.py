@@ -54,6 +54,7 @@ class ArrayPlan(Plan):
         self.captured: Function | None = None
         self.has_run = False
         self._calls: list[_Call] = []
+        self._tasks = {task.node: task for task in stage.tasks}
         super().__init__(schedule, stage, shapes, arrays)
         if backend.arena is not None and backend.arena.limit is not None:
             self._check_limit(stage, backend.arena.limit)
@@ -92,7 +93,7 @@ class ArrayPlan(Plan):
         start = time_after_sync(context) if profiler else 0
         result = function(*arrays)
         if profiler:
-            profiler.record(node.operator, node.origins or (node,), start, time_after_sync(context))
+            self._tasks[node].record(profiler, start, time_after_sync(context), self.shapes)
         results = result if isinstance(result, list | tuple) else [result]
         for value, array in zip(node.outputs, results, strict=False):
             if value is not None and value.element_type is not None:
