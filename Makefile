@@ -54,7 +54,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: test-examples test-examples-models bench-openvino example-providers
 .PHONY: test-primitives test-primitives-models
 .PHONY: test-arrays test-torch test-torch-models bench-torch
-.PHONY: test-bridge test-ray soak
+.PHONY: test-bridge test-browser test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
 .PHONY: test-cuda test-gpu gpu-wheels
 .NOTPARALLEL:
@@ -103,6 +103,10 @@ test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan,
 	$(CTEST) build/sanitize-address
 	$(call build_native,sanitize-thread,-DORTCORE_SANITIZE=thread -DORTCORE_EMULATED512=OFF)
 	$(CTEST) build/sanitize-thread
+
+test-browser: dev ## Test the page of `ortcore explain` in a browser (needs `chromium` on the PATH)
+	@$(INSTALL) '.[browser-test]'
+	$(BIN)/python -m pytest -m browser tests/cli/test_page_in_browser.py $(ARGS)
 
 test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
 	@$(INSTALL) '.[ray]'

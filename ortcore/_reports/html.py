@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -51,7 +54,8 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    return Html(f"<{name}{pairs}>{_markup(list(children))}</{name}>")
+    end = "" if name == "input" else f"</{name}>"
+    return Html(f"<{name}{pairs}>{_markup(list(children))}{end}")
 
 
 def table(
@@ -74,17 +78,37 @@ def figures(pairs: Iterable[tuple[object, str]]) -> Html:
     return tag("div", cards, class_="figures")
 
 
-def page(title: str, *children: object, style: str = "") -> str:
-    """Return a document that runs no script and fetches nothing. `style` is trusted CSS."""
+def page(
+    title: str, *children: object, style: str = "", script: str = "", data: object = None
+) -> str:
+    """Return a document that fetches nothing, and can run no script but `script`.
+
+    `style` and `script` are trusted. The script finds `data` as JSON, in the element "data".
+    """
+    policy, scripts = "default-src 'none'; style-src 'unsafe-inline'", ""
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy += f"; script-src 'sha256-{digest}'"
+        text = json.dumps(_printable(data), separators=(",", ":")).replace("<", "\\u003c")
+        scripts = (
+            f'<script type="application/json" id="data">{text}</script><script>{script}</script>'
+        )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f'<meta name="ortcore-format-version" content="{FORMAT_VERSION}">'
         f"{tag('title', title).markup}<style>{_STYLE}{style}</style></head>\n"
-        f"{tag('body', tag('h1', title), *children).markup}</html>\n"
+        f"{tag('body', tag('h1', title), *children, Html(scripts)).markup}</html>\n"
     )
+
+
+def _printable(data: object) -> object:
+    if isinstance(data, dict):
+        return {key: _printable(each) for key, each in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_printable, data))
+    return printable_lines(data) if isinstance(data, str) else data
 
 
 def _markup(child: object) -> str:

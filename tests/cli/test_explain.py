@@ -1,7 +1,11 @@
 from html.parser import HTMLParser
+from itertools import pairwise
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from ortcore._tools.explain.layout import lay_out
 from tests.support.cli import ortcore, ortcore_json, refusal
 from tests.support.models import model, node, ramp, save, tensor
 from tests.support.providers import SIMULATED
@@ -50,10 +54,47 @@ def test_the_page_draws_the_plan_and_keeps_names_as_text(path, tmp_path):
     assert ortcore("explain", path, *SPLIT, "--html", tmp_path / "plan.html").exit_code == 0
     page = Page(tmp_path / "plan.html")
     classes = [attributes.get("class") for _, attributes in page.tags]
-    assert (classes.count("box"), classes.count("copy")) == (4, 3)
+    assert (classes.count("box kernel"), classes.count("box copy")) == (2, 3)
     assert SHOWN in page.text
     assert "<b>.onnx" in page.text
-    assert not [tag for tag, each in page.tags if tag == "script" or {"src", "href"} & set(each)]
+    assert [each for tag, each in page.tags if tag == "script"] == [
+        {"type": "application/json", "id": "data"},
+        {},
+    ]
+    assert all(each.get("href", "#")[0] == "#" and "src" not in each for _, each in page.tags)
+
+
+def test_a_profile_gives_each_step_its_shapes_and_time(path):
+    plain = ortcore_json("explain", path)["steps"]
+    assert [(step["outputs"][0]["shape"], step["seconds"]) for step in plain] == [
+        (["n", 3], None)
+    ] * 2
+    for step in ortcore_json("explain", path, "--profile", "--dim", "n=4")["steps"]:
+        assert (step["outputs"][0]["shape"], step["calls"]) == ([4, 3], 1)
+        assert step["seconds"] > 0
+    assert "Share" in ortcore("explain", path, "--profile").stdout
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.tuples(st.integers(30, 600), st.sets(st.integers(0, 40), max_size=4)), max_size=40)
+)
+def test_in_a_layout_edges_go_down_and_nothing_overlaps(boxes):
+    sources = [[each for each in read if each < index] for index, (_, read) in enumerate(boxes)]
+    layout = lay_out([(width, 50) for width, _ in boxes], sources)
+    spans = [[] for _ in layout.tops]
+    for (width, _), centre, row in zip(boxes, layout.centres, layout.rows, strict=True):
+        spans[row].append((centre - width / 2, centre + width / 2))
+    passed = set()
+    for reader, read in enumerate(sources):
+        for source in read:
+            assert layout.rows[source] < layout.rows[reader]
+            passed |= {(source, row) for row in range(layout.rows[source] + 1, layout.rows[reader])}
+    for source, row in passed:
+        spans[row].append((layout.trunks[source],) * 2)
+    for row in spans:
+        assert all(0 <= left <= right <= layout.width for left, right in row)
+        assert all(before[1] < after[0] for before, after in pairwise(sorted(row)))
 
 
 def test_a_large_model_is_summarised_unless_all_is_asked_for(tmp_path):
@@ -72,6 +113,7 @@ def test_a_large_model_is_summarised_unless_all_is_asked_for(tmp_path):
         (["--shape", "x=2x4"], "declares float32[n, 3]"),
         (["--shape", "z=2"], "no input 'z'"),
         (["-p", "simulated:colour=red"], "no option 'colour'"),
+        (["--random"], "Add --profile"),
         (["--html", "."], "Is a directory"),
     ],
 )

@@ -12,7 +12,7 @@ from ortcore import InferenceSession, SessionManager, SessionOptions
 from ortcore._api.session.building import NO_REFERENCE
 from ortcore._discovery.options import parse_options
 from ortcore._reports.text import short_name
-from ortcore._tools.cli.terminal import plugins_to_stderr
+from ortcore._tools.cli.terminal import plugins_to_stderr, progress
 from ortcore.errors import InvalidArgument
 from ortcore_providers import Bridge
 
@@ -77,11 +77,16 @@ def open_session(
     threads: int = 0,
     no_reference: bool = False,
     manager: SessionManager | None = None,
+    profile: Path | None = None,
 ) -> InferenceSession:
+    """With `profile`, the session writes a profile into that folder."""
     options = SessionOptions(intra_op_num_threads=threads)
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
     options.add_session_config_entry(NO_REFERENCE, str(int(no_reference)))
-    choices = [parse_provider(text) for text in providers or ()]
-    return InferenceSession(model, options, choices, manager=manager or default_manager())
+    with progress(f"Loading {model.name if isinstance(model, Path) else 'the model'}"):
+        choices = [parse_provider(text) for text in providers or ()]
+        return InferenceSession(model, options, choices, manager=manager or default_manager())
 
 
 def open_in_other_runtime(model: Path, provider: str, threads: int = 0) -> Runner | None:

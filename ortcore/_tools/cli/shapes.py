@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import typer
@@ -40,6 +42,7 @@ class InputSizes:
         self.dimensions = {name: self._dimension(name, text) for name, text in _pairs("dim", dims)}
         self.shapes = {name: self._shape(name, text) for name, text in _pairs("shape", shapes)}
         self.learn(self.shapes)
+        self._made_up: dict[str, str] = {}  # What was made up, by the flag that would set it.
 
     def learn(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Take the sizes of named dimensions from inputs whose shapes are known."""
@@ -71,7 +74,32 @@ class InputSizes:
             each if isinstance(each, int) else self.dimensions.get(each or "", default)
             for each in declared
         ]
-        return None if None in sizes else tuple(size or 0 for size in sizes)
+        if None in sizes:
+            return None
+        for each in declared:
+            if isinstance(each, str) and each and each not in self.dimensions:
+                self._made_up.setdefault(f"--dim {shlex.quote(each)}=SIZE", f"{each} = {default}")
+            elif not isinstance(each, int) and not each:
+                pattern = "x".join(
+                    str(s) if d or d == 0 else "SIZE" for s, d in zip(sizes, declared, strict=True)
+                )
+                flag = f"--shape {shlex.quote(name)}={pattern}"
+                self._made_up.setdefault(flag, f"{name!r} of shape {sizes}")
+        return tuple(size or 0 for size in sizes)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Add to an error a note of the sizes that `of` has made up, and of how to set them."""
+        try:
+            yield
+        except Exception as error:
+            if self._made_up:
+                error.add_note(
+                    f"The model leaves sizes open, so this run made up "
+                    f"{', '.join(self._made_up.values())}. If the model needs others, add "
+                    f"{' '.join(self._made_up)}."
+                )
+            raise
 
     def _dimension(self, name: str, text: str) -> int:
         shapes = [shape or () for shape in self._declared.values()]
