@@ -62,6 +62,8 @@ def _add(command: Callable[..., None], *examples: str, **parsing: Any) -> None:
                 raise  # typer ends quietly, as `| head` expects.
             except (OrtError, OSError, MemoryError) as error:
                 complain("error", str(error) or type(error).__name__)
+                for note in getattr(error, "__notes__", ()):
+                    complain("note", note, "bold")
                 raise typer.Exit(1) from None
 
     lines = "".join(f"\n  ortcore {command.__name__} {example}".rstrip() for example in examples)
@@ -71,7 +73,11 @@ def _add(command: Callable[..., None], *examples: str, **parsing: Any) -> None:
 _add(demo.demo, "", "--provider simulated")
 _add(devices.devices, "", "--json")
 _add(run.run, "model.onnx -i pixels=cat.npy -o results", "model.onnx --dim batch=2 --json")
-_add(explain.explain, "model.onnx -p simulated --dim batch=8", "model.onnx --html plan.html")
+_add(
+    explain.explain,
+    "model.onnx -p simulated --dim batch=8",
+    "model.onnx --profile --html plan.html",
+)
 _add(bench.bench, "model.onnx --dim batch=8 --threads 2", "model.onnx -p cpu -p onnxruntime")
 _add(compile.compile, "model.onnx -p acme --dim batch=1", "model.onnx -p acme -o npu.onnx --embed")
 _add(

@@ -30,12 +30,11 @@ from ortcore._tools.cli.options import (
 )
 from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
 from ortcore._tools.cli.terminal import (
-    console,
     plugins_to_stderr,
     print_json,
     print_table,
+    progress,
     say,
-    styled,
 )
 from ortcore.errors import InvalidArgument
 
@@ -78,15 +77,16 @@ def bench(
         parse_provider(provider)  # Report a mistake in any of them before timing starts.
     importlib.import_module("ortcore._loading.load")  # Keep it out of the first load's time.
 
-    def make_inputs(session: InferenceSession) -> Inputs:
+    def make_inputs(session: InferenceSession) -> tuple[Inputs, InputSizes]:
         sizes = InputSizes(session._ortcore.signature, shapes, dims)
-        return gather_inputs(session, files, sizes, random, seed)
+        return gather_inputs(session, files, sizes, random, seed), sizes
 
-    inputs: Inputs | None = None
+    made: tuple[Inputs, InputSizes] | None = None
     baseline: list[Any] | None = None
     results = []
     for provider in providers:
         with plugins_to_stderr(), contextlib.ExitStack() as stack:
+            line = stack.enter_context(progress(f"{provider}: loading {model.name}", timed=True))
             manager = SessionManager()  # A new one, so that no other provider adds to its peaks.
             start, session = time.perf_counter(), None
             # Another runtime gets the file itself, so that it applies all its own optimisations.
@@ -94,12 +94,15 @@ def bench(
                 session = open_session(model, [provider], threads, no_reference, manager)
                 runner = functools.partial(stack.enter_context(session).run, None)
             result: Result = {"provider": provider, "load_seconds": time.perf_counter() - start}
-            if inputs is None and session is None:
+            if made is None and session is None:
                 with open_session(model, [provider], threads) as for_signature:
-                    inputs = make_inputs(for_signature)
+                    made = make_inputs(for_signature)
             elif session is not None:
-                inputs = inputs or make_inputs(session)
-            assert inputs is not None
+                made = made or make_inputs(session)
+            assert made is not None
+            inputs, sizes = made
+            stack.enter_context(sizes.blamed())
+            line.start(f"{provider}: the first run")
             run = functools.partial(runner, inputs.feed)
             start = time.perf_counter()
             outputs = run()
@@ -107,13 +110,15 @@ def bench(
             result["relative_error"] = None if baseline is None else _error(outputs, baseline)
             baseline = baseline or [_detached(each) for each in outputs]
             del outputs
-            with console(stderr=True).status(styled(f"Timing {provider}"), refresh_per_second=1):
-                timing.time_runs(run, warmup, 0)
-                times = timing.time_runs(run, runs, seconds)
+            line.start(f"{provider}: warming up", 1)
+            timing.time_runs(run, warmup, 0, line.update)
+            line.start(f"{provider}: timing", 1)
+            times = timing.time_runs(run, runs, seconds, line.update)
+            line.start(f"{provider}: profiling")
             results.append(result | _timed(times) | _observed(session, inputs.feed, len(times)))
             del run, runner  # Another runtime's threads must not compete with the next provider's.
 
-    described = inputs.described if inputs else []
+    described = made[0].described if made else []
     if as_json:
         print_json({"inputs": described, "threads": threads, "results": results})
     else:

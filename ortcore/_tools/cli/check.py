@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortcore._tools.cli.terminal import console, print_table, say, styled
+from ortcore._tools.cli.terminal import print_table, progress, say, styled
 
 if TYPE_CHECKING:
     from ortcore.testing._results import Job, Report
@@ -83,19 +83,14 @@ def check(
 
 
 def _run(job: Job, workers: int, exit_first: bool) -> Report:
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
     from ortcore.testing import _runner
     from ortcore.testing._results import Status
 
-    stderr = console(stderr=True)
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
-        task = bar.add_task("starting", total=None)
+    with progress("Starting") as line:
 
         def show(report: Report, done: int, total: int) -> None:
             text = f"{len(report.results)} cases, {len(report.having(Status.FAILED))} failed"
-            bar.update(task, completed=done, total=total, description=text)
+            line.update(done, total=total, description=text)
 
         return _runner.check(job, workers, lambda failure: exit_first, show)
 

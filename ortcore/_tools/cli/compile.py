@@ -23,7 +23,7 @@ from ortcore._tools.cli.options import (
     parse_provider,
 )
 from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
-from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table, say
+from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table, progress, say
 from ortcore_providers import TensorType
 from ortcore_providers._for_core import Dimension
 
@@ -66,7 +66,7 @@ def compile(
         shapes=input_shapes,
     )
     requests = read_providers([parse_provider(text) for text in providers or ()], None)
-    with plugins_to_stderr():
+    with plugins_to_stderr(), progress(f"Compiling {model.name}"):
         recipe = Recipe.of(model, options, requests, False, registry)
         build(recipe, registry, export=writer).executor.close()
 

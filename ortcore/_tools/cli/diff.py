@@ -28,7 +28,7 @@ from ortcore._tools.cli.options import (
 )
 from ortcore._tools.cli.outputs import write_outputs
 from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
-from ortcore._tools.cli.terminal import console, plugins_to_stderr, print_json, say
+from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, progress, say
 from ortcore.errors import DeviceLost, FallbackWarning, InvalidArgument, OrtError
 from ortcore_providers import Graph, Value, to_onnx
 
@@ -110,9 +110,11 @@ def diff(
 
             def make_trials(inputs: Inputs, earlier: Trials | None) -> Trials:
                 known = _known(loaded.graph, defaults, inputs, seed, again=earlier is not None)
-                return Trials(loaded.graph, known, suspect, trusted, default_manager(), earlier)
+                with progress(f"Running on {trusted[0]}"):
+                    return Trials(loaded.graph, known, suspect, trusted, default_manager(), earlier)
 
-            trials = make_trials(first, None)
+            with sizes.blamed():
+                trials = make_trials(first, None)
             feed = {v.name: trials.known[v] for v in loaded.graph.inputs if v.name in first.feed}
             search, finding = _search(trials, "Comparing nodes")
             for second in seconds if finding is None or not finding.is_fault else ():
@@ -159,14 +161,11 @@ def _known(
 
 
 def _search(trials: Trials, title: str) -> tuple[Search, Finding | None]:
-    from rich.progress import Progress
-
     from ortcore._tools.diff import Search
 
-    search, screen = Search(trials), console(stderr=True)
-    with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task(title, total=len(search.nodes))
-        return search, search.run(lambda: bar.advance(task))
+    search = Search(trials)
+    with progress(title, len(search.nodes)) as line:
+        return search, search.run(line.advance)
 
 
 def _compare_original(

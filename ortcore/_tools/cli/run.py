@@ -19,7 +19,7 @@ from ortcore._tools.cli.options import (
     open_session,
 )
 from ortcore._tools.cli.shapes import DimOption, InputSizes, ShapeOption
-from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table
+from ortcore._tools.cli.terminal import plugins_to_stderr, print_json, print_table, progress
 from ortcore_providers import ElementType
 
 _SHOWN_ELEMENTS = 6
@@ -52,7 +52,8 @@ def run(
         sizes = InputSizes(session._ortcore.signature, shapes, dims)
         inputs = gather_inputs(session, files, sizes, random, seed)
         declared = {each.name: each.type for each in session.get_outputs()}
-        results = dict(zip(declared, session.run(list(declared), inputs.feed), strict=True))
+        with sizes.blamed(), progress("Running"):
+            results = dict(zip(declared, session.run(list(declared), inputs.feed), strict=True))
     written = {} if target is None else outputs.write_outputs(results, target)
 
     if as_json:
