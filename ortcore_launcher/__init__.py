@@ -1,13 +1,13 @@
 """The entry point of the `ortcore` command, and all that `ortcore exec` does.
 
 It is a package of its own so that `exec` starts its program without importing ortcore or NumPy.
+Even the standard library's larger modules are imported only by the functions that need them.
 """
 
 from __future__ import annotations
 
 import errno
 import os
-import re
 import sys
 
 _STAND_IN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "ortcore/_compat/stand-in")
@@ -64,6 +64,8 @@ def _is_for_python(word: str) -> bool:
 
 
 def _is_python(program: str) -> bool:
+    import re
+
     return bool(re.fullmatch(r"python[\d.]*t?", os.path.basename(program)))
 
 
@@ -109,6 +111,8 @@ def _run_program(command: list[str], environment: dict[str, str]) -> None:
 
 def _refuse_isolation(arguments: list[str], remedy: str) -> None:
     """Python's -I and -E ignore PYTHONPATH, which would let the real package through unnoticed."""
+    import re
+
     remaining = iter(arguments)
     for argument in remaining:
         if not (option := re.fullmatch("-([^-cmWX]*)([cmWX]?)(.*)", argument, re.DOTALL)):

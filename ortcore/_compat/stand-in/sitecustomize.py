@@ -6,7 +6,6 @@ onnxruntime-genai does for the C library. So the spec must name the real folder 
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -35,5 +34,7 @@ class StandInFinder:
 sys.meta_path.insert(0, StandInFinder)
 
 if (hidden := find_shadowed("sitecustomize")) and hidden.loader:
+    import importlib.util
+
     sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
     hidden.loader.exec_module(sys.modules["sitecustomize"])
