@@ -144,7 +144,8 @@ test-kit: dev ## Follow the tutorial, and check each style of `ortcore new`
 test-arrays: .venv-arrays-test/installed ## Test and check the array kit on PyTorch, JAX and array-api-strict
 	ORTCORE_ARRAY_LIBRARIES=all .venv-arrays-test/bin/python -m pytest tests/providers/arrays
 	for name in Strict Torch Jax; do \
-		.venv-arrays-test/bin/python -m ortcore check tests/providers/arrays/libraries.py:$$name $(CHECK) || exit; \
+		.venv-arrays-test/bin/python -m ortcore check tests/providers/arrays/libraries.py:$$name \
+			--timeout 300 $(CHECK) || exit; \
 	done
 
 test-torch: .venv-torch-test/installed ## Test and check the PyTorch provider (TORCH_DEVICE=cpu), and ROCm's on mocks
