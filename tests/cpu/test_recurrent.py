@@ -19,25 +19,26 @@ def operands(cell, steps, batch, direction="forward", hidden=19, features=7):
     shapes += [(sides, 2 * width), (batch,), (sides, batch, hidden)]
     shapes += [(sides, batch, hidden), (sides, 3 * hidden)] * (cell == "LSTM")
     arrays = [sample(shape, seed=seed) / 4 for seed, shape in enumerate(shapes)]
-    arrays[4] = np.int32([steps, 0, 1, steps // 2, steps][:batch])
+    arrays[4] = np.resize(np.int32([steps, 0, 1, steps // 2, steps]), batch)
     return arrays
 
 
 def run(cell, inputs, **attributes):
-    return run_operator(cell, *inputs, outputs=2 + (cell == "LSTM"), hidden_size=19, **attributes)
+    outputs, hidden = 2 + (cell == "LSTM"), inputs[2].shape[-1]
+    return run_operator(cell, *inputs, outputs=outputs, hidden_size=hidden, **attributes)
 
 
-def assert_as_onnxruntime(cell, inputs, **attributes):
+def assert_as_onnxruntime(cell, inputs, constant=(), **attributes):
     names = ["" if each is None else f"x{index}" for index, each in enumerate(inputs)]
     feed = {name: each for name, each in zip(names, inputs, strict=True) if name}
     declared = [
         tensor(k, None, TensorProto.INT32 if k == "x4" else TensorProto.FLOAT) for k in feed
     ]
     outputs = ["y", "h", "c"][: 2 + (cell == "LSTM")]
-    nodes = [node(cell, names, outputs, hidden_size=19, **attributes)]
+    nodes = [node(cell, names, outputs, hidden_size=inputs[2].shape[-1], **attributes)]
     proto = model(nodes, declared, list(map(tensor, outputs)))
     wanted = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feed)
-    for got, want in zip(run(cell, inputs, **attributes), wanted, strict=True):
+    for got, want in zip(run(cell, inputs, constant=constant, **attributes), wanted, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5, strict=True)
 
 
@@ -48,6 +49,36 @@ def assert_as_onnxruntime(cell, inputs, **attributes):
 def test_every_direction_with_and_without_optional_inputs(cell, direction, steps, batch, optional):
     inputs = operands(cell, steps, batch, direction)
     assert_as_onnxruntime(cell, inputs if optional else inputs[:3], direction=direction)
+
+
+@pytest.mark.parametrize(
+    ("cell", "attributes"),
+    [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})],
+)
+@pytest.mark.parametrize("constant", [(), (1, 2)], ids=["fed", "packed"])
+@pytest.mark.parametrize(
+    ("direction", "batch", "hidden"),
+    [
+        pytest.param("bidirectional", 1, 150, id="a direction for each thread"),
+        pytest.param("reverse", 9, 70, id="a group of rows for each thread"),
+        pytest.param("forward", 9, 370, id="threads share each step"),
+    ],
+)
+def test_every_way_of_dividing_the_work(cell, attributes, constant, direction, batch, hidden):
+    inputs = operands(cell, 7, batch, direction, hidden)
+    inputs[2] /= np.sqrt(hidden)  # Or rounding errors would grow with each step.
+    assert_as_onnxruntime(cell, inputs, constant, direction=direction, **attributes)
+
+
+def test_a_nan_stays_in_its_own_row_and_direction():
+    inputs = operands("LSTM", 6, 9, "bidirectional", hidden=40)[:4]
+    inputs[0][2, 5, 0] = np.nan
+
+    y, _, _ = run("LSTM", inputs, constant=(1, 2), direction="bidirectional")
+
+    expected = np.zeros(y.shape, bool)
+    expected[2:, 0, 5] = expected[:3, 1, 5] = True
+    np.testing.assert_array_equal(np.isnan(y), expected)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +133,12 @@ def test_no_steps_leave_the_state_as_it_was():
         (6, sample((1, 3, 19)), "initial_c has the shape"),
     ],
 )
-def test_operands_that_do_not_fit_are_refused(index, given, message):
+@pytest.mark.parametrize("constant", [(), (1, 2)], ids=["fed", "packed"])
+def test_operands_that_do_not_fit_are_refused(index, given, message, constant):
     inputs = operands("LSTM", 3, 2)
     inputs[index] = given
     with pytest.raises(InvalidArgument, match=message):
-        run("LSTM", inputs)
+        run("LSTM", inputs, constant=constant)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -11,7 +11,7 @@ one output has a residual, which broadcasts as in Add.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,30 +43,46 @@ def lower_linear(node: Node, emit: Emitter) -> None:
     for index, columns in enumerate(attributes["columns"]):
         weights, transposed = inputs[_WEIGHTS + 2 * index], attributes["transposed"][index]
         assert weights is not None
-        inputs[_WEIGHTS + 2 * index] = _packed(
-            weights, attributes["depth"], columns, transposed, narrow, emit
-        )
+        block = Block(attributes["depth"], columns, transposed)
+        inputs[_WEIGHTS + 2 * index] = packed_blocks(weights, [block], narrow, emit)
     emit.step("Linear", inputs, node.outputs, {**attributes, "narrow": int(narrow)})
+
+
+class Block(NamedTuple):
+    """A matrix of `depth` x `columns` weights, which may be stored transposed."""
+
+    depth: int
+    columns: int
+    transposed: int
 
 
 def _panel_width() -> int:
     return _native.call_helper("panel_width", [], {})
 
 
-def _packed(
-    weights: Value, depth: int, columns: int, transposed: int, narrow: bool, emit: Emitter
-) -> Value:
-    width = _panel_width()
-    settings = {"depth": depth, "columns": columns, "transposed": transposed, "narrow": int(narrow)}
-    threads = emit.context.threads
+def suits_packing(depth: int, columns: int) -> bool:
+    """Whether a matrix has weights, and padding would not be most of its packed form."""
+    return depth > 0 and 2 * columns >= _panel_width()
+
+
+def packed_blocks(weights: Value, blocks: Sequence[Block], narrow: bool, emit: Emitter) -> Value:
+    """Pack the matrices that lie one after another in `weights`, as bfloat16 if `narrow`."""
+    width, threads = _panel_width(), emit.context.threads
+    sizes = [(2 if narrow else 4) * b.depth * -(-b.columns // width) * width for b in blocks]
 
     def pack(sources: Sequence[Array], target: Array) -> None:
-        source = np.require(sources[0], requirements=["C", "ALIGNED"])
-        _native.call_helper("pack_weights", [source, target], {**settings, "threads": threads})
+        source = np.require(sources[0], requirements=["C", "ALIGNED"]).reshape(-1)
+        for block, nbytes in zip(blocks, sizes, strict=True):
+            count = block.depth * block.columns
+            settings = {**block._asdict(), "narrow": int(narrow), "threads": threads}
+            _native.call_helper("pack_weights", [source[:count], target[:nbytes]], settings)
+            source, target = source[count:], target[nbytes:]
 
-    layout = f"{depth}x{columns} in panels of {width}" + ", transposed" * transposed
-    nbytes = (2 if narrow else 4) * depth * -(-columns // width) * width
-    return emit.packed([weights], layout + ", as bfloat16" * narrow, nbytes, pack)
+    layout = "; ".join(
+        f"{depth}x{columns} in panels of {width}" + ", transposed" * transposed
+        for depth, columns, transposed in blocks
+    )
+    return emit.packed([weights], layout + ", as bfloat16" * narrow, sum(sizes), pack)
 
 
 def _is_bias(value: Value, columns: int, rank: int) -> bool:
@@ -87,7 +103,7 @@ def _as_linear(node: Node, rank: int) -> Node | None:
         return None
     transposed = int(bool(attributes.get("transB")))
     depth, columns = weights.constant.shape[:: -1 if transposed else 1]
-    if depth == 0 or 2 * columns < _panel_width():  # Padding would be most of the packed form.
+    if not suits_packing(depth, columns):
         return None
     if bias is not None and (attributes["beta"] != 1 or not _is_bias(bias, columns, rank)):
         return None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ortcore_cpu._lowering import Emitter
+from ortcore_cpu._operators.matmul import Block, packed_blocks, suits_packing
 from ortcore_cpu._table import operator
 from ortcore_cpu._types import FLOATS
-from ortcore_providers import Node
+from ortcore_providers import ElementType, Node, Value
 
 # Each function's default alpha and beta, or None if it has none. The order is `GateFunction`'s.
 _FUNCTIONS = {
@@ -38,6 +39,33 @@ def _guard(node: Node) -> str | None:
     return f"the activation {unknown[0]!r} is not one of ONNX's" if unknown else None
 
 
+def _packing(node: Node, emit: Emitter) -> tuple[list[Value], list[int]] | None:
+    """Pack constant float32 W and R. Return them, and each one's directions, depth and gates."""
+    weights = node.reads[1:3]
+    shapes = [
+        each.constant.shape
+        for each in weights
+        if each.constant and each.element_type is ElementType.FLOAT
+    ]
+    if len(shapes) != 2 or not all(
+        len(s) == 3 and s[0] and suits_packing(s[2], s[1]) for s in shapes
+    ):
+        return None
+    # Such a GRU multiplies by the last third of R only after it has applied its reset gate.
+    has_late_gate = node.op_type == "GRU" and not node.attributes.get("linear_before_reset")
+    packed, packed_shapes = [], []
+    for value, (directions, gates, depth), is_split in zip(
+        weights, shapes, (False, has_late_gate), strict=True
+    ):
+        late = gates // 3 * is_split
+        blocks = [
+            Block(depth, columns, transposed=1) for columns in (gates - late, late) if columns
+        ]
+        packed.append(packed_blocks(value, blocks * directions, False, emit))
+        packed_shapes += [directions, depth, gates]
+    return packed, packed_shapes
+
+
 @operator(*_DEFAULTS, types=FLOATS, widen=True, guard=_guard)
 def lower(node: Node, emit: Emitter) -> None:
     names = _function_names(node)
@@ -50,4 +78,7 @@ def lower(node: Node, emit: Emitter) -> None:
         attributes[f"{parameter}s"] = [
             0.0 if each is None else next(given, each) for each in defaults
         ]
-    emit.step("Recurrent", node.inputs, node.outputs, attributes, in_place={1: 5, 2: 6})
+    inputs = list(node.inputs)
+    if packing := _packing(node, emit):
+        inputs[1:3], attributes["packed_shapes"] = packing
+    emit.step("Recurrent", inputs, node.outputs, attributes, in_place={1: 5, 2: 6})

@@ -1,6 +1,7 @@
 // RNN, GRU and LSTM. One matmul projects the inputs of all time steps, and each time step then adds
 // the projection of its state.
 #include "kernels/window.h"
+#include "parallel/stopping.h"
 #include "steps/control/recurrent_parts.h"
 
 namespace ortcore::cpu {
@@ -40,8 +41,8 @@ struct Settings {
   int64_t hidden;
   double clip;
   bool batch_first, linear_before_reset, input_forget;
-  // If W and R are packed 8-bit matrices: each one's [directions, depth, gates], and its type.
-  // Their scales and zero points are then the last four inputs.
+  // If W and R are packed: each one's [directions, depth, gates]. If they are 8-bit, also their
+  // types; their scales and zero points are then the last four inputs.
   std::vector<int64_t> packed_shapes, packed_types;
   std::vector<GateFunction> functions;
 };
@@ -57,6 +58,8 @@ class Run {
     batch_ = x_.shape[!s_.batch_first];
     h_ = s_.hidden < 0 ? r[2] : s_.hidden;
     width_ = checked_multiply(s_.gates(), h_);
+    // A GRU that applies its reset gate before its last matmul must compute that matmul separately.
+    late_ = s_.cell == Cell::GRU && !s_.linear_before_reset ? h_ : 0;
     const int64_t directions = s_.directions();
     const Shape state =
         s_.batch_first ? Shape{batch_, directions, h_} : Shape{directions, batch_, h_};
@@ -78,80 +81,141 @@ class Run {
     final_[1] = final_state(2, kInitialC, state);
   }
 
-  void sweep(int64_t direction) {
+  void compute() {
     if (batch_ == 0 || h_ == 0) return;
-    const bool reverse = s_.direction == 1 || direction == 1;
-    functions_ = &s_.functions[direction * s_.functions_each()];
-    const T* input_bias = bias_ ? bias_ + direction * 2 * width_ : nullptr;
-    const T* state_bias = bias_ ? input_bias + width_ : nullptr;
-    T* inputs = scratch(steps_ * batch_, width_);
-    projection(kW, direction, input_bias, {0, width_}, steps_ * batch_, 1)(x_.data<T>(), inputs);
+    const int64_t groups = independent_groups();
+    const int inner_threads = groups ? 1 : call_.threads();
+    const int64_t count = std::max<int64_t>(groups, 1), items = steps_ * batch_;
+    std::vector<Sweep> sweeps;
+    for (int64_t direction = 0; direction < s_.directions(); ++direction) {
+      T* inputs = scratch(items, width_);
+      projection(kW, direction, {0, width_}, items, call_.threads())(x_.data<T>(), inputs);
+      for (int64_t group = 0; group < count; ++group) {
+        const Interval rows = {batch_ * group / count, batch_ * (group + 1) / count};
+        sweeps.push_back(prepare(direction, rows, inputs, inner_threads));
+      }
+    }
+    parallel_for(groups ? call_.threads() : 1, std::ssize(sweeps), 1, [&](int64_t i, int64_t end) {
+      for (; i < end; ++i) run(sweeps[i]);
+    });
+  }
 
-    // A GRU that applies its reset gate before its last matmul must compute that matmul separately.
-    const int64_t late = s_.cell == Cell::GRU && !s_.linear_before_reset ? h_ : 0;
-    const int64_t early = width_ - late;
-    const auto from_state = projection(kR, direction, state_bias, {0, early}, batch_, steps_);
-    const auto from_reset = projection(kR, direction, state_bias, {early, width_}, batch_, steps_);
-    T *gates = scratch(batch_, early), *reset = scratch(batch_, late),
-      *fresh = scratch(batch_, late);
-    T* state[] = {scratch(batch_, h_), scratch(batch_, h_)};
+ private:
+  // Some rows of the batch, which go through every time step in one direction.
+  struct Sweep {
+    int64_t direction;
+    Interval rows;
+    int threads;
+    const T* inputs;  // The projections of X, for the whole batch.
+    Projection<T> from_state, from_reset;
+    T *gates, *reset, *fresh, *state[2];
+  };
+
+  // A time step takes microseconds, so threads that share each one spend much of it waiting. They
+  // do better to take a direction, or a group of rows, each. Returns how many groups of rows to
+  // make, or 0 if the threads are to share each step.
+  int64_t independent_groups() const {
+    constexpr int64_t kFewestRows = 4, kTaskWork = 1 << 17, kSharedStepWork = 1 << 16;
+    const int64_t weights = checked_multiply(width_, h_), directions = s_.directions();
+    if (double(steps_) * batch_ * weights < kTaskWork) return 0;
+    const int64_t workers = thread_count(call_.threads());
+    // Each group reads all of R, which is cheap only if most of it stays in the core's cache.
+    const bool is_cached = weights <= cache_sizes().level2 * 3 / 2 / int64_t{sizeof(T)};
+    const int64_t most = is_cached ? std::min(batch_ / kFewestRows, workers / directions) : 1;
+    const int64_t groups = std::max<int64_t>(most, 1), busy = groups * directions;
+    const bool suits = (is_cached ? 2 * busy : busy) >= workers || weights < kSharedStepWork;
+    return busy > 1 && suits ? groups : 0;
+  }
+
+  Sweep prepare(int64_t direction, Interval rows, const T* inputs, int threads) {
+    const int64_t count = rows.size(), early = width_ - late_;
+    return {direction,
+            rows,
+            threads,
+            inputs,
+            projection(kR, direction, {0, early}, count, threads),
+            projection(kR, direction, {early, width_}, count, threads),
+            scratch(count, early),
+            scratch(count, late_),
+            scratch(count, late_),
+            {scratch(count, h_), scratch(count, h_)}};
+  }
+
+  void run(Sweep& sweep) const {
     const auto state_at = [&](int64_t row) {
-      return (s_.batch_first ? row * s_.directions() + direction : direction * batch_ + row) * h_;
+      return h_ * (s_.batch_first ? row * s_.directions() + sweep.direction
+                                  : sweep.direction * batch_ + row);
     };
-    for (int part = 0; part < 2; ++part) {
-      for (int64_t row = 0; initial_[part] && row < batch_; ++row) {
-        std::copy_n(initial_[part] + state_at(row), h_, state[part] + row * h_);
+    const auto [first, end] = sweep.rows;
+    int64_t steps = 0;
+    for (int64_t row = first; row < end; ++row) {
+      steps = std::max(steps, length(row));
+      for (int part = 0; part < 2; ++part) {
+        T* state = sweep.state[part] + (row - first) * h_;
+        initial_[part] ? std::copy_n(initial_[part] + state_at(row), h_, state)
+                       : std::fill_n(state, h_, 0);
       }
-      if (!initial_[part]) std::fill_n(state[part], batch_ * h_, 0);
     }
-    std::fill_n(reset, batch_ * late, 0);
+    std::fill_n(sweep.reset, sweep.rows.size() * late_, 0);
 
-    for (int64_t step = 0; step < steps_; ++step) {
-      if (step % 64 == 63) call_.poll();
-      const auto each_row = [&](const auto& body) {
-        for (int64_t row = 0; row < batch_; ++row) {
-          if (step >= length(row)) continue;
-          const int64_t time = reverse ? length(row) - 1 - step : step;
-          const int64_t item = s_.batch_first ? row * steps_ + time : time * batch_ + row;
-          body(row, time, inputs + item * width_, gates + row * early, state[0] + row * h_);
-        }
-      };
-      from_state(state[0], gates);
-      if (s_.cell == Cell::GRU) {
-        each_row([&](int64_t row, int64_t, const T* x, T* g, const T* h) {
-          gate(0, x, g, 2 * h_);
-          for (int64_t i = 0; i < late; ++i) reset[row * h_ + i] = g[h_ + i] * h[i];
-        });
-        if (late) from_reset(reset, fresh);
-      }
-      each_row([&](int64_t row, int64_t time, const T* x, T* g, T* h) {
-        if (s_.cell == Cell::LSTM) {
-          lstm(x, g, h, state[1] + row * h_,
-               peepholes_ ? peepholes_ + direction * 3 * h_ : nullptr);
-        } else if (s_.cell == Cell::GRU) {
-          gru(x, g, late ? fresh + row * h_ : g + 2 * h_, h);
-        } else {
-          gate(0, x, g, h_);
-          std::copy_n(g, h_, h);
-        }
-        const int64_t directions = s_.directions();
-        const int64_t place = s_.batch_first ? (row * steps_ + time) * directions + direction
-                                             : (time * directions + direction) * batch_ + row;
-        if (y_) std::copy_n(h, h_, y_ + place * h_);
-      });
+    for (int64_t step = 0; step < steps; ++step) {
+      if (step % 64 == 63) check_stop();
+      advance(sweep, step);
     }
     for (int part = 0; part < 2; ++part) {
-      for (int64_t row = 0; final_[part] && row < batch_; ++row) {
+      for (int64_t row = first; final_[part] && row < end; ++row) {
+        T* state = sweep.state[part] + (row - first) * h_;
         // A row that sequence_lens makes empty ends as zeros, as it does in onnxruntime.
-        if (lengths_ && !length(row)) std::fill_n(state[part] + row * h_, h_, 0);
-        std::copy_n(state[part] + row * h_, h_, final_[part] + state_at(row));
+        if (lengths_ && !length(row)) std::fill_n(state, h_, 0);
+        std::copy_n(state, h_, final_[part] + state_at(row));
       }
     }
   }
 
- private:
+  void advance(Sweep& sweep, int64_t step) const {
+    const int64_t direction = sweep.direction, directions = s_.directions();
+    const bool reverse = s_.direction == 1 || direction == 1;
+    const GateFunction* functions = &s_.functions[direction * s_.functions_each()];
+    // `i` counts the sweep's own rows, and `row` those of the batch.
+    const auto each_row = [&](const auto& body) {
+      parallel_for(
+          sweep.threads, sweep.rows.size(), 1 + 4096 / width_, [&](int64_t i, int64_t end) {
+            for (; i < end; ++i) {
+              const int64_t row = sweep.rows.begin + i;
+              if (step >= length(row)) continue;
+              const int64_t time = reverse ? length(row) - 1 - step : step;
+              const int64_t item = s_.batch_first ? row * steps_ + time : time * batch_ + row;
+              const int64_t place = s_.batch_first ? item * directions + direction
+                                                   : (time * directions + direction) * batch_ + row;
+              body(i, place, sweep.inputs + item * width_, sweep.gates + i * (width_ - late_),
+                   sweep.state[0] + i * h_);
+            }
+          });
+    };
+    sweep.from_state(sweep.state[0], sweep.gates);
+    if (late_) {
+      each_row([&](int64_t i, int64_t, const T* x, T* g, const T* h) {
+        gate(functions[0], x, g, 2 * h_);
+        combine(BinaryKind::Mul, g + h_, h, sweep.reset + i * h_, h_);
+      });
+      sweep.from_reset(sweep.reset, sweep.fresh);
+    }
+    each_row([&](int64_t i, int64_t place, const T* x, T* g, T* h) {
+      if (s_.cell == Cell::LSTM) {
+        lstm(functions, x, g, h, sweep.state[1] + i * h_,
+             peepholes_ ? peepholes_ + direction * 3 * h_ : nullptr);
+      } else if (s_.cell == Cell::GRU) {
+        gru(functions, x, g, late_ ? sweep.fresh + i * h_ : g + 2 * h_, h);
+      } else {
+        gate(functions[0], x, g, h_);
+        std::copy_n(g, h_, h);
+      }
+      if (y_) std::copy_n(h, h_, y_ + place * h_);
+    });
+  }
+
   Shape weight_shape(Input index) const {
-    if (s_.packed_types.empty()) return call_.input(index).shape;
+    if (s_.packed_shapes.empty()) return call_.input(index).shape;
     const size_t first = 3 * (index - kW);
     return {s_.packed_shapes.at(first), s_.packed_shapes.at(first + 2),
             s_.packed_shapes[first + 1]};
@@ -163,11 +227,13 @@ class Run {
     }
   }
 
-  // The matmul with some of one direction's gates. Packed weights are always used whole.
-  Projection<T> projection(Input index, int64_t direction, const T* bias, Interval gates,
-                           int64_t rows, int64_t uses) {
-    const int64_t depth = index == kW ? x_.shape[2] : h_;
-    if (gates.size() == 0) return {call_, nullptr, nullptr, 0, depth, rows, uses};
+  // The matmul with some of one direction's gates. 8-bit weights are always used whole. In packed
+  // float32 weights, the late gate of R is a matrix of its own.
+  Projection<T> projection(Input index, int64_t direction, Interval gates, int64_t rows,
+                           int threads) {
+    if (gates.size() == 0) return {};
+    const int64_t depth = index == kW ? x_.shape[2] : h_, late = index == kW ? 0 : late_;
+    const T* bias = bias_ ? bias_ + (2 * direction + index - kW) * width_ + gates.begin : nullptr;
     const Slot& weights = call_.input(index);
     if constexpr (std::is_same_v<T, float>) {
       if (!s_.packed_types.empty() && s_.cell == Cell::LSTM) {
@@ -179,16 +245,25 @@ class Run {
                                                    s_.directions(),
                                                    depth,
                                                    width_};
-        return Projection<T>(IntegerProjection(call_, packed, direction, bias, rows));
+        return Projection<T>(IntegerProjection(call_, packed, direction, bias, rows, threads));
       }
     }
+    const bool is_packed = !s_.packed_shapes.empty();
+    const auto size_of = [&](int64_t columns) {
+      return checked_multiply(depth, is_packed ? packed_size(1, columns) : columns);
+    };
+    const int64_t each = size_of(width_ - late) + size_of(late);
+    if (is_packed && (!std::is_same_v<T, float> || !depth ||
+                      weights.nbytes() != each * s_.directions() * sizeof(T))) {
+      refuse("the packed weights do not fit their shape");
+    }
+    const T* all = is_packed ? reinterpret_cast<const T*>(weights.bytes) : weights.data<T>();
+    const T* matrix = all + direction * each + size_of(gates.begin);
     return {call_,
-            weights.data<T>() + (direction * width_ + gates.begin) * depth,
-            bias ? bias + gates.begin : nullptr,
-            gates.size(),
-            depth,
+            {matrix, bias, gates.size(), depth, is_packed},
             rows,
-            uses};
+            index == kW ? 1 : steps_,
+            threads};
   }
 
   template <typename Element = T>
@@ -221,50 +296,65 @@ class Run {
   }
   int64_t length(int64_t row) const { return lengths_ ? lengths_[row] : steps_; }
 
+  // y = a + b or a * b.
+  static void combine(BinaryKind kind, const T* a, const T* b, T* y, int64_t count) {
+    if constexpr (std::is_same_v<T, float>) {
+      elementwise_kernels().vector_vector(kind, a, b, y, count);
+    } else {
+      for (int64_t i = 0; i < count; ++i)
+        y[i] = kind == BinaryKind::Add ? a[i] + b[i] : a[i] * b[i];
+    }
+  }
+
   // g = function(clip(g + x)).
-  void gate(int function, const T* x, T* g, int64_t count) const {
-    for (int64_t i = 0; i < count; ++i) g[i] += x[i];
+  void gate(const GateFunction& function, const T* x, T* g, int64_t count) const {
+    combine(BinaryKind::Add, g, x, g, count);
     if (std::isfinite(s_.clip)) {
       for (int64_t i = 0; i < count; ++i) g[i] = std::clamp(g[i], T(-s_.clip), T(s_.clip));
     }
-    functions_[function](g, g, count);
+    function(g, g, count);
   }
 
-  // The gates are update and reset, both already applied, and then the candidate.
-  void gru(const T* x, const T* g, T* candidate, T* h) const {
-    for (int64_t i = 0; s_.linear_before_reset && i < h_; ++i) candidate[i] *= g[h_ + i];
-    gate(1, x + 2 * h_, candidate, h_);
-    for (int64_t i = 0; i < h_; ++i) h[i] = (1 - g[i]) * candidate[i] + g[i] * h[i];
+  // The gates are update and reset, and then the candidate. With a late matmul, the first two have
+  // been applied already.
+  void gru(const GateFunction* functions, const T* x, T* g, T* candidate, T* h) const {
+    const int64_t n = h_;
+    if (!late_) {
+      gate(functions[0], x, g, 2 * n);
+      combine(BinaryKind::Mul, candidate, g + n, candidate, n);
+    }
+    gate(functions[1], x + 2 * n, candidate, n);
+    for (int64_t i = 0; i < n; ++i) h[i] = (1 - g[i]) * candidate[i] + g[i] * h[i];
   }
 
   // The gates and the peepholes are in the order input, output, forget; then comes the candidate.
-  void lstm(const T* x, T* g, T* h, T* c, const T* peepholes) const {
+  void lstm(const GateFunction* functions, const T* x, T* g, T* h, T* c, const T* peepholes) const {
     const int64_t n = h_;
     const auto peep = [&](int64_t at) {
       for (int64_t i = 0; i < n; ++i) g[at + i] += peepholes[at + i] * c[i];
-      gate(0, x + at, g + at, n);
+      gate(functions[0], x + at, g + at, n);
     };
     if (peepholes) {
       peep(0);
       peep(2 * n);
     } else {
-      gate(0, x, g, 3 * n);
+      gate(functions[0], x, g, 3 * n);
     }
-    gate(1, x + 3 * n, g + 3 * n, n);
+    gate(functions[1], x + 3 * n, g + 3 * n, n);
     for (int64_t i = 0; s_.input_forget && i < n; ++i) g[2 * n + i] = 1 - g[i];
     for (int64_t i = 0; i < n; ++i) c[i] = g[2 * n + i] * c[i] + g[i] * g[3 * n + i];
     if (peepholes) peep(n);
-    functions_[2](c, h, n);
-    for (int64_t i = 0; i < n; ++i) h[i] *= g[n + i];
+    functions[2](c, h, n);
+    combine(BinaryKind::Mul, h, g + n, h, n);
   }
 
   const Settings& s_;
   Call& call_;
   const Slot& x_;
   int64_t steps_, batch_, h_, width_;
+  int64_t late_;  // How many of the gates' columns wait for the reset gate.
   const T *bias_, *initial_[2], *peepholes_;
   const int32_t* lengths_;
-  const GateFunction* functions_ = nullptr;
   T *y_, *final_[2];
 };
 
@@ -273,11 +363,8 @@ class Recurrent final : public Step {
   explicit Recurrent(const Attributes& attributes) : settings_(attributes) {}
 
   void run(Call& call) const override {
-    dispatch(kFloats, call.input(kX).type, [&]<typename T>(T) {
-      Run<T> run(settings_, call);
-      for (int64_t direction = 0; direction < settings_.directions(); ++direction)
-        run.sweep(direction);
-    });
+    dispatch(kFloats, call.input(kX).type,
+             [&]<typename T>(T) { Run<T>(settings_, call).compute(); });
   }
 
  private:

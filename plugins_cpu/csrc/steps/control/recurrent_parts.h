@@ -7,58 +7,92 @@
 
 #include "engine/step.h"
 #include "math/gemm.h"
+#include "parallel/parallel_for.h"
 #include "steps/quantization/integer_projection.h"
 
 namespace ortcore::cpu {
+
+// `columns` rows of `depth` weights, or their transpose as `pack_matrix` leaves it.
+template <typename T>
+struct GateWeights {
+  const T *matrix = nullptr, *bias = nullptr;
+  int64_t columns = 0, depth = 0;
+  bool is_packed = false;
+};
 
 // y = x @ transpose(weights) + bias, for one matrix and any number of calls.
 template <typename T>
 class Projection {
  public:
+  Projection() = default;
+
   // Packing is worthwhile only if the matrix multiplies several rows in each of several `uses`.
-  Projection(Call& call, const T* weights, const T* bias, int64_t columns, int64_t depth,
-             int64_t rows, int64_t uses)
-      : weights_(weights),
-        bias_(bias),
-        columns_(columns),
-        depth_(depth),
-        rows_(rows),
-        threads_(call.threads()) {
+  Projection(Call& call, GateWeights<T> weights, int64_t rows, int64_t uses, int threads)
+      : w_(weights), rows_(rows), threads_(threads) {
     if constexpr (std::is_same_v<T, float>) {
-      if (uses < 4 || (rows == 1 && uses < 32) || columns == 0 || depth == 0) return;
-      packed_ = call.scratch<float>(packed_size(depth, columns));
-      pack_matrix({weights, 1, depth}, depth, columns, packed_, threads_);
+      if (w_.is_packed || uses < 4 || (rows == 1 && uses < 32) || w_.depth == 0) return;
+      float* packed = call.scratch<float>(packed_size(w_.depth, w_.columns));
+      pack_matrix({w_.matrix, 1, w_.depth}, w_.depth, w_.columns, packed, call.threads());
+      w_.matrix = packed, w_.is_packed = true;
     }
   }
 
   explicit Projection(const IntegerProjection& integer) : integer_(integer) {}
 
-  void operator()(const T* x, T* y) const {
+  void operator()(const T* x, T* y) {
+    const int64_t columns = w_.columns, depth = w_.depth;
     if constexpr (std::is_same_v<T, float>) {
       if (integer_) return (*integer_)(x, y);
-      Gemm gemm{rows_, columns_, depth_, {x, depth_}, {weights_, 1, depth_}, y, columns_};
-      gemm.epilogue.bias = bias_;
-      if (!packed_) return multiply(gemm, threads_);
-      gemm.b = {packed_};
-      multiply_packed(gemm, threads_);
+      if (w_.is_packed) return multiply_in_parts(x, y);
+      multiply({rows_, columns, depth, {x, depth}, {w_.matrix, 1, depth}, y, columns, {1, w_.bias}},
+               threads_);
     } else {
       for (int64_t row = 0; row < rows_; ++row) {
-        for (int64_t column = 0; column < columns_; ++column) {
-          T sum = bias_ ? bias_[column] : 0;
-          for (int64_t k = 0; k < depth_; ++k)
-            sum += x[row * depth_ + k] * weights_[column * depth_ + k];
-          y[row * columns_ + column] = sum;
+        for (int64_t column = 0; column < columns; ++column) {
+          T sum = w_.bias ? w_.bias[column] : 0;
+          for (int64_t k = 0; k < depth; ++k) {
+            sum += x[row * depth + k] * w_.matrix[column * depth + k];
+          }
+          y[row * columns + column] = sum;
         }
       }
     }
   }
 
  private:
+  // With few rows, the time goes into reading the weights. Were they always read in one order, a
+  // matrix a little larger than the cache would evict each part just before its next use. So each
+  // call starts with the part that the last one ended with.
+  void multiply_in_parts(const float* x, float* y) {
+    const GemmKernels& kernels = gemm_kernels();
+    const int64_t columns = w_.columns, depth = w_.depth;
+    int64_t width = columns;
+    if (rows_ < kernels.tile_rows && thread_count(threads_) == 1) {
+      const int64_t unit = kernels.panel_width * kernels.row_panels;
+      const int64_t eighth_of_cache = cache_sizes().level2 / 8 / sizeof(float);
+      width = unit * std::max<int64_t>(eighth_of_cache / unit / depth, 1);
+    }
+    const int64_t parts = (columns + width - 1) / width;
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t left = (backwards_ ? parts - 1 - part : part) * width;
+      multiply_packed({.rows = rows_,
+                       .columns = std::min(width, columns - left),
+                       .depth = depth,
+                       .a = {x, depth},
+                       .b = {w_.matrix + left * depth},
+                       .c = y + left,
+                       .c_stride = columns,
+                       .epilogue = {.bias = w_.bias ? w_.bias + left : nullptr}},
+                      threads_);
+    }
+    backwards_ = !backwards_;
+  }
+
   std::optional<IntegerProjection> integer_;
-  const T *weights_ = nullptr, *bias_ = nullptr;
-  float* packed_ = nullptr;
-  int64_t columns_ = 0, depth_ = 0, rows_ = 0;
+  GateWeights<T> w_;
+  int64_t rows_ = 0;
   int threads_ = 1;
+  bool backwards_ = false;
 };
 
 struct GateFunction {

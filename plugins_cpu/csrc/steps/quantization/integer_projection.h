@@ -16,8 +16,8 @@ class IntegerProjection {
   };
 
   IntegerProjection(Call& call, const Weights& w, int64_t direction, const float* bias,
-                    int64_t rows)
-      : threads_(call.threads()),
+                    int64_t rows, int threads)
+      : threads_(threads),
         bytes_(call.scratch<uint8_t>(checked_multiply(rows, w.depth + 3))),
         scales_(call.scratch<float>(rows)),
         zeros_(call.scratch<int32_t>(rows)),
