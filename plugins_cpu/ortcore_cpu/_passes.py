@@ -49,6 +49,7 @@ def _passes(operators: Set[str]) -> list[Sequence[Rewrite]]:
         [*MOVEMENT_REWRITES, *qdq_rules, fold_into_convolution(FLOAT32)],
         # Last, since the shared rules do not recognise the CPU's own nodes.
         [
+            channel_normalization.fuse_group_norm,
             *channel_normalization.EPILOGUE.rewrites(),
             convolution.pack_convolution,
             *convolution.EPILOGUE.rewrites(),

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import ortcore
-from tests.support.cpu import FLOATS, assert_close, run_operator, sample
+from tests.support.cpu import FLOATS, assert_close, cpu_session, run_operator, sample
+from tests.support.models import model, node, tensor
+from tests.support.steps import step_names
 from tests.support.windows import run_channels_last
 
 SHAPES = [(2, 6, 5), (3, 6, 1, 1), (2, 42, 31, 23), (1, 6, 90, 70), (0, 6, 3), (2, 6, 0)]
@@ -77,3 +79,57 @@ def test_bad_operands_are_refused():
         run_operator("GroupNormalization", x, *parameters(2, 6), num_groups=4)
     with pytest.raises(ortcore.OrtError, match="num_groups"):
         run_operator("GroupNormalization", x, *parameters(2, 6), num_groups=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "fuses"),
+    [
+        ({}, True),
+        ({"scale": sample((1, 6, 1, 1))}, True),
+        ({"scale": sample((6, 1))}, False),
+        ({"bias": sample((1, 1, 6, 1, 1))}, False),
+        ({"ones": np.float32([1, 2, 1])}, False),
+        ({"zeros": np.float32([0, 0, 1])}, False),
+        ({"groups": np.int64([1, 3, -1])}, False),
+    ],
+)
+def test_pytorchs_export_of_group_normalization_is_one_step(changes, fuses):
+    w = {"groups": np.int64([0, 3, -1]), "ones": np.ones(3, "f"), "zeros": np.zeros(3, "f")}
+    w |= {"scale": sample((6, 1, 1), seed=1), "bias": sample((6, 1, 1), seed=2), **changes}
+    nodes = [
+        node("Reshape", ["x", "groups"], ["split"]),
+        node("InstanceNormalization", ["split", "ones", "zeros"], ["unit"], epsilon=0.25),
+        node("Shape", ["x"], ["shape"]),
+        node("Reshape", ["unit", "shape"], ["merged"]),
+        node("Mul", ["merged", "scale"], ["scaled"]),
+        node("Add", ["scaled", "bias"], ["shifted"]),
+        node("Relu", ["shifted"], ["y"]),
+    ]
+    proto = model(nodes, [tensor("x", ["batch", 6, 6, "width"])], [tensor("y")], **w)
+    x = sample((2, 6, 6, 5))
+
+    (y,) = cpu_session(proto).run(None, {"x": x})
+
+    split = x.astype(np.float64).reshape(w["groups"][0] or 2, 3, -1)
+    moments = split.mean(2, keepdims=True), split.var(2, keepdims=True)
+    unit = (split - moments[0]) / np.sqrt(moments[1] + 0.25)
+    merged = (unit * w["ones"][:, None] + w["zeros"][:, None]).reshape(x.shape)
+    assert_close(y, np.maximum(merged * w["scale"] + w["bias"], 0), np.float32)
+    assert (step_names(proto) == ["GroupNormalization"]) == fuses
+
+
+def test_instance_normalization_absorbs_a_scale_and_a_bias():
+    nodes = [
+        node("InstanceNormalization", ["x", "ones", "zeros"], ["unit"], epsilon=0.25),
+        node("Mul", ["unit", "scale"], ["scaled"]),
+        node("Add", ["scaled", "bias"], ["y"]),
+    ]
+    x, (scale, bias) = sample((1, 6, 9)), parameters(2, 6)
+    w = {"ones": np.ones(6, "f"), "zeros": np.zeros(6, "f")}
+    w |= {"scale": scale[:, None], "bias": bias[:, None]}
+    proto = model(nodes, [tensor("x", [1, 6, "length"])], [tensor("y")], **w)
+
+    (y,) = cpu_session(proto).run(None, {"x": x})
+
+    assert_close(y, normalized(x, scale, bias, x[0].mean(1), x[0].var(1)), np.float32)
+    assert step_names(proto) == ["GroupNormalization"]

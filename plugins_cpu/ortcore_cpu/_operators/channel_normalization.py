@@ -8,7 +8,7 @@ from ortcore_cpu._epilogues import ACTIVATIONS, activation_attributes
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import numpy_kernel, operator
 from ortcore_cpu._types import FLOATS
-from ortcore_providers import Array, ElementType, Epilogue, Node
+from ortcore_providers import Array, ElementType, Epilogue, Node, RewriteContext, Value, rewrite
 
 _NORMALIZATIONS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization")
 
@@ -49,6 +49,46 @@ def train(
         (old_mean * momentum + mean * (1 - momentum)).ravel(),
         (old_variance * momentum + variance * (1 - momentum)).ravel(),
     )
+
+
+@rewrite("Add")
+def fuse_group_norm(node: Node, context: RewriteContext) -> Node | None:
+    """Reshape(InstanceNormalization(Reshape(x))) * scale + bias -> GroupNormalization(x).
+
+    This is how PyTorch exports it. The Reshapes would take x out of the channels-last layout. If
+    each channel is a group, they may have been removed already.
+    """
+    multiply = context.private_producer(node.inputs[0], "Mul")
+    if multiply is None:
+        return None
+    merge = context.private_producer(multiply.inputs[0], "Reshape")
+    norm = context.private_producer((merge or multiply).inputs[0], "InstanceNormalization")
+    if norm is None:
+        return None
+    split = merge and context.private_producer(norm.inputs[0], "Reshape")
+    x, ones, zeros = (split or norm).reads[0], norm.reads[1].constant, norm.reads[2].constant
+    shape, grouped = context.shape(x), context.shape(norm.inputs[0])
+    if not (shape and grouped and ones and zeros) or shape != context.shape(multiply.inputs[0]):
+        return None
+    if min(len(shape), len(grouped)) < 3 or grouped[0] != shape[0]:
+        return None
+    channels, groups = shape[1], grouped[1]
+    if not (isinstance(channels, int) and isinstance(groups, int) and groups) or channels % groups:
+        return None
+    if (
+        not ones.shape == zeros.shape == (groups,)
+        or (ones.numpy() != 1).any()
+        or zeros.numpy().any()
+    ):
+        return None
+    by_channel = (channels, *[1] * (len(shape) - 2))
+    parameters: list[Value] = []
+    for value in (multiply.reads[1], node.reads[1]):
+        if value.constant is None or value.constant.shape not in (by_channel, (1, *by_channel)):
+            return None
+        parameters.append(context.new_constant(value.name, value.constant.numpy().ravel()))
+    attributes = {"num_groups": groups, "epsilon": norm.attributes["epsilon"], "stash_type": 1}
+    return Node("GroupNormalization", (x, *parameters), node.outputs, attributes)
 
 
 def _can_fuse(norm: Node) -> bool:
