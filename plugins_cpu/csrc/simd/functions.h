@@ -4,6 +4,9 @@
 #pragma once
 
 #include "simd/bundle.h"
+#ifdef ORTCORE_ISA_AVX512
+#include "simd/normal_tail.h"
+#endif
 
 namespace ortcore::cpu::ORTCORE_ISA {
 
@@ -134,6 +137,10 @@ ORTCORE_INLINE Floats softplus(Floats x) {
 // Through the normal distribution's tail, so that negative inputs suffer no cancellation.
 template <typename V>
 ORTCORE_INLINE V gelu(V x) {
+#ifdef ORTCORE_ISA_AVX512
+  const V tail = each([](Floats v) { return normal_tail(absolute(v)); }, x);
+  return each([](Floats v, Floats tail) { return v * (v < 0 ? tail : 1 - tail); }, x, tail);
+#else
   const V a = each([](Floats v) { return at_most(absolute(v), splat(6)); }, x);
   const V tail = exp2_in_range(polynomial(a, -1.f, -1.15110838f, -0.45917204f, -0.052627299f,
                                           0.00727774762f, -0.000316047051f, -0.000107173495f,
@@ -142,6 +149,7 @@ ORTCORE_INLINE V gelu(V x) {
     return v * (v < 0 ? (v > -6 ? tail : Floats{}) : 1 - tail);
   };
   return each(weigh, x, tail);
+#endif
 }
 
 // (1 + tanh u) / 2 = sigmoid 2u, where u = sqrt(2 / pi) (x + 0.044715 x^3).
