@@ -130,6 +130,53 @@ TEST(kernels, depthwise_tiles_stop_at_both_edges) {
   }
 }
 
+// Without an addend, a window of at most 3 x 3 has a kernel of its own. An infinite tap shows that
+// padding is skipped, and a NaN that no pixel reaches beyond its windows.
+TEST(kernels, small_depthwise_windows_with_a_bias_and_values_that_are_not_finite) {
+  constexpr int64_t kChannels = 37;
+  const FilterShape filters = {kChannels, 1, 1, 9};
+  auto weights = random_floats(9 * kChannels);
+  weights[0] = weights[17] = kInf;
+  const auto bias = random_floats(kChannels);
+  std::vector<float> packed(packed_size(filters));
+  pack_filters(filters, weights.data(), packed.data(), 2);
+  int turn = 0;
+  for (int64_t stride : {1, 2}) {
+    for (int64_t pad : {0, 1, 2}) {
+      for (int64_t width : {1, 2, 3, 8, 135}) {
+        if (width + 2 * pad < 3) continue;
+        describe({stride, pad, width});
+        const WindowAxis h = axis(3, 3, stride, 1, pad), w = axis(width, 3, stride, 1, pad);
+        auto x = random_floats(2 * 3 * width * kChannels);
+        x[x.size() / 3] = kNan;
+        std::vector<float> y(2 * h.output * w.output * kChannels);
+        const UnaryKind kind = kActivations[turn++ % 3];
+        convolve({2,
+                  {WindowAxis{}, h, w},
+                  filters,
+                  x.data(),
+                  packed.data(),
+                  bias.data(),
+                  nullptr,
+                  y.data(),
+                  {kind}},
+                 2);
+        std::vector<double> want(y.size());
+        for_each_pair(h, w, false, [&](int64_t from, int64_t to, int64_t tap) {
+          for (int64_t c = 0; c < kChannels; ++c) {
+            want[to * kChannels + c] += double{x[from * kChannels + c]} * weights[9 * c + tap];
+          }
+        });
+        for (size_t i = 0; i < y.size(); ++i) {
+          double sum = want[i] + bias[i % kChannels];
+          if (kind == UnaryKind::Relu && sum < 0) sum = 0;
+          check_near(y[i], kind == UnaryKind::Neg ? -sum : sum, 2e-6);
+        }
+      }
+    }
+  }
+}
+
 TEST(kernels, winograd_convolutions) {
   int turn = 0;
   for (int64_t outputs : {16, 21, 32, 70}) {

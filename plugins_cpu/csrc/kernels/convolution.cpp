@@ -67,6 +67,32 @@ ORTCORE_INLINE void finish(const IndirectGemm& gemm, const SplitActivation& acti
   tile.for_each([=](Floats& sum, int i, int j) { store(y + targets[i] + j, sum); });
 }
 
+// A narrow tile takes less time over each step, and has less of B to fetch.
+template <int Vectors>
+constexpr int kAdvancesPerFour = (kPrefetchesPerFour * Vectors + kTileVectors - 1) / kTileVectors;
+
+// As `Tile::accumulate`, but the strides are constants, which saves updating them at each step.
+template <int Rows, int Vectors>
+ORTCORE_INLINE void accumulate_run(Tile<Rows, Vectors>& tile, const float* const (&a)[Rows],
+                                   const float* b, int64_t depth, Prefetcher& prefetcher) {
+  constexpr int kWidth = Vectors * kLanes;
+  int64_t k = 0;
+  for (; k < depth - 3; k += 4, b += 4 * kWidth) {
+    asm("" : "+r"(k));  // Or each row would get a pointer that needs updating.
+    ORTCORE_UNROLL
+    for (int step = 0; step < 4; ++step) {
+      ORTCORE_UNROLL
+      for (int i = step; i < kAdvancesPerFour<Vectors>; i += 4) prefetcher.advance();
+      const float* rows[Rows];
+      ORTCORE_UNROLL
+      for (int r = 0; r < Rows; ++r) rows[r] = a[r] + k;
+      tile.add_outer_product(rows, step, b + step * kWidth);
+    }
+  }
+  ORTCORE_DO_NOT_UNROLL
+  for (; k < depth; ++k, b += kWidth) tile.add_outer_product(a, k, b);
+}
+
 // Computes rows [top, bottom), which are a whole number of tiles.
 template <int Rows, int Vectors>
 [[gnu::noinline]] void multiply_tiles(const IndirectGemm& gemm, int64_t top, int64_t bottom,
@@ -104,7 +130,7 @@ template <int Rows, int Vectors>
       if (16 * taken > 15 * gemm.runs * gemm.run_length) next_search = top + 8 * Rows;
     } else {
       for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
-        tile.accumulate(a, 1, b, kWidth, gemm.run_length, prefetcher);
+        accumulate_run(tile, a, b, gemm.run_length, prefetcher);
       });
     }
     finish(gemm, activation, tile, targets);
@@ -114,12 +140,13 @@ template <int Rows, int Vectors>
 
 template <int Vectors>
 void multiply_panel(const IndirectGemm& gemm) {
-  // A tile with an extra vector has room in the registers for fewer rows.
-  constexpr int kRows = Vectors > kTileVectors ? 4 : kTileRows;
+  // A tile with an extra vector has room in the registers for fewer rows, and one with a single
+  // vector needs more to hide the latency of its sums.
+  constexpr int kRows = Vectors > kTileVectors ? 4 : Vectors == 1 ? 8 : kTileRows;
   const int64_t rows = gemm.rows, tiles = (rows + kRows - 1) / kRows;
 
   Prefetcher prefetcher = {reinterpret_cast<uintptr_t>(gemm.b), 0};
-  const int64_t advances = tiles * gemm.runs * (gemm.run_length / 4) * kPrefetchesPerFour;
+  const int64_t advances = tiles * gemm.runs * (gemm.run_length / 4) * kAdvancesPerFour<Vectors>;
   if (gemm.upcoming_bytes > 0 && advances > 0) {
     prefetcher = {gemm.upcoming,
                   smaller(kCacheLine, (gemm.upcoming_bytes + advances - 1) / advances)};

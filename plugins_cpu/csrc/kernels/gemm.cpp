@@ -72,7 +72,9 @@ template <int Rows, int Vectors>
     if (prefetcher.step != 0) {
       const Epilogue& epilogue = gemm.epilogue;
       for (int64_t r = top; r < top + Rows; ++r) {
-        for (int j = 0; j < kWidth; j += kCacheLine / sizeof(float)) {
+        // If a row straddles cache lines, the panel before has already fetched the first.
+        constexpr int kLine = kCacheLine / sizeof(float);
+        for (int j = smaller(kLine, kWidth) - 1; j < kWidth; j += kLine) {
           __builtin_prefetch(gemm.c + r * gemm.c_stride + j, 1);
           if (epilogue.addend) __builtin_prefetch(epilogue.addend + r * epilogue.addend_stride + j);
         }

@@ -116,6 +116,10 @@ void convolve_depthwise(const SlidingLine& line) {
   const WindowAxis& axis = line.axis;
   if (line.channels >= kLanes && axis.dilation == 1 && axis.before >= 0 &&
       axis.before < axis.kernel) {
+    if (axis.kernel == 3 && line.source_count >= 1 && line.source_count <= 3 && !line.addend) {
+      if (axis.stride == 1) return convolve_three_taps<1>(line);
+      if (axis.stride == 2) return convolve_three_taps<2>(line);
+    }
     if (axis.kernel == 3 && axis.stride == 1) return convolve_dense<3, 1>(line);
     if (axis.kernel == 5 && axis.stride == 1) return convolve_dense<5, 1>(line);
     if (axis.kernel == 7 && axis.stride == 1) return convolve_dense<7, 1>(line);

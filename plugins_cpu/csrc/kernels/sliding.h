@@ -24,6 +24,8 @@ struct SlidingLine {
 
   // Memory to prefetch, as many bytes as this call writes. It may point anywhere.
   uintptr_t upcoming = 0;
+  // The distance in bytes to a second line to prefetch, which a vertical stride brings in.
+  int64_t second_upcoming = 0;
 
   // For `depthwise`: y = activation(sum + bias + addend). The pointers may be null.
   const float* bias = nullptr;

@@ -92,7 +92,8 @@ class Schedule {
     cut_.multiply(gemm);
   }
 
-  // The next panel; or, if all of them stay in cache, this one's share of the next block's input.
+  // The next panel; or, if all of them stay in cache, this one's share of the next block's input or
+  // output, whichever is larger.
   void choose_prefetch(IndirectGemm& gemm, int64_t panel, int64_t block) const {
     const FilterShape& filters = convolution_.filters;
     if (!filters_stay_ || block == 0) {
@@ -102,10 +103,16 @@ class Schedule {
       gemm.upcoming_bytes = size * kFloat;
     } else if (gemm.runs > 0) {
       const int64_t step = std::min<int64_t>(phases_[0][2].window.stride, 2);
-      const int64_t share = gemm.rows * step * filters.groups * filters.inputs * kFloat / panels_;
-      const float* last = gemm.sources[gemm.runs * gemm.rows - 1];
-      gemm.upcoming = reinterpret_cast<uintptr_t>(last + gemm.run_length) + panel * share;
-      gemm.upcoming_bytes = share;
+      const float* end = gemm.sources[gemm.runs * gemm.rows - 1] + gemm.run_length;
+      int64_t per_pixel = step * filters.inputs;
+      if (filters.outputs > per_pixel && !filters.transposed) {
+        end = convolution_.y + gemm.targets[gemm.rows - 1] + filters.groups * filters.outputs;
+        per_pixel = filters.outputs;
+      }
+      // Panels differ in width, and so in how long they have to fetch their share.
+      const int64_t column = gemm.y - convolution_.y, nbytes = gemm.rows * per_pixel * kFloat;
+      gemm.upcoming = reinterpret_cast<uintptr_t>(end) + nbytes * column / filters.outputs;
+      gemm.upcoming_bytes = nbytes * gemm.columns / filters.outputs;
     }
   }
 

@@ -92,9 +92,9 @@ IndirectGemm Patches::gather(const Phase& phase, int64_t first) {
     int64_t target = image * whole[0].output + depth.first_output + z * depth.output_step;
     target = target * whole[1].output + height.first_output + y * height.output_step;
     target = target * whole[2].output + width.first_output + x * width.output_step;
-    for (int64_t i = 0; i < count; ++i) {
-      targets_[row + i] = (target + i * width.output_step) * outputs;
-    }
+    const int64_t step = width.output_step * outputs;
+    int64_t* targets = targets_.get() + row;
+    for (int64_t i = 0, at = target * outputs; i < count; ++i, at += step) targets[i] = at;
 
     const float** sources = sources_.get() + row;
     for (int64_t i = 0; i < d.kernel; ++i) {

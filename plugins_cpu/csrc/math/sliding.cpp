@@ -30,6 +30,7 @@ void slide(void (*kernel)(const SlidingLine&), const SlidingLine& whole, int64_t
     std::vector<SourceLine> sources;
     sources.reserve(8);
     SlidingLine line = whole;
+    if (h.stride > 1) line.second_upcoming = sizeof(float) * w.input * channels;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t index = task % lines, first = task / lines * length;
       const int64_t y = index % h.output, z = index / h.output % d.output;

@@ -95,4 +95,80 @@ void convolve_dense(const SlidingLine& line) {
   }
 }
 
+// A window of at most 3 x 3 is small enough for all the weights of a vector of channels to stay in
+// registers. They move along the line, adding each column to the sums that are under way.
+template <int Lines, int Stride>
+[[gnu::noinline]] void slide_three_taps(const SlidingLine& line,
+                                        const SplitActivation& activation) {
+  constexpr int kNewBytes = Stride * sizeof(Floats);  // Of each line, for one vector of output.
+  const Interval pixels = line.pixels;
+  const int64_t channels = line.channels, first = line.axis.source(pixels.begin, 0);
+  const uint64_t width = line.axis.input, step = channels * sizeof(float);
+  const Floats low = splat(activation.low), high = splat(activation.high);
+  Prefetcher prefetcher = {line.upcoming, smaller(kNewBytes, kCacheLine)};
+  Prefetcher second_prefetcher = {line.upcoming + line.second_upcoming, prefetcher.step};
+  for (int64_t next = 0; next < channels; next += kLanes) {
+    const int64_t channel = smaller(next, channels - kLanes);
+    Floats weights[Lines][3];
+    uintptr_t x[Lines];
+    ORTCORE_UNROLL
+    for (int s = 0; s < Lines; ++s) {
+      x[s] = uintptr_t(line.sources[s].x);
+      ORTCORE_UNROLL
+      for (int tap = 0; tap < 3; ++tap) {
+        weights[s][tap] = load(line.sources[s].weights + tap * channels + channel);
+      }
+    }
+    const Floats bias = line.bias ? load(line.bias + channel) : Floats{};
+    // Columns in the leading padding wrap round to large numbers.
+    uint64_t column = first, offset = first * step + channel * sizeof(float);
+    // Calls add(input, its line's weights) down the next column, unless that is padding.
+    const auto take_column = [&](auto add) __attribute__((always_inline)) {
+      if (column < width) [[likely]] {
+        ORTCORE_UNROLL
+        for (int s = 0; s < Lines; ++s)
+          add(load(reinterpret_cast<const float*>(x[s] + offset)), weights[s]);
+      }
+      ++column, offset += step;
+    };
+    Floats now = bias, soon = bias;  // The sums of the next two pixels.
+    take_column([&](Floats v, const Floats* w) { add_product(now, v, w[0]); });
+    if constexpr (Stride == 1) {
+      take_column([&](Floats v, const Floats* w) {
+        add_product(now, v, w[1]), add_product(soon, v, w[0]);
+      });
+    }
+    float* y = line.y + pixels.begin * channels + channel;
+    for (int64_t left = pixels.size(); left > 0; --left, y += channels) {
+      for (int i = 0; i < kNewBytes; i += kCacheLine) {
+        prefetcher.advance();
+        if constexpr (Stride > 1) second_prefetcher.advance();
+      }
+      Floats later = bias;
+      if constexpr (Stride == 1) {
+        take_column([&](Floats v, const Floats* w) {
+          add_product(now, v, w[2]), add_product(soon, v, w[1]), add_product(later, v, w[0]);
+        });
+      } else {
+        take_column([&](Floats v, const Floats* w) { add_product(now, v, w[1]); });
+        take_column([&](Floats v, const Floats* w) {
+          add_product(now, v, w[2]), add_product(soon, v, w[0]);
+        });
+      }
+      store(y, at_most(at_least(now, low), high));
+      now = soon, soon = later;
+    }
+  }
+}
+
+// As `convolve_dense<3, Stride>`, for one to three source lines and no addend.
+template <int Stride>
+void convolve_three_taps(const SlidingLine& line) {
+  const SplitActivation activation(line.activation);
+  with_constant<3>(line.source_count,
+                   [&]<int Lines>() { slide_three_taps<Lines, Stride>(line, activation); });
+  activation.apply_rest(line.y + line.pixels.begin * line.channels,
+                        line.pixels.size() * line.channels);
+}
+
 }  // namespace ortcore::cpu::ORTCORE_ISA
