@@ -23,6 +23,7 @@ from ortcore_providers._for_core import Lock
 
 FORMAT_VERSION = 1
 MAX_EVENTS = 1_000_000  # Up to 500 MB of JSON, which is near the most that viewers open.
+_MAX_TIMINGS = 100_000  # A provider that compiles for each shape makes new steps without end.
 
 _Event = tuple[str, str, int, int, int, Mapping[str, Any]]
 _Shapes = Sequence[Sequence[int] | None]
@@ -51,7 +52,9 @@ class Timings:
     """By `StepDescription`, by a partition's graph, or by a kernel's name and then its nodes."""
 
     def add(self, key: Hashable, nanoseconds: int) -> Timing:
-        timing = self.of.get(key) or self.of.setdefault(key, Timing())
+        timing = self.of.get(key) or Timing()
+        if len(self.of) < _MAX_TIMINGS:
+            timing = self.of.setdefault(key, timing)
         timing.calls += 1
         timing.nanoseconds += nanoseconds
         return timing

@@ -1,3 +1,4 @@
+import onnx.parser
 import pytest
 
 from tests.support.cli import ortcore, ortcore_json, refusal
@@ -12,6 +13,16 @@ def path(tmp_path):
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Exp", ["h"], ["y"])]
     proto = model(nodes, [tensor("x", ["n", 16])], [tensor("y")], w=ramp(16, 16) / 2000)
     return save(proto, tmp_path / "model.onnx")
+
+
+def test_control_flow_is_not_counted_on_top_of_its_body(tmp_path):
+    proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[2] x, bool c) => (float[2] y) {
+            y = If(c) <then_branch = a () => (float[2] p) { p = Exp(x) },
+                       else_branch = b () => (float[2] q) { q = Tanh(x) }>
+        }""")
+    (result,) = ortcore_json("bench", save(proto, tmp_path / "if.onnx"), "--runs", 1)["results"]
+    assert [each["share"] for each in result["operators"]] == [1]
 
 
 def test_providers_are_measured_side_by_side(path):

@@ -128,15 +128,15 @@ def test_partitions_and_copies_fit_a_dark_and_narrow_window(show, small):
 
 
 def test_thousands_of_steps_can_be_searched(show):
-    count = 3000
+    count = 1500  # Each takes two steps.
     nodes = [
         node("Max", [f"v{i}", f"v{i // 10 * 10}", "v0"], [f"v{i + 1}"], f"layer.{i}.max")
         for i in range(count)
     ]
     page = show(model(nodes, [tensor("v0", [2])], [tensor(f"v{count}")]))
-    assert page.locator(".box").count() > count
-    page.fill("#search", "layer.2718.")
-    assert "layer.2718.max" in page.text_content(".box.selected")
+    assert page.locator(".box").count() > 2 * count
+    page.fill("#search", "layer.1234.")
+    assert "layer.1234.max" in page.text_content(".box.selected")
     assert in_view(page, ".box.selected")
     page.click("#smaller")
     assert in_view(page, ".box.selected")

@@ -12,6 +12,7 @@ LIBRARIES = """difflib email google importlib.abc importlib.metadata ml_dtypes n
 OURS = """ortcore._api.devices.memory_info ortcore._api.session.assignment
     ortcore._api.session.binding ortcore._api.values.value ortcore._compat.modules
     ortcore._execution.trace ortcore._explanation ortcore._tools ortcore_cpu._operators.qdq
+    ortcore_cpu._described
     ortcore_cpu._operators.strings ortcore_cuda ortcore_onnxruntime ortcore_providers._kernels
     ortcore_providers._lowerings ortcore_providers._reference ortcore_providers._simulated"""
 

@@ -66,7 +66,8 @@ class _Totals:
         input_shapes: object,
         output_shapes: object,
     ) -> None:
-        self.record(step.name, step.nodes, start_ns, end_ns)
+        if not step.bodies:  # Their steps are counted.
+            self.record(step.name, step.nodes, start_ns, end_ns)
 
 
 def time_operators(

@@ -19,6 +19,8 @@ _KINDS = {
     "control": "Control flow. Its time leaves out that of its bodies.",
     "program": "A program whose provider does not describe its steps",
 }
+# A box may not have room for all that its step absorbed, so these come last.
+_SHAPE_OPERATORS = {"Concat", "Gather", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 @dataclass(slots=True)
@@ -97,7 +99,8 @@ class _Maker:
             outputs=[Link(each.name, _type(each)) for each in step.outputs],
             weights=[Link(each.name, _type(each)) for each in step.weights],
         )
-        counts = Counter(operator.rpartition(".")[2] for operator in step.operators)
+        operators = [operator.rpartition(".")[2] for operator in step.operators]
+        counts = Counter(sorted(operators, key=_SHAPE_OPERATORS.__contains__))
         if counts != {box.title: 1}:
             box.operators = " + ".join(op if n == 1 else f"{n} {op}" for op, n in counts.items())
         if step.partition not in self._begun and len(self._explanation.partitions) > 1:
@@ -155,10 +158,10 @@ def _main_node(step: ExplainedStep) -> str:
 
 
 def _copy_box(copy: ExplainedCopy, source: Link) -> Box:
-    size = "" if copy.nbytes is None else f", {format_bytes(copy.nbytes)}"
+    title = "Copy" if copy.nbytes is None else f"Copy of {format_bytes(copy.nbytes)}"
     route = f"{short_name(copy.source)} → {short_name(copy.target)}"
     facts = [("Cause", f"{copy.cause}: {copy.reason}"), ("When", copy.when)]
-    box = Box("copy", "Copy", copy.value, copy_type(copy) + size, operators=route, facts=facts)
+    box = Box("copy", title, copy.value, copy_type(copy), operators=route, facts=facts)
     box.inputs = [source]
     return box
 

@@ -132,7 +132,7 @@ class _Painter:
 
     def _is_idle(self, box: Box) -> bool:
         """Whether it is in a body that the profiled runs never entered."""
-        return box.calls == 0 and box.parent is not None and _scope(box) not in self._entered
+        return bool(self._entered) and box.parent is not None and _scope(box) not in self._entered
 
 
 def _scope(box: Box) -> tuple[int | None, str | None]:

@@ -103,7 +103,9 @@ def _legend(boxes: Sequence[Box]) -> Html:
             tag("div", tag("i", class_=f"swatch {kind}", style=style), text)
             for kind, style, text in entries
         ],
-        None if is_profiled else tag("p", "Add ", tag("code", "--profile"), " to see the times."),
+        None
+        if is_profiled
+        else tag("p", "Add ", tag("code", "--profile"), " for times and exact shapes."),
         tag("dl", [[tag("dt", tag("kbd", key)), tag("dd", text)] for key, text in _KEYS]),
         id="legend",
         class_="dim",
