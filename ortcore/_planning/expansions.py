@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import ortcore_providers
 from ortcore._loading import expand_function
@@ -32,7 +32,9 @@ class Expansions:
 
     def function_body(self, node: Node, opsets: Mapping[str, int]) -> Sequence[Node] | None:
         if node not in self._bodies:
-            self._bodies[node] = self._adopt(node, expand_function(node, opsets))
+            parts, whole = expand_function(node, opsets), node.lowered_from or str(node)
+            named = parts and [dataclasses.replace(part, lowered_from=whole) for part in parts]
+            self._bodies[node] = self._adopt(node, named)
         return self._bodies[node]
 
     def preferred(self, node: Node, opsets: Mapping[str, int]) -> Sequence[Node] | None:
@@ -47,9 +49,13 @@ class Expansions:
 
     def origin(self, node: Node) -> Node:
         """Return the model's own node that `node` is, or is a part of."""
+        return [node, *self.ancestors(node)][-1]
+
+    def ancestors(self, node: Node) -> Iterator[Node]:
+        """Yield the nodes that `node` is a part of, ending with the model's own."""
         while node in self.parents:
             node = self.parents[node]
-        return node
+            yield node
 
     def _adopt(self, node: Node, parts: Sequence[Node] | None) -> Sequence[Node] | None:
         # A function's body may hold the node's own subgraphs, whose nodes stay the model's.

@@ -94,6 +94,8 @@ class Node:
     """The node's name, for messages and profiles."""
     origins: tuple[Node, ...] = field(default=(), repr=False)
     """The nodes that `apply_rewrites` replaced with this one; empty for one of the model's own."""
+    lowered_from: str = field(default="", repr=False)
+    """Names the model's node whose lowering or function body this is a part of, for messages."""
 
     def input(self, index: int) -> Value | None:
         """Return an input, or None if it is omitted."""
@@ -126,7 +128,8 @@ class Node:
         return tuple(filter(None, self.outputs))
 
     def __str__(self) -> str:
-        return f"{self.operator} node {self.name!r}"
+        whole = next(filter(None, (node.lowered_from for node in (self, *self.origins))), "")
+        return f"{self.operator} node {self.name!r}" + (whole and f" (lowered from {whole})")
 
 
 @dataclass(frozen=True, eq=False)

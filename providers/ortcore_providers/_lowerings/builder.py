@@ -67,6 +67,7 @@ class LoweringBuilder(NodeBuilder):
         self._analysis = ShapeAnalysis()
         self._run_time_sizes: dict[object, RunTimeSize] = {}
         self._count = 0
+        self.lowered_from = node.lowered_from or str(node)
 
     def new_name(self, role: str) -> str:
         return self._unique(role)
@@ -239,7 +240,9 @@ class LoweringBuilder(NodeBuilder):
             raise ValueError(f"it would take more than {MAX_NODES} nodes")
         attributes: Mapping[str, Any] = {**_DEFAULTS.get(node.operator, {}), **node.attributes}
         name = f"{self._node.name or self.op_type}/{node.op_type}_{self._count}"
-        node = dataclasses.replace(node, attributes=attributes, name=name)
+        node = dataclasses.replace(
+            node, attributes=attributes, name=name, lowered_from=self.lowered_from
+        )
         with np.errstate(all="ignore"):
             if folded := fold(node):
                 return [folded]

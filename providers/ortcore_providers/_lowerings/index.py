@@ -117,11 +117,9 @@ def _writing(
         if result in renamable and result not in renamed:
             renamed[result] = output
         else:
-            name, inputs = (
-                f"{node.name or node.op_type}/{output.name}",
-                (result, build.shape(result)),
-            )
-            copies.append(Node("Reshape", inputs, (output,), {"allowzero": 1}, name=name))
+            copy = Node("Reshape", (result, build.shape(result)), (output,), {"allowzero": 1})
+            name = f"{node.name or node.op_type}/{output.name}"
+            copies.append(dataclasses.replace(copy, name=name, lowered_from=build.lowered_from))
     nodes = tuple(
         dataclasses.replace(
             each,

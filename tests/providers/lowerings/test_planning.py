@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from ortcore import InferenceSession, SessionOptions
-from ortcore.errors import NotImplemented
+from ortcore.errors import InvalidArgument, NotImplemented
 from ortcore.testing._outcomes import Failure
 from ortcore.testing._verification import Run, verify_outputs
 from ortcore_providers import PRIMITIVES
@@ -87,6 +87,14 @@ def test_a_lowering_that_would_only_add_copies_is_not_used():
     assert providers(explanation) == [CPU]
     assert "only add a partition" in explanation.nodes[1].declined[SIMULATED]
     assert providers(placed(chain("Cos", "Relu", "Sin"), simulated("Max,Cos"))) == [SIMULATED, CPU]
+
+
+def test_an_error_in_a_lowering_names_the_models_node():
+    nodes = [node("GatherElements", ["x", "i"], ["y"], name="pick", axis=1)]
+    inputs = [tensor("x", ["n", 4]), tensor("i", ["n", 1], TensorProto.INT64)]
+    session = primitives_session(model(nodes, inputs, [tensor("y")]))
+    with pytest.raises(InvalidArgument, match="lowered from GatherElements node 'pick'"):
+        session.run(None, {"x": X, "i": [[0], [4]]})
 
 
 def test_a_user_can_turn_lowerings_off():
