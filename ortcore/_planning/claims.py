@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ortcore._discovery.registry import CPU, REFERENCE
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.expansions import Expansions, stranded, substituted
-from ortcore._planning.float16_range import RangeAnalysis
+from ortcore._planning.float16_range import RangeAnalysis, lowering_may_overflow
 from ortcore._planning.subgraphs import subgraph
 from ortcore.errors import EPFail, NotImplemented
 from ortcore_providers import Claims, Graph, Node
@@ -22,6 +22,7 @@ MAX_EXPANSION_DEPTH = 8
 _MAX_WITHDRAWALS = 4
 
 _STRANDED = "its lowering would only add a partition and copies"
+_MAY_OVERFLOW = "its lowering may overflow float16's range"
 
 
 @dataclass(eq=False, repr=False)
@@ -182,7 +183,9 @@ class Assigner:
             with backend.device.calling("choosing its nodes"):
                 if backend.backend.decline(node) is None:
                     continue  # It can run the node, but left it with its neighbours.
-            if parts := self.expansions.preferred(node, assignment.graph.opsets):
+            if backend.checks_range and lowering_may_overflow(node):
+                self.why_not_lowered[node][str(backend)] = _MAY_OVERFLOW
+            elif parts := self.expansions.preferred(node, assignment.graph.opsets):
                 found[node] = parts
             elif isinstance(reason := self.expansions.lowered.get(node), str):
                 self.why_not_lowered[node][str(backend)] = f"it is not lowered, since {reason}"
@@ -279,6 +282,9 @@ class Assigner:
         if backend.checks_range:
             for node, reason in self.range.refusals(assignment.graph).items():
                 self.give_back(backend, [node], reason)
+            for node in unclaimed:  # The parts of a node that nobody takes go to every backend.
+                if any(map(lowering_may_overflow, self.expansions.ancestors(node))):
+                    self.give_back(backend, [node], "it may overflow float16's range")
         offered = [node for node in unclaimed if (backend, node) not in self._given_back]
         claims = self._claim(backend, assignment.graph, offered)
         remaining = set(offered)

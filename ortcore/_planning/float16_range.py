@@ -25,6 +25,25 @@ _BOUNDED = frozenset(
     """Atan Cos Erf GroupNormalization Hardmax HardSigmoid InstanceNormalization LayerNormalization
     LpNormalization RMSNormalization Sigmoid Sign Sin Softmax Softsign Tanh""".split()  # noqa: SIM905
 )
+# These operators' lowerings pass through sums or squares far larger than any operand or result.
+_OUTGROWING = frozenset(
+    """AveragePool DFT GlobalLpPool GroupNormalization InstanceNormalization LayerNormalization
+    LpNormalization LpPool LRN Mean MeanVarianceNormalization NegativeLogLikelihoodLoss QLinearConv
+    QLinearMatMul ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean RMSNormalization STFT
+    com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat
+    com.microsoft.QGemm""".split()  # noqa: SIM905
+)
+
+
+def lowering_may_overflow(node: Node) -> bool:
+    """Whether the node's lowering may leave float16's range, though the node itself does not."""
+    x = node.input(0)
+    if x and node.op_type == "DequantizeLinear":  # It converts the integers before scaling them.
+        return x.element_type in (ElementType.INT32, ElementType.UINT16, ElementType.UINT32)
+    if x and x.shape and node.operator in ("LogSoftmax", "Softmax"):  # Each term is at most 1.
+        length = x.shape[node.attributes["axis"] % len(x.shape)]
+        return isinstance(length, int) and length > FLOAT16_MAX
+    return node.operator in _OUTGROWING
 
 
 def beyond_float16(array: Array) -> float | None:

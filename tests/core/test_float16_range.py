@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ortcore import InferenceSession, SessionOptions
-from ortcore.errors import InvalidArgument
+from ortcore.errors import InvalidArgument, NotImplemented
 from tests.support.graphs import normal, parse, run_onnxruntime
-from tests.support.half_device import HALF, Half
+from tests.support.half_device import HALF, Half, Summing
 from tests.support.providers import CPU, manager_with, simulated
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -63,6 +63,28 @@ def test_which_constants_keep_a_node_off_the_device(body, expected):
 
     assert on_cpu(session) == expected
     np.testing.assert_allclose(session.run(None, feed), run_onnxruntime(model, feed), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "call", ["ReduceMean(x, last)", "LayerNormalization(x, w)", "Mean(x, x, x)"]
+)
+def test_a_lowering_that_would_overflow_by_itself_is_not_used(call):
+    def start(*entries):
+        options = SessionOptions()
+        for entry in entries:
+            options.add_session_config_entry(f"session.{entry}", "1")
+        return InferenceSession(model, options, [HALF], manager=manager_with(Summing()))
+
+    text = f"(float[1, 2, 4] x) => (float[1, 2, n] y) {{ y = {call} }}"
+    model = parse(text, w=np.ones(4, np.float32), last=np.int64([2]))
+    feed = {"x": np.float32([[[3e4, 2e4, 1e4, 2e4], [1, 2, 3, 4]]])}
+    session, want = start(), run_onnxruntime(model, feed)
+
+    np.testing.assert_allclose(session.run(None, feed), want, atol=1e-3, rtol=1e-3)
+    assert "may overflow" in session.explain().nodes[0].declined[HALF]
+    assert not np.allclose(start("allow_float16_overflow").run(None, feed), want, rtol=0.1)
+    with pytest.raises(NotImplemented, match="may overflow"):
+        start("disable_cpu_ep_fallback")
 
 
 def test_a_large_number_is_followed_around_a_loop():

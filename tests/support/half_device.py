@@ -57,3 +57,14 @@ class Undeclared(Half):
 
 class Wrong(Half):
     functions = FUNCTIONS | {"Add": lambda call, a, b: a + 0.95 * b}
+
+
+class Summing(Half):
+    """It has what the lowerings of means and normalisations need."""
+
+    functions = FUNCTIONS | {
+        "Div": lambda call, a, b: a / b,
+        "ReduceSum": lambda call, x: x.sum(call.geometry).reshape(call.output.shape),
+        "Sqrt": lambda call, x: np.sqrt(x),
+        "Sub": lambda call, a, b: a - b,
+    }
