@@ -104,3 +104,8 @@ def test_multi_head_attention(mask):
 def test_attention_that_projects_its_input():
     operands = normal(2, 3, 8), normal(8, 24) / 4, normal(24), np.int32([5, 4, 0, 1])
     check_contrib("Attention", *operands, normal(2, 2, 2, 2, 4), outputs=2, num_heads=2)
+
+
+def test_scores_that_are_known_to_be_huge_decline():
+    x = np.zeros((1, 2, 8192, 4), np.float32)
+    assert "134217728 scores would take far more memory" in why_not_lowered("Attention", x, x, x)

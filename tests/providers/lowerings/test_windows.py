@@ -5,7 +5,7 @@ import pytest
 
 import ortcore
 from tests.support.cpu import sample
-from tests.support.lowerings import check_lowered, one_node, why_not_lowered
+from tests.support.lowerings import check_lowered, one_node, primitives_session, why_not_lowered
 from tests.support.providers import REFERENCE
 
 WINDOWS = [
@@ -29,6 +29,14 @@ def test_convolutions(window, group):
     check("Conv", x, sample((8, 4 // group, 3, 2)), bias, group=group, constant=[1], **window)
     w = sample((4, 8 // group, 3, 2))
     check("ConvTranspose", x, w, bias, group=group, constant=[1], **window)
+
+
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_a_convolution_of_few_channels_stacks_its_taps(group):
+    x, w = sample((2, 4, 7, 6)), sample((16, 4 // group, 3, 2))
+    check("Conv", x, w, group=group, constant=[1], **WINDOWS[2])
+    proto, _ = one_node("Conv", x, w, group=group, constant=[1])
+    assert primitives_session(proto).explain().partitions[0].operators["MatMul"] == 2
 
 
 @pytest.mark.parametrize("ceil_mode", [0, 1])

@@ -17,6 +17,9 @@ from ortcore_providers._lowerings.sizes import Size, larger
 
 FAMILY = Family()
 _WIDEST = 2**31 - 1  # A window of this size hides nothing.
+# Scores may have this many elements, or this many times those of the queries and keys.
+_SMALL_SCORES = 1 << 26
+_MAX_SCORES_RATIO = 8
 
 
 def split_heads(build: LoweringBuilder, x: Value, count: Size) -> Value:
@@ -43,7 +46,17 @@ def _grouped_matmul(build: LoweringBuilder, a: Value, b: Value) -> Value:
     return build.reshape(build.add("MatMul", a, b), [batch, heads, rows, build.size(b, 3)])
 
 
+def _check_room(build: LoweringBuilder, q: Value, k: Value) -> None:
+    """Decline scores that are known to be huge. A fused kernel, as the CPU's, never holds them."""
+    (batch, heads, queries, depth), keys = build.sizes(q), build.size(k, 2)
+    if isinstance(queries, int) and isinstance(keys, int) and isinstance(depth, int):
+        count = math.prod(n for n in (batch, heads, queries, keys) if isinstance(n, int))
+        if count > _SMALL_SCORES and queries * keys > _MAX_SCORES_RATIO * (queries + keys) * depth:
+            raise ValueError(f"its {count} scores would take far more memory than its operands")
+
+
 def scaled_scores(build: LoweringBuilder, q: Value, k: Value, scale: float | None) -> Value:
+    _check_room(build, q, k)
     q, k = build.widened(q), build.transpose(build.widened(k), [0, 1, 3, 2])
     if scale is None:
         q = build.add("Div", q, build.add("Sqrt", build.scalar(build.size(q, 3), q.element_type)))

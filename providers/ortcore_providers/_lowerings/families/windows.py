@@ -1,6 +1,6 @@
 """Gemm, convolutions and pools.
 
-A window is applied one tap at a time, so memory does not grow with the size of the kernel.
+A window is applied a few taps at a time, so memory does not grow with the size of the kernel.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ FAMILY = Family()
 # Padding takes memory here, so it may be this many times an axis's size, or this many elements.
 _MAX_PADDING_RATIO = 4
 _SMALL_PADDING = 128
+_MIN_STACKED_TAPS = 4  # Fewer do not repay the copy that stacks them.
 
 
 @FAMILY.lowers("Gemm")
@@ -152,14 +153,28 @@ def convolution(node: Node, build: LoweringBuilder) -> Value:
     outputs, matrices = [axis.outputs for axis in axes], [groups, filters // groups, depth]
     w, count = build.reshape(w, [*matrices, product(kernel)]), product(outputs)
 
-    def term(index: int, taps: Sequence[int]) -> Value:
-        columns = build.reshape(_tap(build, x, axes, taps), [batch, groups, depth, count])
-        return _multiplied(
-            build, build.reshape(build.slice(w, 3, index, index + 1), matrices), columns
-        )
+    def terms() -> Iterator[Value]:
+        remaining, start = _every_tap(axes), 0
+        while chosen := list(itertools.islice(remaining, _taps_per_matmul(*matrices[1:]))):
+            end, width = start + len(chosen), depth * len(chosen)
+            shape = [batch, groups, depth, count]
+            stacked = build.concat(
+                [build.reshape(_tap(build, x, axes, t), shape) for t in chosen], 3
+            )
+            weight = build.reshape(build.slice(w, 3, start, end), [*matrices[:2], width])
+            yield _multiplied(build, weight, build.reshape(stacked, [batch, groups, width, count]))
+            start = end
 
-    y = _combined(build, "Add", itertools.starmap(term, enumerate(_every_tap(axes))))
+    y = _combined(build, "Add", terms())
     return _with_bias(build, build.reshape(y, [batch, filters, *outputs]))
+
+
+def _taps_per_matmul(filters: Size, depth: Size) -> int:
+    """With few input channels, stack as many taps as take no more memory than the result."""
+    fitting = (
+        filters // depth if isinstance(filters, int) and isinstance(depth, int) and depth else 0
+    )
+    return fitting if fitting >= _MIN_STACKED_TAPS else 1
 
 
 def _spreading(build: LoweringBuilder, x: Value, kernel: Sequence[Size]) -> Iterator[_Axis]:
