@@ -87,6 +87,7 @@ class PerShapeProgram(Program):
         self._host = host
         self._entries: OrderedDict[_Key, _Entry] = OrderedDict()
         self._lock = Lock()
+        self._last_refusal = ""
         self.host_inputs = _size_inputs(partition)
         constants, known = _constants_of(partition), settings.sharing or WeightSharing()
         for constant in constants:
@@ -129,9 +130,13 @@ class PerShapeProgram(Program):
         return ()
 
     def refusals(self) -> list[str]:
-        """Say for which of the recent shapes other providers run the partition, and why."""
+        """Say for which shapes other providers have run the partition, and why.
+
+        It lists the recent ones, or else the last that there was.
+        """
         with self._lock:
-            return [entry.refusal for entry in self._entries.values() if entry.refusal]
+            recent = [entry.refusal for entry in self._entries.values() if entry.refusal]
+            return recent or list(filter(None, [self._last_refusal]))
 
     def close(self) -> None:
         self._entries.clear()
@@ -166,7 +171,8 @@ class PerShapeProgram(Program):
             raise EPFail(f"{backend.name} cannot compile {describe(partition)} {reason}")
         plan = settings.replan(backend, partition, reason, settings)
         others = " and ".join(dict.fromkeys(str(step.backend) for step in plan.program_steps()))
-        return _Entry(plan, f"{reason} (so those runs use {others})")
+        self._last_refusal = f"{reason} (so those runs use {others})"
+        return _Entry(plan, self._last_refusal)
 
 
 def _is_fixed(value: Value) -> bool:

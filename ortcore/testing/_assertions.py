@@ -11,6 +11,7 @@ from ortcore._api.devices.manager import SessionManager
 from ortcore._api.session.inference_session import InferenceSession
 from ortcore._memory.counting import count_transfers
 from ortcore._memory.device import Memory
+from ortcore._planning.per_shape import PerShapeProgram
 
 _MAX_LISTED = 10
 
@@ -82,6 +83,9 @@ def assert_no_leaks(manager: SessionManager | None = None) -> Iterator[None]:
 def assert_runs_on(session: InferenceSession, provider: str) -> None:
     """Assert that one provider runs all of a session's nodes, including those in subgraphs.
 
+    A provider that compiles for each set of shapes can decline one only when it is run, so call
+    this after the runs.
+
     Args:
         session: The session to examine.
         provider: The provider's full name, such as `"CPUExecutionProvider"`.
@@ -102,6 +106,11 @@ def assert_runs_on(session: InferenceSession, provider: str) -> None:
     if not steps:
         raise AssertionError(f"No node runs on {provider}: the model has none left to run.")
     if not misplaced:
+        for step in steps:
+            if isinstance(step.program, PerShapeProgram) and (refusals := step.program.refusals()):
+                raise AssertionError(
+                    f"Expected every node on {provider}, but it declined {step} {refusals[-1]}."
+                )
         return
     lines = [f"Expected every node on {provider}, but {len(misplaced)} run elsewhere."]
     for node, name in misplaced[:_MAX_LISTED]:

@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto
 
 from ortcore import InferenceSession, OrtValue, SessionOptions, errors
+from ortcore.testing import assert_runs_on
 from ortcore_providers import DeviceIdentity, DeviceType, Program
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
 from tests.support.providers import CPU, REFERENCE, TOY, Toy, manager_with, simulated
@@ -54,6 +55,17 @@ def test_declined_shapes_fall_back_in_concurrent_runs_after_the_file_is_gone(tmp
     assert session.explain().nodes[0].declined == {
         TOY: f"for inputs of shapes [7]: odd sizes do not fit (so those runs use {other})"
     }
+
+
+def test_a_fallback_is_reported_even_after_its_plan_is_evicted():
+    session = start(unary("Neg"), EvenOnly(), {"session.max_compiled_shapes": "1"})
+    session.run(None, {"x": ramp(2)})
+    assert_runs_on(session, TOY)
+    for size in (3, 2):
+        session.run(None, {"x": ramp(size)})
+        with pytest.raises(AssertionError, match=rf"Neg.*\[3\]: odd sizes do not fit.*use {CPU}"):
+            assert_runs_on(session, TOY)
+        assert "odd sizes do not fit" in str(session.explain())
 
 
 def test_a_declined_shape_is_written_to_the_bound_output():
