@@ -219,7 +219,7 @@ def _blame_missing_handle(
     error: OrtError, inputs: Mapping[str, Data], outputs: Mapping[str, Destination]
 ) -> None:
     """Raise a clearer error if a provider stumbled on the None that is a pointer's handle."""
-    if not isinstance(error.__cause__, TypeError | AttributeError):
+    if error.__cause__ is None or "None" not in str(error.__cause__):
         return
     bound = [(name, place) for name, place in outputs.items() if isinstance(place, Tensor)]
     for name, data in [*inputs.items(), *bound]:
