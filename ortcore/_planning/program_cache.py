@@ -8,7 +8,7 @@ from typing import Any
 from ortcore._discovery.distributions import OURS, version
 from ortcore._memory.weights import WeightSharing, digest_of
 from ortcore._planning.backends import OpenBackend
-from ortcore_providers import CompileContext, Constant, Graph, Value
+from ortcore_providers import CompileContext, Constant, DerivedConstant, Graph, Value
 
 _REVISION = 1
 
@@ -59,6 +59,9 @@ class _Describer:
             case Value():
                 self._numbers[item] = len(self._numbers)
                 return [item.name, repr(item.type), self.describe(item.constant)]
+            case DerivedConstant() if item.recipe:  # Hashing it would read and compute a weight.
+                sources = [value.constant for value in item.sources]
+                return self.describe([item.recipe, str(item.element_type), item.shape, sources])
             case Constant():
                 digests = self._sharing.digests
                 if item not in digests:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -142,8 +143,9 @@ def checked_content(partition: Graph, config: Mapping[str, str]) -> memoryview:
     if not _is_trusted(node, config):
         raise Fail(
             f"{node} is a compiled program, which can do whatever this process can, and there is "
-            f"no record that you compiled it here. If you trust its source, set the config entry "
-            f"{TRUST} or the environment variable {TRUST_VARIABLE} to 1."
+            f"no record that this user compiled it on this machine. If you trust its source, set "
+            f"the config entry {TRUST} or the environment variable {TRUST_VARIABLE} to 1. "
+            "Otherwise compile the original model here."
         )
     return content
 
@@ -162,20 +164,28 @@ def with_shape_checks(program: Program, partition: Graph) -> Program:
 
 
 def record_as_trusted(nodes: Sequence[Node], config: Mapping[str, str]) -> None:
-    """Note in the user's own cache that these programs were compiled here."""
-    if nodes and (cache := DiskCache.from_config(config, on_by_default=True)):
+    """Note that these programs were compiled here, unless the config entry trusts them anyway."""
+    if nodes and config.get(TRUST) != "1":
+        records = _records()
         for node in nodes:
-            cache.write(_trust_key(node), b"1")
+            records.write(_trust_key(node), b"1")
 
 
 def _is_trusted(node: Node, config: Mapping[str, str]) -> bool:
     if (setting := config.get(TRUST, os.getenv(TRUST_VARIABLE) or "0")) not in ("0", "1"):
         source = TRUST if TRUST in config else TRUST_VARIABLE
         raise InvalidArgument(f"{source} is {setting!r}, but must be '0' or '1'.")
-    if setting == "1":
-        return True
-    cache = DiskCache.from_config(config, on_by_default=True)
-    return cache is not None and cache.read(_trust_key(node)) is not None
+    return setting == "1" or _records().read(_trust_key(node)) is not None
+
+
+def _records() -> DiskCache:
+    """Open the records. They are apart from the cache, which is evicted, moved and cleared."""
+    folder = os.path.join(os.getenv("XDG_STATE_HOME") or "~/.local/state", "ortcore", "compiled")
+    message = (
+        f"The record of what you have compiled cannot be kept in {folder!r}, so compiled models "
+        f"load only with {TRUST} or {TRUST_VARIABLE} set to 1."
+    )
+    return DiskCache(folder, warn=lambda _: warnings.warn(message, stacklevel=2))
 
 
 def _trust_key(node: Node) -> object:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import shutil
 
 import numpy as np
 import onnx
@@ -15,7 +16,9 @@ from ortcore._memory import weights
 from ortcore._planning import program_cache
 from ortcore_providers import Bridge
 from tests.support import cli
+from tests.support.graphs import parse, run_onnxruntime
 from tests.support.models import model, node, ramp, save, tensor
+from tests.support.npu import SavingNpu
 from tests.support.providers import CPU, TOY, Toy, manager_with
 from tests.support.saving import NeverLoads, Saver
 
@@ -35,7 +38,7 @@ def sample(w=W, rows="n"):
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     save(sample(), tmp_path / "work/m.onnx")
     monkeypatch.chdir(tmp_path / "work")
     return tmp_path / "work"
@@ -83,6 +86,18 @@ def test_a_second_start_loads_its_programs_and_hashes_no_large_weight(fixed, mon
     assert (toy.compiled, toy.loads, hashed) == ([], 2, [])
     np.testing.assert_array_equal(run(session, X[:1]), Y[:1])
     assert len(toy.compiled) == 2 * fixed
+
+
+def test_a_weight_that_a_lowering_derives_is_keyed_by_its_source(monkeypatch):
+    def compiled(w):
+        nodes = [node("Gemm", ["x", "w"], ["y"], transB=1)]
+        proto = model(nodes, [tensor("x", ["n", 100])], [tensor("y")], w=w)
+        start(save(proto, "gemm.onnx"), toy := Saver(operators=["MatMul"]), CACHE)
+        return len(toy.compiled)
+
+    assert [compiled(ramp(100, 100)), compiled(ramp(100, 100) + 1)] == [1, 1]
+    monkeypatch.setattr(program_cache, "digest_of", None)
+    assert compiled(ramp(100, 100)) == 0
 
 
 @dataclasses.dataclass
@@ -148,7 +163,6 @@ def test_a_compiled_model_runs_with_no_compiler_and_no_original(folder, embed):
     assert [each.name for each in proto.graph.initializer] == ["v"]
     assert len(list(folder.iterdir())) == (1 if embed else 3)
     for config in ({}, CACHE, CACHE):
-        config = {**config, "session.trust_compiled_models": "1"}
         session = start("m_ctx.onnx", NoCompiler(), config)
         np.testing.assert_array_equal(run(session), Y)
     assert session.get_inputs()[0].shape == ["n", 5000]
@@ -289,13 +303,52 @@ def test_a_damaged_model_never_reaches_the_provider(folder, attributes, message)
 
 def test_a_program_from_elsewhere_is_loaded_only_if_it_is_trusted(folder, monkeypatch):
     content = compiler().compile_to_bytes()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "another machine"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "another machine"))
     with pytest.raises(errors.Fail, match="If you trust its source"):
         start(content, toy := Saver())
     assert not toy.loads
     start(content, config={"session.trust_compiled_models": "1"})
     monkeypatch.setenv("ORTCORE_TRUST_COMPILED_MODELS", "1")
     np.testing.assert_array_equal(run(start(content)), Y)
+
+
+def test_the_record_of_compiling_outlives_the_cache(folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+    content = compiler(given=options(CACHE)).compile_to_bytes()
+    shutil.rmtree(folder / "cache")
+    for config in ({}, CACHE, {"session.cache_dir": ""}):
+        np.testing.assert_array_equal(run(start(content, config=config)), Y)
+
+
+def test_compiling_warns_if_it_cannot_be_recorded(folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "m.onnx"))
+    with pytest.warns(UserWarning, match="load only with session.trust_compiled_models"):
+        compiler().compile_to_bytes()
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_duplicated_conversion_is_in_each_saved_program_and_stays_on_the_cpu(cached):
+    text = """(uint8[n, 4] x) => (uint8[n, 4] y, float[n, 4] a) {
+        a = DequantizeLinear(x, s) b = Add(a, a) q = QuantizeLinear(b, s)
+        c = DequantizeLinear(q, s) d = Sqrt(c) r = QuantizeLinear(d, s)
+        e = DequantizeLinear(r, s) f = Add(e, a) y = QuantizeLinear(f, s) }"""
+    proto, feed = parse(text, s=0.25), {"x": np.uint8([[0, 2, 8, 50]])}
+    if cached:
+        start(source := save(proto, "qdq.onnx"), SavingNpu(), CACHE)
+    else:
+        source = compiler(proto, SavingNpu()).compile_to_bytes()
+        onnx.checker.check_model(source)
+    session = start(source, npu := SavingNpu(), CACHE)
+    for got, want in zip(session.run(None, feed), run_onnxruntime(proto, feed), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    assert npu.compiled == []
+    edges = [
+        (part.inputs, part.outputs) for part in session.explain().partitions if part.provider == TOY
+    ]
+    assert [(set(inputs), outputs) for inputs, outputs in edges] == [
+        ({"x"}, ("q",)),
+        ({"r", "x"}, ("y",)),
+    ]
 
 
 @pytest.mark.parametrize("fixed", [False, True])

@@ -14,7 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ortcore
-from tests.stored import make
+from ortcore._planning.saved_programs import FORMAT_VERSION
+from tests.stored import make, make_compiled
 from tests.stored.make import SIMULATED, WEIGHT
 from tests.support.processes import printed, python
 
@@ -96,6 +97,16 @@ def test_a_cache_folder_opens_and_its_weights_are_used(provider):
         assert_array_equal(result(make.cached_session(provider), WEIGHT), 2 * WEIGHT)
     assert before
     assert weight_files() == before
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", ["embedded.onnx", "side_files.onnx"])
+def test_a_compiled_model_of_every_format_runs(version, name):
+    options, manager = make_compiled.options_and_manager()
+    path = RELEASED.with_name(f"compiled-{version}") / name
+    session = ortcore.InferenceSession(path, options, manager=manager)
+    assert_array_equal(result(session, np.ones((2, 3), np.float32)), [[8, 17, 26]] * 2)
+    assert [node.op_type for node in session.explain().nodes] == ["EPContext", "Sub", "EPContext"]
 
 
 class PublicOnly(pickle.Unpickler):

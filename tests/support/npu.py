@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ortcore._loading import load_model
 from ortcore_providers import (
     Constant,
     Graph,
@@ -11,6 +12,7 @@ from ortcore_providers import (
     Value,
     claim_qdq_groups,
     group_qdq_nodes,
+    to_onnx,
 )
 from ortcore_providers._for_core import run_reference
 from tests.support.providers import Toy
@@ -18,7 +20,7 @@ from tests.support.providers import Toy
 
 class NpuProgram(Program):
     def __init__(self, partition: Graph, steps):
-        self.partition, self.steps = partition, steps
+        self.partition, self._steps = partition, steps
         for step in steps:
             inputs = filter(None, step.inputs if isinstance(step, QdqGroup) else ())
             nodes = step.nodes if isinstance(step, QdqGroup) else [step]
@@ -29,7 +31,7 @@ class NpuProgram(Program):
 
     def run(self, inputs, context):
         known = {v: x.numpy() for v, x in zip(self.partition.inputs, inputs, strict=True)}
-        for step in self.steps:
+        for step in self._steps:
             if isinstance(step, Node):
                 known |= compute(step, step.inputs, known)
                 continue
@@ -75,4 +77,15 @@ class Npu(Toy):
 
     def compile(self, partition, context):
         self.compiled.append(partition)
+        return NpuProgram(partition, group_qdq_nodes(partition, self.decline_group))
+
+
+class SavingNpu(Npu):
+    compiler_version = "npucc 1"
+
+    def save_program(self, program):
+        return to_onnx(program.partition).SerializeToString()
+
+    def load_program(self, content, context):
+        partition = load_model(bytes(content)).graph
         return NpuProgram(partition, group_qdq_nodes(partition, self.decline_group))

@@ -277,6 +277,7 @@ def test_a_saved_program_runs_without_compiling_and_keeps_its_checks(tmp_path, c
     options = ortcore.SessionOptions()
     options.add_provider(NAME)
     options.add_session_config_entry("session.cache_dir", str(tmp_path))
+    options.add_session_config_entry("session.trust_compiled_models", "1")
     if route == "cache":
         ortcore.InferenceSession(model, options)
     else:

@@ -13,6 +13,7 @@ from ortcore._api.session.inference_session import InferenceSession
 from ortcore._api.session.model_compiler import ModelCompiler
 from ortcore._api.session.options import SessionOptions
 from ortcore._planning.compiling import NO_COMPILING
+from ortcore._planning.saved_programs import TRUST
 from ortcore.errors import Fail
 from ortcore.testing._cases import Batch, single
 from ortcore.testing._checks import sample_model
@@ -125,4 +126,5 @@ class _Saving:
         options.add_provider(harness.name, {**harness.under_test.settings, **device})
         options.add_session_config_entry(NO_CPU, "1")
         options.add_session_config_entry(CACHE_DIR, self._folder)
+        options.add_session_config_entry(TRUST, "1")
         return options

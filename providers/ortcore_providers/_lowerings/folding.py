@@ -38,7 +38,9 @@ def fold(node: Node) -> Value | None:
         found = dict(zip(node.reads, arrays, strict=True))
         return evaluate(node, [found[value] if value else None for value in node.inputs])[0]
 
-    result = DerivedConstant(output.element_type, shapes[0], compute, node.reads)
+    positions = [value and node.reads.index(value) for value in node.inputs]
+    recipe = f"{node.operator} of {positions} with {sorted(node.attributes.items())}"
+    result = DerivedConstant(output.element_type, shapes[0], compute, node.reads, recipe)
     if max(nbytes, given) <= _SMALL_BYTES:
         try:
             return Value.from_numpy(output.name, result.numpy())
