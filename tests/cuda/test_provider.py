@@ -28,7 +28,7 @@ def test_a_cpu_session_imports_nothing_of_cuda():
         "ortcore.InferenceSession(unary('Relu'));"
         "print(sorted(name for name in sys.modules if 'cuda' in name))"
     )
-    assert python("-W", "error", "-c", code) == "['ortcore_cuda', 'ortcore_cuda._options']\n"
+    assert python("-W", "error", "-c", code) == "[]\n"
 
 
 @pytest.mark.filterwarnings("error")
