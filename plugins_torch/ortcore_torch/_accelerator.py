@@ -23,7 +23,7 @@ from ortcore_providers import (
     Unavailable,
     import_atomically,
 )
-from ortcore_torch._hardware import AMD, NVIDIA, TorchStream, Vendor
+from ortcore_torch._hardware import AMD, CAPTURE_LOCK, NVIDIA, TorchStream, Vendor
 from ortcore_torch._options import RocmOptions, TorchOptions
 
 if TYPE_CHECKING:
@@ -107,7 +107,9 @@ class Accelerator(Device):
         return TorchStream(import_atomically("torch").Stream(self.library.device))
 
     def synchronize(self) -> None:
-        import_atomically("torch").accelerator.synchronize(self.library.device)
+        accelerator, place = import_atomically("torch").accelerator, self.library.device
+        with CAPTURE_LOCK:
+            accelerator.synchronize(place)
 
     def wait_for_current_stream(self) -> None:
         import_atomically("torch").accelerator.current_stream(self.library.device).synchronize()
@@ -139,7 +141,9 @@ class _DeviceAllocator(Allocator):
         return int(handle[0].data_ptr())
 
     def empty_cache(self) -> None:
-        import_atomically("torch").accelerator.empty_cache()
+        accelerator = import_atomically("torch").accelerator
+        with CAPTURE_LOCK:
+            accelerator.empty_cache()
 
     def _placement(self) -> dict[str, Any]:
         return {"device": self._device.library.device}
@@ -154,7 +158,10 @@ class _PinnedAllocator(_DeviceAllocator):
         return self.address(handle)
 
     def empty_cache(self) -> None:
-        import_atomically("torch").accelerator.empty_host_cache()
+        torch = import_atomically("torch")
+        if torch.__version__ >= (2, 13):  # Older ones keep freed blocks, for later allocations.
+            with CAPTURE_LOCK:
+                torch.accelerator.empty_host_cache()
 
     def _placement(self) -> dict[str, Any]:
         return {"device": "cpu", "pin_memory": True}

@@ -21,10 +21,16 @@ from ortcore_providers import (
     uninterruptible,
 )
 from ortcore_torch._backend import TorchBackend
-from ortcore_torch._hardware import AMD, NVIDIA, TorchStream, Vendor
+from ortcore_torch._hardware import AMD, CAPTURE_LOCK, NVIDIA, TorchStream, Vendor
 from ortcore_torch._library import TorchLibrary
 from ortcore_torch._operators.common import FLOATS, Function, at_full_precision
-from ortcore_torch._operators.windows import convolution, convolve, unusual_convolution
+from ortcore_torch._operators.windows import (
+    convolution,
+    convolve,
+    convolve_transposed,
+    transposed_convolution,
+    unusual_convolution,
+)
 from ortcore_torch._options import RocmOptions
 
 _OPERATORS = ArrayTable()
@@ -76,17 +82,22 @@ class GpuBackend(TorchBackend):
 
     def capture(self, function: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """The graph reads copies of the inputs, so they may be anywhere in later runs."""
-        graph, place = torch.cuda.CUDAGraph(), self.library.device
-        recorded: list[tuple[list[Any], Sequence[Any]]] = []
+        place = self.library.device
+        recorded: list[tuple[Any, list[Any], Sequence[Any]]] = []
 
         def replay(*arrays: Any) -> Sequence[Any]:
             if not recorded:
-                copies = [array.clone() for array in arrays]
-                side = torch.cuda.Stream(place)  # The default stream cannot be captured.
-                with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                graph, copies = torch.cuda.CUDAGraph(), [array.clone() for array in arrays]
+                # The default stream cannot be captured. PyTorch deals the others from small pools,
+                # so one of the usual priority may be another session's, whose work would be lost.
+                side = torch.cuda.Stream(place, priority=-1)
+                with (
+                    CAPTURE_LOCK,
+                    torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"),
+                ):
                     results = function(*copies)
-                recorded.append((copies, results))
-            ((copies, results),) = recorded
+                recorded.append((graph, copies, results))
+            ((graph, copies, results),) = recorded
             for copy, array in zip(copies, arrays, strict=True):
                 copy.copy_(array)
             graph.replay()
@@ -141,3 +152,19 @@ def vendor_convolution(op: ArrayOperation) -> Function:
         return convolution(op, with_cudnn)
     searches = options.miopen_conv_exhaustive_search
     return at_full_precision(op, convolution(op, with_miopen if searches else convolve), "conv")
+
+
+@_OPERATORS.operator("ConvTranspose", decline=unusual_convolution)
+def vendor_transposed_convolution(op: ArrayOperation) -> Function:
+    """PyTorch lets cuDNN use TF32 by default, which `at_full_precision` would make float64."""
+    backend: GpuBackend = op.backend
+    use_tf32 = backend.options.use_tf32
+
+    def with_cudnn(x: Any, w: Any, *geometry: Any) -> Any:
+        zeros = [0] * (x.ndim - 2)
+        settings = False, False, use_tf32
+        return torch.cudnn_convolution_transpose(x, w, zeros, zeros, *geometry, *settings)
+
+    if backend.vendor is NVIDIA:
+        return transposed_convolution(op, with_cudnn)
+    return at_full_precision(op, transposed_convolution(op, convolve_transposed), "conv")

@@ -1,10 +1,17 @@
-"""What an accelerator and its backend both refer to: its vendor and its streams."""
+"""What an accelerator and its backend both refer to: its vendor, its streams and a lock."""
 
 from __future__ import annotations
 
+import threading
 from typing import Any, NamedTuple
 
 from ortcore_providers import Stream
+
+CAPTURE_LOCK = threading.RLock()
+"""Held to capture a graph, and to do what may wait for a whole device, which would fail a capture.
+
+PyTorch allows one capture at a time in a process. A finaliser may free memory during one.
+"""
 
 
 class Vendor(NamedTuple):

@@ -18,6 +18,7 @@ from ortcore_torch._cpu import Cpu
 from ortcore_torch._hardware import AMD, NVIDIA
 
 ROOT = Path("/")
+_OLDEST = (2, 11)  # As in the torch extra.
 
 
 def torch_devices() -> dict[str, Device]:
@@ -58,7 +59,14 @@ def _build() -> dict[str, str]:
     if torch is None or torch.origin is None or compat is None:
         raise Unavailable("the torch extra is not installed: run pip install 'ortcore[torch]'")
     text = Path(torch.origin).with_name("version.py").read_text()
-    return dict(re.findall(r"^(\w+)[^=\n]*= '(.*)'$", text, re.MULTILINE))
+    build = dict(re.findall(r"^(\w+)[^=\n]*= '(.*)'$", text, re.MULTILINE))
+    version = build.get("__version__", "")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        raise Unavailable(
+            f"PyTorch is version {version}, but {_OLDEST[0]}.{_OLDEST[1]} or later is needed: "
+            "see https://pytorch.org/get-started/locally/"
+        )
+    return build
 
 
 def _amd_gpus() -> list[Accelerator]:

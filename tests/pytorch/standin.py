@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,19 +17,23 @@ from ortcore_torch._hardware import AMD
 VENDOR = AMD._replace(dlpack_type=1, pinned_dlpack_type=None)
 CALLS = []
 """What the mocks were asked to do, in order."""
+# These wait for a GPU, or copy to it from pageable memory. A capture allows neither.
+_WAITING = {"cpu", "item", "tolist", "nonzero", "tensor", "__bool__", "__int__", "__dlpack__"}
 
 
 class Stream:
     current = None
 
-    def __init__(self, *place, handle=4096):
-        self.native_handle = handle
+    def __init__(self, *place, handle=4096, priority=0):
+        self.native_handle, self.priority, self._user = handle, priority, None
 
     def __enter__(self):
-        Stream.current = self
+        # PyTorch keeps the stream to go back to in this object, so threads cannot share it.
+        assert self._user is None, "the stream is entered twice"
+        Stream.current, self._user = self, threading.get_ident()
 
     def __exit__(self, *exception):
-        Stream.current = None
+        Stream.current = self._user = None
 
     def synchronize(self):
         pass
@@ -38,7 +43,7 @@ class Graph:
     """Records PyTorch's calls, and repeats them on the same memory, as a real graph does."""
 
     def __init__(self):
-        self.calls = []
+        self.calls = None
 
     def replay(self):
         CALLS.append("replay")
@@ -51,11 +56,15 @@ class Graph:
 class Capture(torch.overrides.TorchFunctionMode):
     def __init__(self, graph, stream, capture_error_mode):
         CALLS.append("capture")
-        self.graph = graph
+        assert graph.calls is None, "a graph can be captured only once, even if that failed"
+        assert stream.priority, "sessions' streams come from the same pool"
+        self.graph, graph.calls = graph, []
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         name = function.__name__
-        assert name not in ("cpu", "item", "__bool__", "__dlpack__"), f"{name} waits for the GPU"
+        uploads = name in ("asarray", "as_tensor") and not torch.is_tensor(arguments[0])
+        assert not uploads, f"{name} copies from the host"
+        assert name not in _WAITING, f"{name} waits for the GPU"
         result = function(*arguments, **keywords or {})
         self.graph.calls.append((function, arguments, keywords or {}, result))
         return result
@@ -63,12 +72,28 @@ class Capture(torch.overrides.TorchFunctionMode):
 
 def miopen_convolution(x, w, bias, padding, strides, dilations, groups, benchmark, deterministic):
     CALLS.append(("miopen", benchmark))
-    return torch.nn.functional.conv2d(x, w, bias, strides, padding, dilations, groups)
+    return torch.convolution(x, w, bias, strides, padding, dilations, False, [0], groups)
 
 
 def cudnn_convolution(x, w, padding, strides, dilations, groups, benchmark, deterministic, tf32):
     CALLS.append(("cudnn", tf32))
-    return torch.nn.functional.conv2d(x, w, None, strides, padding, dilations, groups)
+    return torch.convolution(x, w, None, strides, padding, dilations, False, [0], groups)
+
+
+def cudnn_transposed(x, w, padding, extra, strides, dilations, groups, benchmark, exact, tf32):
+    CALLS.append(("cudnn", tf32))
+    return torch.convolution(x, w, None, strides, padding, dilations, True, extra, groups)
+
+
+def with_checked_arguments(real, mocked):
+    """The real function has no kernel for the CPU, but it parses its arguments first."""
+
+    def call(*arguments):
+        with contextlib.suppress(NotImplementedError):
+            real(*arguments)
+        return mocked(*arguments)
+
+    return call
 
 
 def tunable(settings):
@@ -89,12 +114,19 @@ def tunable(settings):
 def mocks():
     """Return a stack that has patched PyTorch, and that undoes that when it is closed."""
     empty, stack = torch.empty, contextlib.ExitStack()
+    convolutions = {
+        "miopen_convolution": miopen_convolution,
+        "cudnn_convolution": cudnn_convolution,
+        "cudnn_convolution_transpose": cudnn_transposed,
+    }
     patches = {
         torch: {
             "Stream": Stream,
             "empty": lambda *sizes, pin_memory=False, **others: empty(*sizes, **others),
-            "miopen_convolution": miopen_convolution,
-            "cudnn_convolution": cudnn_convolution,
+            **{
+                name: with_checked_arguments(getattr(torch, name), mocked)
+                for name, mocked in convolutions.items()
+            },
         },
         torch.accelerator: {
             "current_accelerator": lambda: torch.device("cpu"),
@@ -102,7 +134,7 @@ def mocks():
             "current_stream": Stream,
             "synchronize": lambda device: None,
             "empty_cache": lambda: None,
-            "empty_host_cache": lambda: None,
+            **({"empty_host_cache": lambda: None} if torch.__version__ >= (2, 13) else {}),
         },
         torch.cuda: {
             "Stream": Stream,

@@ -27,8 +27,8 @@ def machine(tmp_path, monkeypatch):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
 
-    def make(files, hip=None, cuda=None):
-        version = f"__version__ = '2.13.0'\ncuda: Optional[str] = {cuda!r}\nhip: str = {hip!r}\n"
+    def make(files, hip=None, cuda=None, release="2.13.0"):
+        version = f"__version__ = {release!r}\ncuda: Optional[str] = {cuda!r}\nhip: str = {hip!r}\n"
         for name, text in {"version.py": version, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
@@ -64,6 +64,15 @@ def test_a_missing_extra_is_named(monkeypatch, provider):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(Unavailable, match=r"pip install 'ortcore\[torch\]'"):
         provider().devices()
+
+
+@pytest.mark.parametrize("provider", [RocmProvider, TorchProvider])
+def test_a_pytorch_that_is_too_old_is_not_offered(machine, provider):
+    machine(amd(1), hip="6.4", release="2.9.1+rocm6.4")
+    with pytest.raises(Unavailable, match=r"version 2\.9\.1\+rocm6\.4, but 2\.11 or later"):
+        provider().devices()
+    machine({}, hip="7.1", release="2.11.0a0+git70d99e9")
+    assert provider().devices()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,12 @@ def test_minilm():
     assert_runs_whole(minilm_path(), minilm_feed([24, 9]))
 
 
+def test_a_random_encoder():
+    ids = np.random.default_rng(0).integers(0, 50, (2, 24))
+    feed = {"ids": ids, "mask": (np.arange(24) < [[24], [9]]).astype(np.int64)}
+    assert_runs_whole(networks.encoder(np.float32, 2, vocabulary=50).SerializeToString(), feed)
+
+
 def test_a_random_resnet():
     assert_runs_whole(networks.resnet(np.float32).SerializeToString(), {"images": pixels(224)})
 

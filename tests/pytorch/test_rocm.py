@@ -1,12 +1,13 @@
 """The ROCm provider's options, on the stand-in. They show only what we ask PyTorch to do."""
 
 import ctypes
+import threading
 
 import numpy as np
 import pytest
 
 import ortcore
-from ortcore.errors import InvalidArgument, OutOfMemory
+from ortcore.errors import Fail, InvalidArgument, OutOfMemory
 from ortcore.testing import assert_no_copies
 from tests.pytorch.support import torch_session
 from tests.support.contrib import normal
@@ -91,11 +92,36 @@ def test_tunable_operators_are_on_only_during_a_run(session, during_matmul):
     assert settings == before
 
 
-def convolution():
-    nodes = [node("Conv", ["x", "w", "b"], ["y"], pads=[1, 2, 1, 2], strides=[2, 1], group=2)]
-    inputs = [tensor("x", [1, 4, 7, 6])]
-    proto = model(nodes, inputs, [tensor("y")], w=normal(6, 2, 3, 3), b=normal(6))
-    feed = {"x": normal(1, 4, 7, 6)}
+@pytest.mark.parametrize(
+    ("where", "error"),
+    [(where, RuntimeError) for where in ("matmul", "setting")]
+    + [(where, KeyboardInterrupt) for where in ("matmul", "setting", "restoring")],
+)
+def test_tunable_operators_are_restored_after_an_error(session, monkeypatch, where, error):
+    tunable, errors = torch.cuda.tunable, [error()]
+    before, enable, matmul = tunable.settings.copy(), tunable.enable, torch.matmul
+
+    def fail_once(place):
+        if place == where and errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(torch, "matmul", lambda *x: fail_once("matmul") or matmul(*x))
+    tunable.enable = lambda on: fail_once("setting" if on else "restoring") or enable(on)
+    tuned = session(weighted("MatMul", ramp(2, 2)), tunable_op_enable=1)
+    with pytest.raises(Fail if error is RuntimeError else error):
+        tuned.run(None, {"x": [1, 1]})
+    assert tunable.settings == before
+    assert tuned.run(None, {"x": [1, 1]})[0].tolist() == [4, 6]
+
+
+def convolution(op_type="Conv", rank=2):
+    window = {"pads": [1, 2][:rank] * 2, "strides": [2, 1][:rank], "group": 2}
+    nodes, feed = (
+        [node(op_type, ["x", "w", "b"], ["y"], **window)],
+        {"x": normal(1, 4, *[7] * rank)},
+    )
+    weights = {"w": normal(4, 2, *[3] * rank), "b": normal(4)}
+    proto = model(nodes, [tensor("x", feed["x"].shape)], [tensor("y")], **weights)
     return proto, feed, cpu_session(proto).run(None, feed)[0]
 
 
@@ -107,9 +133,11 @@ def test_an_exhaustive_search_is_asked_of_the_one_call(session, searches, calls)
     assert (standin.CALLS, torch.backends.cudnn.benchmark) == (calls, False)
 
 
-def test_cudnn_is_told_not_to_use_tf32(session, monkeypatch):
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_cudnn_is_told_not_to_use_tf32(session, monkeypatch, op_type, rank):
     monkeypatch.setattr("ortcore_torch._gpu_backend.NVIDIA", standin.VENDOR)
-    proto, feed, want = convolution()
+    proto, feed, want = convolution(op_type, rank)
     np.testing.assert_allclose(session(proto).run(None, feed)[0], want, atol=1e-5)
     session(proto, use_tf32=1).run(None, feed)
     assert standin.CALLS == [("cudnn", False), ("cudnn", True)]
@@ -130,6 +158,36 @@ def test_a_graph_is_captured_for_each_shape_and_replayed_on_new_values(session):
     options = ortcore.RunOptions()
     options.add_run_config_entry("gpu_graph_id", "-1")
     assert (made.run(None, {"i": [2]}, options)[0], standin.CALLS) == (1, [])
+
+
+def test_a_capture_that_ran_out_of_memory_is_tried_again(session, during_matmul):
+    def second_call_fails():
+        if len(seen) == 1 and errors:
+            raise errors.pop()
+
+    errors, seen = [torch.OutOfMemoryError()], during_matmul(second_call_fails)
+    made, feed = session(weighted("MatMul", ramp(2, 2)), enable_hip_graph=1), {"x": [1, 1]}
+    made.run(None, feed)
+    with pytest.raises(OutOfMemory):
+        made.run(None, feed)
+    assert made.run(None, feed)[0].tolist() == [4, 6]
+
+
+def test_nothing_waits_for_the_device_during_a_capture(session, during_matmul):
+    made = session(weighted("MatMul", ramp(2, 2)), enable_hip_graph=1)
+    waiter = threading.Thread(target=standin.Rocm().devices()[0].synchronize)
+
+    def is_held_up():
+        if standin.CALLS == ["capture"]:
+            waiter.start()
+            waiter.join(0.2)
+        return waiter.is_alive()
+
+    seen = during_matmul(is_held_up)
+    for _ in range(2):
+        made.run(None, {"x": [1, 1]})
+    waiter.join()
+    assert seen == [False, True]
 
 
 def test_the_memory_limit_covers_buffers_and_intermediate_values(session):

@@ -82,23 +82,39 @@ def conv(op: ArrayOperation) -> Function:
     return at_full_precision(op, convolution(op, convolve), "conv")
 
 
-@OPERATORS.operator("ConvTranspose", decline=unusual_convolution)
-def conv_transpose(op: ArrayOperation) -> Function:
-    """Compute all that the input reaches, and then crop it or pad it."""
+def convolve_transposed(x: Any, w: Any, strides: Any, dilations: Any, groups: int) -> Any:
+    zeros = [0] * len(strides)
+    return torch.convolution(x, w, None, strides, zeros, dilations, True, zeros, groups)
+
+
+def transposed_convolution(op: ArrayOperation, kernel: Function) -> Function:
+    """Compute all that the input reaches, and then crop it or pad it.
+
+    `kernel` is like `convolve_transposed`, and is given two or three spatial axes.
+    """
     if 0 in op.shape_of(0):
         return _bias_alone(op)
     window, groups = op.geometry, op.attributes["group"]
-    strides, dilations, zeros = window.strides, window.dilations, [0] * len(window.kernel)
+    strides, dilations, is_line = window.strides, window.dilations, len(window.kernel) == 1
     amounts: list[int] = []
     for axis, (size, count) in enumerate(zip(op.shape_of(0)[2:], op.shape[2:], strict=True)):
         full = (size - 1) * strides[axis] + (window.kernel[axis] - 1) * dilations[axis] + 1
         amounts[:0] = -window.before[axis], count + window.before[axis] - full
+    if is_line:
+        strides, dilations = (1, *strides), (1, *dilations)
 
     def compute(x: Any, w: Any, bias: Any = None) -> Any:
-        y = torch.convolution(x, w, None, strides, zeros, dilations, True, zeros, groups)
+        x, w = (x.unsqueeze(2), w.unsqueeze(2)) if is_line else (x, w)
+        y = kernel(x, w, strides, dilations, groups)
+        y = y.squeeze(2) if is_line else y
         return _with_bias(_padded(y, amounts) if any(amounts) else y, bias)
 
-    return at_full_precision(op, compute, "conv")
+    return compute
+
+
+@OPERATORS.operator("ConvTranspose", decline=unusual_convolution)
+def conv_transpose(op: ArrayOperation) -> Function:
+    return at_full_precision(op, transposed_convolution(op, convolve_transposed), "conv")
 
 
 def _unusual_pool(node: Node) -> str | None:
