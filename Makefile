@@ -151,6 +151,8 @@ test-arrays: .venv-arrays-test/installed ## Test and check the array kit on PyTo
 test-torch: .venv-torch-test/installed ## Test and check the PyTorch provider (TORCH_DEVICE=cpu), and ROCm's on mocks
 	ORTCORE_TORCH_DEVICE=$(TORCH_DEVICE) .venv-torch-test/bin/python -m pytest -m 'not downloads' \
 		tests/pytorch tests/core/values/test_torch.py tests/compat/test_names.py $(ARGS)
+	ORTCORE_TORCH_DEVICE=$(TORCH_DEVICE) .venv-torch-test/bin/python -m pytest -rP -m pytorch \
+		tests/test_node_suite.py
 	.venv-torch-test/bin/python -m ortcore check torch -o device=$(TORCH_DEVICE) $(CHECK)
 	.venv-torch-test/bin/python -m ortcore check tests/pytorch/standin.py:rocm \
 		$(addprefix -k ,contract allocators copies streams placement aliases runs faults)

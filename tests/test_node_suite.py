@@ -11,6 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 import ortcore
+from tests.pytorch.support import torch_session
 from tests.support.lowerings import primitives_session
 from tests.support.providers import REFERENCE
 
@@ -117,17 +118,35 @@ def test_exactly_the_known_cases_need_the_reference_provider(outcomes):
     assert helped == NEED_THE_REFERENCE.keys()
 
 
-@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.primitives)])
-def test_the_primitives_alone_pass_most_cases_and_decline_the_rest(cases, stride):
-    chosen, passed, wrong = cases[::stride], 0, []
-    for case in chosen:
+def run_alone(cases, open_session):
+    """Return how many cases a provider passes, and the ones that it claims but gets wrong."""
+    passed, wrong = 0, []
+    for case in cases:
         try:
-            passed += run_case(case, primitives_session)
+            passed += run_case(case, open_session)
         except ortcore.errors.NotImplemented:
             pass
         except (AssertionError, ortcore.OrtError):
             if case.name not in KNOWN_MISSES and not re.match(MISSES_BY_ROUNDING, case.name):
                 wrong.append(case.name)
+    return passed, wrong
+
+
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.primitives)])
+def test_the_primitives_alone_pass_most_cases_and_decline_the_rest(cases, stride):
+    chosen = cases[::stride]
+    passed, wrong = run_alone(chosen, primitives_session)
     print(f"Of {len(chosen)} cases, {passed} pass with only the primitives.")
     assert wrong == []
     assert passed >= (0.9 if stride == 1 else 0.8) * len(chosen)
+
+
+@pytest.mark.pytorch
+def test_pytorch_passes_most_cases_with_no_fallback_and_declines_the_rest(cases):
+    import torch
+
+    with torch.device("meta"):  # A tensor that is made without naming its device then fails.
+        passed, wrong = run_alone(cases, torch_session)
+    print(f"Of {len(cases)} cases, {passed} pass on PyTorch with no fallback.")
+    assert wrong == []
+    assert passed >= 0.8 * len(cases)
