@@ -152,7 +152,7 @@ def main() -> None:
         sys.exit("The GPU benchmark needs a GPU, and PyTorch's build for it.")
     if given.rehearse:
         print("This is a rehearsal on unequal models and no GPU, so the times mean nothing.")
-    columns, problems = contenders(), []
+    columns, status = contenders(), 0
     ours, precisions = next(iter(columns)), [*PRECISIONS][: 2 if given.first else 3]
     titles = ["Model", "Precision", "Batch", *[f"{each} ms" for each in columns], f"Eager / {ours}"]
     print(f"| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|", flush=True)
@@ -160,19 +160,24 @@ def main() -> None:
         if batch > 1 and (given.first or given.rehearse or name == LLAMA):
             continue
         case, times = Case(name, precision, batch, given.rehearse), dict.fromkeys(columns, math.nan)
+        problems = []
         for title, measure in columns.items():
             try:
                 times[title] = measure(case)
             except Exception as error:
                 traceback.print_exc()
-                problems.append(f"{name} in {precision} failed on {title}: {error}")
+                if title != "onnxruntime":  # It is only there to compare with.
+                    problems.append(f"on {title}: {error}")
         ratio = times["Eager"] / times[ours]
         figures = ["" if math.isnan(x) else f"{x:.3f}" for x in (*times.values(), ratio)]
         print(f"| {name} | {precision} | {batch} | {' | '.join(figures)} |", flush=True)
         is_judged = ours == "CUDA" and batch == 1 and not (given.first or given.rehearse)
         if is_judged and ratio < TARGETS.get(name, 0):
-            problems.append(f"{name} in {precision} is short of {TARGETS[name]} times PyTorch.")
-    sys.exit("\n".join(problems) or None)
+            problems.append(f"to be {TARGETS[name]} times as fast as eager PyTorch.")
+        for problem in problems:  # At once, since the time may run out.
+            print(f"FAILED {name} in {precision} {problem}", flush=True)
+            status = 1
+    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import importlib.metadata
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -31,6 +32,11 @@ ENVIRONMENT = {
     "ORTCORE_TEST_CUDA": "gpu",
     "PYTHONUNBUFFERED": "1",
 }
+# The cases of `ortcore check` that the verdict needs. The whole suite gets what time is left.
+CORE_CASES = """contract allocators copies streams placement aliases pointers runs faults models
+generated/*/float32""".split()  # noqa: SIM905
+# How pytest, `ortcore check`, the benchmark and compute-sanitizer start a line about a failure.
+FAILURE = re.compile(r"(FAILED|ERROR) |=+ (Error|Invalid)")
 PROBE = """
 import torch
 print("PyTorch", torch.__version__, "on", torch.cuda.get_device_name())
@@ -61,21 +67,24 @@ def rounds(python, vendor, rehearse):
     on_cuda = [python, "-m", "tests.cuda.standin"] if rehearse else [python]
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     pytest += ["-o", "faulthandler_timeout=60", "-m", "not downloads"]
-    pytest += ["-k", "top_k or out_of_range_leaves"] if rehearse else []
+    pytest += ["-k", "top_k or out_of_range_leaves" if rehearse else "not minilm"]  # A download.
     parallel = [*pytest, f"--numprocesses={WORKERS}", "--dist=worksteal"]
-    check = ["-m", "ortcore", "check", f"--jobs={WORKERS}", *["-k", "copies"] * rehearse]
-    torch_files = [f"tests/pytorch/test_{name}.py" for name in ("sessions", "models", "operators")]
+    check = ["-m", "ortcore", "check", f"--jobs={WORKERS}"]
+    core = [f"-k{each}" for each in (["copies"] if rehearse else CORE_CASES)]
+    whole = ["-kgenerated/Neg/float32"] if rehearse else []
+    names = "sessions", "models", "operators", "accelerator"
+    torch_files = [f"tests/pytorch/test_{name}.py" for name in names]
     device = f"device={os.environ['ORTCORE_TORCH_DEVICE']}"
     benchmark = [*on_cuda, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse]
 
     tests = [Stage("torch-tests", 0.25, [python, *parallel, *torch_files])]
-    checks = [Stage("torch-check", 0.4, [python, *check, TORCH, "-o", device])]
+    checks = {"torch": [python, *check, TORCH, "-o", device]}
     sanitizers = []
     if vendor == "rocm":
-        checks.insert(0, Stage("rocm-check", 0.4, [python, *check, ROCM]))
+        checks = {"rocm": [python, *check, ROCM], **checks}
     else:
         tests.insert(0, Stage("cuda-tests", 0.25, [*on_cuda, *parallel, "tests/cuda/device"]))
-        checks.insert(0, Stage("cuda-check", 0.4, [*on_cuda, *check, CUDA]))
+        checks = {"cuda": [*on_cuda, *check, CUDA], **checks}
         if sanitizer := shutil.which("compute-sanitizer"):
             flags = ["--error-exitcode=1", "--target-processes=all", "--kernel-name=kns=ortcore_"]
             # Those tests provoke failed calls of the driver, which are no faults of a kernel.
@@ -83,14 +92,15 @@ def rounds(python, vendor, rehearse):
             names = "kernels", "primitives", "language_models"
             flags += [f"tests/cuda/device/test_{name}.py" for name in names]
             sanitizers = [
-                Stage(tool, 0.3, [sanitizer, f"--tool={tool}", *flags], required=False)
+                Stage(tool, 0.2, [sanitizer, f"--tool={tool}", *flags], required=False)
                 for tool in ("memcheck", "racecheck")
             ]
     return [
         tests,
         [Stage("first-benchmark", 0.2, [*benchmark, "--first"], shown=20)],
-        checks,
+        [Stage(f"{name}-check", 0.3, command + core) for name, command in checks.items()],
         sanitizers,
+        [Stage(f"{name}-suite", 0.4, command + whole, False) for name, command in checks.items()],
         [Stage("benchmark", 0.6, benchmark, required=False, shown=40)],
     ]
 
@@ -136,22 +146,22 @@ class Runner:
         _signal(process, signal.SIGKILL)
         self._running.remove(process)
         lines = [line[:200] for line in log.read_text(errors="replace").splitlines() if line]
+        if outcome == "timed out" and any(map(FAILURE.match, lines)):
+            outcome = "failed"
         return Result(stage, outcome, time.monotonic() - start, tuple(lines))
 
-    def verdict(self):
-        """Print each stage's outcome, and return the exit status."""
+    def verdict(self, scope=""):
+        """Print each stage's outcome, and return the exit status. `scope` qualifies a pass."""
         print(f"\nThe logs are in {self._logs}.")
         for stage, outcome, seconds, _ in self.results:
             print(f"{stage.name:16}{outcome:12}{seconds:4.0f} s")
         failed = [r.stage.name for r in self.results if r.outcome == "failed"]
-        unfinished = [
-            r.stage.name
-            for r in self.results
-            if r.stage.required and r.outcome not in ("passed", "failed")
-        ]
-        parts = {"FAILED": failed, "UNFINISHED": unfinished}
+        cut = [r.stage for r in self.results if r.outcome not in ("passed", "failed")]
+        parts = {"FAILED": failed, "UNFINISHED": [stage.name for stage in cut if stage.required]}
         problems = [f"{word}: {', '.join(names)}." for word, names in parts.items() if names]
-        print(*problems or ["PASSED."])
+        print(*problems or [f"PASSED{scope}."])
+        if left := [stage.name for stage in cut if not stage.required]:
+            print(f'These did not finish. To run them, pass ARGS="--only {" ".join(left)}".')
         return int(bool(problems))
 
 
@@ -189,7 +199,8 @@ def main():
         if given.only:
             stages = [s._replace(share=1, required=True) for s in stages if s.name in given.only]
         runner.run(stages)
-    return runner.verdict()
+    scope = f", but only {', '.join(given.only)} ran" if given.only else ""
+    return runner.verdict(" as a rehearsal, with no GPU" * given.rehearse + scope)
 
 
 if __name__ == "__main__":
