@@ -1,5 +1,6 @@
 #include "engine/frame.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -75,7 +76,7 @@ void Frame::poll() {
     throw Error(ErrorKind::Cancelled, "The run was stopped: RunOptions.terminate is set.");
   }
   if (coarse_now_ns() < next_signal_check_ns_) return;
-  if (gettid() == getpid()) caller_->handle_signals();
+  if (syscall(SYS_gettid) == getpid()) caller_->handle_signals();
   next_signal_check_ns_ = coarse_now_ns() + kSignalIntervalNs;
 }
 
