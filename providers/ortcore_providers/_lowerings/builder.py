@@ -177,6 +177,12 @@ class LoweringBuilder(NodeBuilder):
         """Reshape. Give every size, since a -1 fails on an empty tensor."""
         return x if x.shape == tuple(sizes) else self.add("Reshape", x, sizes)
 
+    def shaped_like(self, x: Value, like: Value) -> Value:
+        """Return `x`, such that the run fails if broadcasting has made it larger than `like`."""
+        shape = self._analysis.shape(like)
+        is_proved = shape is not None and shape == self._analysis.shape(x)
+        return x if is_proved else self.add("Reshape", x, self.shape(like))
+
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
         """Transpose, unless `perm` changes nothing."""
         return x if list(perm) == sorted(perm) else self.add("Transpose", x, perm=tuple(perm))

@@ -53,3 +53,18 @@ def test_a_wrong_operand_is_an_error_and_not_another_element(operator, operand, 
 
 def test_an_unknown_rank_declines():
     assert "rank of 'x0' is unknown" in why_not_lowered("Flatten", ramp(2, 3), shapes="unknown")
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "settings"),
+    [
+        ("Split", [ramp(3, 4), np.int64([5, -1])], {"axis": 1, "outputs": 2}),
+        ("Pad", [ramp(3, 4), np.int64([0, -5, 0, 0])], {}),
+        ("Pad", [ramp(3, 4), np.int64([0, -3, 0, -3])], {"constant": [1]}),
+        ("LayerNormalization", [ramp(3, 1), ramp(4)], {"constant": [1]}),
+        ("Gemm", [ramp(1, 4), ramp(4, 3), ramp(3, 3)], {}),
+    ],
+)
+def test_operands_that_the_primitives_would_forgive_are_refused(op_type, inputs, settings):
+    with pytest.raises(InvalidArgument, match=f"lowered from {op_type} node 'tested'"):
+        run_lowered(op_type, *inputs, shapes="symbolic", **settings)

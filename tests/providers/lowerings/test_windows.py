@@ -74,3 +74,7 @@ def test_a_window_that_would_be_costly_declines():
     assert "far more memory" in reason
     x, w = sample((1, 1, 64, 64)), sample((1, 1, 64, 64))
     assert "more than 4096 nodes" in why_not_lowered("Conv", x, w)
+
+
+def test_a_global_norm_does_not_overflow():
+    check_lowered("GlobalLpPool", np.float32([[[3e20, 4e20]]]), want=np.float32([[[5e20]]]))

@@ -13,6 +13,7 @@ from ortcore_providers._lowerings.sizes import Size, larger, product, smaller
 FAMILY = Family()
 
 _FAR = 2**62  # No diagonal is this far out, and adding a row's number to it cannot overflow.
+_NEGATIVE = 2**40  # Times a size that is negative, it spoils any sum, and Reshape refuses it.
 
 
 @FAMILY.lowers("Identity")
@@ -62,7 +63,8 @@ def split(node: Node, build: LoweringBuilder) -> list[Value]:
     else:
         lengths = build.elements(given)
         # A Slice forgives lengths that do not add up, so a Reshape checks them.
-        x = build.reshape(x, [*sizes[:axis], sum(lengths), *sizes[axis + 1 :]])
+        total = sum(lengths) + sum(smaller(length, 0) for length in lengths) * _NEGATIVE
+        x = build.reshape(x, [*sizes[:axis], total, *sizes[axis + 1 :]])
     bounds = itertools.pairwise(itertools.accumulate(lengths[:count], initial=0))
     return [build.slice(x, axis, start, end) for start, end in bounds]
 
@@ -105,7 +107,11 @@ def _cropped(build: LoweringBuilder, x: Value, axis: int, before: Size, after: S
     start, end = larger(-before, 0), larger(-after, 0)
     if (start, end) == (0, 0):
         return x
-    return build.slice(x, axis, start, larger(build.size(x, axis) - end, 0))
+    sizes = build.sizes(x)
+    x = build.slice(x, axis, start, larger(sizes[axis] - end, 0))
+    left = sizes[axis] - start - end  # A Slice forgives cropping too much, and a Reshape does not.
+    sizes[axis] = left + smaller(left, 0) * _NEGATIVE
+    return build.reshape(x, sizes)
 
 
 def _sources(build: LoweringBuilder, mode: str, size: Size, before: Size, after: Size) -> Value:

@@ -70,8 +70,9 @@ def _inverse_deviation(build: LoweringBuilder, variance: Value) -> Value:
 
 
 def _affine(build: LoweringBuilder, y: Value, scale: Value, bias: Value | None) -> Value:
-    y = build.add("Mul", y, build.cast_like(scale, y))
-    return y if bias is None else build.add("Add", y, build.cast_like(bias, y))
+    result = build.add("Mul", y, build.cast_like(scale, y))
+    result = result if bias is None else build.add("Add", result, build.cast_like(bias, y))
+    return build.shaped_like(result, y)
 
 
 def _per_channel(build: LoweringBuilder, parameter: Value, x: Value) -> Value:

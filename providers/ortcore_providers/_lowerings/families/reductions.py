@@ -99,6 +99,8 @@ def global_pool(node: Node, build: LoweringBuilder) -> Value:
     if p is None:
         operator = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
         return build.add(operator, x, axes, noop_with_empty_axes=1)
+    if p == 2 and axes:  # Its squares do not overflow.
+        return build.add("ReduceL2", x, axes)
     if p <= 0:
         raise ValueError(f"p is {p}")
     powers = build.add("Pow", build.add("Abs", build.widened(x)), p)

@@ -38,7 +38,7 @@ def gemm(node: Node, build: LoweringBuilder) -> Value:
     y = build.scaled(y if (alpha, beta) == (1, 1) else build.floating(y), alpha)
     if c is None or not beta:
         return y
-    return build.add("Add", y, build.scaled(build.cast_like(c, y), beta))
+    return build.shaped_like(build.add("Add", y, build.scaled(build.cast_like(c, y), beta)), y)
 
 
 class _Axis(NamedTuple):
