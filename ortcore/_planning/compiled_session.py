@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ortcore._discovery.registry import REFERENCE, Registry
 from ortcore._loading import Model
+from ortcore._loading.model import COMPILED_MARK, OUR_SOURCE, is_saved_program
 from ortcore._memory.device import DeviceState
 from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer, WeightSharing
 from ortcore._planning.backends import OpenBackend
@@ -84,6 +85,8 @@ class CompiledSession:
                 backend.checks_range = False
         assigner = self._assigner(self.backends, settings)
         assigner.range.defaults = model.defaults
+        if COMPILED_MARK in model.metadata.custom_metadata_map:
+            self._keep_from_compiling(model.graph, assigner)
         # A program must not keep its session alive.
         replan = functools.partial(CompiledSession._replan, weakref.proxy(self))
         settings = settings._replace(replan=replan)
@@ -100,6 +103,14 @@ class CompiledSession:
         for node, notes in assigner.why_not_lowered.items():
             for name, note in notes.items():
                 assigner.reasons[node][name] += f", and {note}"
+
+    def _keep_from_compiling(self, graph: Graph, assigner: Assigner) -> None:
+        """Offer a compiled model's providers only their programs. They may have no compiler."""
+        sources = {node.attributes["source"] for node in graph.walk() if is_saved_program(node)}
+        others = [node for node in graph.walk() if not is_saved_program(node)]
+        for backend in self.backends:
+            if OUR_SOURCE + backend.name in sources:
+                assigner.give_back(backend, others, "it was left out when the model was compiled")
 
     def _assigner(self, backends: Sequence[OpenBackend], settings: CompileSettings) -> Assigner:
         return Assigner(

@@ -22,13 +22,32 @@ _MAX_COMPARED_SIZE = 64  # Elements. Larger constants are equal only if they are
 def simplify(model: Model) -> Model:
     """Return a model that gives the same results from the same inputs, in linear time."""
     if COMPILED_MARK in model.metadata.custom_metadata_map:
-        return model  # Its programs need their inputs and outputs just as they are.
+        # Its programs need their inputs and outputs just as they are.
+        return model._replace(graph=_without_output_copies(model.graph))
     try:
         return model._replace(graph=_Simplifier(model).simplify(model.graph))
     except OutOfMemory:
         raise
     except MemoryError:
         raise OutOfMemory("There is not enough memory to fold the model's constants.") from None
+
+
+def _without_output_copies(graph: Graph) -> Graph:
+    """Drop the Identity nodes that a file needs to repeat an output. No program runs them."""
+
+    def source(value: Value) -> Value:
+        node = graph.producer(value)
+        return node.reads[0] if node and node.operator == "Identity" else value
+
+    def with_bodies(node: Node) -> Node:
+        attributes = {
+            name: _without_output_copies(each) if isinstance(each, Graph) else each
+            for name, each in node.attributes.items()
+        }
+        return dataclasses.replace(node, attributes=attributes) if node.subgraphs else node
+
+    nodes, outputs = tuple(map(with_bodies, graph.nodes)), tuple(map(source, graph.outputs))
+    return without_dead_nodes(dataclasses.replace(graph, nodes=nodes, outputs=outputs))
 
 
 class _Simplifier:

@@ -14,7 +14,7 @@ import ortcore
 from ortcore import InferenceSession, ModelCompiler, OrtCompileApiFlags, SessionManager, errors
 from ortcore._memory import weights
 from ortcore._planning import program_cache
-from ortcore_providers import Bridge
+from ortcore_providers import PRIMITIVES, Bridge
 from tests.support import cli
 from tests.support.graphs import parse, run_onnxruntime
 from tests.support.models import model, node, ramp, save, tensor
@@ -167,6 +167,45 @@ def test_a_compiled_model_runs_with_no_compiler_and_no_original(folder, embed):
         np.testing.assert_array_equal(run(session), Y)
     assert session.get_inputs()[0].shape == ["n", 5000]
     assert [each.provider for each in session.explain({"x": [1, 5000]}).nodes] == [TOY, CPU, TOY]
+
+
+def test_a_partition_that_the_compiler_gave_back_is_not_compiled_at_load():
+    class Choosy(Saver):
+        def compile(self, partition, context):
+            is_neg = partition.nodes[0].op_type == "Neg"
+            return "it does not fit" if is_neg else super().compile(partition, context)
+
+    session = start(compiler(toy=Choosy()).compile_to_bytes(), NoCompiler())
+    np.testing.assert_array_equal(run(session), Y)
+    assert "left out when the model was compiled" in session.explain().nodes[-1].declined[TOY]
+
+
+@pytest.mark.parametrize("level", [0, 99])
+def test_a_repeated_output_needs_no_compiler_and_no_cpu(level):
+    proto = parse("(float[2] x) => (float[2] y, float[2] z) { y = Neg(x) z = Identity(y) }")
+    config = {"session.disable_cpu_ep_fallback": "1"}
+    content = compiler(proto).compile_to_bytes()
+    session = start(content, NoCompiler(), config, graph_optimization_level=level)
+    np.testing.assert_array_equal(session.run(None, {"x": [1, -2]}), [[-1, 2], [-1, 2]])
+
+
+def test_a_lowered_recurrent_layer_of_fixed_shapes_is_compiled_whole():
+    text = "(float[20, 2, 3] x) => (float[20, 1, 2, 4] y) { y = RNN<hidden_size = 4>(x, w, r) }"
+    proto = parse(text, w=ramp(1, 4, 3), r=ramp(1, 4, 4))
+    toy = Saver(operators=PRIMITIVES, fixed_shapes=True)
+    compiled = onnx.load_from_string(compiler(proto, toy).compile_to_bytes())
+    assert [each.op_type for each in compiled.graph.node] == ["EPContext", "Scan", "EPContext"]
+
+
+@pytest.mark.parametrize("declines", [False, True])
+def test_a_derived_weight_is_compiled_for_a_new_shape_after_the_file_is_closed(declines):
+    x, w = ramp(2, 100) % 3, ramp(100, 100) % 5
+    nodes = [node("Gemm", ["x", "w"], ["y"], transB=1)]
+    path = save(model(nodes, [tensor("x", ["n", 100])], [tensor("y")], w=w), "gemm.onnx")
+    toy = Saver(operators=["MatMul"], fixed_shapes=True)
+    if declines:
+        toy.compile = lambda partition, context: "it does not fit"
+    np.testing.assert_array_equal(run(start(path, toy, CACHE), x), x @ w.T)
 
 
 def test_bytes_and_streams_hold_their_programs_unless_they_are_given_a_place(folder):

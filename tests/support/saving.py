@@ -7,6 +7,8 @@ import numpy as np
 from ortcore_providers import Program
 from tests.support.providers import FUNCTIONS, Toy
 
+_FUNCTIONS = FUNCTIONS | {"MatMul": np.matmul}
+
 
 class SavedProgram(Program):
     def __init__(self, steps, weights, inputs, outputs, shapes):
@@ -17,7 +19,7 @@ class SavedProgram(Program):
         assert shapes in (None, [each.shape for each in given])
         arrays = weights | {name: each.numpy() for name, each in zip(inputs, given, strict=True)}
         for operator, reads, written in steps:
-            arrays[written] = FUNCTIONS[operator](*map(arrays.get, reads))
+            arrays[written] = _FUNCTIONS[operator](*map(arrays.get, reads))
         results = []
         for index, name in enumerate(outputs):
             results.append(context.output(index, given[0].element_type, np.shape(arrays[name])))

@@ -179,7 +179,12 @@ def _start_trace(prefix: str) -> Trace:
 
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
-    return simplify(load_files(files)) if simplified else load_files(files)
+    model = load_files(files)
+    return (
+        simplify(model)
+        if simplified or COMPILED_MARK in model.metadata.custom_metadata_map
+        else model
+    )
 
 
 def _save(model: Model, signature: Signature, files: ModelFiles, options: SessionOptions) -> None:

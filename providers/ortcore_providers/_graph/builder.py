@@ -236,6 +236,11 @@ class DerivedConstant(Constant):
         self.sources = tuple(sources)
         self.recipe = recipe
 
+    def retain(self) -> None:
+        """Compute the value now and keep it. It loses its recipe, whose sources may be closed."""
+        super().retain()
+        self.recipe = ""
+
     def named(self, name: str) -> Value:
         """Return a value that holds this constant."""
         return Value(name, TensorType(self.element_type, self.shape), self)

@@ -79,11 +79,11 @@ class LoweringBuilder(NodeBuilder):
     def add_many(
         self, count: int, operator: str, /, *inputs: Operand, **fields: Any
     ) -> list[Value]:
-        """Add a node with `count` outputs. `into` may list their element types."""
+        """Add a node with `count` outputs. `into` may list them, or their element types."""
         types, operands = fields.pop("into", None), self._operands(operator, inputs)
         if types is None:
             return super().add_many(count, operator, *operands, **fields)
-        outputs = tuple(self.value(element_type) for element_type in types)
+        outputs = tuple(each if isinstance(each, Value) else self.value(each) for each in types)
         domain, _, op_type = operator.rpartition(".")
         node = Node(op_type, tuple(self._values(operator, operands)), outputs, fields, domain)
         return list(filter(None, self._append(node)))

@@ -184,12 +184,14 @@ def _iterate(
         TensorType(each.element_type or ElementType.FLOAT, each.shape and each.shape[-2:])
         for each in (*states, *sequences)
     ]
+    state = tuple(size if isinstance(size, int) else None for size in build.sizes(states[0]))
+    shapes = [*[state] * count, (steps if isinstance(steps, int) else None, *state)]
     return build.add_many(
         count + 1,
         "Scan",
         *states,
         *sequences,
-        into=[inputs.element_type] * (count + 1),
+        into=[build.value(inputs.element_type, shape) for shape in shapes],
         body=build.body(iteration, *types),
         num_scan_inputs=len(sequences),
         scan_input_directions=(int(backwards),) * len(sequences),
