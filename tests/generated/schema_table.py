@@ -26,25 +26,28 @@ def plain(value):
     return value.decode() if isinstance(value, bytes) else value
 
 
+def joined(items):
+    assert not any(mark in field for item in items for field in item for mark in ":;")
+    return ";".join(map(":".join, items))
+
+
 def arguments(schema):
     attributes = sorted(schema.attributes.items())
-    optional = {
-        "kinds": {name: each.type.name for name, each in attributes},
-        "defaults": {
-            name: plain(helper.get_attribute_value(each.default_value))
-            for name, each in attributes
-            if each.default_value.type
-        },
-        "required": [name for name, each in attributes if each.required],
-        "deprecated": schema.deprecated,
+    defaults = {
+        name: plain(helper.get_attribute_value(each.default_value))
+        for name, each in attributes
+        if each.default_value.type
     }
-    return {
-        "inputs": list(map(parameter, schema.inputs)),
-        "outputs": list(map(parameter, schema.outputs)),
-        "counts": (schema.min_input, schema.max_input, schema.min_output, schema.max_output),
-        "types": {each.type_str: type_names(each) for each in schema.inputs + schema.outputs},
-        **{name: value for name, value in optional.items() if value},
-    }
+    return (
+        joined([parameter(each) for each in schema.inputs]),
+        joined([parameter(each) for each in schema.outputs]),
+        f"{schema.min_input} {schema.max_input} {schema.min_output} {schema.max_output}",
+        joined({f.type_str: type_names(f) for f in schema.inputs + schema.outputs}.items()),
+        joined([(name, each.type.name) for name, each in attributes]),
+        repr(defaults) if defaults else "",
+        " ".join(name for name, each in attributes if each.required),
+        "deprecated" if schema.deprecated else "",
+    )
 
 
 def render():
@@ -54,7 +57,7 @@ def render():
         if not each.domain or each.domain.startswith("ai.onnx.")
     }
     return "".join(
-        f"{name} {version} {arguments(schema)!r}\n"
+        "|".join([name, str(version), *arguments(schema)]) + "\n"
         for (name, version), schema in sorted(schemas.items())
     )
 

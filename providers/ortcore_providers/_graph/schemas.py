@@ -2,7 +2,7 @@
 
 They are read from `schemas.txt`, since importing `onnx` takes longer than loading most models.
 `make docs-generated` writes that table from `onnx`. A line has an operator's full name, the opset
-that this version came in, and the arguments of `Schema` as a Python literal.
+that this version came in, and the arguments of `Schema`, with a "|" between each and the next.
 """
 
 from __future__ import annotations
@@ -47,9 +47,9 @@ class Schema:
         self,
         version: int,
         *,
-        inputs: Sequence[tuple[str, str, str]],
-        outputs: Sequence[tuple[str, str, str]],
-        counts: tuple[int, int, int, int],
+        inputs: Sequence[Sequence[str]],
+        outputs: Sequence[Sequence[str]],
+        counts: Sequence[int],
         types: Mapping[str, str],
         kinds: Mapping[str, str] | None = None,
         defaults: Mapping[str, Any] | None = None,
@@ -57,8 +57,8 @@ class Schema:
         deprecated: bool = False,
     ) -> None:
         self.version = version
-        self.inputs = [Parameter(*each, types[each[1]]) for each in inputs]
-        self.outputs = [Parameter(*each, types[each[1]]) for each in outputs]
+        self.inputs = [Parameter(name, var, option, types[var]) for name, var, option in inputs]
+        self.outputs = [Parameter(name, var, option, types[var]) for name, var, option in outputs]
         self.min_inputs, self.max_inputs, self.min_outputs, self.max_outputs = counts
         self.kinds = dict(kinds or {})
         """The type of each attribute, as `onnx.AttributeProto` names it."""
@@ -80,11 +80,10 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
 
     It is `deprecated` only if there is no earlier one.
     """
-    versions = _table().get((domain, op_type), {})
-    if (version := max((each for each in versions if each <= opset), default=None)) is None:
+    if not (older := [row for row in _table().get((domain, op_type), ()) if int(row[0]) <= opset]):
         return None
-    schema = _parsed(version, versions[version])
-    return (schema.deprecated and find_schema(domain, op_type, version - 1)) or schema
+    schema = _parsed(*older[-1])
+    return (schema.deprecated and find_schema(domain, op_type, schema.version - 1)) or schema
 
 
 def standard_operators() -> Collection[tuple[str, str]]:
@@ -93,16 +92,33 @@ def standard_operators() -> Collection[tuple[str, str]]:
 
 
 @functools.cache
-def _parsed(version: int, arguments: str) -> Schema:
-    return Schema(version, **ast.literal_eval(arguments))
+def _parsed(version: str, arguments: str) -> Schema:
+    inputs, outputs, counts, types, kinds, defaults, required, status = arguments.split("|")
+    return Schema(
+        int(version),
+        inputs=_items(inputs),
+        outputs=_items(outputs),
+        counts=[int(count) for count in counts.split()],
+        types=dict(_items(types)),
+        kinds=dict(_items(kinds)),
+        defaults=ast.literal_eval(defaults) if defaults else None,
+        required=required.split(),
+        deprecated=status == "deprecated",
+    )
+
+
+def _items(text: str) -> list[list[str]]:
+    """Split "a:b;c:d" into [["a", "b"], ["c", "d"]]."""
+    return [item.split(":") for item in text.split(";") if item]
 
 
 @functools.cache
-def _table() -> dict[tuple[str, str], dict[int, str]]:
-    table: dict[tuple[str, str], dict[int, str]] = {}
-    with open(TABLE, encoding="utf-8") as lines:
-        for line in lines:
-            operator, version, arguments = line.split(" ", 2)
+def _table() -> dict[tuple[str, str], list[tuple[str, str]]]:
+    """Return the versions of each operator, oldest first, with the rest of their lines."""
+    table: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    with open(TABLE, encoding="utf-8") as file:
+        for line in file.read().splitlines():
+            operator, version, arguments = line.split("|", 2)
             domain, _, op_type = operator.rpartition(".")
-            table.setdefault((domain, op_type), {})[int(version)] = arguments
+            table.setdefault((domain, op_type), []).append((version, arguments))
     return table
