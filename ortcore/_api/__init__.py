@@ -2,16 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ortcore._api.devices.enums import (
-    ArenaExtendStrategy,
-    OrtAllocatorType,
-    OrtDeviceMemoryType,
-    OrtDeviceVendorId,
-    OrtHardwareDeviceType,
-    OrtMemoryInfoDeviceType,
-    OrtMemType,
-    OrtSparseFormat,
-)
 from ortcore._api.devices.environment import get_device
 from ortcore._api.devices.manager import (
     SessionManager,
@@ -47,6 +37,16 @@ if TYPE_CHECKING:
         create_and_register_allocator,
         create_and_register_allocator_v2,
     )
+    from ortcore._api.devices.enums import (
+        ArenaExtendStrategy,
+        OrtAllocatorType,
+        OrtDeviceMemoryType,
+        OrtDeviceVendorId,
+        OrtHardwareDeviceType,
+        OrtMemoryInfoDeviceType,
+        OrtMemType,
+        OrtSparseFormat,
+    )
     from ortcore._api.devices.ep_device import OrtEpDevice, OrtHardwareDevice, OrtSyncStream
     from ortcore._api.devices.memory_info import OrtMemoryInfo
     from ortcore._api.devices.ort_device import OrtDevice
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
 else:
     __getattr__ = import_on_use(
         __name__,
+        "devices.enums",
         "values.value",
         "devices.memory_info",
         "devices.ep_device",

@@ -12,7 +12,6 @@ from ortcore_cpu._types import FLOAT32
 from ortcore_providers import (
     DECODER_REWRITES,
     MOVEMENT_REWRITES,
-    QDQ_REWRITES,
     STANDARD_REWRITES,
     Graph,
     Node,
@@ -20,7 +19,6 @@ from ortcore_providers import (
     apply_rewrites,
     call_importing,
     fold_into_convolution,
-    fuse_block_weights,
 )
 
 # Parts of the names of the operators that quantised values come from, or that may expand to such.
@@ -74,6 +72,7 @@ def _quantized_rules() -> tuple[list[Rewrite], list[Rewrite]]:
         qdq,
         quantization,
     )
+    from ortcore_providers import QDQ_REWRITES, fuse_block_weights
 
     qdq_rules = [
         quantization.quantize_weights_once,

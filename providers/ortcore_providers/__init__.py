@@ -61,16 +61,12 @@ from ortcore_providers._operators.index import PRIMITIVES
 from ortcore_providers._passes import (
     DECODER_REWRITES,
     MOVEMENT_REWRITES,
-    QDQ_REWRITES,
     STANDARD_REWRITES,
     Epilogue,
-    QdqGroup,
-    Quantized,
     Rewrite,
     RewriteContext,
     apply_rewrites,
     fold_into_convolution,
-    fuse_block_weights,
     rewrite,
 )
 from ortcore_providers._passes.half_precision import widen_halves
@@ -106,11 +102,22 @@ if _typing.TYPE_CHECKING:
         Window,
     )
     from ortcore_providers._operators.index import shape_rule
+    from ortcore_providers._passes.qdq import QdqGroup, Quantized
     from ortcore_providers._passes.qdq_claims import claim_qdq_groups, group_qdq_nodes
+    from ortcore_providers._passes.quantization import QDQ_REWRITES, fuse_block_weights
 else:
+
+    def __dir__():
+        return list({*globals(), *__all__})
+
     # Most sessions on the CPU need none of these.
     __getattr__ = _imports.import_on_use(
-        __name__, "_operators.geometry", "_lowerings.index", "_kernels", "_kernels.arrays"
+        __name__,
+        "_operators.geometry",
+        "_passes.quantization",
+        "_lowerings.index",
+        "_kernels",
+        "_kernels.arrays",
     )
 
 

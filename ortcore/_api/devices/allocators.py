@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortcore._api.arguments import instance_of, integer
-from ortcore._api.devices.enums import ArenaExtendStrategy, OrtAllocatorType, member_of
+from ortcore._api.devices.enums import ArenaExtendStrategy, OrtAllocatorType
 from ortcore._api.devices.ep_device import memory_of_kind
 from ortcore._api.devices.locating import default_registry, described_memory
 from ortcore._api.devices.memory_info import OrtMemoryInfo, hardware_of
+from ortcore._api.enumeration import member_of
 from ortcore._memory.device import Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import ArenaConfig, ExternalAllocator

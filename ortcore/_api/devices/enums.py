@@ -3,20 +3,9 @@
 from __future__ import annotations
 
 import enum
-from typing import TypeVar
 
-from ortcore.errors import InvalidArgument
-
-Member = TypeVar("Member", bound=enum.IntEnum)
-
-
-class Enumeration(enum.IntEnum):
-    """Prints as `Class.MEMBER`, as onnxruntime's enumerations do, and not as a number."""
-
-    __str__ = enum.Enum.__str__
-
-    def __format__(self, format_spec: str) -> str:
-        return format(int(self), format_spec) if format_spec else str(self)
+from ortcore._api.enumeration import Enumeration
+from ortcore_providers._for_core import publish
 
 
 class OrtDeviceMemoryType(Enumeration):
@@ -121,13 +110,5 @@ class ArenaExtendStrategy(Enumeration):
     """Each block is just as large as the request."""
 
 
-def member_of(enumeration: type[Member], given: object, what: str) -> Member:
-    """Return a member, given it or its number. A member of another enumeration is refused."""
-    if isinstance(given, enumeration):
-        return given
-    if type(given) is int and given in list(enumeration):
-        return enumeration(given)
-    members = ", ".join(f"{member.name} ({member.value})" for member in enumeration)
-    raise InvalidArgument(
-        f"{what} is {given!r}, not a member of {enumeration.__name__}: {members}."
-    )
+publish("ortcore", [ArenaExtendStrategy, OrtAllocatorType, OrtDeviceMemoryType, OrtDeviceVendorId])
+publish("ortcore", [OrtHardwareDeviceType, OrtMemoryInfoDeviceType, OrtMemType, OrtSparseFormat])

@@ -10,9 +10,9 @@ from ortcore._api.devices.enums import (
     OrtDeviceMemoryType,
     OrtDeviceVendorId,
     OrtHardwareDeviceType,
-    member_of,
 )
 from ortcore._api.devices.memory_info import OrtMemoryInfo
+from ortcore._api.enumeration import member_of
 from ortcore._discovery.options import option_names
 from ortcore._lifetimes import on_collection
 from ortcore._memory.counting import AllocatorStats

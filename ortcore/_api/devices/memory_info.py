@@ -15,8 +15,8 @@ from ortcore._api.devices.enums import (
     OrtDeviceVendorId,
     OrtMemoryInfoDeviceType,
     OrtMemType,
-    member_of,
 )
+from ortcore._api.enumeration import member_of
 from ortcore._memory.device import DeviceState, Memory
 from ortcore.errors import InvalidArgument
 from ortcore_providers import MemoryKind

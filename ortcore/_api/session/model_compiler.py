@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ortcore._api.arguments import as_count, flag, instance_of, optional, path_text
-from ortcore._api.devices.enums import Enumeration
 from ortcore._api.devices.manager import SessionManager
+from ortcore._api.enumeration import Enumeration
 from ortcore._api.session.building import build
 from ortcore._api.session.options import GraphOptimizationLevel, SessionOptions
 from ortcore._api.session.recipe import Recipe

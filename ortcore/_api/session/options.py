@@ -21,8 +21,8 @@ from ortcore._api.arguments import (
     list_of,
     path_text,
 )
-from ortcore._api.devices.enums import Enumeration
 from ortcore._api.devices.manager import SessionManager
+from ortcore._api.enumeration import Enumeration
 from ortcore._api.unsupported import ADAPTERS, COMPILED, unsupported_method
 from ortcore._execution.context import RunSettings
 from ortcore.errors import InvalidArgument, InvalidType

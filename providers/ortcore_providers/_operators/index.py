@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Mapping
 
 from ortcore_providers._errors import InvalidArgument
-from ortcore_providers._imports import import_atomically
+from ortcore_providers._imports import call_importing, import_atomically
 from ortcore_providers._operators.rule import Family, Operator, Rule
 
 # The families of each domain are searched in order, so those that most models use come first.
@@ -32,17 +32,29 @@ RANDOM_OPERATORS = frozenset(
 )
 """The operators that may draw random numbers, and so have a `seed`."""
 
+_imported: dict[str, Operator] = {}
+
 
 def _families(domain: str) -> Iterator[Family]:
-    for name in _FAMILIES.get(domain, "").split():
+    for name in _FAMILIES[domain].split():
         yield import_atomically(f"{__package__}.families.{name}").FAMILY
+
+
+def _search(name: str) -> Operator | None:
+    for family in _families(name.rpartition(".")[0]):
+        _imported.update(family)
+        if name in family:
+            return family[name]
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
 def find(name: str) -> Operator | None:
     """Return what is known of an operator, given its name as in `Node.operator`."""
-    families = _families(name.rpartition(".")[0])
-    return next((family[name] for family in families if name in family), None)
+    if name.rpartition(".")[0] not in _FAMILIES:
+        return None
+    # One call for the whole search, since each one starts a thread.
+    return _imported.get(name) or call_importing(functools.partial(_search, name))
 
 
 class _Index(Mapping[str, Operator]):

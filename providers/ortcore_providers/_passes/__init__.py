@@ -1,6 +1,7 @@
 """The graph rewrites that providers share, and the driver that applies them.
 
-Each provider chooses among these, and lists its own passes in order.
+Each provider chooses among these, and lists its own passes in order. What only quantised models
+need, in `qdq` and `quantization`, is imported on first use.
 """
 
 from ortcore_providers._passes import (
@@ -10,13 +11,10 @@ from ortcore_providers._passes import (
     decoder,
     layout,
     normalization,
-    quantization,
 )
 from ortcore_providers._passes.convolution import fold_into_convolution
 from ortcore_providers._passes.driver import Rewrite, RewriteContext, apply_rewrites, rewrite
 from ortcore_providers._passes.epilogue import Epilogue
-from ortcore_providers._passes.qdq import QdqGroup, Quantized
-from ortcore_providers._passes.quantization import fuse_block_weights
 
 STANDARD_REWRITES = (
     attention.absorb_head_transposes,
@@ -49,30 +47,18 @@ They make two kinds of node:
   K and V serves `group` consecutive heads of Q.
 """
 
-MOVEMENT_REWRITES = (convolution.absorb_padding, quantization.gather_before_dequantizing)
+MOVEMENT_REWRITES = (convolution.absorb_padding, layout.gather_before_dequantizing)
 """Exact rules that avoid a large temporary tensor, and make only standard nodes. A Pad of zeros
 becomes a Conv's `pads`, and a Gather moves ahead of a DequantizeLinear."""
-
-QDQ_REWRITES = (
-    quantization.move_before_dequantizing,
-    quantization.quantize_before_moving,
-    quantization.cancel_round_trip,
-)
-"""Exact rules that make Reshape, Transpose, Concat, Pad, MaxPool and the like work on the 8-bit
-values of a QDQ model. They make only standard nodes. To fuse the arithmetic, see `QdqGroup`."""
 
 __all__ = [
     "DECODER_REWRITES",
     "MOVEMENT_REWRITES",
-    "QDQ_REWRITES",
     "STANDARD_REWRITES",
     "Epilogue",
-    "QdqGroup",
-    "Quantized",
     "Rewrite",
     "RewriteContext",
     "apply_rewrites",
     "fold_into_convolution",
-    "fuse_block_weights",
     "rewrite",
 ]

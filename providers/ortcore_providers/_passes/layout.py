@@ -1,11 +1,26 @@
-"""Rules for Transpose and Reshape. They only move elements, so all of them are exact."""
+"""Rules for Transpose, Reshape and Gather. They only move elements, so all of them are exact."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from ortcore_providers._graph.graph import Node
 from ortcore_providers._operators.symbolic import Size, Sizes
 from ortcore_providers._passes.driver import Replacement, RewriteContext, rewrite
-from ortcore_providers._passes.matching import permutation
+from ortcore_providers._passes.matching import DEQUANTIZE, permutation
+
+
+@rewrite("Gather")
+def gather_before_dequantizing(gather: Node, context: RewriteContext) -> list[Node] | None:
+    """Gather(DequantizeLinear(x), i) -> DequantizeLinear(Gather(x, i)), for one scale. Exact."""
+    node = context.private_producer(gather.inputs[0], *DEQUANTIZE)
+    if node is None or any(value and value.shape not in ((), (1,)) for value in node.inputs[1:]):
+        return None
+    quantized = context.new_value(node.reads[0])
+    return [
+        replace(gather, inputs=(node.inputs[0], gather.inputs[1]), outputs=(quantized,)),
+        replace(node, inputs=(quantized, *node.inputs[1:]), outputs=gather.outputs),
+    ]
 
 
 @rewrite("Transpose")

@@ -5,6 +5,9 @@ from __future__ import annotations
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._passes.driver import RewriteContext
 
+QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
+DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+
 SWAP_HEADS = (0, 2, 1, 3)
 """The permutation between [batch, tokens, heads, size] and [batch, heads, tokens, size]."""
 

@@ -12,9 +12,8 @@ import numpy as np
 
 from ortcore_providers._graph.element_types import ElementType
 from ortcore_providers._graph.graph import Node, Value
-
-QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
-DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+from ortcore_providers._passes.matching import DEQUANTIZE, QUANTIZE
+from ortcore_providers._public_names import publish
 
 _BYTES = (ElementType.INT8, ElementType.UINT8)
 # Within these limits, dequantising a byte and quantising it again gives the same byte.
@@ -161,3 +160,6 @@ def _quantized_bounds(limits: tuple[float, float], output: Quantized) -> tuple[i
         steps = np.rint(np.array(limits, np.float32) / np.float32(scale))
     low, high = map(int, np.clip(steps + zero, lowest, lowest + 255))
     return None if high - low == 255 else (low, high)
+
+
+publish("ortcore_providers", [QdqGroup, Quantized])

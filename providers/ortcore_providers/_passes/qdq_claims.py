@@ -11,7 +11,8 @@ from ortcore_providers._contract.roles import Claims, Declined
 from ortcore_providers._graph.builder import DerivedConstant
 from ortcore_providers._graph.element_types import Array
 from ortcore_providers._graph.graph import Graph, Node, Value
-from ortcore_providers._passes.qdq import DEQUANTIZE, QUANTIZE, QdqGroup, Quantized
+from ortcore_providers._passes.matching import DEQUANTIZE, QUANTIZE
+from ortcore_providers._passes.qdq import QdqGroup, Quantized
 
 _NO_GROUP = "it is not in a QDQ group"
 

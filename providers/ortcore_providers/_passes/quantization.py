@@ -11,7 +11,9 @@ from ortcore_providers._graph.element_types import Array, ElementType
 from ortcore_providers._graph.graph import Node, Value
 from ortcore_providers._graph.value_types import TensorType
 from ortcore_providers._passes.driver import Rewrite, RewriteContext, rewrite
-from ortcore_providers._passes.qdq import DEQUANTIZE, QUANTIZE, QdqGroup, Quantized
+from ortcore_providers._passes.matching import DEQUANTIZE, QUANTIZE
+from ortcore_providers._passes.qdq import QdqGroup, Quantized
+from ortcore_providers._public_names import publish
 
 _REARRANGING = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
@@ -19,19 +21,6 @@ _REARRANGING = (
 )
 _SELECTING = ("Slice", "Split", "Gather", "GatherElements", "GatherND")
 _BLOCK_TYPES = (ElementType.INT4, ElementType.UINT4, ElementType.INT8, ElementType.UINT8)
-
-
-@rewrite("Gather")
-def gather_before_dequantizing(gather: Node, context: RewriteContext) -> list[Node] | None:
-    """Gather(DequantizeLinear(x), i) -> DequantizeLinear(Gather(x, i)), for one scale. Exact."""
-    node = context.private_producer(gather.inputs[0], *DEQUANTIZE)
-    if node is None or any(value and value.shape not in ((), (1,)) for value in node.inputs[1:]):
-        return None
-    quantized = context.new_value(node.reads[0])
-    return [
-        replace(gather, inputs=(node.inputs[0], gather.inputs[1]), outputs=(quantized,)),
-        replace(node, inputs=(quantized, *node.inputs[1:]), outputs=gather.outputs),
-    ]
 
 
 def _retyped(value: Value, like: Quantized, context: RewriteContext) -> Value:
@@ -155,3 +144,10 @@ def fuse_block_weights(accuracy_level: int = 0) -> Rewrite:
         return Node("MatMulNBits", inputs, matmul.outputs, attributes, "com.microsoft")
 
     return make_matmul_nbits
+
+
+QDQ_REWRITES = (move_before_dequantizing, quantize_before_moving, cancel_round_trip)
+"""Exact rules that make Reshape, Transpose, Concat, Pad, MaxPool and the like work on the 8-bit
+values of a QDQ model. They make only standard nodes. To fuse the arithmetic, see `QdqGroup`."""
+
+publish("ortcore_providers", [fuse_block_weights])
