@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ortcore._memory.copies import clone, to_host
 from ortcore._memory.device import DeviceState, Memory
 from ortcore._memory.pending_work import DeviceQueue, PendingWork
 from ortcore.errors import Cancelled
 from ortcore_providers import Array, Cancellation, ElementType, Profiler, Tensor
+
+NOT_FED: Final[Any] = object()
+"""Stands for an overridable initializer that the run leaves at its default."""
 
 Destination: TypeAlias = Tensor | Memory | None
 """Where an output is wanted: in a given tensor, new in a given memory, or new on the host."""

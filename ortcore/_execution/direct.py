@@ -15,7 +15,7 @@ from ortcore._memory.copies import tensors_in
 from ortcore._memory.failed_outputs import failures, has_failed
 from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.compiled_session import CompiledSession
-from ortcore._planning.per_shape import Replanned
+from ortcore._planning.plan import Replanned
 from ortcore_providers import (
     Data,
     ElementType,

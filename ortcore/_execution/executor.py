@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from threading import active_count, get_ident
 from typing import TYPE_CHECKING, Any
 
-from ortcore._execution.context import Destination, RunSettings
+from ortcore import _execution
+from ortcore._execution.context import NOT_FED, Destination, RunSettings
 from ortcore._execution.delivery import OutputDelivery, bound_in_place
 from ortcore._execution.direct import DirectRun
 from ortcore._execution.prepared import PreparedBinding
-from ortcore._execution.steps import NOT_FED, Run
 from ortcore._forking import watch_forks
 from ortcore._lifetimes import WeakValues
 from ortcore._memory.copies import tensors_in
@@ -164,7 +164,7 @@ class Executor:
             }
             with self._exclusive, PendingWork(compiled.host, self._resources) as work:
                 work.trace = trace
-                results = Run(work, settings, destinations).execute(plan, given, {})
+                results = _execution.Run(work, settings, destinations).execute(plan, given, {})
                 wanted = {name: results[self._positions[name]] for name in outputs}
                 delivered = delivery.deliver(wanted, work)
                 if failures:

@@ -6,21 +6,18 @@ import abc
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import replace
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
-from ortcore._execution.context import Context, Destination, RunSettings
+from ortcore._execution.context import NOT_FED, Context, Destination, RunSettings
 from ortcore._execution.control_flow import ControlFlow
 from ortcore._execution.results import check_results
 from ortcore._memory.copies import tensors_in, to_device
 from ortcore._memory.device import DeviceState, owner_of
 from ortcore._memory.pending_work import PendingWork
 from ortcore._planning.float16_range import check_range
-from ortcore._planning.per_shape import PerShapeProgram, Replanned
-from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep, Step
+from ortcore._planning.per_shape import PerShapeProgram
+from ortcore._planning.plan import ControlStep, CopyStep, Plan, ProgramStep, Replanned, Step
 from ortcore_providers import Data, Tensor, Value
-
-NOT_FED: Final[Any] = object()
-"""Stands for an overridable initializer that the run leaves at its default."""
 
 CapturedCopies: TypeAlias = dict[CopyStep, Any]
 """The copies of captured values, kept from one iteration of a loop to the next."""

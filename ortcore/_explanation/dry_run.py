@@ -11,9 +11,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from ortcore._execution.context import NOT_FED
 from ortcore._execution.control_flow import Operands
 from ortcore._execution.delivery import IS_INPUT, take_as_output
-from ortcore._execution.steps import NOT_FED, CapturedCopies, Interpreter
+from ortcore._execution.steps import CapturedCopies, Interpreter
 from ortcore._explanation.records import ALWAYS, HOST, Cause, ExplainedCopy
 from ortcore._memory.device import Place, host_can_use
 from ortcore._planning.compiled_session import CompiledSession

@@ -11,7 +11,7 @@ from ortcore._memory.device import DeviceState
 from ortcore._memory.weights import PLACING_WEIGHTS, WeightPlacer, WeightSharing
 from ortcore._planning.backends import OpenBackend
 from ortcore._planning.compiling import CompiledPartition, CompileSettings, compile_partition
-from ortcore._planning.plan import Plan, describe
+from ortcore._planning.plan import Plan, Replanned, describe
 from ortcore.errors import EPFail, InvalidArgument
 from ortcore_providers import (
     Array,
@@ -56,16 +56,6 @@ class _Entry:
             content = self.content
             for each in content.program_steps() if isinstance(content, Plan) else [content]:
                 each.backend.close_program(each.program)
-
-
-class Replanned(Exception):
-    """Tells the executor to run a plan in place of a program, which has done nothing.
-
-    The plan's programs stay open for as long as the exception lives.
-    """
-
-    def __init__(self, plan: Plan, inputs: Sequence[Data], owner: object) -> None:
-        self.plan, self.inputs, self._owner = plan, inputs, owner
 
 
 class PerShapeProgram(Program):

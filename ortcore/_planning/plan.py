@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -93,6 +93,16 @@ class Plan:
         return [
             step for plan in self.walk() for step in plan.steps if isinstance(step, ProgramStep)
         ]
+
+
+class Replanned(Exception):
+    """Tells the executor to run a plan in place of a program, which has done nothing.
+
+    The plan's programs stay open for as long as the exception lives.
+    """
+
+    def __init__(self, plan: Plan, inputs: Sequence[Data], owner: object) -> None:
+        self.plan, self.inputs, self._owner = plan, inputs, owner
 
 
 def describe(partition: Graph) -> str:

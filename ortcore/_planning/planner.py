@@ -10,9 +10,8 @@ from ortcore._planning.backends import OpenBackend
 from ortcore._planning.claims import Assigner
 from ortcore._planning.compiling import CompiledPartition, CompileSettings, compile_partition, place
 from ortcore._planning.partitions import Partition, partition
-from ortcore._planning.per_shape import PerShapeProgram, has_fixed_inputs
 from ortcore._planning.plan import ControlStep, CopyStep, PlacedWeight, Plan, ProgramStep, Step
-from ortcore_providers import Constant, Data, Declined, Graph, Node, Value
+from ortcore_providers import Constant, Data, Declined, Graph, Node, Value, import_atomically
 from ortcore_providers._for_core import without_dead_nodes
 
 
@@ -65,10 +64,14 @@ class Planner:
         return [(part, done.get(key)) for key, part in zip(keys, parts, strict=True)]
 
     def _compile(self, backend: OpenBackend, graph: Graph) -> CompiledPartition | Declined:
-        if backend.backend.fixed_shapes and not has_fixed_inputs(graph):
-            program = PerShapeProgram(backend, graph, self._settings, self._host)
-            backend.programs[program] = None
-            return CompiledPartition(backend, program, [])
+        if backend.backend.fixed_shapes:
+            import_atomically("ortcore._planning.per_shape")
+            from ortcore._planning.per_shape import PerShapeProgram, has_fixed_inputs
+
+            if not has_fixed_inputs(graph):
+                program = PerShapeProgram(backend, graph, self._settings, self._host)
+                backend.programs[program] = None
+                return CompiledPartition(backend, program, [])
         return compile_partition(backend, graph, self._settings, self._placer)
 
     def _discard(self, compiled: CompiledPartition) -> None:

@@ -36,7 +36,6 @@ from ortcore._memory.weights import WeightSharing
 from ortcore._planning.compiled_session import CompiledSession, DeviceChoice
 from ortcore._planning.compiling import CompileSettings
 from ortcore._planning.plan import Plan
-from ortcore._simplify import simplify
 from ortcore.errors import Fail, ModelLoadCanceled, OrtError, OutOfMemory, Unavailable
 from ortcore_providers import DiskCache, import_atomically
 
@@ -179,6 +178,9 @@ def _start_trace(prefix: str) -> Trace:
 
 
 def _load(files: ModelFiles, simplified: bool) -> Model:
+    import_atomically("ortcore._simplify")  # A load from the cache does not need it.
+    from ortcore._simplify import simplify
+
     model = load_files(files)
     return (
         simplify(model)
