@@ -89,8 +89,11 @@ class Registry:
     def _load(self, entries: Iterable[EntryPoint]) -> None:
         """Register the providers of the entry points that have not been loaded yet."""
         for plugin in load_plugins(each for each in entries if each[:2] not in self._loaded):
-            if (plugin.distribution, plugin.name) in self._loaded:
-                continue  # It asked for the providers while it was being imported.
+            # A plugin that lists the providers during its import has been tried once already. That
+            # attempt stands, unless it came too early to find the hook.
+            earlier = self._loaded.get((plugin.distribution, plugin.name))
+            if earlier is not None and all(aside.name != plugin.name for aside in earlier):
+                continue
             added: dict[str, Registration] = {}
             faults = [(plugin.name, plugin.fault)] if plugin.fault else []
             for provider in plugin.providers:

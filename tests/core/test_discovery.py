@@ -50,6 +50,15 @@ def test_a_distribution_that_is_twice_on_the_path_loads_once(install, tmp_path, 
     assert (TOY in manager.get_available_providers(), manager.set_aside) == (True, ())
 
 
+@pytest.mark.parametrize("is_hook_first", [False, True])
+def test_a_plugin_may_list_the_providers_while_it_is_imported(install, monkeypatch, is_hook_first):
+    parts = ["import ortcore; ortcore.get_available_providers()", HOOK + "return [Toy()]"]
+    install("curious", "\n".join(parts[::-1] if is_hook_first else parts))
+    monkeypatch.setattr(SessionManager, "_default", None)
+    assert TOY in ortcore.get_available_providers()
+    assert SessionManager.default().set_aside == ()
+
+
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
