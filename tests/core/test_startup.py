@@ -12,7 +12,8 @@ LIBRARIES = """difflib email google importlib.abc importlib.metadata ml_dtypes n
 OURS = """ortcore._api.devices.memory_info ortcore._api.session.assignment
     ortcore._api.session.binding ortcore._api.values.value ortcore._compat.modules
     ortcore._execution.trace ortcore._explanation ortcore._tools ortcore_cpu._operators.qdq
-    ortcore_cpu._described
+    ortcore._api.devices.enums ortcore._execution.steps ortcore._planning.per_shape
+    ortcore_cpu._described ortcore_providers._passes.qdq
     ortcore_cpu._operators.strings ortcore_cuda ortcore_onnxruntime ortcore_providers._kernels
     ortcore_providers._lowerings ortcore_providers._reference ortcore_providers._simulated"""
 
@@ -59,18 +60,21 @@ def test_a_session_imports_only_what_it_needs(folder):
 
 def test_a_session_from_the_cache_does_not_import_the_parser_either(folder):
     imported(folder, "cache")
-    unwanted = {"ortcore._loading.reader", *LIBRARIES.split(), *OURS.split()}
+    unwanted = {"ortcore._loading.reader", "ortcore._simplify", *LIBRARIES.split(), *OURS.split()}
     assert not imported(folder, "cache") & unwanted
 
 
 def test_what_was_left_out_is_there_when_it_is_asked_for(folder):
     script = """
-        import numpy as np, ortcore
+        import numpy as np, ortcore, ortcore_providers
         from ortcore_providers import ElementType
 
         session = ortcore.InferenceSession("model.onnx")
         assert type(session.io_binding()).__module__ == "ortcore"
-        assert set(ortcore.__all__) <= set(dir(ortcore))
+        assert ortcore.OrtMemType.__module__ == "ortcore"
+        assert ortcore_providers.QdqGroup.__module__ == "ortcore_providers"
+        for package in (ortcore, ortcore_providers):
+            assert set(package.__all__) <= set(dir(package))
         assert ElementType.of("bfloat16").dtype.itemsize == 2
         import ml_dtypes
 
@@ -79,6 +83,33 @@ def test_what_was_left_out_is_there_when_it_is_asked_for(folder):
     """
     everything = ortcore.SessionManager().get_available_providers(include_emulated=True)
     assert printed(python(script, folder=folder)).split() == everything
+
+
+def test_threads_may_race_for_what_is_imported_on_first_use(folder):
+    script = """
+        import sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, ortcore, ortcore_providers
+
+        def run(*providers):
+            session = ortcore.InferenceSession("model.onnx", providers=providers)
+            feed = {"x": np.ones((1, 2, 4), np.float32)}
+            return session.run(["y"], feed, ortcore.RunOptions())[0].sum().round(3)
+
+        def count_names(package):
+            return len([getattr(package, name) for name in package.__all__]) / len(package.__all__)
+
+        def together(job):
+            start.wait()
+            return job[0](*job[1:])
+
+        jobs = [(run,), (run,), (run, "SimulatedExecutionProvider")]
+        jobs += [(count_names, ortcore), (count_names, ortcore_providers)]
+        start = threading.Barrier(len(jobs))
+        sys.setswitchinterval(1e-5)
+        print(*ThreadPoolExecutor(len(jobs)).map(together, jobs))
+    """
+    assert printed(python(script, folder=folder)) == "1.0 1.0 1.0 1.0 1.0"
 
 
 def test_exec_starts_its_program_without_importing_ortcore(tmp_path):

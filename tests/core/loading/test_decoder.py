@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from ortcore._loading import limits, load_model
 from ortcore._loading.parsing.messages import Message, ModelProto, Unread, ValueInfoProto, decode
-from ortcore.errors import InvalidGraph
+from ortcore.errors import InvalidGraph, InvalidProtobuf
 from tests.support.wire import inside
 
 SECONDS = float(os.environ.get("ORTCORE_FUZZ_SECONDS", 0))
@@ -151,3 +151,35 @@ def test_messages_too_small_for_the_scan_still_count(monkeypatch):
     monkeypatch.setattr(limits, "MAX_FIELDS", 100)
     with pytest.raises(InvalidGraph, match="more than 100 nodes, tensors and other entries"):
         load_model(inside([7, 1], inside([5]) * 200))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        pytest.param(inside([1], b"\xff\xc3") + inside([3], b"\xed\xa0\x80"), id="not UTF-8"),
+        pytest.param(b"\x18\x07\x25abcd" + inside([3], b"n"), id="wrong wire types"),
+        pytest.param(b"\xf8\xff\xff\xff\x0f\x01", id="the largest field number"),
+        pytest.param(b"\x9a\x80\x00\x81\x80\x00n", id="padded tag and length"),
+        pytest.param(inside([5], b"\x18" + b"\xff" * 9 + b"\x7f"), id="more than 64 bits"),
+        pytest.param(inside([5], b"\x3dabcd" + inside([7]) + b"\x3defgh"), id="unpacked floats"),
+    ],
+)
+def test_legal_oddities_read_as_in_protobuf(node):
+    assert_same(decode(ModelProto, data := inside([7, 1], node)), onnx.ModelProto.FromString(data))
+
+
+@pytest.mark.parametrize(
+    ("node", "fault"),
+    [
+        (b"\x0a" + b"\xff" * 9 + b"\x01", "a field ends after its message does"),
+        (b"\x18" + b"\xff" * 10 + b"\x01", "a number does not end"),
+        (inside([5, 8], b"\x80"), "a number does not end"),
+        (inside([5, 7], b"abcde"), "a packed list ends within a number"),
+        (b"\x80\x80\x80\x80\x10\x01", "a field has no number"),
+        (b"\x5b\x5c", "a field has no known wire type"),  # A group, which ONNX has never had.
+        (inside([5, 14, *[4, 1] * 60]), "nested too deeply"),
+    ],
+)
+def test_a_fault_too_deep_for_the_scan_is_named(node, fault):
+    with pytest.raises(InvalidGraph if "nested" in fault else InvalidProtobuf, match=fault):
+        load_model(inside([7, 1], node))
