@@ -103,6 +103,19 @@ TEST(kernels, convolutions_that_skip_zeros) {
   }
 }
 
+// The search for zeros pauses ever longer over the dense image, and resumes in the sparse one. The
+// widths give blocks of several heights, most of them not a whole number of tiles.
+TEST(kernels, convolutions_of_many_blocks) {
+  int turn = 0;
+  for (int64_t width : {7, 14, 29, 97, 401}) {
+    for (int64_t outputs : {16, 24, 96}) {
+      check_convolution({1, 33, outputs}, axis(7, 1, 1, 1, 0), axis(width, 1, 1, 1, 0),
+                        kActivations[(turn + turn / 3) % 3], true);
+      ++turn;
+    }
+  }
+}
+
 TEST(kernels, depthwise_convolutions) {
   int turn = 0;
   for (int64_t channels : {3, 16, 37, 70}) {

@@ -7,8 +7,29 @@
 namespace ortcore::cpu::ORTCORE_ISA {
 namespace {
 
-// Applies the epilogue to rows of sums, `width` apart, whose last vector is partial, and stores
-// them.
+// Whether a partial vector is loaded and stored as fast as a whole one.
+constexpr bool kMasksAreFree = kLanes == 16;
+
+// Applies the activation to rows of sums, `width` apart, and stores them.
+[[gnu::noinline]] void activate_and_store(const IndirectGemm& gemm, float* sums, int64_t width,
+                                          const int64_t* targets, int64_t rows) {
+  if (gemm.activation.kind != UnaryKind::Identity) {
+    elementwise_kernels.unary(gemm.activation, sums, sums, rows * width);
+  }
+  const int64_t columns = gemm.columns, last = width - kLanes;
+  for (int64_t r = 0; r < rows; ++r) {
+    float* y = gemm.y + targets[r];
+    const float* row = sums + r * width;
+    for (int64_t j = 0; j < last; j += kLanes) store(y + j, load(row + j));
+    if (columns >= kLanes) {
+      store(y + columns - kLanes, load(row + columns - kLanes));
+    } else {
+      store_first(y, load(row), columns);
+    }
+  }
+}
+
+// Applies the whole epilogue to such rows, whose last vector is partial.
 [[gnu::noinline]] void finish_ragged(const IndirectGemm& gemm, float* sums, int64_t width,
                                      const int64_t* targets, int64_t rows) {
   const int64_t columns = gemm.columns;
@@ -23,20 +44,7 @@ namespace {
       store(sums + r * width + j, sum);
     }
   }
-  if (gemm.activation.kind != UnaryKind::Identity) {
-    elementwise_kernels.unary(gemm.activation, sums, sums, rows * width);
-  }
-  for (int64_t r = 0; r < rows; ++r) {
-    float* y = gemm.y + targets[r];
-    const float* row = sums + r * width;
-    const int64_t last = width - kLanes;
-    for (int64_t j = 0; j < last; j += kLanes) store(y + j, load(row + j));
-    if (last > 0) {
-      store(y + columns - kLanes, load(row + columns - kLanes));
-    } else {
-      store_first(y, load(row), columns);
-    }
-  }
+  activate_and_store(gemm, sums, width, targets, rows);
 }
 
 template <int Rows, int Vectors>
@@ -45,26 +53,35 @@ ORTCORE_INLINE void finish(const IndirectGemm& gemm, const SplitActivation& acti
   constexpr int kWidth = Vectors * kLanes;
   alignas(Floats) float sums[Rows * kWidth];
   const auto spill = [&](Floats& sum, int i, int j) { store(sums + i * kWidth + j, sum); };
-  if (gemm.columns < kWidth) {
+  if (!kMasksAreFree && gemm.columns < kWidth) {
     tile.for_each(spill);
     return finish_ragged(gemm, sums, kWidth, targets, Rows);
   }
+  const int64_t last_lanes = gemm.columns - (kWidth - kLanes);
+  const auto is_masked = [](int j) { return kMasksAreFree && j == kWidth - kLanes; };
+  const auto read = [=](const float* row, int j) {
+    return is_masked(j) ? load_first(row + j, last_lanes) : load(row + j);
+  };
   if (const float* bias = gemm.bias) {
-    tile.for_each([=](Floats& sum, int, int j) { sum += load(bias + j); });
+    tile.for_each([=](Floats& sum, int, int j) { sum += read(bias, j); });
   }
   if (const float* addend = gemm.addend) {
-    tile.for_each([=](Floats& sum, int i, int j) { sum += load(addend + targets[i] + j); });
+    tile.for_each([=](Floats& sum, int i, int j) { sum += read(addend + targets[i], j); });
   }
   if (activation.has_rest()) {
     tile.for_each(spill);
-    activation.apply_rest(sums, Rows * kWidth);
-    tile.for_each([&](Floats& sum, int i, int j) { sum = load(sums + i * kWidth + j); });
-  } else if (gemm.activation.kind != UnaryKind::Identity) {
+    return activate_and_store(gemm, sums, kWidth, targets, Rows);
+  }
+  if (gemm.activation.kind != UnaryKind::Identity) {
     tile.for_each(
         [&](Floats& sum, int, int) { sum = clamp(sum, activation.low, activation.high); });
   }
-  float* y = gemm.y;
-  tile.for_each([=](Floats& sum, int i, int j) { store(y + targets[i] + j, sum); });
+  float* rows[Rows];
+  ORTCORE_UNROLL
+  for (int i = 0; i < Rows; ++i) rows[i] = gemm.y + targets[i];
+  tile.for_each([&](Floats& sum, int i, int j) {
+    is_masked(j) ? store_first(rows[i] + j, sum, last_lanes) : store(rows[i] + j, sum);
+  });
 }
 
 // A narrow tile takes less time over each step, and has less of B to fetch.
@@ -73,69 +90,96 @@ constexpr int kAdvancesPerFour = (kPrefetchesPerFour * Vectors + kTileVectors - 
 
 // As `Tile::accumulate`, but the strides are constants, which saves updating them at each step.
 template <int Rows, int Vectors>
-ORTCORE_INLINE void accumulate_run(Tile<Rows, Vectors>& tile, const float* const (&a)[Rows],
+ORTCORE_INLINE void accumulate_run(Tile<Rows, Vectors>& tile, const float* (&a)[Rows],
                                    const float* b, int64_t depth, Prefetcher& prefetcher) {
   constexpr int kWidth = Vectors * kLanes;
-  int64_t k = 0;
-  for (; k < depth - 3; k += 4, b += 4 * kWidth) {
-    asm("" : "+r"(k));  // Or each row would get a pointer that needs updating.
+  for (const float* end = b + (depth & ~3) * kWidth; b != end; b += 4 * kWidth) {
     ORTCORE_UNROLL
     for (int step = 0; step < 4; ++step) {
       ORTCORE_UNROLL
       for (int i = step; i < kAdvancesPerFour<Vectors>; i += 4) prefetcher.advance();
-      const float* rows[Rows];
-      ORTCORE_UNROLL
-      for (int r = 0; r < Rows; ++r) rows[r] = a[r] + k;
-      tile.add_outer_product(rows, step, b + step * kWidth);
+      tile.add_outer_product(a, step, b + step * kWidth);
+    }
+    ORTCORE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      a[r] += 4;
+      asm("" : "+r"(a[r]));  // Or the compiler keeps each row's start too, and spills registers.
     }
   }
   ORTCORE_DO_NOT_UNROLL
-  for (; k < depth; ++k, b += kWidth) tile.add_outer_product(a, k, b);
+  for (int64_t k = 0; k < (depth & 3); ++k, b += kWidth) tile.add_outer_product(a, k, b);
+}
+
+template <int Rows, int Width>
+ORTCORE_INLINE void prefetch_tile(const float* tensor, const int64_t* targets) {
+  ORTCORE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    for (int j = 0; j < Width; j += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(tensor + targets[r] + j);
+    }
+  }
+}
+
+// Makes the compiler read settings again, instead of holding them in registers that the sums need.
+ORTCORE_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
+// Computes tiles from the row `top` on, and returns the row after them. That is `bottom`, unless
+// they skip zeros and one finds too few to pay for the search.
+template <int Rows, int Vectors, bool SkipZeros>
+[[gnu::noinline]] int64_t multiply_some_tiles(const IndirectGemm& gemm,
+                                              const SplitActivation& activation, int64_t top,
+                                              int64_t bottom, Prefetcher& shared_prefetcher) {
+  constexpr int kWidth = Vectors * kLanes;
+  Prefetcher prefetcher = shared_prefetcher;
+  for (bool pays = true; top < bottom && pays; top += Rows) {
+    const int64_t* targets = gemm.targets + top;
+    if (gemm.addend) prefetch_tile<Rows, kWidth>(gemm.addend, targets);
+    // A shallow tile would be over before its output came, and is slowed by asking for it.
+    if (gemm.runs * gemm.run_length >= 128) prefetch_tile<Rows, kWidth>(gemm.y, targets);
+    Tile<Rows, Vectors> tile;
+    int64_t taken = 0;
+    for (int64_t run = 0; run < gemm.runs; ++run) {
+      const float* const* sources = gemm.sources + run * gemm.rows + top;
+      const float *a[Rows], *b = gemm.b + gemm.run_starts[run] * kWidth;
+      ORTCORE_UNROLL
+      for (int r = 0; r < Rows; ++r) a[r] = sources[r] + gemm.source_offset;
+      if constexpr (SkipZeros) {
+        taken += accumulate_nonzero(tile, a, b, gemm.run_length, prefetcher);
+      } else {
+        accumulate_run(tile, a, b, gemm.run_length, prefetcher);
+      }
+      forget_loads();
+    }
+    finish(gemm, activation, tile, targets);
+    if constexpr (SkipZeros) {
+      pays = 16 * taken <= 15 * gemm.runs * gemm.run_length;
+      ZeroSearch& search = *gemm.zero_search;
+      const int64_t longer = smaller(2 * search.pause + 1, ZeroSearch::kLongestPause);
+      search = pays ? ZeroSearch{0, ZeroSearch::kShortestPause} : ZeroSearch{search.pause, longer};
+    }
+  }
+  shared_prefetcher = prefetcher;
+  return top;
 }
 
 // Computes rows [top, bottom), which are a whole number of tiles.
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiply_tiles(const IndirectGemm& gemm, int64_t top, int64_t bottom,
-                                      Prefetcher& shared_prefetcher) {
-  constexpr int kWidth = Vectors * kLanes;
+void multiply_tiles(const IndirectGemm& gemm, int64_t top, int64_t bottom, Prefetcher& prefetcher) {
   const SplitActivation activation(gemm.activation);
-  Prefetcher prefetcher = shared_prefetcher;
-  const bool may_skip = kSkipsZeros && gemm.b_is_finite && gemm.run_length >= 32;
-  int64_t next_search = may_skip ? top : bottom;  // The next row whose tile looks for zeros.
-  for (; top < bottom; top += Rows) {
-    const int64_t* targets = gemm.targets + top;
-    ORTCORE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      for (int j = 0; j < kWidth; j += kCacheLine / sizeof(float)) {
-        __builtin_prefetch(gemm.y + targets[r] + j, 1);
-        if (gemm.addend) __builtin_prefetch(gemm.addend + targets[r] + j);
+  if constexpr (kSkipsZeros) {
+    ZeroSearch* search = gemm.run_length >= 32 ? gemm.zero_search : nullptr;
+    while (search && top < bottom) {
+      if (const int64_t tiles = smaller(search->wait, (bottom - top) / Rows)) {
+        search->wait -= tiles;
+        top = multiply_some_tiles<Rows, Vectors, false>(gemm, activation, top, top + tiles * Rows,
+                                                        prefetcher);
+      } else {
+        top = multiply_some_tiles<Rows, Vectors, true>(gemm, activation, top, bottom, prefetcher);
       }
     }
-    Tile<Rows, Vectors> tile;
-    const float* const* sources = gemm.sources + top;
-    const auto for_each_run = [&](auto accumulate) __attribute__((always_inline)) {
-      for (int64_t run = 0; run < gemm.runs; ++run) {
-        const float* a[Rows];
-        ORTCORE_UNROLL
-        for (int r = 0; r < Rows; ++r) a[r] = sources[run * gemm.rows + r] + gemm.source_offset;
-        accumulate(a, gemm.b + gemm.run_starts[run] * kWidth);
-      }
-    };
-    if (kSkipsZeros && top >= next_search) {
-      int64_t taken = 0;
-      for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
-        taken += accumulate_nonzero(tile, a, b, gemm.run_length, prefetcher);
-      });
-      // Looking for zeros costs a few percent, so it is done seldom while there are few.
-      if (16 * taken > 15 * gemm.runs * gemm.run_length) next_search = top + 8 * Rows;
-    } else {
-      for_each_run([&](const auto& a, const float* b) __attribute__((always_inline)) {
-        accumulate_run(tile, a, b, gemm.run_length, prefetcher);
-      });
-    }
-    finish(gemm, activation, tile, targets);
   }
-  shared_prefetcher = prefetcher;
+  if (top < bottom)
+    multiply_some_tiles<Rows, Vectors, false>(gemm, activation, top, bottom, prefetcher);
 }
 
 template <int Vectors>

@@ -7,6 +7,14 @@
 
 namespace ortcore::cpu {
 
+// Looking for zeros in `a` slows a tile down, so it is done ever more seldom while there are few.
+struct ZeroSearch {
+  static constexpr int64_t kShortestPause = 7, kLongestPause = 63;  // In tiles.
+
+  int64_t wait = 0;                // How many tiles to compute before looking again.
+  int64_t pause = kShortestPause;  // The wait after the next search that fails.
+};
+
 // y = activation(a @ b + bias + addend), for one panel of columns. Each row of `a` is several runs
 // of `run_length` contiguous elements.
 struct IndirectGemm {
@@ -23,7 +31,9 @@ struct IndirectGemm {
   const float* bias = nullptr;    // May be null.
   const float* addend = nullptr;  // May be null, or `y`.
   Unary activation = {};
-  bool b_is_finite = false;  // If so, zeros in `a` need not be multiplied.
+  // If given, zeros in `a` need not be multiplied, for which `b` must be finite. A thread keeps one
+  // through all its calls for a layer.
+  ZeroSearch* zero_search = nullptr;
   // Memory to prefetch during the call. It may point anywhere.
   uintptr_t upcoming = 0;
   int64_t upcoming_bytes = 0;

@@ -35,14 +35,20 @@ class Schedule {
     for (const PhaseAxis& axis : phases_[0]) {
       fresh *= std::max<int64_t>(std::min(axis.window.kernel, axis.window.stride), 1);
     }
-    int64_t limit = 8 * tile;
+    const int64_t workers = thread_count(threads);
+    // A pixel with few inputs is soon done, so a block needs more of them to amortise its tables.
+    const int64_t tall = std::min(cache_sizes().level1 / 2 / kFloat / fresh, pixels / 4 / workers);
+    int64_t limit = std::clamp(tall, 8 * tile, 32 * tile);
     if (!filters_stay_) limit = std::clamp(level2 / 2 / kFloat / fresh, 10 * tile, 40 * tile);
     int64_t blocks = divide_rounding_up(pixels, limit);
-    const int64_t workers = thread_count(threads);
     if (panels_ < 2 * workers && blocks < workers) {
       blocks = std::min(workers, divide_rounding_up(pixels, 2 * tile));
+    } else if (filters_stay_ && blocks > workers) {
+      blocks = round_up(blocks, workers);
     }
-    height_ = std::min(pixels, round_up(divide_rounding_up(pixels, blocks), tile));
+    // A small image has few blocks, which must be equal or some threads would wait for the others.
+    const int64_t unit = workers > 1 && blocks < 16 * workers ? 1 : tile;
+    height_ = std::min(pixels, round_up(divide_rounding_up(pixels, blocks), unit));
     count_ = divide_rounding_up(pixels, height_) * std::ssize(phases_) * panels_;
   }
 
@@ -66,6 +72,7 @@ class Schedule {
     Patches patches;
     int64_t block = -1;  // The block that `gemm` describes.
     IndirectGemm gemm;
+    ZeroSearch zero_search;
   };
 
   void compute(int64_t task, Worker& worker) const {
@@ -87,7 +94,7 @@ class Schedule {
     gemm.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
     gemm.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
     gemm.activation = convolution_.activation;
-    gemm.b_is_finite = finite_;
+    gemm.zero_search = finite_ ? &worker.zero_search : nullptr;
     choose_prefetch(gemm, panel, block);
     cut_.multiply(gemm);
   }

@@ -126,8 +126,10 @@ void Patches::gather_line(const WindowAxis& axis, const float* line, int64_t fir
     const int64_t start = axis.source(first, tap), stride = axis.stride;
     const Interval inside =
         line ? steps_within(start, stride, count, axis.input - span + 1) : Interval{0, 0};
-    for (int64_t i = inside.begin; i < inside.end; ++i) {
-      run[i] = line + (start + i * stride) * channels;
+    const int64_t step = stride * channels;
+    for (int64_t i = inside.begin, at = start * channels + i * step; i < inside.end; ++i) {
+      run[i] = line + at;
+      at += step;
     }
     for (const Interval outside : {Interval{0, inside.begin}, Interval{inside.end, count}}) {
       for (int64_t i = outside.begin; i < outside.end; ++i) {

@@ -87,14 +87,12 @@ class Winograd {
       targets[t] = t * padded_outputs_;
     }
     const int64_t start = 0;
-    const IndirectGemm gemm = {
-        .rows = count,
-        .runs = 1,
-        .run_length = inputs_,
-        .sources = sources,
-        .run_starts = &start,
-        .targets = targets,
-        .b_is_finite = are_finite(convolution_.filters, convolution_.weights)};
+    const IndirectGemm gemm = {.rows = count,
+                               .runs = 1,
+                               .run_length = inputs_,
+                               .sources = sources,
+                               .run_starts = &start,
+                               .targets = targets};
     parallel_for(threads, kWinogradPositions, 1, [&](int64_t begin, int64_t end) {
       for (int64_t position = begin; position < end; ++position) {
         multiply(gemm, position, gemms + position * output_stride_);
@@ -122,6 +120,8 @@ class Winograd {
 
   void multiply(IndirectGemm gemm, int64_t position, float* gemms) const {
     gemm.source_offset = position * input_stride_;
+    ZeroSearch search;
+    if (are_finite(convolution_.filters, convolution_.weights)) gemm.zero_search = &search;
     for (int64_t panel = 0; panel < panels_.count; ++panel) {
       const int64_t left = panels_.left(panel);
       gemm.columns = panels_.padded_columns(panel);

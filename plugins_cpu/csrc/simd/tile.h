@@ -39,6 +39,17 @@ ORTCORE_INLINE void add_product(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
+// The same for a scalar in memory that is used once. AVX-512 broadcasts it within the multiply-add.
+ORTCORE_INLINE void add_multiple(Floats& sum, const float& a, Floats b) {
+#ifdef ORTCORE_ISA_AVX512
+  Floats v = sum;
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(v) : "v"(b), "m"(a));
+  sum = v;
+#else
+  add_product(sum, splat(a), b);
+#endif
+}
+
 template <int Rows, int Vectors>
 struct Tile {
   Floats sums[Rows][Vectors] = {};
@@ -73,9 +84,13 @@ struct Tile {
     for (int v = 0; v < Vectors; ++v) row_of_b[v] = load(b + v * kLanes);
     ORTCORE_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Floats element = splat(a[r][offset]);
-      ORTCORE_UNROLL
-      for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], element, row_of_b[v]);
+      if constexpr (Vectors == 1) {
+        add_multiple(sums[r][0], a[r][offset], row_of_b[0]);
+      } else {
+        const Floats element = splat(a[r][offset]);
+        ORTCORE_UNROLL
+        for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], element, row_of_b[v]);
+      }
     }
   }
 
