@@ -250,6 +250,27 @@ class DictVectorizer final : public Step {
   int64_t width_ = 0;
 };
 
+// A sequence is a list of tensors. They are copies, since it may outlive the inputs' workspace.
+void construct_sequence(Call& call) {
+  std::vector<const Slot*> items;
+  for (size_t index = 0; index < call.input_count(); ++index) items.push_back(&call.input(index));
+  PythonCaller& caller = caller_of(call.frame());
+  caller.with_gil([&] {
+    py::list tensors;
+    for (const Slot* item : items) {
+      if (item->type == ElementType::String) {
+        tensors.append(view_of(call.frame(), *item));
+        continue;
+      }
+      auto buffer = caller.arena->allocate(item->nbytes(), Lifetime::Lasting, kNoStream);
+      std::copy_n(item->bytes, item->nbytes(), buffer->host);
+      tensors.append(wrap(*item, std::move(buffer)));
+    }
+    store_object(call, 0, tensors);
+  });
+}
+
+const Registration kSequenceConstruct("SequenceConstruct", construct_sequence);
 const Registration kZipMap("ZipMap", make<ZipMap>);
 const Registration kDictVectorizer("DictVectorizer", make<DictVectorizer>);
 

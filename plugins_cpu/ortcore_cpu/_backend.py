@@ -71,8 +71,10 @@ def _with_lists(graph: Graph, partition: Graph) -> Graph:
     for index, value in enumerate(partition.outputs):
         content = value.type.element if isinstance(value.type, OptionalType) else value.type
         if isinstance(content, SequenceType) and isinstance(content.element, TensorType):
+            if (producer := partition.producer(value)) and producer.operator == "SequenceConstruct":
+                continue
             source, outputs[index] = outputs[index], Value(value.name, value.type)
-            origin = partition.producer(value) or partition.nodes[-1]
+            origin = producer or partition.nodes[-1]
             nodes.append(
                 Node("ToList", (source,), (outputs[index],), {}, "ortcore_cpu", origins=(origin,))
             )

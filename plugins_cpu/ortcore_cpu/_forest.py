@@ -208,6 +208,10 @@ def read_by_ids(node: Node, prefix: str, target_count: int) -> Forest:
         # Some converters give branches votes too, which no row ever collects.
         votes = np.argsort(leaves, kind="stable")[np.count_nonzero(leaves < 0) :]
         leaves, targets, weights = leaves[votes], targets[votes], weights[votes]
+    if target_count == 1 and (leaves[1:] == leaves[:-1]).any():
+        # skl2onnx's `decision_leaf` repeats a vote for each class, as onnxruntime takes the first.
+        votes = _starts_of_runs(leaves)
+        leaves, targets, weights = leaves[votes], targets[votes], weights[votes]
     return Forest(
         roots=roots,
         branches=branches,

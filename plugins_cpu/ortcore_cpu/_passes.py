@@ -23,7 +23,12 @@ from ortcore_providers import (
 
 # Parts of the names of the operators that quantised values come from, or that may expand to such.
 _QUANTIZED_MARKS = ("uantize", "Integer", "QLinear", "com.microsoft.")
-_RARE_OPERATORS = {"TfIdfVectorizer", "CausalConvWithState", "com.microsoft.CausalConvWithState"}
+_RARE_OPERATORS = {
+    "TfIdfVectorizer",
+    "ai.onnx.ml.OneHotEncoder",
+    "CausalConvWithState",
+    "com.microsoft.CausalConvWithState",
+}
 
 _Rules = TypeVar("_Rules")
 _IMPORTED: dict[object, Any] = {}
@@ -102,9 +107,9 @@ def _quantized_rules() -> tuple[list[Rewrite], list[Rewrite]]:
 
 def _rare_rules() -> list[Rewrite]:
     """Return the rules of `_RARE_OPERATORS`."""
-    from ortcore_cpu._operators import linear_attention, ngrams
+    from ortcore_cpu._operators import linear_attention, ml_features, ngrams
 
-    return [ngrams.number_tokens, linear_attention.absorb_transpose]
+    return [ngrams.number_tokens, ml_features.encode_floats, linear_attention.absorb_transpose]
 
 
 def _imported(make_rules: Callable[[], _Rules]) -> _Rules:

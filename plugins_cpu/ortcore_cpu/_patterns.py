@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +14,7 @@ from ortcore_providers import import_atomically
 _ESCAPE = r"\\[wdsWDSnrt\W]"
 _CLASS = rf"{_ESCAPE}|\[\^?+(?:{_ESCAPE}|[^\\\[\]])++\]|[^\\\[\](){{}}|*+?^$]"
 _RUN = re.compile(rf"(?P<one>{_CLASS})(?P<more>(?P<two>(?P=one))?\+|\{{(?P<least>[1-9]),\}})?")
-# A run of word characters always starts and ends at a word boundary.
-_WHOLE_WORDS = {r"\b\w+\b": r"\w+", r"\b\w\w+\b": r"\w\w+"}
+_WHOLE_WORD = re.compile(r"\\b(.+)\\b")
 _SAMPLES = [*map(chr, range(128)), "é"]
 
 
@@ -28,7 +28,9 @@ def compiled(pattern: str) -> Any:
     try:
         return re2.compile(pattern, options)
     except re2.error as error:
-        raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
+        (reason,) = error.args  # RE2 gives bytes.
+        reason = reason.decode(errors="replace")
+        raise ValueError(f"the pattern {pattern!r} is not valid in RE2: {reason}") from None
 
 
 def _as_run(pattern: object) -> tuple[list[bool], int, bool] | None:
@@ -41,6 +43,14 @@ def _as_run(pattern: object) -> tuple[list[bool], int, bool] | None:
     except ValueError:
         return None
     return members, 2 if run["two"] else int(run["least"] or 1), not run["more"]
+
+
+def _as_word(pattern: str) -> tuple[list[bool], int, bool] | None:
+    """As `_as_run`, but only for a run of word characters, which has no word boundary inside."""
+    if (run := _as_run(pattern)) is None or run[2]:
+        return None
+    members = "".join(itertools.compress(_SAMPLES, run[0]))
+    return run if re.fullmatch(r"\w*", members, re.ASCII) else None
 
 
 def splits_characters(separators: Sequence[str], pattern: object) -> bool:
@@ -57,14 +67,18 @@ def simple_tokens(tokenizer: Mapping[str, Any]) -> dict[str, Any] | None:
     if not isinstance(shortest, int) or not {"mark", "pad_value"} <= tokenizer.keys():
         return None
     run: tuple[list[bool], int, bool] | None
+    word = _WHOLE_WORD.fullmatch(pattern) if isinstance(pattern, str) else None
     if splits_characters(separators, pattern):
         run = [True] * len(_SAMPLES), 1, True
+    elif word:
+        run = _as_word(word[1])
     elif pattern:
-        run = _as_run(_WHOLE_WORDS.get(pattern, pattern))
+        run = _as_run(pattern)
     else:
         gaps = [gap[0] for gap in map(_as_run, separators) if gap and gap[1] == 1]
         members = [not any(flags) for flags in zip(*gaps, strict=True)]
         run = (members, 1, False) if len(gaps) == len(separators) else None
     if run is None:
         return None
-    return {**tokenizer, "members": run[0], "mincharnum": max(run[1], shortest), "single": run[2]}
+    settings = {"members": run[0], "single": run[2], "whole_words": bool(word)}
+    return {**tokenizer, **settings, "mincharnum": max(run[1], shortest)}

@@ -22,6 +22,7 @@ from sklearn import (
     linear_model,
     mixture,
     multiclass,
+    multioutput,
     naive_bayes,
     neighbors,
     neural_network,
@@ -82,6 +83,38 @@ def test_classifiers(classifier, options):
     np.testing.assert_allclose(probabilities, classifier.predict_proba(UNSEEN), atol=1e-4)
 
 
+@pytest.mark.parametrize("trees", [10, 14, 22, 30])  # In float32, 1/n is rounded up or down.
+def test_a_forest_that_is_evenly_split_picks_the_first_class(trees):
+    forest = ensemble.RandomForestClassifier(trees, random_state=0)
+    session = convert(forest, X, np.arange(len(X)) % 2, zipmap=False)
+
+    labels, probabilities = session.run(None, {"X": UNSEEN})
+
+    ties = forest.predict_proba(UNSEEN)[:, 0] == 0.5
+    assert ties.any()
+    assert (probabilities[ties] == 0.5).all()
+    assert labels.tolist() == forest.predict(UNSEEN).tolist()
+
+
+@pytest.mark.parametrize("y", [CLASSES, CLASSES // 2], ids=["three classes", "two"])
+def test_the_leaves_that_a_forest_reached(y):
+    forest = ensemble.RandomForestClassifier(3, max_depth=3, random_state=0)
+    *_, leaves = convert(forest, X, y, zipmap=False, decision_leaf=True).run(None, {"X": UNSEEN})
+    np.testing.assert_array_equal(leaves, forest.apply(UNSEEN))
+
+
+def test_a_multi_output_classifier_gives_a_list_that_later_runs_leave_alone():
+    classifier = multioutput.MultiOutputClassifier(linear_model.LogisticRegression())
+    session = convert(classifier, X, np.stack([CLASSES, CLASSES // 2], 1), zipmap=False)
+
+    labels, probabilities = session.run(None, {"X": UNSEEN})
+    session.run(None, {"X": -UNSEEN})
+
+    np.testing.assert_array_equal(labels, classifier.predict(UNSEEN))
+    for got, want in zip(probabilities, classifier.predict_proba(UNSEEN), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("estimator", "options"),
     [
@@ -127,9 +160,17 @@ def test_transformers(transformer, x):
     np.testing.assert_allclose(y, transformer.transform(x), atol=1e-4)
 
 
-@pytest.mark.parametrize("pattern", [r"\b\w+\b", r"\b\w\w+\b"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_missing_number_is_an_unknown_category(dtype):
+    encoder = preprocessing.OneHotEncoder(sparse_output=False, handle_unknown="ignore")
+    x = np.array([[0, np.nan], [np.nan, 1], [99, 0]], dtype)
+    (y,) = convert(encoder, COUNTS.astype(dtype)).run(None, {"X": x})
+    np.testing.assert_array_equal(y, encoder.transform(x))
+
+
+@pytest.mark.parametrize("pattern", [r"\b\w+\b", r"\b\w\w+\b", r"\b[a-z]{2,}\b"])
 def test_whole_words(pattern):
-    texts = np.array(["a cat, a dog", "the_dog ran 2 km", "", "x"], object)
+    texts = np.array(["a cat, a dog", "the_dog ran 2 km, 3km or km4", "", "x"], object)
     vectorizer = CountVectorizer(token_pattern=pattern).fit(texts)
     session = native_session(to_onnx(vectorizer, initial_types=[("X", StringTensorType([None]))]))
     (y,) = session.run(None, {"X": texts})

@@ -144,7 +144,9 @@ def machine(**changes):
 @pytest.mark.parametrize("more", [{}, {"prob_a": [-1.0, -2.0, -0.5], "prob_b": [0.1, 0.0, -0.1]}])
 def test_support_vector_classifiers(kernel, more):
     attributes = machine(kernel_type=kernel, **more)
-    assert_as_onnxruntime("SVMClassifier", {"x": sample((21, 2))}, **attributes)
+    x = sample((21, 2))
+    x[3, 0] = np.nan
+    assert_as_onnxruntime("SVMClassifier", {"x": x}, **attributes)
 
 
 @pytest.mark.parametrize("one_class", [0, 1])
@@ -290,6 +292,20 @@ def test_ngrams_with_skips_and_weights(mode):
 def test_a_pattern_that_would_backtrack_for_ever_does_not():
     texts = np.array(["a" * 100 + "!", "aa"], object)
     assert run_operator("RegexFullMatch", texts, pattern="(a+)+").tolist() == [False, True]
+
+
+def test_an_invalid_pattern_is_explained():
+    with pytest.raises(InvalidArgument, match=r"not valid in RE2: invalid perl operator: \(\?u"):
+        run_operator("RegexFullMatch", WORDS, pattern=r"(?u)\w+")
+
+
+@pytest.mark.parametrize("x", [WORDS, ramp(2, 3), ramp(0, 2), np.array(True)], ids=repr)
+def test_a_constructed_sequence_holds_copies(x):
+    (items,) = run_nodes([node("SequenceConstruct", ["x", "x"], ["s"])], {"x": x}, ["s"])
+    assert len(items) == 2
+    for item in items:
+        np.testing.assert_array_equal(item, x, strict=True)
+        assert not np.shares_memory(item, x)
 
 
 @pytest.mark.parametrize("position", [2, -3])

@@ -24,11 +24,15 @@ COUNTING = {
 }
 NATIVE = [
     *({"tokenexp": p} for p in ["[a-zA-Z0-9_]+", r"\w\w+", r"\S+", "[^ ]{2,}", ".", r"[\d\-b]"]),
+    *({"tokenexp": p} for p in [r"\b\w\w+\b", r"\b[ab]+\b", r"\b[b-n]{2,}\b"]),
     {"tokenexp": r"\S+", "mincharnum": 2},
     {"separators": [" +", "[.]", r"\?", ",", "\n"]},
     {"separators": [""]},
 ]
-OTHERS = [{"tokenexp": r"\pL+"}, {"tokenexp": "[a-zé]+"}, {"separators": [", ", " "]}]
+OTHERS = [
+    *({"tokenexp": p} for p in [r"\pL+", "[a-zé]+", r"\b[ab,.]+\b", r"\b\w\b"]),
+    {"separators": [", ", " "]},
+]
 
 
 @pytest.mark.parametrize("mark", [0, 1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,16 @@ import numpy as np
 from ortcore_cpu._lowering import Emitter
 from ortcore_cpu._table import native, numpy_kernel, operator
 from ortcore_cpu._types import FLOAT32, FLOATS, STRING
-from ortcore_providers import Array, Constant, ElementType, InvalidArgument, Node, Value
+from ortcore_providers import (
+    Array,
+    Constant,
+    ElementType,
+    InvalidArgument,
+    Node,
+    RewriteContext,
+    Value,
+    rewrite,
+)
 
 _FEATURES = FLOATS | {ElementType.INT32, ElementType.INT64}
 
@@ -113,6 +123,19 @@ def lower_one_hot(node: Node, emit: Emitter) -> None:
     inputs = [node.reads[0], _positions(node, emit, categories)]
     attributes = {"categories": len(categories), "zeros": node.attributes["zeros"]}
     emit.step(node.op_type, inputs, node.outputs, attributes)
+
+
+@rewrite("ai.onnx.ml.OneHotEncoder")
+def encode_floats(node: Node, context: RewriteContext) -> Node | None:
+    """OneHotEncoder(Cast(x, to=INT64)) -> OneHotEncoder(x), for floats.
+
+    skl2onnx writes this Cast. ONNX leaves open what it makes of NaN, which must not be category 0.
+    """
+    cast = context.producer(node.inputs[0], "Cast")
+    if cast is None or cast.writes[0].element_type is not ElementType.INT64:
+        return None
+    is_float = cast.reads[0].element_type in FLOATS
+    return dataclasses.replace(node, inputs=cast.inputs) if is_float else None
 
 
 @operator("ai.onnx.ml.DictVectorizer")

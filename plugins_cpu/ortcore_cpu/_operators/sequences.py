@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortcore_cpu._sequence import Edit
-from ortcore_cpu._table import numpy_kernel
+from ortcore_cpu._table import native, numpy_kernel
 from ortcore_providers import Array, Tensor
 
 
@@ -24,9 +24,7 @@ def empty(dtype: int | None = None) -> list[Array]:
     return []
 
 
-@numpy_kernel("SequenceConstruct")
-def construct(*tensors: Array) -> list[Array]:
-    return list(tensors)
+native("SequenceConstruct")
 
 
 @numpy_kernel("SequenceLength")

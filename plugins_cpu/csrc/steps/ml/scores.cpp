@@ -54,7 +54,9 @@ class Scores final : public Step {
       if (binary_column_ < 0) {
         for (int64_t i = 0; i < width; ++i) scores[i] = score(i);
       } else {
-        scores[1] = score(binary_column_);
+        // A forest's votes are each 1/n in float32. Half of them make 0.5 only once rounded.
+        scores[1] =
+            to_ == ElementType::Float32 ? float(score(binary_column_)) : score(binary_column_);
         scores[0] = binary_total_ - scores[1];
       }
       // Rounded first, so that a tie which the output shows goes to the first class.

@@ -75,8 +75,9 @@ class SupportVectors final : public Step {
     }
     const int64_t rows = x.rank() == 2 ? x.shape[0] : 1;
     const int64_t features = vectors.shape[0], count = vectors.shape[1];
-    if (x.shape.back() != features)
+    if (x.shape.back() != features) {
       refuse("it takes ", features, " features, not ", x.shape.back());
+    }
     if (classes_ && count != starts_.back()) refuse("vectors_per_class does not sum to ", count);
     if (const int64_t needed = classes_ ? checked_multiply(classes_ - 1, count) : count;
         coefficients.size != needed) {
@@ -133,8 +134,7 @@ class SupportVectors final : public Step {
     for (int64_t i = 0, pair = 0; i < classes_; ++i) {
       for (int64_t j = i + 1; j < classes_; ++j, ++pair) {
         const double margin = part(i, j - 1) + part(j, i) + rho_[pair];
-        wins[i] += margin > 0;
-        wins[j] += margin <= 0;
+        ++wins[margin > 0 ? i : j];
         if (slopes_.empty()) {
           y[pair] = margin;
           continue;

@@ -123,6 +123,7 @@ class WordNumbers final : public Step {
 
 // WordNumbers(Tokenizer(x)), where a token is a run of the characters of one class, or with
 // `single` just one. `members` has a flag for each ASCII character, and then one for all others.
+// With `whole_words`, a run counts only if it has RE2's `\b` at both ends.
 class TokenNumbers final : public Step {
  public:
   explicit TokenNumbers(const Attributes& attributes)
@@ -130,6 +131,7 @@ class TokenNumbers final : public Step {
         padding_(vocabulary_.number_of(attributes.text("pad_value"))),
         shortest_(attributes.integer("mincharnum")),
         single_(attributes.flag("single")),
+        whole_words_(attributes.flag("whole_words")),
         marks_(attributes.flag("mark")) {
     const std::vector<int64_t>& members = attributes.integers("members");
     if (members.size() != 129) refuse("the class has ", members.size(), " flags, not 129");
@@ -162,6 +164,11 @@ class TokenNumbers final : public Step {
   }
 
  private:
+  static bool is_in_word(std::string_view text, size_t at) {
+    const char c = at < text.size() ? text[at] : ' ';
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_';
+  }
+
   void scan(std::string_view text, std::vector<int64_t>& numbers) const {
     for (size_t begin = 0, end; begin < text.size(); begin = std::max(end, begin + 1)) {
       int64_t characters = 0;
@@ -170,7 +177,8 @@ class TokenNumbers final : public Step {
         if (starts_character && single_ && characters) break;
         characters += starts_character;
       }
-      if (characters && characters >= shortest_) {
+      if (characters == 0 || characters < shortest_) continue;
+      if (!whole_words_ || !((begin && is_in_word(text, begin - 1)) || is_in_word(text, end))) {
         numbers.push_back(vocabulary_.number_of(text.substr(begin, end - begin)));
       }
     }
@@ -178,7 +186,7 @@ class TokenNumbers final : public Step {
 
   Vocabulary vocabulary_;
   int64_t padding_, shortest_;
-  bool single_, marks_;
+  bool single_, whole_words_, marks_;
   std::array<bool, 256> members_;
 };
 
