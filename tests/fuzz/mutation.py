@@ -53,10 +53,14 @@ def bend_attribute(node, random):
             name = random.choice(absent)
             added = node.attribute.add(name=name, type=known[name].type.value)
             added.ints.extend([1] * random.choice([1, 2, 4]) * (added.type == AttributeProto.INTS))
+            if added.type == AttributeProto.TENSOR:
+                added.t.CopyFrom(numpy_helper.from_array(np.ones(2, random.choice("fdq"))))
     if not node.attribute:
         return
     attribute = random.choice(node.attribute)
-    if attribute.type == AttributeProto.INT:
+    if random.random() < 0.1:
+        node.attribute.remove(attribute)
+    elif attribute.type == AttributeProto.INT:
         attribute.i = random.choice(INTEGERS)
     elif attribute.type == AttributeProto.FLOAT:
         attribute.f = random.choice(REALS)
@@ -66,6 +70,12 @@ def bend_attribute(node, random):
         value = random.choice(INTEGERS if attribute.ints else REALS)
         at = random.randrange(len(listed))
         listed[at : at + 1] = [value] * random.choice([0, 1, 1, 1, 2])
+    elif listed := attribute.strings:
+        value, at = random.choice([*listed, b"", b"\xff"]), random.randrange(len(listed))
+        listed[at : at + 1] = [value] * random.choice([0, 1, 1, 1, 2])
+    elif attribute.type == AttributeProto.TENSOR:
+        bent = bend_array(numpy_helper.to_array(attribute.t), random)
+        attribute.t.CopyFrom(numpy_helper.from_array(bent))
 
 
 def mutate(serialised, feed, random):
