@@ -91,6 +91,8 @@ def weight_table(weights: Sequence[ExplainedWeight], one_each: bool) -> Table:
     for index, each in enumerate(weights):
         alike = (each.provider, each.device_id, each.allocator, each.sealed, each.layout is None)
         groups.setdefault(index if one_each else alike, []).append(each)
+    for group in groups.values():
+        group.sort(key=lambda each: -each.nbytes)  # A row is named for its largest weight.
     rows = [
         [
             _first_of(name for each in group for name in each.names)

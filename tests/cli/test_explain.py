@@ -123,3 +123,15 @@ def test_mistakes_are_messages(path, arguments, message):
 
 def test_a_missing_model_is_a_message(tmp_path):
     assert "nothing.onnx" in refusal("explain", tmp_path / "nothing.onnx")
+
+
+def test_a_profile_names_the_sizes_that_were_made_up(path):
+    assert "made up n = 1" in ortcore("explain", path, "--profile").stdout
+    assert "made up" not in ortcore("explain", path, "--profile", "--dim", "n=4").stdout
+
+
+def test_long_names_of_sizes_leave_room_for_the_rest_of_a_shape(tmp_path):
+    inputs = [tensor("x", ["number_of_sentences", "sequence_length", 384])]
+    path = save(model([node("Neg", ["x"], ["y"])], inputs, [tensor("y")]), tmp_path / "long.onnx")
+    ortcore("explain", path, "--html", tmp_path / "plan.html")
+    assert "float32[number_of…,sequence_…,384]" in Page(tmp_path / "plan.html").text

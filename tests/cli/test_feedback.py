@@ -23,14 +23,12 @@ def needing_six(folder, shape):
 @pytest.mark.parametrize("command", [["run"], ["bench"], ["diff"], ["explain", "--profile"]])
 def test_a_failure_names_the_size_that_was_made_up(tmp_path, command):
     message = refusal(*command, needing_six(tmp_path, ["rows", "a + b"]), "--dim", "rows=2")
-    assert "made up a + b = 1. If the model needs others, add --dim 'a + b'=SIZE." in message
+    assert "made up a + b = 1. For others, add --dim 'a + b'=SIZE." in message
 
 
 def test_a_size_without_a_name_takes_a_shape(tmp_path):
     path = needing_six(tmp_path, [2, None])
-    assert "'x' of shape [2, 1]. If the model needs others, add --shape x=2xSIZE." in refusal(
-        "run", path
-    )
+    assert "'x' of shape [2, 1]. For others, add --shape x=2xSIZE." in refusal("run", path)
     assert ortcore("run", path, "--shape", "x=2x3").exit_code == 0
 
 

@@ -86,6 +86,15 @@ def test_a_click_shows_a_step_with_its_names_as_text(show, small):
     assert "NumPy" in page.text_content(".box.selected")
 
 
+def test_the_panel_leads_to_fused_and_numpy_steps(show, small):
+    page = show(small)
+    summary = ["NumPy steps", "Unique", "1", "Fused steps", "Linear", "3 nodes → 1"]
+    assert page.inner_text("#summary").splitlines() == summary
+    page.locator("#summary button", has_text="Unique").click()
+    assert page.inner_text("#details h3") == "Unique · step 1"
+    assert not page.is_visible("#summary")
+
+
 def test_the_keyboard_searches_and_goes_through_the_steps(show, small):
     page = show(small)
     page.keyboard.press("/")
@@ -103,10 +112,13 @@ def test_the_keyboard_searches_and_goes_through_the_steps(show, small):
 
 def test_a_profile_heats_the_graph_and_the_tables_sort(show, small):
     page = show(small, "--profile")
-    shares = [float(text[:-1] or 0) for text in column(page, "steps", 5)]
+    shares = [float(text[:-1] or 0) for text in column(page, "steps", 4)]
     assert shares == sorted(shares, reverse=True)
     assert sum(shares) == pytest.approx(100, abs=1)
-    page.locator("#steps tbody button").first.click()
+    assert "made up N = 1. For others, add --dim N=SIZE." in page.inner_text("#conditions")
+    slowest = page.locator("#summary button", has_text="#").first
+    assert slowest.inner_text().startswith(f"#{column(page, 'steps', 1)[0]} ")
+    slowest.click()
     assert "--heat:100%" in page.get_attribute(".box.selected", "style")
     assert "tanh" in page.text_content(".box.idle")
     page.locator("#steps th button", has_text="#").click()

@@ -71,10 +71,12 @@ def explain(
         session = open_session(model, providers, threads, no_reference, profile=folder)
         stack.enter_context(session)
         sizes = InputSizes(session._ortcore.signature, shapes, dims)
+        conditions = ""
         if profile:
             feed = gather_inputs(session, files, sizes, random, seed).feed
             with sizes.blamed():
-                _profile(session, feed)
+                runs = _profile(session, feed)
+            conditions = f"Each time is the shortest of {runs} runs. {sizes.note()}".rstrip()
         known = {each.name: sizes.of(each.name) for each in session.get_inputs()} | sizes.shapes
         if profile:
             known |= {name: each.shape for name, each in feed.items() if hasattr(each, "shape")}
@@ -84,7 +86,7 @@ def explain(
             )
             missing = _missing_kernels(model, session, explanation)
     if html is not None:
-        html.write_text(as_html(explanation, model.name), encoding="utf-8")
+        html.write_text(as_html(explanation, model.name, conditions), encoding="utf-8")
     if as_json:
         advice = [dataclasses.asdict(each) for each in missing]
         print_json({**dataclasses.asdict(explanation), "missing_kernels": advice})
@@ -101,10 +103,15 @@ def explain(
         say(summary(explanation))
         if None in known.values() and any(copy.nbytes is None for copy in explanation.copies):
             say("For the bytes of each copy, give the inputs' sizes with --shape or --dim.", "dim")
+    if conditions and not as_json:
+        say(conditions, "dim")
 
 
-def _profile(session: InferenceSession, feed: Mapping[str, Any]) -> None:
-    """Leave the session with each step's median time, which an interruption does not move."""
+def _profile(session: InferenceSession, feed: Mapping[str, Any]) -> int:
+    """Leave the session with each step's shortest time, and return the number of runs.
+
+    On a busy machine, interruptions can hit one step in most runs, and so move its median.
+    """
     run, trace = functools.partial(session.run, None, feed), session._ortcore.executor.trace
     assert trace is not None
     samples: dict[Hashable, list[Timing]] = {}
@@ -119,7 +126,8 @@ def _profile(session: InferenceSession, feed: Mapping[str, Any]) -> None:
             for key, each in trace.timings.of.items():
                 samples.setdefault(key, []).append(each)
     for key, found in samples.items():
-        trace.timings.of[key] = sorted(found, key=lambda each: each.nanoseconds)[len(found) // 2]
+        trace.timings.of[key] = min(found, key=lambda each: each.nanoseconds)
+    return runs
 
 
 def _missing_kernels(

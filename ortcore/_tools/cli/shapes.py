@@ -87,18 +87,23 @@ class InputSizes:
                 self._made_up.setdefault(flag, f"{name!r} of shape {sizes}")
         return tuple(size or 0 for size in sizes)
 
+    def note(self) -> str:
+        """Say which sizes `of` has made up, if any, and how to set them."""
+        if not self._made_up:
+            return ""
+        return (
+            f"The model leaves sizes open, so this run made up "
+            f"{', '.join(self._made_up.values())}. For others, add {' '.join(self._made_up)}."
+        )
+
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Add to an error a note of the sizes that `of` has made up, and of how to set them."""
+        """Add `note` to an error."""
         try:
             yield
         except Exception as error:
-            if self._made_up:
-                error.add_note(
-                    f"The model leaves sizes open, so this run made up "
-                    f"{', '.join(self._made_up.values())}. If the model needs others, add "
-                    f"{' '.join(self._made_up)}."
-                )
+            if note := self.note():
+                error.add_note(note)
             raise
 
     def _dimension(self, name: str, text: str) -> int:

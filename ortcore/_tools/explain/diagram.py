@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from ortcore._tools.explain.boxes import Box
 from ortcore._tools.explain.layout import ROW_GAP, Layout, lay_out
 
 _HUES = ("#3b7ddd", "#1f9d6b", "#9561e2", "#1899b5", "#b5569b", "#7c8798")
-_WIDTH, _NARROW_WIDTH, _LINE, _PADDING, _MARGIN = 236, 188, 16, 10, 20
+_WIDTH, _NARROW_WIDTH, _LINE, _PADDING, _MARGIN = 252, 204, 16, 10, 20
 _CHARACTER = 6.7  # The width of one in the boxes' monospace font.
 _MINOR = ("view", "host", "input", "output")
 
@@ -107,12 +109,10 @@ class _Painter:
         title = _clipped(box.title, room - len(label) - len(time) - 2)
         lines = [(_clipped(box.begins, room), "partition")] if box.begins else []
         if box.operators:
-            is_long = len(box.operators) > room and len(box.nodes) > 1
-            count = f"{len(box.nodes)} nodes: " if is_long else ""
-            lines.append((_clipped(count + box.operators, room), "fused"))
-        if box.kind not in ("view", "host"):
+            lines += [(line, "fused") for line in _operator_lines(box, room)]
+        if box.kind not in ("view", "host") and box.name not in (box.title, box.operators):
             lines.append((_clipped_start(box.name, room), "note"))
-        lines.append((_clipped(box.type.replace(", ", ","), room), "type"))
+        lines.append((_short_type(box.type, room), "type"))
         height = _LINE * (len(lines) + 1) + _PADDING
         heat = math.sqrt(box.seconds / self._slowest) if box.seconds else 0
         content = tag(
@@ -167,6 +167,26 @@ def _routes(layout: Layout, source: int, height: int) -> Iterator[tuple[str, Seq
 
 def _moved(content: Html, x: int, y: int) -> Html:
     return tag("g", content, transform=f"translate({x} {y})")
+
+
+def _operator_lines(box: Box, room: int) -> list[str]:
+    """Return at most two lines. If that is too few, they start with the number of nodes."""
+    # A count stays with its operator, and a plus with the one before it.
+    text = re.sub(r"(?<!\+) ", "\N{NO-BREAK SPACE}", printable(box.operators))
+    if len(textwrap.wrap(text, room)) > 2:
+        text = f"{len(box.nodes)} nodes: {text}"
+    lines = textwrap.wrap(text, room, max_lines=2, placeholder=" …")
+    return [line.replace("\N{NO-BREAK SPACE}", " ") for line in lines]
+
+
+def _short_type(text: str, room: int) -> str:
+    """Shorten the names of open sizes first, so that the rank and the fixed sizes stay."""
+    short = text = printable(text).replace(", ", ",")
+    for kept in range(room, 0, -1):
+        if len(short) <= room:
+            break
+        short = re.sub(rf"(?<=[\[,])([^\d,][^,\]]{{{kept - 1}}})[^,\]]{{2,}}", r"\1…", text)
+    return _clipped(short, room)
 
 
 def _clipped(text: str, room: int) -> str:

@@ -1,7 +1,7 @@
 // Searching, selecting and sorting. Names reach the page only as text nodes, never as markup.
 "use strict";
 
-const PAGE_ROWS = 100, MIN_TEXT_ZOOM = 0.25;
+const PAGE_ROWS = 100, SUMMARY_ROWS = 5, MIN_TEXT_ZOOM = 0.25;
 const byId = (id) => document.getElementById(id);
 const boxes = JSON.parse(byId("data").textContent);
 const graph = byId("graph"), svg = graph.firstElementChild, search = byId("search");
@@ -123,7 +123,7 @@ function describe(box) {
   if (box.seconds !== null) {
     facts.unshift(["Time", `${duration(box.seconds)} a run, ${share(box.seconds)}`]);
   }
-  if (box.calls !== null && box.calls !== 1) facts.push(["Timed calls", `${count(box.calls)} a run`]);
+  if (box.calls && box.calls !== 1) facts.push(["Calls", `${count(box.calls)} a run`]);
   if (box.kind === "copy") facts.unshift(["Route", box.operators]);
   const item = ({ name, type, box }) => make("li", {},
     box === null ? name : button(name, () => goTo(boxes[box])), make("code", {}, type));
@@ -209,13 +209,14 @@ function makeTable(host, columns, sortedBy) {
 
 const number = (title, key, format = count) =>
   ({ title, key, format, style: "number", isLargestFirst: true });
+const ifItVaries = (column) =>
+  steps.some((step) => step[column.key] !== steps[0][column.key]) ? [column] : [];
 const timeColumns = total ? [
-  number("Calls", "calls"),
   number("Time", "seconds", duration),
   { ...number("Share", "seconds", share), style: "number share" },
+  ...ifItVaries(number("Calls", "calls")),
 ] : [];
-const hasDevices = new Set(steps.map((step) => step.device)).size > 1;
-const deviceColumns = hasDevices ? [{ title: "Device", key: "device" }] : [];
+const deviceColumns = ifItVaries({ title: "Device", key: "device" });
 
 const order = { ...number("#", "step"), isLargestFirst: false };
 const stepTable = makeTable(byId("steps"), [
@@ -223,11 +224,11 @@ const stepTable = makeTable(byId("steps"), [
   { title: "Step", key: "title", format: (title, box) => button(title, () => goTo(box)) },
   ...timeColumns,
   ...deviceColumns,
-  { title: "Kind", key: "marks" },
-  { title: "Node", key: "name", style: "name" },
+  { title: "Node", key: "name", style: "name wide" },
   { title: "Computes", key: "operators", style: "name" },
   { title: "Result", key: "type", style: "name" },
-], timeColumns[1] ?? order);
+  { title: "Kind", key: "marks" },
+], timeColumns[0] ?? order);
 stepTable.show(steps);
 
 function showOperator(title, { members }) {
@@ -238,15 +239,8 @@ function showOperator(title, { members }) {
   });
 }
 
-const stepCount = number("Steps", "steps");
-makeTable(byId("operators"), [
-  { title: "Operator", key: "title", format: showOperator },
-  ...deviceColumns,
-  stepCount,
-  number("Nodes", "nodes"),
-  ...timeColumns,
-], timeColumns[1] ?? stepCount).show(
-  [...Map.groupBy(steps, (step) => `${step.device} ${step.title}`).values()].map((members) => ({
+const operators = [...Map.groupBy(steps, (step) => `${step.device} ${step.title}`).values()].map(
+  (members) => ({
     members,
     title: members[0].title,
     device: members[0].device,
@@ -254,7 +248,41 @@ makeTable(byId("operators"), [
     nodes: new Set(members.flatMap((step) => step.nodes.map((node) => node.name))).size,
     calls: sum(members, "calls"),
     seconds: sum(members, "seconds"),
-  })));
+  }));
+const stepCount = number("Steps", "steps");
+makeTable(byId("operators"), [
+  { title: "Operator", key: "title", format: showOperator },
+  ...deviceColumns,
+  stepCount,
+  number("Nodes", "nodes"),
+  ...timeColumns,
+], timeColumns[0] ?? stepCount).show(operators);
+
+// What the panel shows while nothing is selected.
+
+function ranking(title, rows, key, link, figure) {
+  const ranked = rows.filter((row) => row[key]).sort((a, b) => b[key] - a[key]);
+  const item = (row) => {
+    const element = make("li", {}, link(row), make("span", {}, figure(row)));
+    element.style.setProperty("--share", `${100 * row[key] / sum(rows, key)}%`);
+    return element;
+  };
+  const list = make("ol", { className: key }, ranked.slice(0, SUMMARY_ROWS).map(item));
+  return ranked.length ? [make("h4", {}, title), list] : [];
+}
+
+const toOperator = (row) => showOperator(row.title, row);
+const toStep = (box) =>
+  Object.assign(button(`#${box.step} ${box.title} ${box.name}`, () => goTo(box)), { title: box.name });
+const timeOf = (row) => `${duration(row.seconds)} · ${share(row.seconds)}`;
+const fused = (row) => `${count(row.nodes)} nodes → ${count(row.steps)}`;
+const inNumpy = operators.filter((row) => row.members[0].kind === "numpy");
+byId("summary").append(
+  ...ranking("Where the time goes", operators, "seconds", toOperator, timeOf),
+  ...ranking("Slowest steps", steps, "seconds", toStep, timeOf),
+  ...ranking("NumPy steps", inNumpy, "steps", toOperator, (row) => count(row.steps)),
+  ...ranking("Fused steps", operators.filter((row) => row.nodes > row.steps), "nodes", toOperator, fused),
+);
 
 // The mouse and the keyboard.
 

@@ -23,7 +23,8 @@ _KEYS = (
 )
 
 
-def as_html(explanation: Explanation, title: str) -> str:
+def as_html(explanation: Explanation, title: str, conditions: str = "") -> str:
+    """`conditions` says how the times were taken."""
     boxes = make_boxes(explanation)
     pairs = list(zip(tables(explanation), tables(explanation, complete=True), strict=True))
     headings = ["By operator", "By step", *(brief.title for brief, _ in pairs)]
@@ -32,6 +33,7 @@ def as_html(explanation: Explanation, title: str) -> str:
         tag("p", f"on {', then '.join(map(short_name, explanation.providers))}", class_="dim"),
         tag("nav", [tag("a", each, href=f"#{_anchor(each)}") for each in headings]),
         html.figures(_figures(explanation)),
+        tag("p", conditions, id="conditions", class_="dim") if conditions else None,
         _viewer(boxes),
         tag("section", _heading("By operator"), tag("div", id="operators")),
         tag("section", _heading("By step"), tag("div", id="steps")),
@@ -81,7 +83,8 @@ def _viewer(boxes: Sequence[Box]) -> Html:
     )
     label = "The steps of a run. The arrow keys go through them."
     graph = tag("div", diagram.draw(boxes), id="graph", tabindex=0, role="group", aria_label=label)
-    panel = tag("aside", tag("div", id="details", aria_live="polite"), _legend(boxes))
+    details = tag("div", id="details", aria_live="polite")
+    panel = tag("aside", details, tag("div", id="summary"), _legend(boxes))
     overview = tag("canvas", id="overview", aria_hidden="true")
     return tag("section", toolbar, tag("div", overview, graph, panel, class_="viewer card"))
 
