@@ -26,7 +26,8 @@ def single(op_type, feed, domain, outputs=1, types=None, **attributes):
     nodes = [node(op_type, list(feed), names, "tested", domain=domain, **attributes)]
     inputs = [declare(*item) for item in feed.items()]
     results = [helper.make_empty_tensor_value_info(name) for name in names]
-    return model(nodes, inputs, results, 20, [(ML, 3), ("com.microsoft", 1)])
+    version = 5 if op_type == "TreeEnsemble" else 3
+    return model(nodes, inputs, results, 20, [(ML, version), ("com.microsoft", 1)])
 
 
 def assert_as_onnxruntime(op_type, feed, domain=ML, tolerance=1e-5, **arguments):
@@ -75,6 +76,31 @@ def test_every_branch_mode_and_aggregate(mode, aggregate):
 @pytest.mark.parametrize("name", ["SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
 def test_transforms(name):
     assert_as_onnxruntime("TreeEnsembleRegressor", {"x": ROWS}, **stumps(post_transform=name))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_ensemble_that_tests_for_members_of_sets(dtype):
+    """One tree asks if x0 is in {0, 3}, then if x1 < 2. The other asks if x1 is in {2}."""
+    floats = {
+        "nodes_splits": [0, 2, 0],
+        "membership_values": [0, 3, np.nan, 2, np.nan],
+        "leaf_weights": [1, 2, 4, 8, 16],
+    }
+    assert_as_onnxruntime(
+        "TreeEnsemble",
+        {"x": ROWS.astype(dtype)},
+        n_targets=2,
+        tree_roots=[0, 2],
+        nodes_modes=numpy_helper.from_array(np.uint8([6, 1, 6])),
+        nodes_featureids=[0, 1, 1],
+        nodes_missing_value_tracks_true=[0, 1, 1],
+        nodes_truenodeids=[1, 0, 3],
+        nodes_trueleafs=[0, 1, 1],
+        nodes_falsenodeids=[2, 1, 4],
+        nodes_falseleafs=[1, 1, 1],
+        leaf_targetids=[0, 1, 0, 1, 0],
+        **{name: numpy_helper.from_array(np.array(each, dtype)) for name, each in floats.items()},
+    )
 
 
 def test_probit_is_the_normal_quantile():
