@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from ortcore import InferenceSession, OrtValue, SessionOptions, errors
+from ortcore import InferenceSession, OrtValue, SessionManager, SessionOptions, errors
 from ortcore.testing import assert_runs_on
 from ortcore_providers import DeviceIdentity, DeviceType, Program
+from tests.support import cli
 from tests.support.models import model, node, ramp, save, tensor, unary, weighted
 from tests.support.providers import CPU, REFERENCE, TOY, Toy, manager_with, simulated
 
@@ -66,6 +67,15 @@ def test_a_fallback_is_reported_even_after_its_plan_is_evicted():
         with pytest.raises(AssertionError, match=rf"Neg.*\[3\]: odd sizes do not fit.*use {CPU}"):
             assert_runs_on(session, TOY)
         assert "odd sizes do not fit" in str(session.explain())
+
+
+def test_the_commands_do_not_credit_a_provider_with_a_shape_that_it_declines(tmp_path, monkeypatch):
+    monkeypatch.setattr(SessionManager, "_default", manager_with(EvenOnly()))
+    arguments = save(unary("Neg"), tmp_path / "m.onnx"), "-p", "toy", "--shape"
+    assert "agrees" in cli.ortcore("diff", *arguments, "x=2").stdout
+    assert "odd sizes do not fit" in cli.refusal("diff", *arguments, "x=3")
+    (explained,) = cli.ortcore_json("explain", *arguments, "x=3", "--profile")["nodes"]
+    assert "odd sizes do not fit" in explained["declined"][TOY]
 
 
 def test_a_declined_shape_is_written_to_the_bound_output():

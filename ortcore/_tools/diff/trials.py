@@ -14,6 +14,8 @@ import numpy as np
 from ortcore import GraphOptimizationLevel, InferenceSession, SessionManager, SessionOptions
 from ortcore._discovery.validation import tolerance_fault
 from ortcore._planning.float16_range import fits_float16
+from ortcore._planning.per_shape import PerShapeProgram
+from ortcore._planning.plan import ProgramStep
 from ortcore._planning.subgraphs import subgraph
 from ortcore._tools.diff.distance import FLOAT16_TOLERANCE, Distance, distance, epsilon
 from ortcore.errors import DeviceLost, EPFail, FallbackWarning, InvalidArgument, OrtError
@@ -77,6 +79,11 @@ class Trials:
             if self._is_narrow:
                 self.extra_tolerance += FLOAT16_TOLERANCE
             taken = [step for step in compiled.plan.program_steps() if step.backend is backend]
+            if taken and (refusals := _refusals(session, taken, [feed[v] for v in graph.inputs])):
+                raise InvalidArgument(
+                    f"There is nothing to compare, since {suspect[0]} declines the model "
+                    f"{refusals[0]}."
+                )
         if not taken:
             raise InvalidArgument(
                 f"{suspect[0]} takes no node of this model, so there is nothing to compare. "
@@ -183,6 +190,20 @@ class Trials:
             return InferenceSession(
                 model.SerializeToString(), options, sides, manager=self._manager
             )
+
+
+def _refusals(
+    session: InferenceSession, steps: Sequence[ProgramStep], inputs: Sequence[Any]
+) -> list[str]:
+    """Return the reasons, if every step compiles for each set of shapes and declines these."""
+    programs = [step.program for step in steps if isinstance(step.program, PerShapeProgram)]
+    if len(programs) < len(steps):
+        return []
+    names = [each.name for each in session.get_inputs()]
+    with contextlib.suppress(OrtError):  # The search finds the node that fails.
+        session.run(None, dict(zip(names, inputs, strict=True)))
+    reasons = [program.refusals() for program in programs]
+    return [each[-1] for each in reasons] if all(reasons) else []
 
 
 def other_values(data: Any) -> Any:
