@@ -1,0 +1,200 @@
+"""Fusions that fire on near misses."""
+
+import numpy as np
+
+from ortcore_providers import ElementType, rewrite
+from tests.testing.blind.parts import assert_close, floats, kernels, ones, planted, run, session
+
+
+def _constant(value):
+    return value.constant.numpy() if value is not None and value.constant else None
+
+
+@planted
+def zero_padding_folds_into_max_pool(bug):
+    """That suits a convolution, but a MaxPool pads with -inf."""
+
+    @rewrite("MaxPool")
+    def fold(node, context):
+        pad = context.private_producer(node.inputs[0], "Pad")
+        if not pad or pad.attributes["mode"] != "constant" or pad.input(3):
+            return None
+        amounts = _constant(pad.inputs[1])
+        value = context.scalar(pad.input(2), pad.inputs[0]) if pad.input(2) else 0
+        if amounts is None or value != (0 if bug else -np.inf):
+            return None
+        amounts, attributes = amounts.reshape(2, -1), node.attributes
+        if amounts[:, :2].any() or amounts.min() < 0 or attributes["auto_pad"] != "NOTSET":
+            return None
+        pads = amounts[:, 2:].ravel() + attributes.get("pads", 0)
+        if attributes["ceil_mode"] or pads.max() >= min(attributes["kernel_shape"]):
+            return None
+        build = context.builder(node)
+        build.inputs[0], build.attributes["pads"] = pad.inputs[0], tuple(pads.tolist())
+        return build.edited()
+
+    return kernels("Pad MaxPool", rewrites=[fold])
+
+
+@zero_padding_folds_into_max_pool.witness
+def _(provider):
+    model = """(float[1,1,1] x) => (float[1,1,1] y) <int64[6] p = {0, 0, 1, 0, 0, 0}>
+        { padded = Pad(x, p) y = MaxPool<kernel_shape = [2]>(padded) }"""
+    assert_close(run(session(provider, model), -ones(1, 1, 1)), 0)
+
+
+@planted
+def any_transpose_becomes_a_matmul_flag(bug):
+    """The rule sees that the last two axes are swapped, and not that the batch axes move too."""
+
+    @rewrite("MatMul")
+    def fuse(node, context):
+        transpose = context.private_producer(node.inputs[1], "Transpose")
+        perm = list(transpose.attributes.get("perm", ())) if transpose else []
+        rank = len(perm)
+        if perm[-2:] != [rank - 1, rank - 2] or perm == [*range(rank)]:
+            return None
+        if not bug and perm[:-2] != [*range(rank - 2)]:
+            return None
+        # It stands for the flag: a Transpose of the last two axes alone.
+        swap = (*range(rank - 2), rank - 1, rank - 2)
+        if tuple(perm) == swap:
+            return None
+        build = context.builder(node)
+        swapped = build.add("Transpose", transpose.inputs[0], perm=swap)
+        build.become("MatMul", node.inputs[0], swapped)
+        return build.nodes
+
+    return kernels("MatMul Transpose", rewrites=[fuse])
+
+
+@any_transpose_becomes_a_matmul_flag.witness
+def _(provider):
+    model = """(float[2,2,2,2] x) => (float[2,2,2,2] y)
+        { t = Transpose<perm = [1, 0, 3, 2]>(x) y = MatMul(x, t) }"""
+    x = np.arange(16, dtype=np.float32).reshape(2, 2, 2, 2)
+    assert_close(run(session(provider, model), x), x @ x.transpose(1, 0, 3, 2))
+
+
+@planted
+def relu_before_any_clip_is_dropped(bug):
+    """It is needless only if the Clip's lower bound is not negative."""
+
+    @rewrite("Clip")
+    def fuse(node, context):
+        relu = context.private_producer(node.inputs[0], "Relu")
+        low = context.scalar(node.input(1), node.inputs[0])
+        if not relu or low is None or not (bug or low >= 0):
+            return None
+        build = context.builder(node)
+        build.inputs[0] = relu.inputs[0]
+        return build.edited()
+
+    return kernels("Clip", rewrites=[fuse])
+
+
+@relu_before_any_clip_is_dropped.witness
+def _(provider):
+    model = """(float[1] x) => (float[1] y) <float low = {-1}, float high = {1}>
+        { r = Relu(x) y = Clip(r, low, high) }"""
+    assert_close(run(session(provider, model), floats(-2)), 0)
+
+
+@planted
+def rms_norm_ignores_the_axis_of_the_mean(bug):
+    """A norm over the channels of an image is taken for one over the last axis."""
+
+    @rewrite("Div")
+    def fuse(node, context):
+        x = node.inputs[0]
+        root = context.private_producer(node.inputs[1], "Sqrt")
+        add = root and context.private_producer(root.inputs[0], "Add")
+        mean = add and context.private_producer(add.inputs[0], "ReduceMean")
+        power = mean and context.private_producer(mean.inputs[0], "Pow")
+        if not power or power.inputs[0] is not x or context.scalar(power.inputs[1], x) != 2:
+            return None
+        epsilon, axes = context.scalar(add.inputs[1], x), _constant(mean.input(1))
+        if epsilon is None or axes is None or axes.size != 1 or not mean.attributes["keepdims"]:
+            return None
+        if not bug and axes.item() != -1:
+            return None
+        build = context.builder(node)
+        scale = build.constant([1], ElementType.FLOAT)
+        build.become("RMSNormalization", x, scale, axis=-1, epsilon=epsilon, stash_type=1)
+        return build.nodes
+
+    return kernels("Pow ReduceMean Sqrt Div Mul RMSNormalization", rewrites=[fuse])
+
+
+@rms_norm_ignores_the_axis_of_the_mean.witness
+def _(provider):
+    model = """(float[2,2] x) => (float[2,2] y)
+        <float two = {2}, float e = {1e-6}, int64[1] a = {0}>
+        { p = Pow(x, two) m = ReduceMean(p, a) s = Add(m, e) r = Sqrt(s) y = Div(x, r) }"""
+    assert_close(run(session(provider, model), floats([1, 2], [1, 2])), 1)
+
+
+@planted
+def factor_after_gemm_misses_the_bias(bug):
+    """A scalar factor goes into `alpha`, and `beta` is forgotten."""
+
+    @rewrite("Mul")
+    def fuse(node, context):
+        gemm = context.private_producer(node.inputs[0], "Gemm")
+        factor = context.scalar(node.inputs[1], node.inputs[0])
+        if not gemm or not factor or not np.isfinite(factor):
+            return None
+        attributes = dict(gemm.attributes)
+        for name in ("alpha",) if bug else ("alpha", "beta"):
+            attributes[name] *= factor
+        build = context.builder(node)
+        build.become("Gemm", *gemm.inputs, **attributes)
+        return build.nodes
+
+    return kernels("Gemm Mul", rewrites=[fuse])
+
+
+@factor_after_gemm_misses_the_bias.witness
+def _(provider):
+    model = """(float[1,1] x) => (float[1,1] y) <float[1] c = {1}, float s = {3}>
+        { g = Gemm(x, x, c) y = Mul(g, s) }"""
+    assert_close(run(session(provider, model), ones(1, 1)), 6)
+
+
+@planted
+def relu_before_any_quantisation_is_dropped(bug):
+    """Saturation does a Relu's work only if the zero point is the type's lowest value."""
+
+    def quantize(call, x, scale, zero=None):
+        limits = np.iinfo(call.output.element_type.dtype)
+        steps = np.rint(x / scale) + (0 if zero is None else zero.astype(np.float32))
+        return steps.clip(limits.min, limits.max)
+
+    def per_tensor(node):
+        types = [node.inputs[0].element_type, node.inputs[1].element_type]
+        is_plain = types == [ElementType.FLOAT] * 2 and not node.attributes["precision"]
+        return None if is_plain and node.inputs[1].shape == () else "it takes one float32 scale"
+
+    quantize.decline = per_tensor
+    quantize.rule = lambda node, x, *_: ([x], None)
+
+    @rewrite("QuantizeLinear")
+    def fuse(node, context):
+        relu = context.private_producer(node.inputs[0], "Relu")
+        scale, zero = _constant(node.inputs[1]), _constant(node.input(2))
+        if not relu or scale is None or zero is None or scale.min() <= 0:
+            return None
+        if not bug and (zero != np.iinfo(zero.dtype).min).any():
+            return None
+        build = context.builder(node)
+        build.inputs[0] = relu.inputs[0]
+        return build.edited()
+
+    return kernels(dtypes=("f4", "u1", "i1"), rewrites=[fuse], QuantizeLinear=quantize)
+
+
+@relu_before_any_quantisation_is_dropped.witness
+def _(provider):
+    model = """(float[1] x) => (int8[1] y) <float s = {1}, int8 z = {0}>
+        { r = Relu(x) y = QuantizeLinear(r, s, z) }"""
+    assert run(session(provider, model), floats(-2)) == 0
