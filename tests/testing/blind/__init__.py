@@ -9,8 +9,6 @@ import functools
 from tests.testing.blind import fusions, lifetimes, sizes, state, values  # noqa: F401
 from tests.testing.blind.parts import BUGS
 
-
-def __getattr__(name):
-    if (bug := BUGS.get(name.removeprefix("fixed_"))) is None:
-        raise AttributeError(name)
-    return functools.partial(bug.provider, not name.startswith("fixed_"))
+for _name, _bug in BUGS.items():
+    globals()[_name] = functools.partial(_bug.provider, True)
+    globals()[f"fixed_{_name}"] = functools.partial(_bug.provider, False)
