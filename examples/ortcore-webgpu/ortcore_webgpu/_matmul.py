@@ -26,6 +26,9 @@ def _tiled(p: Parameters, sizes: Sequence[int], a: str, b: str, store: str) -> S
     declarations = f"""
         var<workgroup> tile_a: array<vec4f, 256>;
         var<workgroup> tile_b: array<vec4f, 256>;
+        fn outer(u: vec4f, v: vec4f) -> mat4x4f {{
+            return mat4x4f(u.x * v, u.y * v, u.z * v, u.w * v);
+        }}
         fn a(batch: i32, row: i32, k: i32) -> f32 {{
             if (row >= {p(m)} || k >= {p(k)}) {{ return 0; }}
             {a}
@@ -38,6 +41,8 @@ def _tiled(p: Parameters, sizes: Sequence[int], a: str, b: str, store: str) -> S
             if (row >= {p(m)} || column >= {p(n)}) {{ return; }}
             {store}
         }}"""
+    # Unrolled, since lavapipe limits the iterations of all loops together.
+    slice_ = "".join(f"sums += outer(tile_a[{i} + y], tile_b[{i} + x]);" for i in range(0, 256, 16))
     body = f"""
         let batch = group / {p(down * across)};
         let top = group / {p(across)} % {p(down)} * 64;
@@ -49,17 +54,13 @@ def _tiled(p: Parameters, sizes: Sequence[int], a: str, b: str, store: str) -> S
             tile_a[lane] = {_four("a(batch, top + 4 * x + _, start + y)")};
             tile_b[lane] = {_four("b(batch, start + y, left + 4 * x + _)")};
             workgroupBarrier();
-            for (var depth = 0; depth < 256; depth += 16) {{
-                let u = tile_a[depth + y];
-                let v = tile_b[depth + x];
-                sums += mat4x4f(u.x * v, u.y * v, u.z * v, u.w * v);
-            }}
+            {slice_}
             workgroupBarrier();
         }}
         for (var j = 0; j < 16; j++) {{
             store(batch, top + 4 * y + j / 4, left + 4 * x + j % 4, sums[j / 4][j % 4]);
         }}"""
-    groups, iterations = batches * down * across, (k // 16 + 2) * 18
+    groups, iterations = batches * down * across, k // 16 + 20
     return Shader(body, groups, declarations=declarations, iterations=iterations)
 
 

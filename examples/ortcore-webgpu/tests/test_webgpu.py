@@ -184,10 +184,10 @@ def test_more_workgroups_than_one_dimension_holds():
 
 def test_a_long_loop_is_right_or_refused(device):
     text = "(float[k] a) => (float y) { y = MatMul(a, a) }"
-    assert run(text, np.ones(58000, np.float32)) == 58000
+    assert run(text, np.ones(200000, np.float32)) == 200000
     if device.name.startswith("llvmpipe"):
         with pytest.raises(InvalidArgument, match="limit is 65535"):
-            run(text, np.ones(200000, np.float32))
+            run(text, np.ones(1100000, np.float32))
 
 
 @pytest.mark.parametrize("index", [70, -71, 2**32, -(2**32)])
