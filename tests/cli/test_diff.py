@@ -157,6 +157,17 @@ def test_token_ids_come_from_the_whole_vocabulary(install, tmp_path):
     assert "is -255.0, not -256.0" in failing_report(path, "-p", "bent")["detail"]
 
 
+def test_token_ids_reach_a_table_inside_a_branch(install, tmp_path):
+    install(lambda node, inputs, result: np.maximum(result, -255))
+    text = """g (int64[1, 6] ids, bool cached) => (float[1, 6] y) {
+        rows = If(cached) <
+            then_branch = a () => (float[1, 6] p) { p = Gather(table, ids) },
+            else_branch = b () => (float[1, 6] q) { q = Gather(table, ids) }>
+        y = Neg(rows) }"""
+    path = save(parse(text, table=np.arange(257, dtype=np.float32)), tmp_path / "m.onnx")
+    assert "is -255.0, not -256.0" in failing_report(path, "-p", "bent")["detail"]
+
+
 @rewrite("Add")
 def subtract_the_wrong_way_round(add, context):
     negation = context.producer(add.inputs[1], "Neg")

@@ -45,7 +45,7 @@ def token_ids(graph: Graph, value: Value, ids: Array, generator: np.random.Gener
 
 def _table_sizes(graph: Graph, value: Value) -> Iterator[int]:
     carriers = {value}
-    for node in graph.nodes:
+    for node in graph.walk():
         for position in [index for index, each in enumerate(node.inputs) if each in carriers]:
             if node.operator in _PASSING and not position:
                 carriers.update(node.writes)
