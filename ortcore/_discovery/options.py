@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 import typing
 from collections.abc import Mapping
@@ -70,13 +71,15 @@ def options_as_text(options: Any) -> dict[str, str]:
     }
 
 
-def _kinds(schema: type) -> dict[str, Any]:
+@functools.lru_cache  # Evaluating annotations takes as long as loading a small model.
+def _kinds(schema: type) -> Mapping[str, Any]:
     """Return the type of each field that is one option."""
     hints, rest = typing.get_type_hints(schema), _field_for_the_rest(schema)
     names = [field.name for field in dataclasses.fields(schema) if field.name != rest]
     return {name: _without_none(hints[name]) for name in names}
 
 
+@functools.lru_cache
 def _field_for_the_rest(schema: type) -> str | None:
     """Return the name of the field that collects all other settings, if there is one."""
     hints = typing.get_type_hints(schema)

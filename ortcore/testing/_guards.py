@@ -11,7 +11,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,10 @@ WORD_NBYTES = 4
 
 # Every pattern is a NaN in each float type, so that reading it shows in the result.
 UNWRITTEN = 0xFF
-_FREED = (0xDD, 0x7F, 0xDD, 0x7F)
+_FREED = bytes([0xDD, 0x7F, 0xDD, 0x7F])
+
+# Every block is poisoned and read back whole, so pools start small.
+_FIRST_BLOCK_NBYTES = 16 << 10
 
 _QUARANTINE_BLOCKS = 16
 _QUARANTINE_NBYTES = 1 << 20
@@ -47,7 +50,7 @@ class _Guarded:
     block: RawBlock
     front: int
     nbytes: int
-    pattern: Array
+    pattern: bytes
     origin: str
     sealed: bool = False
 
@@ -59,9 +62,10 @@ class _Guarded:
 class Monitor:
     """The blocks of one case, and the faults found in them."""
 
-    def __init__(self, faults: list[str], pooled: bool) -> None:
+    def __init__(self, faults: list[str], pooled: Collection[MemoryKind]) -> None:
         self.faults = faults
         self.pooled = pooled
+        """The kinds of memory in which guards surround whole blocks, and not each buffer."""
         self.before_allocating: Callable[[Memory], None] | None = None
         """May raise, to inject a fault."""
         self._live: set[_Guarded] = set()
@@ -82,10 +86,10 @@ class Monitor:
         found = (block.misalignment(), *map(block.overlap, others))
         self.faults.extend(itertools.islice(filter(None, found), 1))
         # Each buffer has its own pattern, or a loop that copies one element too many would pass.
-        pattern = np.array([0x81 + next(self._serial) % 0x50, 0x7F, 0xE5, 0x7F], np.uint8)
+        pattern = bytes([0x81 + next(self._serial) % 0x50, 0x7F, 0xE5, 0x7F])
         guarded = _Guarded(block, front, nbytes, pattern, provider_line())
-        content = _tiled(pattern, block.nbytes)
-        content[front : front + nbytes] = UNWRITTEN
+        content, end = np.full(block.nbytes, UNWRITTEN, np.uint8), front + nbytes
+        content[:front], content[end:] = _tiled(pattern, front), _tiled(pattern, block.nbytes - end)
         block.write(content)
         self._live.add(guarded)
         return guarded
@@ -127,15 +131,14 @@ class Monitor:
     def _check_guards(self, guarded: _Guarded) -> None:
         block, front = guarded.block, guarded.front
         end = front + guarded.nbytes
-        changed = block.read() != _tiled(guarded.pattern, block.nbytes)
-        changed[front : end if block.address else round_up(end, WORD_NBYTES)] = False
-        if not changed.any():
-            return
-        if (before := np.flatnonzero(changed[:front])).size:
+        content = block.read()
+        (before,) = (content[:front] != _tiled(guarded.pattern, front)).nonzero()
+        (after,) = (content[end:] != _tiled(guarded.pattern, block.nbytes - end)).nonzero()
+        if before.size:
             self.faults.append(
                 f"Underrun: {_count(front - before[0])} before the start of {guarded} changed."
             )
-        if (after := np.flatnonzero(changed[end:])).size:
+        if after.size and (block.address or end + after[-1] >= round_up(end, WORD_NBYTES)):
             self.faults.append(
                 f"Overrun: {_count(after[-1] + 1)} past the end of {guarded} changed."
             )
@@ -159,9 +162,13 @@ class _GuardedMemory(Memory):
         return False
 
     def create_arena(self, config: ArenaConfig) -> Arena:
-        pooled = config.pooled and self._monitor.pooled
-        allocator = _GuardedAllocator(config.allocator or self.allocator, self, self._monitor)
-        return super().create_arena(dataclasses.replace(config, allocator=allocator, pooled=pooled))
+        guarded = dataclasses.replace(
+            config,
+            allocator=_GuardedAllocator(config.allocator or self.allocator, self, self._monitor),
+            pooled=config.pooled and self.kind in self._monitor.pooled,
+            first_block_nbytes=min(config.first_block_nbytes, _FIRST_BLOCK_NBYTES),
+        )
+        return super().create_arena(guarded)
 
 
 class _GuardedAllocator(Allocator):
@@ -176,7 +183,7 @@ class _GuardedAllocator(Allocator):
         # Where blocks cannot be split, a buffer has to start where its block does.
         self._front_nbytes = self._back_nbytes if inner.splittable else 0
         # With an alignment of 1, the arena asks for a buffer's exact size.
-        self.alignment = inner.alignment if monitor.pooled else 1
+        self.alignment = inner.alignment if memory.kind in monitor.pooled else 1
         self.splittable = inner.splittable
         if inner.max_nbytes is not None:
             self.max_nbytes = max(inner.max_nbytes - self._front_nbytes - self._back_nbytes, 0)
@@ -218,9 +225,8 @@ class _GuardedAllocator(Allocator):
         self._inner.empty_cache()
 
 
-def _tiled(pattern: Any, nbytes: int) -> Array:
-    word = np.asarray(pattern, np.uint8).view(np.uint32)[0]
-    return np.full(-(-nbytes // WORD_NBYTES), word).view(np.uint8)[:nbytes]
+def _tiled(pattern: bytes, nbytes: int) -> Array:
+    return np.frombuffer(bytearray(pattern) * -(-nbytes // WORD_NBYTES), np.uint8, nbytes)
 
 
 def _count(nbytes: Any) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ _MAX_LISTED = 3
 class Harness:
     """Creates the sessions and buffers of one case, and checks their memory when it closes."""
 
-    def __init__(self, under_test: ProviderUnderTest, pooled: bool = False) -> None:
+    def __init__(self, under_test: ProviderUnderTest, pooled: Collection[MemoryKind] = ()) -> None:
         self.under_test = under_test
         self.name = under_test.name
         self.device = under_test.device

@@ -27,6 +27,7 @@ from ortcore.testing._outcomes import Failure, Skipped, Unclaimed
 from ortcore.testing._provider_under_test import ProviderUnderTest
 from ortcore.testing._results import Description, Result, Status
 from ortcore.testing._selection import is_chosen
+from ortcore_providers import MemoryKind
 
 _CORE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAMES_SHOWN = 4
@@ -59,7 +60,9 @@ def run_case(under_test: ProviderUnderTest, case: Case) -> tuple[Result, bool]:
 
 def _run_once(under_test: ProviderUnderTest, case: Case) -> tuple[Result, bool]:
     start = time.monotonic()
-    harness = Harness(under_test, case.pooled)
+    # No kernel sees the buffers that copies are staged in, and `copies` checks their guards.
+    staging = [MemoryKind.HOST_ACCESSIBLE] if case.operator else []
+    harness = Harness(under_test, list(MemoryKind) if case.pooled else staging)
     status, messages = Status.PASSED, []
     try:
         with np.errstate(all="ignore"):
@@ -117,6 +120,7 @@ class _Server:
             {str(k): str(v) for k, v in dict(under_test.provider.expected_failures).items()},
         )
         self.send(ready=dataclasses.asdict(description))
+        gc.freeze()  # A search for a leak collects garbage, and need not visit every module.
         for line in requests:
             request = json.loads(line)
             self._run(under_test, suite[request["batch"]], job["patterns"], set(request["done"]))

@@ -174,7 +174,7 @@ def test_a_child_does_not_wait_for_a_read_that_stayed_in_the_parent():
 def test_guarded_memory_gets_a_copy_to_put_its_guards_around(path, tmp_path, monkeypatch, cached):
     monkeypatch.setenv("ORTCORE_CACHE_DIR", str(tmp_path / "cache") * cached)
     manager, faults = manager_with(), []
-    Monitor(faults, pooled=False).guard(manager._registry.host)
+    Monitor(faults, pooled=()).guard(manager._registry.host)
     session = start(path, manager=manager)
     check(session)
     session.close()

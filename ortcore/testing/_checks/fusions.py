@@ -19,7 +19,7 @@ from ortcore.testing._compare import TOLERANCES, is_float, typical
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Skipped, Unclaimed, failure_context
 from ortcore.testing._verification import ModelVariant, Run, load, verify_variants
-from ortcore_providers import Array
+from ortcore_providers import Array, Backend, KernelBackend
 
 _SLACK = 10
 _NOISE = 1e-4
@@ -88,6 +88,9 @@ def _resized(graph: Graph) -> Iterator[Mapping[str, Array]]:
 
 def _near(name: str, kind: str, harness: Harness) -> None:
     graph, noise, variants = _build(name), _noise(harness, name), []
+    # Even without fusions, a kernel may overwrite a result that has another reader.
+    if kind != "readers" and not harness.under_test.cache[_may_fuse]:
+        raise Skipped("the backend runs a kernel for each node, and has no rewrites")
     for near in MUTATIONS[kind](Mutator(graph, RandomArrays(name))):
         with contextlib.suppress(ValueError, IndexError):  # The change made an invalid graph.
             variants.append(_variant(near, noise, f"{name}, where {near.change}", _NEAR_MISS))
@@ -102,10 +105,10 @@ def _noise(harness: Harness, name: str) -> float:
     if key not in cache:
         try:
             with load(harness, _variant(_build(name), 0, "", "")) as session:
+                cache[_may_fuse] = _may_fuse(harness.backend(session))
                 narrow = harness.device.float16_range * TOLERANCES["float16"]
                 cache[key] = _NOISE + narrow + harness.backend(session).tolerance
-                steps = harness.steps(session)
-                taken = sum(len(step.partition.nodes) for step in steps)
+                taken = sum(len(step.partition.nodes) for step in harness.steps(session))
                 parts = session._ortcore.executor.compiled.functions
                 if 2 * len(set(parts.values())) > len(_build(name).net.steps):
                     cache[key] = "it runs most of the pattern as simpler operators, so fuses none"
@@ -116,6 +119,14 @@ def _noise(harness: Harness, name: str) -> float:
     if isinstance(found := cache[key], str):
         raise Unclaimed(found)
     return float(found)
+
+
+def _may_fuse(backend: Backend) -> bool:
+    """Only a `KernelBackend` that claims and compiles as the kit does is known not to."""
+    if not isinstance(backend, KernelBackend) or backend.rewrites:
+        return True
+    own = [getattr(method, "__func__", None) for method in (backend.claim, backend.compile)]
+    return own != [KernelBackend.claim, KernelBackend.compile]
 
 
 def _variant(

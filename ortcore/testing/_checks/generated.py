@@ -51,6 +51,8 @@ def _run(operator: str, dtype: str, scenario: Scenario, harness: Harness) -> Non
     others = [WEIGHTS] if first.data > 1 else [FIXED] if is_main else []
     if first.data == 2 and is_main:
         others.append(FIRST_CONSTANT)
+    if scenario.name == "large":  # `sizes` goes further.
+        others = []
     variants = [SYMBOLIC.variant(samples, quick=False)]
     variants += [style.variant([first], quick=style is not WEIGHTS) for style in others]
     try:

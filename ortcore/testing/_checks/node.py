@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -19,6 +20,7 @@ from onnx.backend.test.case.test_case import TestCase
 
 from ortcore.errors import OrtError
 from ortcore.testing._cases import Batch, Case
+from ortcore.testing._checks.forms import verify_if_claimed
 from ortcore.testing._checks.lockstep import Lockstep
 from ortcore.testing._checks.operators import FORMS
 from ortcore.testing._compare import Tolerance, is_float
@@ -26,6 +28,7 @@ from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Skipped, Unclaimed, failure_context
 from ortcore.testing._verification import ModelVariant, Run, load, verify_variants
 
+_THOROUGH_EVERY = 8
 _RANDOM = frozenset(
     {
         "test_bernoulli",
@@ -57,11 +60,7 @@ def _cases(module: str) -> Iterator[Case]:
         node = test.model.graph.node[0]
         operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         name = f"node/{module}/{test.name.removeprefix('test_')}"
-        yield Case(
-            name,
-            functools.partial(_run, test, not index and operator not in FORMS),
-            operator=operator,
-        )
+        yield Case(name, functools.partial(_run, test, operator, index), operator=operator)
 
 
 @functools.cache
@@ -92,14 +91,21 @@ def _skip(reason: str, harness: Harness) -> None:
     raise Skipped(reason)
 
 
-def _run(test: TestCase, race: bool, harness: Harness) -> None:
+def _run(test: TestCase, operator: str, index: int, harness: Harness) -> None:
     if test.name in _RANDOM:
         raise Skipped("its stored result depends on NumPy's random numbers")
     if test.name == "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True":
         raise Skipped("it counts ceil_mode's overhang as padding, unlike onnxruntime and PyTorch")
-    variants = _variants(test)
-    verify_variants(harness, itertools.chain([first := next(variants)], variants))
-    if race:
+    first = next(variants := _variants(test))
+    # A lowering's parts have cases of their own, so most of its tests get one plain run.
+    cache, is_lowered = harness.under_test.cache, (TestCase, operator)
+    if cache.get(is_lowered) and index % _THOROUGH_EVERY:
+        once = dataclasses.replace(first, runs=lambda: list(first.runs())[-1:], quick=True)
+        if verify_if_claimed(harness, [once]) and operator not in harness.ran:
+            return
+    verify_variants(harness, itertools.chain([first], variants))
+    cache[is_lowered] = cache.get(is_lowered, True) and operator not in harness.ran
+    if not index and operator in harness.ran and operator not in FORMS:
         _race(harness, first)
 
 

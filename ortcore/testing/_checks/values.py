@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -44,14 +43,19 @@ def _cases(operator: str) -> Iterator[Case]:
             kinds["nan_and_infinity"] = _specials
         for kind, maker in kinds.items():
             run = functools.partial(_check, forms, dtype, maker)
-            yield Case(f"values/{operator}/{dtype}/{kind}", run, operator=operator)
+            # `attributes` has already put guards around each buffer of the first type.
+            pooled = dtype == FORMS[operator][0].dtypes[0]
+            yield Case(f"values/{operator}/{dtype}/{kind}", run, pooled, operator)
 
 
 def _check(forms: list[Form], dtype: str, maker: _Maker, harness: Harness) -> None:
     # A rarer type is tried only if the provider has a kernel for a common one.
     if dtype not in (*_LOWERED_TYPES, forms[0].dtypes[0]):
-        with contextlib.suppress(*[Unclaimed] * (dtype in _COMMON_TYPES or len(forms) > 3)):
+        try:
             kernel_support(harness, forms[0])
+        except Unclaimed:
+            if dtype not in _COMMON_TYPES and len(forms) <= 3:
+                raise
     # The paths through a kernel are mostly the same for its rarer types, and for all of Cast's.
     if dtype not in (*_COMMON_TYPES, forms[0].dtypes[0]):
         forms = forms[:: 1 if forms[0].operator == "Cast" and maker is not _specials else 3]

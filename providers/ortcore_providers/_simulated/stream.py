@@ -16,6 +16,10 @@ from ortcore_providers._threads import WorkerPool
 # waiting gets a wrong one every time, and not only when they win a race.
 _DEFERRAL_S = 0.25
 
+# Starting a thread takes longer than a small model's run, so closed streams hand theirs on.
+_SPARE_WORKERS: list[WorkerPool] = []
+os.register_at_fork(after_in_child=_SPARE_WORKERS.clear)
+
 
 class SimulatedStream(Stream):
     """After an error, work is skipped until `synchronize` has raised it.
@@ -27,7 +31,10 @@ class SimulatedStream(Stream):
     def __init__(self) -> None:
         self.handle = id(self)
         self._process = os.getpid()
-        self._worker = WorkerPool("ortcore-simulated", max_threads=1)
+        try:
+            self._worker = _SPARE_WORKERS.pop()
+        except IndexError:
+            self._worker = WorkerPool("ortcore-simulated", max_threads=1)
         # A waiter sends the time, and the worker then stops holding back what was queued before.
         self._hurry: queue.SimpleQueue[float] = queue.SimpleQueue()
         self._awaited = 0.0
@@ -62,6 +69,11 @@ class SimulatedStream(Stream):
                 raise error
             finally:
                 del error  # Its traceback holds this frame, and through it the callers' buffers.
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            spare, self._worker = self._worker, WorkerPool("ortcore-simulated", max_threads=1)
+            _SPARE_WORKERS.append(spare)
 
     def _run_late(self, work: Callable[[], None], queued_at: float) -> None:
         with contextlib.suppress(queue.Empty):
