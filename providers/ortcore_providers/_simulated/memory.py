@@ -6,6 +6,7 @@ A device address points at protected pages. The bytes are kept elsewhere and rea
 
 from __future__ import annotations
 
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +30,12 @@ class AddressSpace:
     def __init__(self, name: str) -> None:
         self.name = name
         # It has no lock, since the garbage collector may free a block in the middle of a search.
-        self.blocks: list[Block] = []
+        self.blocks: dict[int, Block] = {}
 
     def find(self, address: int, nbytes: int) -> Block | None:
-        for block in self.blocks.copy():
+        # Where there are thousands of blocks, most are a single page.
+        first = self.blocks.get(address - address % mmap.PAGESIZE)
+        for block in [first] if first else self.blocks.copy().values():
             if block.address <= address and address + nbytes <= block.address + block.nbytes:
                 return block
         return None
@@ -72,13 +75,13 @@ class SimulatedAllocator(Allocator):
             guard_pages.protect(read=False, write=False)
         storage = _PAGES.allocate(nbytes)
         block = Block((guard_pages or storage).address, nbytes, storage, guard_pages)
-        self._space.blocks.append(block)
+        self._space.blocks[block.address] = block
         return block
 
     def free(self, handle: Block) -> None:
-        if handle not in self._space.blocks:
+        if self._space.blocks.get(handle.address) is not handle:
             raise Fail(f"The block at {handle.address:#x} of {self._space.name} was freed twice.")
-        self._space.blocks.remove(handle)
+        del self._space.blocks[handle.address]
 
     def address(self, handle: Block) -> int:
         return handle.address
