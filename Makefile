@@ -165,7 +165,7 @@ bench-torch: .venv-bench/installed ## Time PyTorch's CPU device through ortcore,
 	.venv-bench/bin/python -m benchmarks.torch_overhead $(ARGS)
 
 test-mutants: dev ## Run the conformance suite on each provider with a planted bug, until it is caught
-	$(BIN)/python -m pytest -m mutants tests/testing/test_mutants.py
+	$(BIN)/python -m pytest -m mutants tests/testing
 
 test-examples: example-providers ## Test and check the WebGPU and OpenVINO providers
 	for name in $(EXAMPLE_PROVIDERS); do \

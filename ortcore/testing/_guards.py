@@ -41,6 +41,9 @@ _FREED = bytes([0xDD, 0x7F, 0xDD, 0x7F])
 # Every block is poisoned and read back whole, so pools start small.
 _FIRST_BLOCK_NBYTES = 16 << 10
 
+# A loop keeps thousands of buffers alive, which are too many to compare in pairs.
+_OVERLAP_BLOCKS = 32
+
 _QUARANTINE_BLOCKS = 16
 _QUARANTINE_NBYTES = 1 << 20
 
@@ -68,7 +71,7 @@ class Monitor:
         """The kinds of memory in which guards surround whole blocks, and not each buffer."""
         self.before_allocating: Callable[[Memory], None] | None = None
         """May raise, to inject a fault."""
-        self._live: set[_Guarded] = set()
+        self._live: dict[_Guarded, None] = {}  # In the order of allocation.
         self._quarantine: collections.deque[_Guarded] = collections.deque()
         self._serial = itertools.count()
 
@@ -82,7 +85,8 @@ class Monitor:
 
     def track(self, block: RawBlock, front: int, nbytes: int) -> _Guarded:
         """Fill a new block with guard bytes and poison, and start to track it."""
-        others = [each.block for each in (*self._live.copy(), *self._quarantine.copy())]
+        recent = list(self._live)[-_OVERLAP_BLOCKS:]
+        others = [each.block for each in (*recent, *self._quarantine.copy())]
         found = (block.misalignment(), *map(block.overlap, others))
         self.faults.extend(itertools.islice(filter(None, found), 1))
         # Each buffer has its own pattern, or a loop that copies one element too many would pass.
@@ -91,12 +95,12 @@ class Monitor:
         content, end = np.full(block.nbytes, UNWRITTEN, np.uint8), front + nbytes
         content[:front], content[end:] = _tiled(pattern, front), _tiled(pattern, block.nbytes - end)
         block.write(content)
-        self._live.add(guarded)
+        self._live[guarded] = None
         return guarded
 
     def retire(self, guarded: _Guarded) -> None:
         """Check the guards, poison the block, and keep it a while to see if it is written to."""
-        self._live.remove(guarded)
+        del self._live[guarded]
         self._attempt(self._check_guards, guarded)
         block = guarded.block
         if guarded.sealed or block.nbytes > _QUARANTINE_NBYTES:

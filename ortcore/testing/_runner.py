@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortcore.errors import Unavailable
-from ortcore.testing._results import Description, Job, Report, Result, Status
+from ortcore.testing._results import LIKELY_CAUSE, Description, Job, Report, Result, Status
 from ortcore.testing._selection import matches, may_hold
 
 EXIT_CASE = "contract/exit"
@@ -28,6 +28,12 @@ EXIT_CASE = "contract/exit"
 _SETUP_TIMEOUT_S = 120.0
 _DUMP_TIMEOUT_S = 2.0
 _LOG_LINES = 14
+_RETRIES = 3
+_PASSES_ALONE = (
+    "The case passes in a new process, so its command may not reproduce this. Likely cause: a "
+    "plan, a weight or a program that is kept from an earlier model, under a key that leaves "
+    "something out, or else a race."
+)
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from ortcore.testing._worker import main; main(int(sys.argv[2]), int(sys.argv[3]))"
@@ -42,6 +48,8 @@ class _Process:
     def __init__(self, job: Job) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._pending = b""
+        self.cases = 0
+        """How many cases it has started."""
         theirs, requests = os.pipe()
         self._events, their_events = os.pipe()
         self._requests = open(requests, "wb", buffering=0)  # noqa: SIM115
@@ -120,6 +128,7 @@ class Worker:
         self._process: _Process | None = None
         self._description: Description | None = None
         self._stopped = False
+        self._retries = _RETRIES
 
     def describe(self) -> Description:
         """Start the process, or raise `Unavailable` if it cannot load the provider."""
@@ -136,7 +145,21 @@ class Worker:
         return self._description
 
     def run(self, batch: str) -> Iterator[Result]:
+        """Yield each case's result. The first few wrong results are tried in a new process too."""
         done: list[str] = []
+        retried: Result | None = None
+        for result in self._run(batch, done):
+            if retried is not None:
+                result, retried = _diagnosed(retried, result), None
+            elif self._retries and _is_wrong(result) and self._process and self._process.cases > 1:
+                self._retries -= 1
+                self.discard()
+                done.remove(result.name)
+                retried = result
+                continue
+            yield result
+
+    def _run(self, batch: str, done: list[str]) -> Iterator[Result]:
         while not self._stopped:
             expected = self.describe().expected_failures
             assert self._process is not None
@@ -152,6 +175,7 @@ class Worker:
                     if "started" in event:
                         started, start = event, time.monotonic()
                         done.append(event["started"])
+                        self._process.cases += 1
                         continue
                     started = {}
                     if not event["fit"]:
@@ -188,6 +212,17 @@ class Worker:
         process, self._process = self._process, None
         if process is not None:
             process.discard()
+
+
+def _is_wrong(result: Result) -> bool:
+    return result.status is Status.FAILED and " is wrong in " in result.message
+
+
+def _diagnosed(failure: Result, alone: Result) -> Result:
+    if alone.status is not Status.PASSED:
+        return failure
+    found = failure.message.partition(LIKELY_CAUSE)[0]
+    return dataclasses.replace(failure, message=f"{found} {_PASSES_ALONE}")
 
 
 def _with_expectations(result: Result, expected: Any) -> Result:

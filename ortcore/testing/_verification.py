@@ -19,10 +19,10 @@ from ortcore.testing._compare import Tolerance, difference, is_float, precision,
 from ortcore.testing._float16 import forgive_overflow, forgive_underflow
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, Unclaimed, failure_context
+from ortcore.testing._results import LIKELY_CAUSE
 from ortcore_providers import Array, ElementType, Tensor
 
 _EXACT = Tolerance(0, 0)
-_SUSPECT = " Likely cause: "
 _REUSED = (
     "a later run changed a result that the caller still held, so the program reuses its output. "
     "Take each output from RunContext.output, at every run. The list of outputs now"
@@ -53,6 +53,8 @@ class Run:
     """What is particular to its inputs, such as "with NaN in a"."""
     narrowed: Callable[[], Sequence[Array]] | None = None
     """The outputs for operands rounded to float16, which a device of that range may give."""
+    suspect: str = ""
+    """The likely cause of a failure, if it is not the model's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,9 +96,9 @@ def suspecting(cause: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        if not cause or _SUSPECT in str(failure):
+        if not cause or LIKELY_CAUSE in str(failure):
             raise
-        raise Failure(f"{failure}{_SUSPECT}{cause}.") from None
+        raise Failure(f"{failure}{LIKELY_CAUSE}{cause}.") from None
 
 
 def load(harness: Harness, variant: ModelVariant) -> InferenceSession:
@@ -123,7 +125,7 @@ def _verify_variant(harness: Harness, variant: ModelVariant) -> None:
             verify_runs(harness, session, recorded(), variant.quick)
         except Failure:
             stale = len(started) > 1 and _passes_alone(harness, variant, started[-1])
-            with suspecting(_STALE if stale else ""):
+            with suspecting(_STALE if stale else started[-1].suspect if started else ""):
                 raise
         nodes = [node for step in harness.steps(session) for node in step.partition.walk()]
         parts = session._ortcore.executor.compiled.functions

@@ -64,3 +64,12 @@ def test_the_whole_suite_passes_the_provider_with_no_bug_planted():
     report = check(Job("tests.testing.sample_providers:Toy"), 2)
     assert failures(report) == {}
     assert report.passed
+
+
+def test_a_failure_that_needs_an_earlier_case_says_so():
+    target = "tests.testing.blind:pool_divisors_are_shared_between_models"
+    report = check(Job(target, patterns=["generated/AveragePool/float32"]), stops=bool)
+
+    ((case, message),) = failures(report).items()
+    assert re.search("is wrong in .* passes in a new process.* from an earlier model", message)
+    assert check(Job(target, patterns=[case])).passed

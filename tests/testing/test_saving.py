@@ -19,4 +19,7 @@ CASES = {"cached", "compiled_model", "other_weights", "other_shapes"}
 def test_only_a_faulty_round_trip_fails(name, failing):
     report = check(Job(f"tests.support.saving:{name}", patterns=["saving"]))
     for status, wanted in [(Status.FAILED, failing), (Status.PASSED, CASES - failing)]:
-        assert {each.name for each in report.having(status)} == {f"saving/{n}" for n in wanted}
+        names = {each.name for each in report.having(status) if not each.operator}
+        assert names == {f"saving/{n}" for n in wanted}
+    (add,) = [each for each in report.results if each.name == "saving/Add/plain"]
+    assert add.status is (Status.FAILED if name == "NeverLoads" else Status.PASSED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
 import os
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from ortcore._memory.device import Memory
 from ortcore.errors import OrtError, OutOfMemory
 from ortcore.testing._blocks import RawBlock, host_buffer, random_bytes
 from ortcore.testing._cases import Batch, single
@@ -20,7 +22,8 @@ from ortcore_providers import MemoryKind
 _SIZES = (1, 1, 100, 4096, 4097, 1, 65537, 100, (1 << 20) + 1)
 _IMPOSSIBLE_NBYTES = 1 << 56
 _THREADS, _ITERATIONS = 4, 25
-_LEAK_NBYTES, _LEAK_ITERATIONS = 4 << 20, 24
+# An allocator carves small blocks from slabs, and frees large ones by another path.
+_LEAK_ITERATIONS = {4 << 20: 24, 72 << 20: 2}
 
 
 def batches() -> Iterator[Batch]:
@@ -115,10 +118,16 @@ def statistics(kind: MemoryKind, harness: Harness) -> None:
 def leaks(kind: MemoryKind, harness: Harness) -> None:
     """Check the process's resident memory, which does not include a discrete device's."""
     memory = harness.memory(kind)
-    content = np.ones(min(_LEAK_NBYTES, memory.allocator.max_nbytes or _LEAK_NBYTES), np.uint8)
+    for nbytes, iterations in _LEAK_ITERATIONS.items():
+        with contextlib.suppress(OutOfMemory):  # A small device has no room for a large block.
+            _require_freed(harness, memory, nbytes, iterations)
 
-    def resident_after(iterations: int) -> int:
-        for _ in range(iterations):
+
+def _require_freed(harness: Harness, memory: Memory, nbytes: int, iterations: int) -> None:
+    content = np.ones(min(nbytes, memory.allocator.max_nbytes or nbytes), np.uint8)
+
+    def resident_after(count: int) -> int:
+        for _ in range(count):
             block = RawBlock(memory, content.nbytes)
             block.write(
                 np.resize(content, block.nbytes) if block.nbytes > content.size else content
@@ -130,12 +139,13 @@ def leaks(kind: MemoryKind, harness: Harness) -> None:
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * mmap.PAGESIZE
 
-    before = resident_after(3)
-    growth, total = resident_after(_LEAK_ITERATIONS) - before, _LEAK_ITERATIONS * content.nbytes
+    before = resident_after(min(iterations - 1, 3))
+    growth, total = resident_after(iterations) - before, iterations * content.nbytes
     require(
-        growth < max(total * 3 // 4, _LEAK_NBYTES),
+        growth < max(total * 3 // 4, nbytes),
         f"Leak: {type(memory.allocator).__name__}.free() does not give memory back. After "
-        f"{total >> 20} MiB were allocated and freed, the process had grown by {growth >> 20} MiB.",
+        f"{iterations} blocks of {content.nbytes >> 10} KiB were allocated and freed, the process "
+        f"had grown by {growth >> 20} MiB.",
     )
 
 

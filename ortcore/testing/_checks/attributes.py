@@ -17,8 +17,8 @@ from ortcore.testing._verification import ModelVariant, Run, verify_variants
 
 _TOGETHER = 8
 _IGNORED = (
-    "an attribute, an optional input or a broadcast that is ignored or misread, or else a plan "
-    "from an earlier model whose key leaves it out. Decline what the kernel does not handle"
+    "an attribute, a broadcast, an optional input or a number of inputs that is ignored or "
+    "misread. Decline what the kernel does not handle"
 )
 _SHARED = "a plan, a weight or a result that two nodes share, since each was right in its own model"
 

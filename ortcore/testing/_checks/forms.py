@@ -26,6 +26,8 @@ from ortcore.testing._outcomes import Skipped, Unclaimed
 from ortcore.testing._verification import ModelVariant, load, verify_variants
 from ortcore_providers import Array
 
+_LONG_SUM = 4099  # A float16 sum of ones stops growing at 2048.
+
 
 class Special(enum.Enum):
     """What an operator must make of NaN and infinities."""
@@ -99,10 +101,15 @@ class Form:
         }
         if "auto_pad" in attributes:
             attributes.pop("pads", None)
+        data = min(self.data or len(operands), len(operands))
+        is_wide = any(
+            each is not None and each.dtype == np.int64 and (each != each.astype(np.int32)).any()
+            for each in operands[data:]
+        )
         return Sample(
             self.operator,
             operands,
-            min(self.data or len(operands), len(operands)),
+            data,
             {**attributes, **self.derived(*operands)},
             [each or dtype for each in self.results],
             self.scale,
@@ -110,11 +117,20 @@ class Form:
             note,
             self.excuse,
             self.sums,
+            "a parameter that is narrowed to 32 bits" if is_wide else "",
         )
 
     def single_choices(self) -> list[dict[str, Any]]:
         """Return each choice that differs from the defaults in one option."""
         return [{name: value} for name, values in self.options.items() for value in values]
+
+    def first_choices(self) -> list[dict[str, Any]]:
+        """Return one such choice for each option."""
+        return [{name: values[0]} for name, values in self.options.items() if values]
+
+    def long_sum(self) -> dict[str, int]:
+        """Return sizes at which `terms` spans several blocks of threads, and the rest are small."""
+        return dict.fromkeys(self.sizes, 2) | {"terms": _LONG_SUM}
 
     def samples(self, dtype: str, choices: Iterable[Mapping[str, Any]]) -> Iterator[Sample]:
         """Yield a sample for each of the choices that has a defined result."""

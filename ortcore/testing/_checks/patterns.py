@@ -187,6 +187,25 @@ _on(
     lambda n, x, a: n("Cast", n("Cast", a, to=int(ElementType.INT32)), to=int(ElementType.FLOAT)),
 )
 
+# A constant before or after a layer is folded into its weights, its bias or its attributes.
+
+_LAYERS: dict[str, tuple[tuple[int, ...], Callable[..., str]]] = {
+    "gemm": (_MATRIX, lambda n, x, a: n("Gemm", a, x(8, 8), x(8))),
+    "conv": (_IMAGE, _conv),
+    "conv_transpose": (_IMAGE, lambda n, x, a: n("ConvTranspose", a, x(4, 4, 2, 2), x(4))),
+    "batch_norm": (_IMAGE, _batch_norm),
+    "layer_norm": (_CUBE, lambda n, x, a: n("LayerNormalization", a, x(4), x(4))),
+}
+
+
+def _between(operator: str, layer: Any, n: ModelBuilder, x: RandomArrays, a: str) -> str:
+    return n(operator, layer(n, x, n(operator, a, 0.5)), 1.5)
+
+
+for _name, (_shape, _layer) in _LAYERS.items():
+    _on(f"scaled_{_name}", _shape, functools.partial(_between, "Mul", _layer))
+    _on(f"shifted_{_name}", _shape, functools.partial(_between, "Add", _layer))
+
 # QDQ groups. Their inputs and outputs are quantised, as an NPU's are.
 
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+from ortcore._api.session.inference_session import InferenceSession
 from ortcore.testing._cases import Batch
-from ortcore.testing._checks.forms import Form, kernel_support
+from ortcore.testing._checks.forms import Form, Support, kernel_support
 from ortcore.testing._checks.lockstep import Lockstep
 from ortcore.testing._checks.operators import form_batches
+from ortcore.testing._checks.samples import Sample, Style
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import failure_context
-from ortcore.testing._verification import load, verify_runs
+from ortcore.testing._outcomes import Unclaimed, failure_context
+from ortcore.testing._verification import Run, load, verify_runs
 
 _ELEMENTS = 8000  # Enough that native code which releases the GIL overlaps.
+_SLACK = 32  # As for the longest sums in `sizes`.
 
 
 def batches() -> Iterator[Batch]:
@@ -21,27 +26,60 @@ def batches() -> Iterator[Batch]:
 
 def _check(form: Form, harness: Harness) -> None:
     found, lockstep = kernel_support(harness, form), Lockstep(harness)
-    style, side = found.style, max(round(_ELEMENTS ** (1 / max(len(form.sizes), 2))), 4)
-    first, other, larger = (
-        form.sample(found.dtype, seed, **dict.fromkeys(form.sizes, side + more))
-        for seed, more in (("", 0), ("other", 0), ("larger", 1))
-    )
-    inputs = set(style.inputs(first))
-    second = first.changed({index: other.operands[index] for index in inputs}, "")
-    pairs = [(first, second), (second, first)]
-    if len(list(style.variants([first, larger]))) == 1:
-        pairs[1] = first, larger
+    side = max(round(_ELEMENTS ** (1 / max(len(form.sizes), 2))), 4)
+    rivals = _with_other_settings(form, found.dtype)
+    _race(harness, lockstep, form, found, dict.fromkeys(form.sizes, side), rivals)
+    if "terms" in form.sizes:  # A long sum takes two passes, with a buffer between them.
+        with contextlib.suppress(Unclaimed):
+            _race(harness, lockstep, form, found, form.long_sum(), [])
+
+
+def _race(
+    harness: Harness,
+    lockstep: Lockstep,
+    form: Form,
+    found: Support,
+    sizes: dict[str, int],
+    rivals: Iterable[Sample],
+) -> None:
+    """Race a sample with other values and shapes of itself, and then with each of `rivals`."""
+    style = found.style
+    first, other = (form.sample(found.dtype, seed, **sizes) for seed in ("", "other"))
+    second = first.changed({index: other.operands[index] for index in style.inputs(first)}, "")
+    larger = form.sample(found.dtype, "larger", **{k: n + 1 for k, n in sizes.items()})
+    pairs = [(first, second)]
+    if len(list(style.groups([first, larger]))) == 1:
+        pairs.append((first, larger))
     variant = style.variant([first])
-    one, two = load(harness, variant), load(harness, style.variant([other]))
-    with failure_context(variant.form):
-        # Alone first, so that a plain fault is not blamed on threads.
-        verify_runs(harness, two, [style.run(other)])
+
+    def run_alone(session: InferenceSession, sample: Sample) -> None:
+        """Keep a plain fault from being blamed on threads."""
+        verify_runs(harness, session, [_run(style, sample)])
+
+    with failure_context(variant.form), load(harness, variant) as one:
+        run_alone(one, first)
         if harness.backend(one).concurrent:
             with failure_context(
                 "With two threads in one session, where Backend.concurrent is True"
             ):
-                for pair in [pairs[0], *pairs]:
-                    lockstep.race([one, one], [style.run(sample) for sample in pair])
-        with failure_context("With two threads, each in a session of its own"):
-            for _ in range(2):
-                lockstep.race([one, two], [style.run(first), style.run(other)])
+                for pair in pairs:
+                    lockstep.race([one, one], [_run(style, sample) for sample in pair])
+        for rival in [other, *rivals]:
+            where = f"With two threads, each in a session of its own, the other of {rival}"
+            with (
+                failure_context(where),
+                contextlib.suppress(Unclaimed),
+                load(harness, style.variant([rival])) as two,
+            ):
+                run_alone(two, rival)
+                lockstep.race([one, two], [_run(style, first), _run(style, rival)])
+
+
+def _run(style: Style, sample: Sample) -> Run:
+    return style.run(replace(sample, slack=_SLACK * sample.slack))
+
+
+def _with_other_settings(form: Form, dtype: str) -> Iterator[Sample]:
+    """Yield a sample for each attribute or parameter, so that shared kernel arguments show."""
+    plain = str(form.sample(dtype))
+    return (each for each in form.samples(dtype, form.first_choices()) if str(each) != plain)

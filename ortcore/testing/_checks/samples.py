@@ -44,6 +44,8 @@ class Sample:
     excuse: Callable[[Sample, int, Array], Any] | None = None
     sums: bool = False
     """Whether an element is a sum of many terms, so that the result's magnitude adds to `scale`."""
+    suspect: str = ""
+    """The likely cause of a failure."""
 
     @functools.cached_property
     def expected(self) -> list[Array]:
@@ -97,9 +99,16 @@ class Style:
         scale = sample.scale + (typical(sample.expected[0]) if sample.sums else 0)
         excuse = functools.partial(sample.excuse, sample) if sample.excuse else None
         stated = Tolerance(least, least * scale)
-        feed, note = self.feed(sample), sample.note
         return Run(
-            feed, sample.expected, scale, sample.slack, stated, excuse, note, sample.narrowed
+            self.feed(sample),
+            sample.expected,
+            scale,
+            sample.slack,
+            stated,
+            excuse,
+            sample.note,
+            sample.narrowed,
+            sample.suspect,
         )
 
     def add(self, net: ModelBuilder, sample: Sample, prefix: str = "") -> list[str]:

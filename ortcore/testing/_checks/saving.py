@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ortcore._api.session.building import NO_CPU
@@ -17,22 +18,28 @@ from ortcore._planning.saved_programs import TRUST
 from ortcore.errors import Fail
 from ortcore.testing._cases import Batch, single
 from ortcore.testing._checks import sample_model
+from ortcore.testing._checks.forms import Form, kernel_support
 from ortcore.testing._checks.model_builder import RandomArrays
+from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.sample_model import ROWS, SampleModel
+from ortcore.testing._checks.samples import WEIGHTS, Sample
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import Failure, Skipped, failure_context, require
-from ortcore.testing._verification import Run, verify_runs
+from ortcore.testing._outcomes import Failure, Skipped, Unclaimed, failure_context, require
+from ortcore.testing._verification import Run, load, suspecting, verify_runs
 from ortcore_providers._for_core import CACHE_DIR
 
 _MIXED_UP = (
     "If only this case fails, save_program or load_program depends on state that is kept between "
     "models. The bytes must hold the whole of one program"
 )
+_LOST = "an attribute or a weight that save_program leaves out or rounds, or load_program misreads"
+_TINY = 2.0**-20
 
 
 def batches() -> Iterator[Batch]:
     for check in (cached, compiled_model, other_weights, other_shapes):
         yield single(f"saving/{check.__name__}", check)
+    yield from form_batches("saving", _each_option, pooled=True)
 
 
 def cached(harness: Harness) -> None:
@@ -94,15 +101,52 @@ def other_shapes(harness: Harness) -> None:
     saving.verify_each([(saving.compile(sample.model, n), sample.run(n, n)) for n in sizes])
 
 
+def _each_option(form: Form, harness: Harness) -> None:
+    """Each attribute and weight of an operator survives in the saved bytes."""
+    saving, found = _Saving(harness), kernel_support(harness, form)
+    samples = list(form.samples(found.dtype, [{}, *form.first_choices()]))
+    if found.dtype == "float32" and not harness.device.float16_range:
+        samples += _with_tiny_attributes(samples[1:])
+    for sample in samples:
+        variant = WEIGHTS.variant([sample])
+        try:
+            with load(harness, variant) as session:
+                verify_runs(harness, session, variant.runs(), quick=True)
+        except (Unclaimed, Failure):
+            continue  # The other groups report what is wrong even before it is saved.
+        with (
+            failure_context(f"{variant.form}, from a compiled model"),
+            suspecting(_LOST),
+            saving.session(saving.compile(variant.model)) as session,
+        ):
+            verify_runs(harness, session, variant.runs(), quick=True)
+        harness.ran.add(form.operator)
+    if not harness.ran:
+        raise Skipped("it is declined with weights, or wrong even before it is saved")
+
+
+def _with_tiny_attributes(samples: Sequence[Sample]) -> Iterator[Sample]:
+    """Shrink float attributes, as to BERT's epsilon, and the data, so that they still matter."""
+    for sample in samples:
+        tiny = {k: v * _TINY**2 for k, v in sample.attributes.items() if isinstance(v, float)}
+        if tiny:
+            small = {0: sample.operands[0] * np.float32(_TINY)}
+            yield sample.changed(
+                small, "with small values", attributes={**sample.attributes, **tiny}
+            )
+
+
 class _Saving:
     """Sessions on the provider alone, with a cache of their own."""
 
     def __init__(self, harness: Harness, weighted: bool = False) -> None:
         self._harness = harness
         self.sample: SampleModel = sample_model.find(harness, weighted=weighted)
-        with harness.session(self.sample.model) as session:
-            if not harness.backend(session).compiler_version:
-                raise Skipped("the backend has no compiler_version, so its programs are not saved")
+        if _Saving not in (cache := harness.under_test.cache):
+            with harness.session(self.sample.model) as session:
+                cache[_Saving] = harness.backend(session).compiler_version
+        if not cache[_Saving]:
+            raise Skipped("the backend has no compiler_version, so its programs are not saved")
         self._folder = harness.cleanup.enter_context(tempfile.TemporaryDirectory())
 
     def session(self, model: Any, may_compile: bool = True) -> InferenceSession:

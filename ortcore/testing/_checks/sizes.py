@@ -16,8 +16,8 @@ from ortcore.testing._outcomes import Skipped
 
 _PAST_A_TILE = 259
 _LIMIT = (
-    "a launch limit, a scratch buffer of a fixed size, the tail of a tile, or a fast path for "
-    "particular sizes"
+    "a launch limit, a scratch buffer of a fixed size, the tail of a tile, blocks that write to "
+    "one place, or a fast path for particular sizes"
 )
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ortcore._memory.copies import copy_buffer
 from ortcore._memory.pending_work import PendingWork
+from ortcore.errors import InvalidArgument
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.forms import Form, Support, kernel_support, verify_if_claimed
 from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.samples import ALL_FED, FIRST_CONSTANT, NAMES, WEIGHTS, Sample, Style
+from ortcore.testing._compare import is_float
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Unclaimed, failure_context
 from ortcore.testing._verification import (
@@ -31,6 +34,7 @@ _OTHER_MODEL = (
     "leaves out some of the weights' values or types"
 )
 _WEIGHT_ELEMENTS = 3000
+_NUDGE = 1 + 3 / 64
 
 
 def batches() -> Iterator[Batch]:
@@ -85,8 +89,33 @@ def _other_parameters(harness: Harness, form: Form, found: Support) -> None:
         ]
 
     similar = [s for s in form.samples(found.dtype, form.single_choices()) if kind(s) == kind(base)]
-    if similar or any(each is not None for each in base.operands[base.data :]):
-        verify_if_claimed(harness, [ALL_FED.variant([base, *similar], _PLAN)])
+    if not similar and all(each is None for each in base.operands[base.data :]):
+        return
+    if verify_if_claimed(harness, [ALL_FED.variant([base, *similar], _PLAN)]):
+        _nearby_parameters(harness, base)
+
+
+def _nearby_parameters(harness: Harness, base: Sample) -> None:
+    """Change float parameters by too little to change a shape.
+
+    Runtimes differ on sizes that are rounded, so a new session gives the expected result.
+    """
+    nudged = {
+        index: np.where(each == 1, each, each * _NUDGE).astype(each.dtype)
+        for index, each in enumerate(base.operands)
+        if index >= base.data and each is not None and is_float(each.dtype)
+    }
+    if not nudged:
+        return
+    variant, first = ALL_FED.variant([base], _PLAN), ALL_FED.run(base)
+    feed = ALL_FED.feed(base.changed(nudged, ""))
+    with load(harness, variant) as session:
+        try:
+            expected = session.run(None, feed)
+        except InvalidArgument:
+            return
+    second = replace(first, feed=feed, expected=expected, narrowed=None, note="with new parameters")
+    verify_if_claimed(harness, [replace(variant, runs=lambda: [first, second])])
 
 
 def _other_models(harness: Harness, form: Form, found: Support) -> None:

@@ -24,10 +24,12 @@ from ortcore_providers import Array
 
 _Maker = Callable[[Form, Sample, RandomArrays], Iterator[Sample]]
 
-_LONG_SUM = 4099  # A float16 sum of ones stops growing at 2048.
 _DIVISIONS = ("Div", "Mod")
 _LOWERED_TYPES = ("float32", "int64")
 _COMMON_TYPES = (*_LOWERED_TYPES, "float16", "int32")
+_NARROWED = "an integer that is narrowed to fewer bits, or that passes through a float"
+_NAN_LOST = "a comparison, an fmax or a shortcut that mishandles NaN or infinity"
+_RANGE = "an intermediate result that overflows or is rounded, or a tie that is broken wrongly"
 
 
 def batches() -> Iterator[Batch]:
@@ -72,7 +74,9 @@ def _check(forms: list[Form], dtype: str, maker: _Maker, harness: Harness) -> No
 def _check_form(harness: Harness, form: Form, dtype: str, maker: _Maker) -> None:
     base = form.sample(dtype)
     x = RandomArrays(f"{form.operator} {form.name}", dtype)
-    if not (samples := [each for each in maker(form, base, x) if each.is_defined()]):
+    suspect = {_integers: _NARROWED, _specials: _NAN_LOST, _floats: _RANGE}[maker]
+    made = (replace(each, suspect=each.note and suspect) for each in maker(form, base, x))
+    if not (samples := [each for each in made if each.is_defined()]):
         raise Unclaimed("the results for such values are left open")
     if not verify_if_claimed(harness, SYMBOLIC.variants(samples)):
         verify_variants(harness, [WEIGHTS.variant([base])])  # One refusal spares the rest.
@@ -101,6 +105,8 @@ def _floats(form: Form, base: Sample, x: RandomArrays) -> Iterator[Sample]:
 
     yield base
     free, is_half = _free(form, base, x.dtype), x.dtype.itemsize == 2
+    if free and "terms" in form.sizes and x.dtype == "float32":
+        yield _in_a_long_sum(form, 200)
     if free and form.operator != "Tan":
         yield each(
             "with ties, zeros and halves",
@@ -118,9 +124,18 @@ def _floats(form: Form, base: Sample, x: RandomArrays) -> Iterator[Sample]:
         if form.exact and not is_half:
             yield each("with values beyond 2**31", lambda a: spread(a, 5, 14))
     if is_half and "terms" in form.sizes and not form.exact and form.operator != "ReduceProd":
-        long = form.sample(x.dtype.name, **dict.fromkeys(form.sizes, 2) | {"terms": _LONG_SUM})
+        long = form.sample(x.dtype.name, **form.long_sum())
         same_sign = {i: np.abs(a) / x.dtype.type(2) for i, a in _free(form, long, x.dtype).items()}
         yield long.changed(same_sign, "with a long sum, which must be kept in float32")
+
+
+def _in_a_long_sum(form: Form, value: float, **fields: Any) -> Sample:
+    """Plant a value that the first block of a sum does not see, and that must reach the others."""
+    long = form.sample("float32", **form.long_sum())
+    array = long.operands[0].copy()
+    np.moveaxis(array, int(np.argmax(array.shape)), -1).flat[-9] = value
+    note = f"with {value} near the end of a long axis"
+    return long.changed({0: array}, note, slack=32 * long.slack, **fields)
 
 
 def _specials(form: Form, base: Sample, x: RandomArrays) -> Iterator[Sample]:
@@ -134,6 +149,8 @@ def _specials(form: Form, base: Sample, x: RandomArrays) -> Iterator[Sample]:
     if form.special is Special.OPEN:
         return
     free = _free(form, base, x.dtype)
+    if free and "terms" in form.sizes and x.dtype == "float32":
+        yield _in_a_long_sum(form, np.nan, excuse=excuse)
     values = {"NaN": [np.nan]}
     if form.special in (Special.EXACT, Special.SUMMED):
         values["infinities"] = [np.inf, -np.inf]
@@ -143,7 +160,11 @@ def _specials(form: Form, base: Sample, x: RandomArrays) -> Iterator[Sample]:
             places = {0, array.size - 1, *x.generator.integers(0, array.size, array.size // 24)}
             changed = array.copy()
             changed.put(sorted(places), planted)
-            yield base.changed({index: changed}, f"with {name} in {NAMES[index]}", excuse=excuse)
+            note = f"with {name} in {NAMES[index]}"
+            if name == "NaN" and form.sums and len(free) > 1:  # Skipping zeros would lose it.
+                zeros = {other: np.zeros_like(each) for other, each in free.items()}
+                yield base.changed(zeros | {index: changed}, f"{note}, times zero", excuse=excuse)
+            yield base.changed({index: changed}, note, excuse=excuse)
     if "infinities" in values and free and not form.sums:
         # A maximum that starts from the lowest finite number misses these.
         signs = [-1, 1] if "Min" in form.operator else [-1]

@@ -42,7 +42,7 @@ _move(
 )
 _move(
     "Slice",
-    lambda x, batch=7, rows=7, columns=7, cut=([1], [_HIGHEST], [1], [1]), kind="int64": [
+    lambda x, batch=7, rows=7, columns=7, cut=([1], [10**9], [1], [1]), kind="int64": [
         x(batch, rows, columns),
         *(None if each is None else np.array(each).astype(kind) for each in cut),
     ],
@@ -56,6 +56,7 @@ _move(
                 ([-99], [99], [1], [4]),
             ],
             *[([1], [2**32 + 2], [1], [1]), ([-(2**32) + 3], [5], [2], [1]), ([4], [4], [0], [1])],
+            ([1], [_HIGHEST], [1], [1]),
             *[([1], [6], [1], [2**32 + 1]), ([1, 2], [4, 7], [2, 0], [1, 2]), ([1, 2], [4, 7])],
             ([1, 6, 0], [6, 1, 7], None, [2, -2, 3]),
         ],
@@ -223,6 +224,7 @@ for _reduction in (None, "add", "max"):
         "sums": _reduction == "add",
         "overflows": _reduction == "add",
         "longest": 4099 if _reduction else 65_543,
+        # ONNX's own reference drops a NaN here in ScatterElements, and keeps it in ScatterND.
         "special": Special.OPEN if _reduction == "max" else Special.EXACT,
         "volume": 19**3,
         "is_main": _reduction != "max",
