@@ -32,6 +32,12 @@ def test_a_size_without_a_name_takes_a_shape(tmp_path):
     assert ortcore("run", path, "--shape", "x=2x3").exit_code == 0
 
 
+def test_the_flags_for_named_and_unnamed_sizes_do_not_contradict_each_other(tmp_path):
+    path = needing_six(tmp_path, ["rows", None])
+    assert "For others, add --shape x=SIZExSIZE." in refusal("run", path)
+    assert "For others, add --shape x=2xSIZE." in refusal("run", path, "--dim", "rows=2")
+
+
 def test_sizes_that_were_given_are_not_blamed(tmp_path):
     path = needing_six(tmp_path, ["n"])
     np.save(tmp_path / "x.npy", np.ones(5, np.float32))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -76,15 +77,15 @@ class InputSizes:
         ]
         if None in sizes:
             return None
-        for each in declared:
-            if isinstance(each, str) and each and each not in self.dimensions:
+        is_open = [not (isinstance(each, int) or each in self.dimensions) for each in declared]
+        made_up = list(itertools.compress(declared, is_open))
+        if all(made_up):
+            for each in map(str, made_up):
                 self._made_up.setdefault(f"--dim {shlex.quote(each)}=SIZE", f"{each} = {default}")
-            elif not isinstance(each, int) and not each:
-                pattern = "x".join(
-                    str(s) if d or d == 0 else "SIZE" for s, d in zip(sizes, declared, strict=True)
-                )
-                flag = f"--shape {shlex.quote(name)}={pattern}"
-                self._made_up.setdefault(flag, f"{name!r} of shape {sizes}")
+        else:  # Only --shape can set a size that has no name, and it sets the others too.
+            parts = ("SIZE" if o else str(size) for o, size in zip(is_open, sizes, strict=True))
+            flag = f"--shape {shlex.quote(name)}={'x'.join(parts)}"
+            self._made_up.setdefault(flag, f"{name!r} of shape {sizes}")
         return tuple(size or 0 for size in sizes)
 
     def note(self) -> str:
