@@ -4,6 +4,7 @@ import compileall
 import importlib.util
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 from importlib.metadata import distribution
 from pathlib import Path
+from subprocess import PIPE
 from typing import NamedTuple
 
 import numpy as np
@@ -73,10 +75,23 @@ def _install(folder: Path) -> str:
     return os.pathsep.join([str(folder), *(p for p in sys.path if p.endswith("site-packages"))])
 
 
-def _milliseconds(runtime: str, cache: str, model: str, feed: bytes, path: str) -> float:
+def _probe(
+    runtime: str, cache: str, model: str, feed: bytes, path: str, *flags: str
+) -> subprocess.CompletedProcess[bytes]:
     settings = {"PYTHONPATH": path, "ORTCORE_CACHE_DIR": cache, "ORT_DISABLE_TELEMETRY": "1"}
-    command = [sys.executable, "-S", "-P", "-c", _PROBE, runtime, model]
-    return float(subprocess.check_output(command, input=feed, env=os.environ | settings))
+    command = [sys.executable, "-S", "-P", *flags, "-c", _PROBE, runtime, model]
+    environment, errors = os.environ | settings, PIPE if flags else None
+    return subprocess.run(
+        command, input=feed, env=environment, stdout=PIPE, stderr=errors, check=True
+    )
+
+
+def _import_share(runtime: str, cache: str, model: str, feed: bytes, path: str) -> float:
+    """Return the percentage of the time that goes into imports, by Python's own account."""
+    done = _probe(runtime, cache, model, feed, path, "-Ximporttime")
+    after_numpy = done.stderr.partition(b"| numpy\n")[2]
+    own_microseconds = re.findall(rb"import time: +(\d+)", after_numpy)
+    return sum(map(int, own_microseconds)) / 10 / float(done.stdout)
 
 
 def _verdict(ours: np.ndarray, theirs: np.ndarray, target: float) -> str:
@@ -96,19 +111,21 @@ def print_startup(only: str, rounds: int) -> None:
         "Start-up",
         *(f"{name}, ms" for name in ("No cache", "Warm cache", "onnxruntime")),
         *(f"{name} over onnxruntime; target" for name in ("No cache", "Warm")),
+        "Imports, % with no cache; warm",
     )
     with tempfile.TemporaryDirectory() as folder:
         path = _install(Path(folder, "packages"))
         sides = [("ortcore", ""), ("ortcore", f"{folder}/cache"), ("onnxruntime", "")]
         for row in (each for each in ROWS if only in each.name):
             given = row.model(), pickle.dumps(row.feed()), path
-            taken = [[_milliseconds(*side, *given) for side in sides] for _ in range(rounds + 1)]
+            taken = [[float(_probe(*s, *given).stdout) for s in sides] for _ in range(rounds + 1)]
             cold, warm, peer = np.transpose(taken[1:])
             print_row(
                 row.name,
                 *(with_spread(each, 0) for each in (cold, warm, peer)),
                 _verdict(cold, peer, row.target),
                 _verdict(warm, peer, WARM_TARGET),
+                "; ".join(f"{_import_share(*side, *given):.0f}" for side in sides[:2]),
             )
 
     # This code is what pip writes for the command `ortcore`.
