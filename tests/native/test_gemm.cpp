@@ -98,6 +98,21 @@ TEST(kernels, products_are_right_across_cache_blocks) {
   }
 }
 
+// This many rows of A overflow the cache, so they are multiplied in one pass for each slice of the
+// depth. Eight rows are not.
+TEST(kernels, passes_over_a_deep_product_change_no_bit) {
+  constexpr int64_t kRows = 131, kFewRows = 8, kColumns = 67, kDepth = 3001;
+  check_product(kRows, kColumns, kDepth, kPacked | kBias | kAddend | kScaledRelu);
+
+  const auto a = random_floats(kRows * kDepth), b = random_floats(packed_size(kDepth, kColumns));
+  std::vector<float> all(kRows * kColumns), few(kFewRows * kColumns);
+  multiply_packed({kRows, kColumns, kDepth, {a.data(), kDepth}, {b.data()}, all.data(), kColumns},
+                  0);
+  multiply_packed(
+      {kFewRows, kColumns, kDepth, {a.data(), kDepth}, {b.data()}, few.data(), kColumns}, 1);
+  CHECK(std::equal(few.begin(), few.end(), all.begin()));
+}
+
 TEST(kernels, each_product_of_a_batch_uses_its_own_operands) {
   constexpr int64_t kCount = 9, kRows = 14, kColumns = 70, kDepth = 33;
   const auto a = random_floats(kCount * kRows * kDepth),

@@ -37,25 +37,37 @@ Gemm part_of(Gemm gemm, int64_t top, int64_t rows, int64_t left, int64_t columns
   return gemm;
 }
 
-// Calls compute(slice, k) on successive slices of the depth, each adding to the one before.
+// The part of the depth that starts at `k`. Unless it is the first, it adds to the parts before.
+Gemm depth_slice(Gemm gemm, int64_t k, int64_t depth) {
+  Epilogue& epilogue = gemm.epilogue;
+  if (k > 0) epilogue = {epilogue.alpha, nullptr, gemm.c, gemm.c_stride, epilogue.activation};
+  if (k + depth < gemm.depth) epilogue.activation = {};
+  gemm.depth = std::min(depth, gemm.depth - k);
+  gemm.a = gemm.a.from(0, k);
+  return gemm;
+}
+
+// Calls compute(slice, k) on successive slices of the depth.
 template <typename Compute>
 void for_each_depth_slice(const Gemm& gemm, int64_t slice_depth, Compute compute) {
-  Gemm slice = gemm;
   int64_t k = 0;
   do {
-    slice.depth = std::min(slice_depth, gemm.depth - k);
-    slice.a = gemm.a.from(0, k);
-    const bool last = k + slice.depth == gemm.depth;
-    slice.epilogue.activation = last ? gemm.epilogue.activation : Unary{};
+    Gemm slice = depth_slice(gemm, k, slice_depth);
     compute(slice, k);
-    slice.epilogue = {gemm.epilogue.alpha, nullptr, gemm.c, gemm.c_stride};
     k += slice_depth;
   } while (k < gemm.depth);
 }
 
+// How many rows of A may be kept in the level 2 cache.
+int64_t tallest_block(int64_t depth) {
+  const int64_t tile_rows = gemm_kernels().tile_rows;
+  const int64_t fitting = cache_sizes().level2 / 2 / kFloat / std::max<int64_t>(depth, 1);
+  // Fewer rows would not pay for fetching B, and more would spread C over too many pages.
+  return std::clamp(fitting, 8 * tile_rows, 40 * tile_rows);
+}
+
 // A task is one block of rows by one strip of columns. Strips vary fastest, so a block of A stays
-// in the level 2 cache while B streams past it. The depth is sliced within a task, because making
-// it the outermost loop is up to 5% slower.
+// in the level 2 cache while B streams past it.
 //
 // Strassen's algorithm would save an eighth of the multiplications, but it mixes rows, so a NaN in
 // one item of a batch would reach another.
@@ -64,9 +76,7 @@ struct Tasks {
       : width(strip_width), strips(divide_up(gemm.columns, width)) {
     const int64_t tile_rows = gemm_kernels().tile_rows;
     const int64_t depth = std::max<int64_t>(gemm.depth, 1);
-    int64_t limit = cache_sizes().level2 / 2 / kFloat / depth;
-    // Fewer rows would not pay for fetching B, and more would spread C over too many pages.
-    limit = std::clamp(limit, 8 * tile_rows, 40 * tile_rows);
+    int64_t limit = tallest_block(depth);
     // A matmul with few columns is split by rows, so that each thread has a few tasks.
     if (const int workers = thread_count(threads); workers > 1 && count * strips < 4 * workers) {
       const int64_t wanted = divide_up(4 * workers, count * strips);
@@ -83,6 +93,18 @@ struct Tasks {
 
   int64_t width, strips, height, per_gemm, grain;
 };
+
+// Whether to finish each slice of the depth over all of C before starting the next. Blocks of A can
+// then be taller, so B is fetched less often, but C is read and written again in every pass.
+bool suits_passes(const Gemm& gemm, int64_t slice_depth) {
+  const auto b_traffic = [&](int64_t depth) {
+    return divide_up(gemm.rows, tallest_block(depth)) * gemm.depth;
+  };
+  const int64_t c_traffic = 2 * gemm.rows * (divide_up(gemm.depth, slice_depth) - 1);
+  // Only the first block waits for main memory, so with many blocks there is nothing to gain.
+  return gemm.rows <= 3 * tallest_block(slice_depth) &&
+         b_traffic(slice_depth) + c_traffic < b_traffic(gemm.depth);
+}
 
 bool suits_dots(const Gemm& gemm) {
   return gemm.a.column_stride == 1 && gemm.b.row_stride == 1 && gemm.depth >= 16 &&
@@ -216,27 +238,37 @@ void multiply_packed(std::span<const Gemm> gemms, int threads) {
     strip.b = {gemm->b.data + left / density(strip) * strip.depth, width / density(strip)};
     return strip;
   };
-  const Tasks tasks(whole, width, 1, threads);
   // A slice of a panel, and the next one being prefetched, share the level 2 cache with A.
   const int64_t slice_depth = even_part(whole.depth, cache_sizes().level2 / 8 / kFloat / width, 16);
+  Gemm pass = whole;
+  if (!whole.is_bfloat16 && suits_passes(whole, slice_depth)) pass.depth = slice_depth;
+  const Tasks tasks(pass, width, 1, threads);
+  const int64_t share = divide_up(tasks.per_gemm, thread_count(threads));
 
-  parallel_for(threads, tasks.per_gemm, tasks.grain, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const Gemm strip = strip_at(tasks.top(task), tasks.height, tasks.left(task));
-      const float* next_panel = strip_at(0, 0, tasks.left(task + 1)).b.data;
-      if (strip.is_bfloat16) {
-        multiply_bfloat16_strip(strip, next_panel);
-        continue;
-      }
-      for_each_depth_slice(strip, slice_depth, [&](Gemm& slice, int64_t k) {
-        slice.b = strip.b.from(k, 0);
-        const int64_t next_k = k + slice.depth;
-        kernels.multiply_panel(slice,
-                               next_k < strip.depth ? strip.b.from(next_k, 0).data : next_panel,
-                               slice_depth * width * kFloat);
-      });
-    }
-  });
+  const auto compute = [&](int64_t task, int64_t first) {
+    Gemm strip = strip_at(tasks.top(task), tasks.height, tasks.left(task));
+    strip.b = strip.b.from(first, 0);
+    strip = depth_slice(strip, first, pass.depth);
+    // A thread that has done its share of one pass will probably start on that share of the next.
+    const bool wraps = (task + 1) % share == 0 && first + pass.depth < whole.depth;
+    const Matrix next = strip_at(0, 0, tasks.left(wraps ? task + 1 - share : task + 1)).b;
+    const float* next_panel = next.from(wraps ? first + pass.depth : first, 0).data;
+    if (strip.is_bfloat16) return multiply_bfloat16_strip(strip, next_panel);
+    for_each_depth_slice(strip, slice_depth, [&](Gemm& slice, int64_t k) {
+      slice.b = strip.b.from(k, 0);
+      const int64_t next_k = k + slice.depth;
+      kernels.multiply_panel(slice,
+                             next_k < strip.depth ? strip.b.from(next_k, 0).data : next_panel,
+                             slice_depth * width * kFloat);
+    });
+  };
+  int64_t first = 0;
+  do {
+    parallel_for(threads, tasks.per_gemm, tasks.grain, [&](int64_t task, int64_t end) {
+      for (; task < end; ++task) compute(task, first);
+    });
+    first += pass.depth;
+  } while (first < whole.depth);
 }
 
 void multiply(const Gemm& gemm, int threads) {
