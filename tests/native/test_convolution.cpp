@@ -146,7 +146,7 @@ TEST(kernels, depthwise_tiles_stop_at_both_edges) {
 // Without an addend, a window of at most 3 x 3 has a kernel of its own. An infinite tap shows that
 // padding is skipped, and a NaN that no pixel reaches beyond its windows.
 TEST(kernels, small_depthwise_windows_with_a_bias_and_values_that_are_not_finite) {
-  constexpr int64_t kChannels = 37;
+  constexpr int64_t kChannels = 53;  // On AVX-512: a pair of vectors, one, and a part of one.
   const FilterShape filters = {kChannels, 1, 1, 9};
   auto weights = random_floats(9 * kChannels);
   weights[0] = weights[17] = kInf;

@@ -95,69 +95,81 @@ void convolve_dense(const SlidingLine& line) {
   }
 }
 
-// A window of at most 3 x 3 is small enough for all the weights of a vector of channels to stay in
-// registers. They move along the line, adding each column to the sums that are under way.
-template <int Lines, int Stride>
-[[gnu::noinline]] void slide_three_taps(const SlidingLine& line,
-                                        const SplitActivation& activation) {
-  constexpr int kNewBytes = Stride * sizeof(Floats);  // Of each line, for one vector of output.
+// A window of at most 3 x 3 is small enough for all the weights of some vectors of channels to stay
+// in registers. They move along the line, adding each column to the sums that are under way.
+template <int Lines, int Stride, int Vectors>
+ORTCORE_INLINE void slide_three_taps(const SlidingLine& line, const SplitActivation& activation,
+                                     int64_t channel, Prefetcher& prefetcher) {
+  using Sums = Tile<1, Vectors>;
+  constexpr int kNewBytes = Stride * sizeof(Sums);  // Of each line, for one pixel of output.
   const Interval pixels = line.pixels;
   const int64_t channels = line.channels, first = line.axis.source(pixels.begin, 0);
   const uint64_t width = line.axis.input, step = channels * sizeof(float);
   const Floats low = splat(activation.low), high = splat(activation.high);
-  Prefetcher prefetcher = {line.upcoming, smaller(kNewBytes, kCacheLine)};
-  Prefetcher second_prefetcher = {line.upcoming + line.second_upcoming, prefetcher.step};
-  for (int64_t next = 0; next < channels; next += kLanes) {
-    const int64_t channel = smaller(next, channels - kLanes);
-    Floats weights[Lines][3];
-    uintptr_t x[Lines];
-    ORTCORE_UNROLL
-    for (int s = 0; s < Lines; ++s) {
-      x[s] = uintptr_t(line.sources[s].x);
+  Tile<3, Vectors> weights[Lines];
+  uintptr_t x[Lines];
+  ORTCORE_UNROLL
+  for (int s = 0; s < Lines; ++s) {
+    x[s] = uintptr_t(line.sources[s].x);
+    const float* taps = line.sources[s].weights + channel;
+    weights[s].for_each([=](Floats& w, int tap, int j) { w = load(taps + tap * channels + j); });
+  }
+  Sums bias;
+  if (line.bias) bias.for_each([&](Floats& b, int, int j) { b = load(line.bias + channel + j); });
+
+  // Columns in the leading padding wrap round to large numbers.
+  uint64_t column = first, offset = first * step + channel * sizeof(float);
+  // Adds the next column, unless it is padding, to each of `sums`: to the first with the weights of
+  // `last_tap`, and to each later one with those of the tap before.
+  const auto take_column = [&](int last_tap, auto&... sums) __attribute__((always_inline)) {
+    if (column < width) [[likely]] {
       ORTCORE_UNROLL
-      for (int tap = 0; tap < 3; ++tap) {
-        weights[s][tap] = load(line.sources[s].weights + tap * channels + channel);
-      }
-    }
-    const Floats bias = line.bias ? load(line.bias + channel) : Floats{};
-    // Columns in the leading padding wrap round to large numbers.
-    uint64_t column = first, offset = first * step + channel * sizeof(float);
-    // Calls add(input, its line's weights) down the next column, unless that is padding.
-    const auto take_column = [&](auto add) __attribute__((always_inline)) {
-      if (column < width) [[likely]] {
+      for (int s = 0; s < Lines; ++s) {
         ORTCORE_UNROLL
-        for (int s = 0; s < Lines; ++s)
-          add(load(reinterpret_cast<const float*>(x[s] + offset)), weights[s]);
+        for (int v = 0; v < Vectors; ++v) {
+          const Floats value = load(reinterpret_cast<const float*>(x[s] + offset) + v * kLanes);
+          int tap = last_tap;
+          ((add_product(sums.sums[0][v], value, weights[s].sums[tap][v]), tap -= Stride), ...);
+        }
       }
-      ++column, offset += step;
-    };
-    Floats now = bias, soon = bias;  // The sums of the next two pixels.
-    take_column([&](Floats v, const Floats* w) { add_product(now, v, w[0]); });
+    }
+    ++column, offset += step;
+  };
+  Sums now = bias, soon = bias;  // The sums of the next two pixels.
+  take_column(0, now);
+  if constexpr (Stride == 1) take_column(1, now, soon);
+  const int64_t second_upcoming = line.second_upcoming;
+  float* y = line.y + pixels.begin * channels + channel;
+  for (int64_t left = pixels.size(); left > 0; --left, y += channels) {
+    for (int i = 0; i < kNewBytes; i += kCacheLine) {
+      if constexpr (Stride > 1) Prefetcher{prefetcher.address + second_upcoming, 0}.advance();
+      prefetcher.advance();
+    }
+    Sums later = bias;
     if constexpr (Stride == 1) {
-      take_column([&](Floats v, const Floats* w) {
-        add_product(now, v, w[1]), add_product(soon, v, w[0]);
-      });
+      take_column(2, now, soon, later);
+    } else {
+      take_column(1, now);
+      take_column(2, now, soon);
     }
-    float* y = line.y + pixels.begin * channels + channel;
-    for (int64_t left = pixels.size(); left > 0; --left, y += channels) {
-      for (int i = 0; i < kNewBytes; i += kCacheLine) {
-        prefetcher.advance();
-        if constexpr (Stride > 1) second_prefetcher.advance();
-      }
-      Floats later = bias;
-      if constexpr (Stride == 1) {
-        take_column([&](Floats v, const Floats* w) {
-          add_product(now, v, w[2]), add_product(soon, v, w[1]), add_product(later, v, w[0]);
-        });
-      } else {
-        take_column([&](Floats v, const Floats* w) { add_product(now, v, w[1]); });
-        take_column([&](Floats v, const Floats* w) {
-          add_product(now, v, w[2]), add_product(soon, v, w[0]);
-        });
-      }
-      store(y, at_most(at_least(now, low), high));
-      now = soon, soon = later;
-    }
+    now.for_each([=](Floats& sum, int, int j) { store(y + j, at_most(at_least(sum, low), high)); });
+    now = soon, soon = later;
+  }
+}
+
+template <int Lines, int Stride>
+[[gnu::noinline]] void slide_all_channels(const SlidingLine& line,
+                                          const SplitActivation& activation) {
+  // The sums of one vector are too few to hide their latency, but only 32 registers can hold two.
+  constexpr int kVectors = kRegisters / 16, kWidth = kVectors * kLanes;
+  Prefetcher prefetcher = {line.upcoming, smaller(Stride * kVectors * sizeof(Floats), kCacheLine)};
+  int64_t channel = 0;
+  for (; kVectors > 1 && channel + kWidth <= line.channels; channel += kWidth) {
+    slide_three_taps<Lines, Stride, kVectors>(line, activation, channel, prefetcher);
+  }
+  for (; channel < line.channels; channel += kLanes) {
+    const int64_t first = smaller(channel, line.channels - kLanes);
+    slide_three_taps<Lines, Stride, 1>(line, activation, first, prefetcher);
   }
 }
 
@@ -166,7 +178,7 @@ template <int Stride>
 void convolve_three_taps(const SlidingLine& line) {
   const SplitActivation activation(line.activation);
   with_constant<3>(line.source_count,
-                   [&]<int Lines>() { slide_three_taps<Lines, Stride>(line, activation); });
+                   [&]<int Lines>() { slide_all_channels<Lines, Stride>(line, activation); });
   activation.apply_rest(line.y + line.pixels.begin * line.channels,
                         line.pixels.size() * line.channels);
 }
