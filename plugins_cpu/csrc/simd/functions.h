@@ -58,13 +58,18 @@ ORTCORE_INLINE V exp(V x) {
   };
   const V e_to_r = polynomial(each(reduce, x, rounded), 1.f, 1.f, 0.49999994f, 0.166665211f,
                               0.041668389f, 0.0083687352f, 0.00138145592f);  // On |r| <= ln(2) / 2.
-  const auto scale = [](Floats v, Floats rounded, Floats e_to_r) {
+  // Zero is selected, because reaching it by underflow is slow on Intel processors.
+  const auto scale = [](Floats v, Floats rounded, Floats e_to_r) -> Floats {
+#ifdef ORTCORE_ISA_AVX512
+    const __mmask16 is_kept = _mm512_cmp_ps_mask(v, splat(-104), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(is_kept, e_to_r, rounded - kRounder);
+#else
     // 2^n as two factors, because it need not be a normal float itself.
     const Bits twice_biased = Bits(rounded) - Bits(splat(kRounder - 2 * 127));
     const Bits half = twice_biased >> 1;
-    // Zero is selected, because reaching it by underflow is slow on Intel processors.
     return (v < -104 ? Floats{} : e_to_r) * Floats(half << 23) *
            Floats((twice_biased - half) << 23);
+#endif
   };
   return each(scale, x, rounded, e_to_r);
 }
