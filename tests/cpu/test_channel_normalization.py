@@ -118,6 +118,38 @@ def test_pytorchs_export_of_group_normalization_is_one_step(changes, fuses):
     assert (step_names(proto) == ["GroupNormalization"]) == fuses
 
 
+@pytest.mark.parametrize(
+    ("merged", "outputs"),
+    [
+        pytest.param([2, 6, 5, 4], ["y"], id="merged into another shape"),
+        pytest.param([2, 6, 4, 5], ["y", "unit"], id="the normalised groups are needed"),
+        pytest.param([2, 6, 4, 5], ["y", "split"], id="the groups are needed"),
+        pytest.param([2, 6, 4, 5], ["y", "scaled"], id="the product is needed"),
+    ],
+)
+def test_near_misses_of_pytorchs_export_are_left_alone(merged, outputs):
+    x, (scale, bias) = sample((2, 6, 4, 5)), parameters(2, 6)
+    w = {"groups": np.int64([0, 3, -1]), "ones": np.ones(3, "f"), "zeros": np.zeros(3, "f")}
+    w |= {"shape": np.int64(merged), "scale": scale[:, None, None], "bias": bias[:, None, None]}
+    nodes = [
+        node("Reshape", ["x", "groups"], ["split"]),
+        node("InstanceNormalization", ["split", "ones", "zeros"], ["unit"], epsilon=0.25),
+        node("Reshape", ["unit", "shape"], ["merged"]),
+        node("Mul", ["merged", "scale"], ["scaled"]),
+        node("Add", ["scaled", "bias"], ["y"]),
+    ]
+    proto = model(nodes, [tensor("x", x.shape)], list(map(tensor, outputs)), **w)
+
+    results = cpu_session(proto).run(None, {"x": x})
+
+    split = x.astype(np.float64).reshape(2, 3, -1)
+    unit = (split - split.mean(2, keepdims=True)) / np.sqrt(split.var(2, keepdims=True) + 0.25)
+    scaled = unit.reshape(merged) * w["scale"]
+    wanted = {"split": split, "unit": unit, "scaled": scaled, "y": scaled + w["bias"]}
+    for name, got in zip(outputs, results, strict=True):
+        assert_close(got, wanted[name], np.float32)
+
+
 def test_instance_normalization_absorbs_a_scale_and_a_bias():
     nodes = [
         node("InstanceNormalization", ["x", "ones", "zeros"], ["unit"], epsilon=0.25),

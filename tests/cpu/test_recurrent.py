@@ -5,7 +5,7 @@ from onnx import TensorProto, helper
 
 from ortcore.errors import InvalidArgument
 from ortcore.testing import assert_no_copies
-from tests.support.cpu import cpu_session, run_operator, sample
+from tests.support.cpu import cpu_session, run_nodes, run_operator, sample
 from tests.support.in_place import bind_in_place
 from tests.support.models import model, node, tensor
 
@@ -68,6 +68,24 @@ def test_every_way_of_dividing_the_work(cell, attributes, constant, direction, b
     inputs = operands(cell, 7, batch, direction, hidden)
     inputs[2] /= np.sqrt(hidden)  # Or rounding errors would grow with each step.
     assert_as_onnxruntime(cell, inputs, constant, direction=direction, **attributes)
+
+
+@pytest.mark.parametrize("cell", ["RNN", "GRU", "LSTM"])
+@pytest.mark.parametrize("constant", [False, True], ids=["fed", "packed"])
+@pytest.mark.parametrize(
+    ("direction", "steps", "batch"),
+    [("bidirectional", 40, 1), ("bidirectional", 3, 5), ("reverse", 3, 9), ("forward", 7, 17)],
+)
+def test_the_number_of_threads_changes_no_bit(cell, constant, direction, steps, batch):
+    inputs = operands(cell, steps, batch, direction, hidden=150)
+    feed = {f"x{index}": each for index, each in enumerate(inputs)}
+    nodes = [node(cell, list(feed), ["y", "h"], hidden_size=150, direction=direction)]
+    weights = {name: feed.pop(name) for name in ("x1", "x2") if constant}
+
+    alone, shared = (run_nodes(nodes, feed, ["y", "h"], weights, threads=n) for n in (1, 4))
+
+    for got, want in zip(shared, alone, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
 def test_a_nan_stays_in_its_own_row_and_direction():

@@ -64,6 +64,23 @@ TEST(kernels, unary_functions_are_accurate_over_the_whole_range) {
   }
 }
 
+// On AVX-512 it comes from a table, with intervals of 0.2 up to 6.1.
+TEST(kernels, gelu_is_accurate_at_the_ends_of_every_interval_and_keeps_the_sign_of_zero) {
+  std::vector<float> x = {0.f, -0.f};
+  for (int tenths = -65; tenths <= 65; ++tenths) {
+    const float at = tenths / 10.f;
+    x.insert(x.end(), {std::nextafter(at, -kInf), at, std::nextafter(at, kInf)});
+  }
+  std::vector<float> y(x.size());
+  elementwise_kernels().unary({UnaryKind::Gelu}, x.data(), y.data(), x.size());
+  for (size_t i = 0; i < x.size(); ++i) {
+    describe({int64_t(i)});
+    const double exact = x[i] * (std::erfc(-x[i] / std::sqrt(2)) / 2);
+    check_near(y[i], exact, 4e-7 * std::abs(exact) + 6e-8);
+    CHECK(std::signbit(y[i]) == std::signbit(x[i]));
+  }
+}
+
 double combine(BinaryKind kind, double a, double b) {
   const double results[] = {
       a + b, a - b, a * b, a / b, smaller(a, b), larger(a, b), a < 0 ? a * b : a};
