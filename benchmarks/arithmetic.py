@@ -1,16 +1,16 @@
 """The multiply-adds that a workload needs, and the machine's limits."""
 
-import contextlib
+import json
 import math
 import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from benchmarks.runtimes import import_runtime
 from benchmarks.workloads import Feed
-
-_RECURRENT = ("RNN", "GRU", "LSTM")
 
 
 def peak_flops(threads: int, isa: str | None) -> float:
@@ -37,30 +37,41 @@ def _measure(program: str, target: list[str], threads: int) -> float:
 def flops(path: str, feeds: list[Feed]) -> float | None:
     """Return the mean FLOPs of a call's float matmuls, convolutions and recurrent layers.
 
-    Returns None if there are none, if the model is quantised, or if their sizes depend on the data.
+    Returns None if there are none, or if the model is quantised.
     """
-    from ortcore import SessionManager
-    from ortcore._loading import LoadOptions, load_model, specialise
+    nodes = _nodes_as_run(path, feeds)
+    if any(re.search("[Qq]uantize|NBits", node["op_name"]) for node in nodes):
+        return None
+    return 2 * sum(map(_multiply_adds, nodes)) / len(feeds) or None
 
-    rules = SessionManager.default()._registry.type_rules
-    total = 0
-    with contextlib.closing(load_model(path, LoadOptions(type_rules=rules))) as model:
-        nodes = model.graph.nodes
-        if any(node.subgraphs or re.search("[Qq]uantize|NBits", node.op_type) for node in nodes):
-            return None
+
+def _nodes_as_run(path: str, feeds: list[Feed]) -> list[dict[str, Any]]:
+    """Profile the model as it is written, since sizes and branches may depend on the data."""
+    onnxruntime = import_runtime("onnxruntime")
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")  # It hides the shapes.
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         for feed in feeds:
-            shapes = [feed[v.name].shape if v.name in feed else None for v in model.graph.inputs]
-            for node in specialise(model.graph, shapes, rules).nodes:
-                if node.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose", *_RECURRENT):
-                    continue
-                third = node.inputs[2] if node.operator in _RECURRENT else node.outputs[0]
-                a, b, y = (value.shape for value in (*node.inputs[:2], third))
-                if None in (a, b, y) or not all(isinstance(size, int) for size in (*a, *b, *y)):
-                    return None
-                if node.operator in _RECURRENT:  # Each step of each item meets all of W and R.
-                    total += math.prod(a[:2]) * (math.prod(b) + math.prod(y))
-                elif node.operator.startswith("Conv"):
-                    total += math.prod(y if node.operator == "Conv" else a) * math.prod(b[1:])
-                else:
-                    total += math.prod(y) * a[-2 if node.attributes.get("transA") else -1]
-    return 2 * total / len(feeds) or None
+            session.run(None, feed)
+        events = json.loads(Path(session.end_profiling()).read_text())
+    return [event["args"] for event in events if event["name"].endswith("_kernel_time")]
+
+
+def _multiply_adds(node: dict[str, Any]) -> int:
+    inputs, outputs = (
+        [shape for tensor in node[f"{side}_type_shape"] for shape in tensor.values()]
+        for side in ("input", "output")
+    )
+    match node["op_name"], inputs, outputs:
+        case "MatMul", [a, _], [y]:
+            return int(math.prod(y) * a[-1])
+        case "Gemm", [a, *_], [y]:
+            return int(math.prod(a) * y[-1])
+        case ("Conv", [_, w, *_], [pixels]) | ("ConvTranspose", [pixels, w, *_], _):
+            return int(math.prod(pixels) * math.prod(w[1:]))
+        case "RNN" | "GRU" | "LSTM", [x, w, r, *_], _:  # Each step of each item meets all weights.
+            return int(math.prod(x[:2]) * (math.prod(w) + math.prod(r)))
+    return 0

@@ -12,14 +12,14 @@ Run = Callable[[dict[str, Any]], Sequence[Any]]
 Load = Callable[[str, int], Run]  # From a model's path and a number of threads.
 
 
-def _import(module: str) -> ModuleType:
+def import_runtime(module: str) -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     return importlib.import_module(module)
 
 
 def open_session(module: str, path: str, threads: int) -> Any:
     """Load a model in ortcore or onnxruntime."""
-    runtime = _import(module)
+    runtime = import_runtime(module)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     # Subnormals are slow on some processors, and no timing should depend on that.
@@ -31,14 +31,14 @@ def open_session(module: str, path: str, threads: int) -> Any:
 
 def on_provider(path: str, provider: str, **settings: Any) -> Run:
     """Load a model in ortcore, on one provider with no fallback."""
-    ortcore = _import("ortcore")
+    ortcore = import_runtime("ortcore")
     options = ortcore.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return partial(ortcore.InferenceSession(path, options, [(provider, settings)]).run, None)
 
 
 def _with_session_api(module: str) -> Load:
-    _import(module)
+    import_runtime(module)
     return lambda path, threads: partial(open_session(module, path, threads).run, None)
 
 
