@@ -96,14 +96,16 @@ struct Tasks {
 
 // Whether to finish each slice of the depth over all of C before starting the next. Blocks of A can
 // then be taller, so B is fetched less often, but C is read and written again in every pass.
-bool suits_passes(const Gemm& gemm, int64_t slice_depth) {
+bool suits_passes(const Gemm& gemm, int64_t slice_depth, int threads) {
+  // Only the first block waits for main memory, so with many blocks there is nothing to gain.
+  if (slice_depth >= gemm.depth || gemm.rows > 3 * tallest_block(slice_depth)) return false;
   const auto b_traffic = [&](int64_t depth) {
-    return divide_up(gemm.rows, tallest_block(depth)) * gemm.depth;
+    const Gemm pass = depth_slice(gemm, 0, depth);
+    return divide_up(gemm.rows, Tasks(pass, gemm_kernels().panel_width, 1, threads).height) *
+           gemm.depth;
   };
   const int64_t c_traffic = 2 * gemm.rows * (divide_up(gemm.depth, slice_depth) - 1);
-  // Only the first block waits for main memory, so with many blocks there is nothing to gain.
-  return gemm.rows <= 3 * tallest_block(slice_depth) &&
-         b_traffic(slice_depth) + c_traffic < b_traffic(gemm.depth);
+  return b_traffic(slice_depth) + c_traffic < b_traffic(gemm.depth);
 }
 
 bool suits_dots(const Gemm& gemm) {
@@ -241,7 +243,7 @@ void multiply_packed(std::span<const Gemm> gemms, int threads) {
   // A slice of a panel, and the next one being prefetched, share the level 2 cache with A.
   const int64_t slice_depth = even_part(whole.depth, cache_sizes().level2 / 8 / kFloat / width, 16);
   Gemm pass = whole;
-  if (!whole.is_bfloat16 && suits_passes(whole, slice_depth)) pass.depth = slice_depth;
+  if (!whole.is_bfloat16 && suits_passes(whole, slice_depth, threads)) pass.depth = slice_depth;
   const Tasks tasks(pass, width, 1, threads);
   const int64_t share = divide_up(tasks.per_gemm, thread_count(threads));
 
