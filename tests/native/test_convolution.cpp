@@ -109,10 +109,22 @@ TEST(kernels, convolutions_of_many_blocks) {
   int turn = 0;
   for (int64_t width : {7, 14, 29, 97, 401}) {
     for (int64_t outputs : {16, 24, 96}) {
-      check_convolution({1, 33, outputs}, axis(7, 1, 1, 1, 0), axis(width, 1, 1, 1, 0),
+      const FilterShape filters = {1 + turn % 2, 33, outputs, 0, turn % 4 == 2};
+      check_convolution(filters, axis(7, 1, 1, 1, 0), axis(width, 1, 1, 1, 0),
                         kActivations[(turn + turn / 3) % 3], true);
       ++turn;
     }
+  }
+}
+
+// The blocks of a 1 x 1 convolution share their tables, but not if it pads or has a stride.
+TEST(kernels, convolutions_that_are_nearly_pointwise) {
+  const WindowAxis plain = axis(40, 1, 1, 1, 0);
+  const WindowAxis cropped = {40, 40, 1, 1, 1, 1, -1}, padded_after = {40, 41, 1, 1, 1, 0, 1};
+  for (const WindowAxis& other :
+       {axis(40, 1, 2, 1, 0), axis(40, 1, 1, 1, 1), cropped, padded_after}) {
+    check_convolution({1, 5, 7}, plain, other, UnaryKind::Relu);
+    check_convolution({1, 5, 7}, other, plain, UnaryKind::Relu);
   }
 }
 

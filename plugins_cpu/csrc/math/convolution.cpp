@@ -49,6 +49,10 @@ class Schedule {
     // A small image has few blocks, which must be equal or some threads would wait for the others.
     const int64_t unit = workers > 1 && blocks < 16 * workers ? 1 : tile;
     height_ = std::min(pixels, round_up(divide_rounding_up(pixels, blocks), unit));
+    const bool is_pointwise = std::ranges::all_of(convolution.axes, [](const WindowAxis& axis) {
+      return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.input == axis.output;
+    });
+    alike_ = is_pointwise ? pixels / height_ : 0;
     count_ = divide_rounding_up(pixels, height_) * std::ssize(phases_) * panels_;
   }
 
@@ -70,7 +74,7 @@ class Schedule {
     Worker(const Convolution& convolution, int64_t height) : patches(convolution, height) {}
 
     Patches patches;
-    int64_t block = -1;  // The block that `gemm` describes.
+    int64_t block = -1;  // The block that the tables of `gemm` describe.
     IndirectGemm gemm;
     ZeroSearch zero_search;
   };
@@ -78,7 +82,8 @@ class Schedule {
   void compute(int64_t task, Worker& worker) const {
     const FilterShape& filters = convolution_.filters;
     const int64_t block = task / panels_, panel = task % panels_;
-    if (worker.block != block) {
+    const bool is_alike = worker.block >= 0 && std::max(worker.block, block) < alike_;
+    if (worker.block != block && !is_alike) {
       const int64_t phases = std::ssize(phases_);
       worker.gemm = worker.patches.gather(phases_[block % phases], block / phases * height_);
       worker.block = block;
@@ -87,21 +92,23 @@ class Schedule {
     if (gemm.rows == 0) return;
     const int64_t group = panel / cut_.count, left = cut_.left(panel % cut_.count);
     const int64_t channel = group * filters.outputs + left;
+    const int64_t shift = (block - worker.block) * height_;  // In pixels.
+    const int64_t target_offset = shift * filters.groups * filters.outputs + channel;
     gemm.columns = cut_.columns(panel % cut_.count);
-    gemm.source_offset = group * filters.inputs;
+    gemm.source_offset = (shift * filters.groups + group) * filters.inputs;
     gemm.b = convolution_.weights + (group * cut_.padded + left) * depth_;
-    gemm.y = convolution_.y + channel;
+    gemm.y = convolution_.y + target_offset;
     gemm.bias = convolution_.bias ? convolution_.bias + channel : nullptr;
-    gemm.addend = convolution_.addend ? convolution_.addend + channel : nullptr;
+    gemm.addend = convolution_.addend ? convolution_.addend + target_offset : nullptr;
     gemm.activation = convolution_.activation;
     gemm.zero_search = finite_ ? &worker.zero_search : nullptr;
-    choose_prefetch(gemm, panel, block);
+    choose_prefetch(gemm, panel, block, channel);
     cut_.multiply(gemm);
   }
 
   // The next panel; or, if all of them stay in cache, this one's share of the next block's input or
   // output, whichever is larger.
-  void choose_prefetch(IndirectGemm& gemm, int64_t panel, int64_t block) const {
+  void choose_prefetch(IndirectGemm& gemm, int64_t panel, int64_t block, int64_t column) const {
     const FilterShape& filters = convolution_.filters;
     if (!filters_stay_ || block == 0) {
       const int64_t size = cut_.padded_columns(panel % cut_.count) * depth_;
@@ -110,14 +117,15 @@ class Schedule {
       gemm.upcoming_bytes = size * kFloat;
     } else if (gemm.runs > 0) {
       const int64_t step = std::min<int64_t>(phases_[0][2].window.stride, 2);
-      const float* end = gemm.sources[gemm.runs * gemm.rows - 1] + gemm.run_length;
+      const float* end =
+          gemm.sources[gemm.runs * gemm.rows - 1] + gemm.source_offset + gemm.run_length;
       int64_t per_pixel = step * filters.inputs;
       if (filters.outputs > per_pixel && !filters.transposed) {
-        end = convolution_.y + gemm.targets[gemm.rows - 1] + filters.groups * filters.outputs;
+        end = gemm.y - column + gemm.targets[gemm.rows - 1] + filters.groups * filters.outputs;
         per_pixel = filters.outputs;
       }
       // Panels differ in width, and so in how long they have to fetch their share.
-      const int64_t column = gemm.y - convolution_.y, nbytes = gemm.rows * per_pixel * kFloat;
+      const int64_t nbytes = gemm.rows * per_pixel * kFloat;
       gemm.upcoming = reinterpret_cast<uintptr_t>(end) + nbytes * column / filters.outputs;
       gemm.upcoming_bytes = nbytes * gemm.columns / filters.outputs;
     }
@@ -129,6 +137,8 @@ class Schedule {
   bool filters_stay_;          // Whether the filters fit in the level 2 cache.
   bool finite_;
   int64_t depth_, panels_, height_, count_;
+  // How many blocks can use one another's tables with an offset, as a 1 x 1 convolution's can.
+  int64_t alike_;
 };
 
 }  // namespace
