@@ -249,12 +249,19 @@ void bind_runs(py::module_& module) {
 
 void bind_interrupts(py::module_& module) {
   Lock::watch_forks();
-  py::class_<Lock>(module, "Lock", py::is_final())
-      .def(py::init<std::optional<std::string>>(), "refusal"_a = py::none())
+  py::class_<Lock> lock(module, "Lock", py::is_final());
+  lock.def(py::init<std::optional<std::string>>(), "refusal"_a = py::none())
       .def("acquire", &Lock::acquire)
       .def("release", &Lock::release)
-      .def("__enter__", &Lock::acquire)
-      .def("__exit__", [](Lock& self, py::handle, py::handle, py::handle) { self.release(); });
+      .def("__enter__", &Lock::acquire);
+  if constexpr (PY_MINOR_VERSION == 14) {  // https://github.com/python/cpython/issues/148874
+    py::class_<Lock::Exit>(lock, "_Exit", py::is_final())
+        .def("__call__", [](Lock::Exit& self, py::handle, py::handle, py::handle) { self.call(); });
+    lock.def_property_readonly(
+        "__exit__", [](py::object self) { return std::make_unique<Lock::Exit>(std::move(self)); });
+  } else {
+    lock.def("__exit__", [](Lock& self, py::handle, py::handle, py::handle) { self.release(); });
+  }
   module.def("uninterruptible", &decorate<call_uninterruptible>, "function"_a,
              doc::uninterruptible);
   module.def("finalizer", &decorate<call_finalizer>, "function"_a, doc::finalizer);

@@ -19,6 +19,7 @@ OURS = """ortcore._api.devices.memory_info ortcore._api.session.assignment
 
 SESSION = """
     import os, sys
+    import traceback  # `logging` needs it, and from Python 3.15 on it imports pathlib.
     import numpy as np
 
     before, os.environ["ORTCORE_CACHE_DIR"] = set(sys.modules), sys.argv[1]

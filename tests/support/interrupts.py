@@ -13,7 +13,18 @@ _WATCHED = (
     "logging",
     "numpy._core._ufunc",
 )
-_RESUME = dis.opmap["RESUME"]
+
+
+def _checks_signals(frame, event):
+    """Whether Python handles signals at this call or native return."""
+    code, at = frame.f_code.co_code, frame.f_lasti
+    if event == "c_return":
+        # Only Python 3.14 does so after `with` has called `__enter__`. Older ones report no call.
+        return dis.opname[code[at - 2]] != "LOAD_SPECIAL" or sys.version_info < (3, 15)
+    # A generator that is being closed is called too, but runs no instruction that checks. From
+    # Python 3.13 on that looks the same as resuming it, so only its start counts there.
+    is_start = code[at + 1] % 4 == 0
+    return dis.opname[code[at]] == "RESUME" and (is_start or sys.version_info < (3, 13))
 
 
 def _finalizers_caller(frame):
@@ -43,8 +54,7 @@ def interrupt_everywhere(
         place = frame.f_code, frame.f_lasti, by_caller and frame.f_back and frame.f_back.f_code
         if place in visited or not frame.f_globals.get("__name__", "").startswith(watched):
             return
-        # A generator that is being closed is called too, but runs no instruction that checks.
-        if event == "c_return" or frame.f_code.co_code[frame.f_lasti] == _RESUME:
+        if _checks_signals(frame, event):
             visited.add(place)
             struck.append(f"{event} in {frame.f_code.co_qualname}, line {frame.f_lineno}")
             callers[:] = [_finalizers_caller(frame)]

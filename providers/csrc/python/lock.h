@@ -50,6 +50,32 @@ class Lock {
     sem_post(&open_);
   }
 
+  // What `with` holds as `__exit__` on Python 3.14. There a signal handler can raise between
+  // `__enter__` and the block, and Python then drops this object without calling it.
+  class Exit {
+   public:
+    explicit Exit(pybind11::object lock)
+        : keep_alive_(std::move(lock)), lock_(keep_alive_.cast<Lock&>()) {}
+    Exit(const Exit&) = delete;
+    ~Exit() {
+      if (!called_ && thread_ == this_thread() && own_depth() > depth_before_) lock_.release();
+    }
+
+    void call() {
+      called_ = true;
+      lock_.release();
+    }
+
+   private:
+    size_t own_depth() const { return lock_.owner_ == thread_ ? lock_.depth_ : 0; }
+
+    const pybind11::object keep_alive_;
+    Lock& lock_;
+    const uint64_t thread_ = this_thread();
+    const size_t depth_before_ = own_depth();
+    bool called_ = false;
+  };
+
  private:
   static constexpr uint64_t kNobody = 0;
 
