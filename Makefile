@@ -7,6 +7,7 @@ QUICK_SECONDS ?= 30
 CASES ?= all
 TORCH_DEVICE ?= cpu
 GPU_PYTHON ?= 3.12
+PYTHONS ?= 3.11 3.12 3.13 3.14 3.15
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -22,6 +23,9 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt \
 FORMATTED = $(shell find $(PACKAGES) tests examples benchmarks -name build -prune -o $(CXX_FILES) -print)
 LOWEST_TESTS := tests/cli tests/core/test_cache.py tests/core/test_discovery.py \
 	tests/core/test_session.py tests/core/values tests/cpu/test_text.py tests/cpu/test_quantization.py
+# These need nothing beyond the wheel-test extra, and no onnxruntime.
+WHEEL_TESTS := tests/cli/test_run.py tests/core/test_session.py tests/core/test_startup.py tests/stored \
+	$(addprefix tests/serving/test_,exit.py files.py fork.py pickling.py threads.py)
 COMMA := ,
 # With CASES=core, the simulated and example providers get only the conformance cases that test a
 # device, whole models and float32 kernels. The others also get every type and the node tests.
@@ -56,7 +60,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 .PHONY: test-arrays test-torch test-torch-models bench-torch
 .PHONY: test-bridge test-browser test-ray soak
 .PHONY: test-in-onnxruntime bench-in-onnxruntime
-.PHONY: test-cuda test-gpu gpu-wheels
+.PHONY: test-cuda test-gpu gpu-wheels wheels
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -214,6 +218,10 @@ test-lowest: dev ## Run a quick part of the tests on the oldest dependencies tha
 test-packaging: dev ## Install the wheel, the sdist and a git URL, and run each (three full builds)
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
 
+wheels: export NEWEST_TESTS = --time-budget $(QUICK_SECONDS) $(WHEEL_TESTS)
+wheels: .venv/wheel-tools ## Build, audit and test a manylinux wheel for each of PYTHONS, in dist/ (needs micromamba)
+	.ci/wheels $(PYTHONS)
+
 build/corpus: | dev
 	ORTCORE_CORPUS=$@ $(BIN)/python -m pytest tests/cpu
 
@@ -270,6 +278,10 @@ clean: ## Remove .venv and all that was built
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) install 'pip>=23.1'
 	$(PIP) install 'scikit-build-core>=0.11' 'pybind11>=3.0' cmake ninja
+	@touch $@
+
+.venv/wheel-tools: .venv/tools
+	$(PIP) install 'auditwheel>=6' patchelf uv
 	@touch $@
 
 # An editable install records where each module is, so adding or removing one needs another.

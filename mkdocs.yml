@@ -49,6 +49,7 @@ nav:
       - docs/internals/classical-models.md
       - docs/internals/cuda.md
       - docs/internals/test-suites.md
+      - docs/internals/releasing.md
 
 theme:
   font: false # Web fonts would be fetched from another site.

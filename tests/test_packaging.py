@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 
 from tests.support.cli import ortcore_process
 from tests.support.models import save, unary
+from tests.support.shipped import assert_whole, shipped_files
 
 ROOT = Path(__file__).parent.parent
 
@@ -94,18 +94,6 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
 
 
-def shipped_files():
-    """Where each file of the packages, Python or not, belongs in a wheel."""
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
-    places = {folder: Path(folder).name for folder in settings["wheel"]["packages"]}
-    places["providers/csrc/include"] = "ortcore_providers/include"
-    return {
-        f"{place}/{name}"
-        for folder, place in places.items()
-        for name in call("git", "ls-files", cwd=ROOT / folder).splitlines()
-    }
-
-
 def files_in(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = [each.filename for each in archive.infolist() if not each.is_dir()]
@@ -117,23 +105,13 @@ def test_no_file_of_the_packages_is_filtered_out_on_the_way_to_a_wheel(tmp_path)
     """Through the sdist, and without CMake, which adds the extensions and the headers."""
     options = ["--no-isolation", "--skip-dependency-check", "-Cwheel.cmake=false"]
     call(sys.executable, "-m", "build", *options, "--outdir", tmp_path, ROOT, cwd=tmp_path)
-    missing = shipped_files() - files_in(*tmp_path.glob("*.whl"))
+    missing = shipped_files(ROOT) - files_in(*tmp_path.glob("*.whl"))
     assert {name for name in missing if "/include/" not in name} == set()
 
 
 @pytest.mark.packaging
 def test_the_wheel_holds_every_file_of_the_packages_and_no_stray_one(sources):
-    held = files_in(sources["wheel"])
-    extensions = {name for name in held if name.endswith(".so")}
-
-    assert held - extensions == shipped_files()
-    assert {name.partition(".")[0] for name in extensions} == {
-        "ortcore_cpu/_native",
-        "ortcore_onnxruntime/_outbound/_library",
-        "ortcore_providers/_native",
-    }
-    for ending in (".cu", ".h", ".in", ".pyi", "/py.typed", ".egg-info"):
-        assert any(name.endswith(ending) for name in held), ending
+    assert_whole(files_in(sources["wheel"]), ROOT)
 
 
 @pytest.mark.packaging
@@ -150,7 +128,7 @@ def test_ortcore_installs_whole_and_runs_outside_the_checkout(sources, kind, tmp
     assert report["set_aside"] == []
 
     (site,) = venv.glob("lib/python*/site-packages")
-    assert sorted(name for name in shipped_files() if not (site / name).is_file()) == []
+    assert sorted(name for name in shipped_files(ROOT) if not (site / name).is_file()) == []
     library = "import ortcore_onnxruntime; print(ortcore_onnxruntime.get_library_path())"
     path = Path(call(venv / "bin/python", "-c", library, cwd=tmp_path).strip())
     assert path.is_file()
