@@ -120,13 +120,13 @@ def build(name: str, dtype: Any, small: bool) -> onnx.ModelProto:
     return makers[name](dtype, **(SMALL[name] if small else {}))
 
 
-def contenders() -> dict[str, Callable[[Case], float]]:
+def contenders(rehearse: bool) -> dict[str, Callable[[Case], float]]:
     """Return the table's columns. The first is the provider that the targets are for."""
     columns: dict[str, Callable[[Case], float]] = {}
     if torch.version.hip:
         # A captured graph would copy the language model's caches.
         columns["ROCm"] = lambda case: case.on(ortcore, ROCM, enable_hip_graph=int(not case.states))
-    else:
+    elif not rehearse or CUDA in ortcore.get_available_providers():
         columns["CUDA"] = lambda case: case.on(ortcore, CUDA, enable_cuda_graph=1)
     columns["Torch"] = lambda case: case.on(ortcore, TORCH, device=case.device)
     columns["Eager"] = lambda case: math.nan if case.name == LLAMA else case.eagerly()
@@ -152,7 +152,7 @@ def main() -> None:
         sys.exit("The GPU benchmark needs a GPU, and PyTorch's build for it.")
     if given.rehearse:
         print("This is a rehearsal on unequal models and no GPU, so the times mean nothing.")
-    columns, status = contenders(), 0
+    columns, status = contenders(given.rehearse), 0
     ours, precisions = next(iter(columns)), [*PRECISIONS][: 2 if given.first else 3]
     titles = ["Model", "Precision", "Batch", *[f"{each} ms" for each in columns], f"Eager / {ours}"]
     print(f"| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|", flush=True)

@@ -42,6 +42,11 @@ import torch
 print("PyTorch", torch.__version__, "on", torch.cuda.get_device_name())
 print("rocm" if torch.version.hip else "cuda")
 """
+REHEARSAL_PROBE = """
+import torch
+print("A rehearsal with no GPU, on PyTorch", torch.__version__)
+print("cuda" if torch.version.cuda else "cpu")
+"""
 
 
 class Stage(NamedTuple):
@@ -63,7 +68,10 @@ class Result(NamedTuple):
 
 
 def rounds(python, vendor, rehearse):
-    """Return lists of stages that run at the same time. A benchmark has the GPU to itself."""
+    """Return lists of stages that run at the same time. A benchmark has the GPU to itself.
+
+    `vendor` is what PyTorch was built for: "cuda", "rocm", or in a rehearsal, "cpu".
+    """
     on_cuda = [python, "-m", "tests.cuda.standin"] if rehearse else [python]
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     pytest += ["-o", "faulthandler_timeout=60", "-m", "not downloads"]
@@ -75,7 +83,9 @@ def rounds(python, vendor, rehearse):
     names = "sessions", "models", "operators", "accelerator"
     torch_files = [f"tests/pytorch/test_{name}.py" for name in names]
     device = f"device={os.environ['ORTCORE_TORCH_DEVICE']}"
-    benchmark = [*on_cuda, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse]
+    # PyTorch's CUDA build cannot load beside the stand-ins, so its rehearsal has no CUDA provider.
+    benchmark = on_cuda if vendor == "cpu" else [python]
+    benchmark = [*benchmark, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse]
 
     tests = [Stage("torch-tests", 0.25, [python, *parallel, *torch_files])]
     checks = {"torch": [python, *check, TORCH, "-o", device]}
@@ -85,7 +95,7 @@ def rounds(python, vendor, rehearse):
     else:
         tests.insert(0, Stage("cuda-tests", 0.25, [*on_cuda, *parallel, "tests/cuda/device"]))
         checks = {"cuda": [*on_cuda, *check, CUDA], **checks}
-        if sanitizer := shutil.which("compute-sanitizer"):
+        if not rehearse and (sanitizer := shutil.which("compute-sanitizer")):
             flags = ["--error-exitcode=1", "--target-processes=all", "--kernel-name=kns=ortcore_"]
             # Those tests provoke failed calls of the driver, which are no faults of a kernel.
             flags += ["--report-api-errors=no", python, *parallel]
@@ -180,11 +190,11 @@ def main():
     os.environ.update(ENVIRONMENT, ORTCORE_TORCH_DEVICE="cpu" if given.rehearse else "cuda:0")
     runner, python = Runner(given.seconds, given.logs), sys.executable
 
-    probe = "import torch; print('A rehearsal, with no GPU.')" if given.rehearse else PROBE
+    probe = REHEARSAL_PROBE if given.rehearse else PROBE
     if not runner.run([Stage("find-gpu", 0.15, [python, "-c", probe], shown=2)]):
         print("This needs a GPU, and a Python that has PyTorch's build for it (PYTHON=...).")
         return runner.verdict()
-    vendor = "rocm" if "rocm" in runner.results[0].lines else "cuda"
+    vendor = next(line for line in runner.results[0].lines if line in ("cuda", "rocm", "cpu"))
     if not any(importlib.metadata.distributions(name="ortcore")):
         command = [python, Path(__file__).with_name("offline.py"), "install"]
         if not runner.run([Stage("install", 0.6, command)]):
