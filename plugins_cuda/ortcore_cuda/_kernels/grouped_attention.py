@@ -41,6 +41,12 @@ class _Sequences(NamedTuple):
         return self.batch, self.shared, self.capacity, self.size
 
 
+def _query_heads(node: Node) -> int:
+    """Return the number of heads in the first input, which may hold K and V too."""
+    given = node.attributes
+    return int(given["num_heads"] + (0 if node.input(1) else 2 * given["kv_num_heads"]))
+
+
 def _other_form(node: Node) -> str | None:
     given, kind = node.attributes, node.reads[0].element_type
     if (
@@ -59,6 +65,9 @@ def _other_form(node: Node) -> str | None:
         return f"local_window_size is {window}, but must be -1, or positive and causal"
     if given["num_heads"] % given["kv_num_heads"]:
         return "num_heads is not a multiple of kv_num_heads"
+    width = (node.reads[0].shape or (None,))[-1]
+    if isinstance(width, int) and width > _MAX_HEAD_SIZE * _query_heads(node):
+        return f"the kernel takes heads of at most {_MAX_HEAD_SIZE} elements"
     return None
 
 
@@ -72,7 +81,7 @@ def _rule(node: Node, *operands: Any) -> Any:
     padded: tuple[Any, ...] = (*operands, *[None] * _INPUTS)[:_INPUTS]
     q, k, v, past, past_value, lasts, total, cosines, sines, positions, _, sinks = padded
     heads, shared = node.attributes["num_heads"], node.attributes["kv_num_heads"]
-    parts = heads if k is not None else heads + 2 * shared
+    parts = _query_heads(node)
     _require(len(q) == 3 and q[2] and not q[2] % parts, f"Q must have 3 axes, and {parts} heads")
     batch, tokens, size = q[0], q[1], q[2] // parts
     _require(size <= _MAX_HEAD_SIZE, f"heads have {size} elements, over {_MAX_HEAD_SIZE}")

@@ -119,6 +119,15 @@ def test_grouped_attention_matches_onnxruntime(name):
             assert_close(got[item, :, :length], cache[item, :, :length])
 
 
+@pytest.mark.parametrize(("size", "has_kernel"), [(1024, True), (1040, False)])
+def test_heads_too_large_for_shared_memory_are_left_to_the_lowering(size, has_kernel):
+    inputs, settings = attention_inputs(1, 2, [3], size), {"outputs": range(3), **HEADS}
+    proto, feed = contrib_model(GQA, inputs, **settings)
+    cuda = session(proto)
+    assert (len(cuda.explain().nodes) == 1) == has_kernel
+    assert_close(cuda.run(None, feed)[0], theirs(GQA, *inputs, **settings)[0])
+
+
 def test_rows_beyond_a_sequence_are_neither_read_nor_written():
     inputs = attention_inputs(1, 50, [4])
     want = theirs(GQA, *inputs, outputs=range(3), **HEADS)[0]
