@@ -250,8 +250,7 @@ docs-generated: dev ## Regenerate the table of ONNX's schemas, docs/operators.md
 test-cuda: .venv/cuda-test ## Test the CUDA provider without a GPU, on stand-ins
 	$(BIN)/python -m pytest tests/cuda
 	$(BIN)/python -m tests.cuda.standin -m pytest tests/cuda/device
-	STANDIN_NO_NVRTC=1 $(BIN)/python -m tests.cuda.standin -m ortcore check CUDAExecutionProvider \
-		--timeout 300 $(WIDER_CHECK)
+	STANDIN_NO_NVRTC=1 $(BIN)/python -m tests.cuda.standin -m ortcore check CUDAExecutionProvider $(WIDER_CHECK)
 
 test-gpu: ## Test and time the GPU providers in ten minutes, with no network (PYTHON has PyTorch)
 	$(PYTHON) tests/cuda/hardware.py $(ARGS)

@@ -53,10 +53,15 @@ CUresult release(uintptr_t address, Kind kind) {
   return CUDA_SUCCESS;
 }
 
+// The host faults on a device's memory, except while a loop keeps so many blocks alive that two
+// system calls for each, at every wait, would take minutes.
 void expose(bool exposed) {
+  constexpr size_t kMostHidden = 256;
+  if (!exposed && driver().blocks.size() > kMostHidden) return;
   for (auto& [address, block] : driver().blocks) {
-    if (block.kind == Kind::Pinned) continue;
-    mprotect(reinterpret_cast<void*>(address), block.nbytes, exposed ? block.protection : 0);
+    const int wanted = exposed ? block.protection : 0;
+    if (block.kind == Kind::Pinned || block.exposure == wanted) continue;
+    mprotect(reinterpret_cast<void*>(address), block.nbytes, block.exposure = wanted);
   }
 }
 

@@ -18,6 +18,7 @@ struct Block {
   int device;
   int protection;  // For the device. The host may touch only pinned blocks.
   bool mapped = true;
+  int exposure = 0;  // The protection that its pages now have, unless it is pinned.
 };
 
 struct Driver {
