@@ -22,6 +22,7 @@ MAX_EXACT_INTEGER = 2**24
 
 _INTEGERS = (ElementType.INT32, ElementType.INT64)
 _WRAPPING = {"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub}
+_ARITHMETIC = {"Add", "Div", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub"}
 _VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _ON_SIZES = _VIEWS | {"Add", "Cast", "Concat", "Div", "Equal", "Expand", "Gather", "Mul"}
 _ON_SIZES |= {"Range", "Shape", "Size", "Slice", "Sub", "Where"}
@@ -47,7 +48,7 @@ def refusals(graph: Graph, free: Sequence[Node]) -> dict[Node, str]:
     return {
         node: reason
         for node in free
-        if (reason := _type_fault(node, sizes, floats) or _known_bug(node))
+        if (reason := _type_fault(node, sizes, floats) or _known_bug(graph, node))
     }
 
 
@@ -172,7 +173,35 @@ def _makes_bool(node: Node) -> bool:
     return node.writes[0].element_type is ElementType.BOOL
 
 
-def _known_bug(node: Node) -> str | None:
+def _scalar_adds_axes(node: Node) -> bool:
+    """Whether a float constant of one element gives the result its rank."""
+    others = [value for value in node.reads if not (value.constant and value.constant.size == 1)]
+    ranks = [len(value.shape or ()) for value in others]
+    result = node.writes[0]
+    is_float = result.element_type is ElementType.FLOAT
+    return is_float and bool(ranks) and len(result.shape or ()) > max(ranks)
+
+
+def _is_almost_gelus(value: Value) -> bool:
+    """Whether a constant is near enough to that of GELU's cubic term for OpenVINO to match it."""
+    if value.constant is None or value.constant.size != 1:
+        return False
+    return bool(1e-6 < abs(value.constant.numpy().item() - 0.044715) <= 1e-3)
+
+
+def _is_broadcast_back(graph: Graph, reduction: Node) -> bool:
+    """Whether a reduction drops axes, and arithmetic then combines it with a higher rank."""
+    rank = len(reduction.writes[0].shape or ())
+    if reduction.attributes["keepdims"] or not rank:
+        return False
+    reached = {reduction.writes[0]}
+    for node in graph.nodes:
+        if node.operator in _ARITHMETIC and reached.intersection(node.reads):
+            reached.update(node.writes)
+    return any(len(value.shape or ()) > rank for value in reached)
+
+
+def _known_bug(graph: Graph, node: Node) -> str | None:
     match node.operator:
         case "Gather" if not _axis_size(node):
             return "OpenVINO does not check indices, and the size of the axis is unknown"
@@ -182,6 +211,12 @@ def _known_bug(node: Node) -> str | None:
             return "OpenVINO's parts are equal, and the axis is not known to divide evenly"
         case "Cast" if node.reads[0].element_type is ElementType.FLOAT and _makes_bool(node):
             return "OpenVINO casts NaN to false"
+        case "Add" | "Sub" | "Mul" | "Div" | "Pow" | "Where" if _scalar_adds_axes(node):
+            return "OpenVINO's fusions drop the axes of a constant with one element"
+        case "ReduceMean" | "ReduceSum" if _is_broadcast_back(graph, node):
+            return "OpenVINO may fuse it into a normalisation as if keepdims were 1"
+        case "Mul" if any(map(_is_almost_gelus, node.reads)):
+            return "OpenVINO may fuse it into a GELU, whose constant is slightly different"
         case "Gemm" if len(node.reads[0].shape or ()) != 2:
             return "OpenVINO's Gemm predates vectors and batches"
     return None

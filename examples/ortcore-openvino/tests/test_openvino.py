@@ -162,6 +162,21 @@ def test_wide_arithmetic_is_declined(kind, x):
     assert made.run(None, {"x": np.array([x])})[0] == 2 * x
 
 
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("c = Constant<value = float[1, 1, 1] {2}>() y = Div(x, c)", "drop the axes"),
+        ("c = Constant<value_float = 0.0456>() y = Mul(x, c)", "into a GELU"),
+        (
+            "a = Constant<value_ints = [1]>() m = ReduceMean<keepdims = 0>(x, a) y = Sub(x, m)",
+            "as if keepdims were 1",
+        ),
+    ],
+)
+def test_what_openvino_would_fuse_wrongly_is_declined(body, reason):
+    assert reason in reasons(session(f"(float[4, 4] x) => (y) {{ {body} }}"))
+
+
 def test_a_wide_integer_is_cast_exactly():
     made = session("""(int64[n] x) => (float[1, n] y) {
         axes = Constant<value_ints = [0]>() t = Unsqueeze(x, axes) y = Cast<to = 1>(t) }""")
