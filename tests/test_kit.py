@@ -77,7 +77,9 @@ def test_every_step_of_the_tutorial_works(shell):
 @pytest.mark.parametrize("style", ["array", "compiler", "native"])
 def test_the_other_styles_pass_untouched(shell, style):
     # The tutorial runs the whole suite. These leave out the operators that no template implements.
-    operators = [f"generated/{name} node/{name.lower()}" for name in ("Add", "MatMul", "Relu")]
+    operators = [f"node/{name.lower()}" for name in ("Add", "MatMul", "Relu")]
+    for group in ("generated", "attributes", "values", "sizes", "state", "races", "leaks"):
+        operators += [f"{group}/{name}" for name in ("Add", "MatMul", "Relu")]
     groups = ["contract allocators copies streams placement runs faults models", *operators]
     selection = " ".join(f"-k {pattern}" for pattern in " ".join(groups).split())
     printed = shell(f"""
