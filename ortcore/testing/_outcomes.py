@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+LIKELY_CAUSE = " Likely cause: "
+
 
 class Failure(AssertionError):
     """The provider is wrong. The message is shown without a traceback."""

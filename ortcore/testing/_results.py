@@ -16,7 +16,6 @@ _TRIVIAL = frozenset({"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeez
 
 _TIMEOUT_S = 60.0
 
-LIKELY_CAUSE = " Likely cause: "
 CLAIMS_NOTHING = "The provider claims nothing: it computed no operator in any case."
 
 

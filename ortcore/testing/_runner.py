@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortcore.errors import Unavailable
-from ortcore.testing._results import LIKELY_CAUSE, Description, Job, Report, Result, Status
+from ortcore.testing._outcomes import LIKELY_CAUSE
+from ortcore.testing._results import Description, Job, Report, Result, Status
 from ortcore.testing._selection import matches, may_hold
 
 EXIT_CASE = "contract/exit"

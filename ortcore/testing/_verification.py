@@ -18,8 +18,7 @@ from ortcore.errors import DeviceLost, OrtError
 from ortcore.testing._compare import Tolerance, difference, is_float, precision, typical
 from ortcore.testing._float16 import forgive_overflow, forgive_underflow
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import Failure, Unclaimed, failure_context
-from ortcore.testing._results import LIKELY_CAUSE
+from ortcore.testing._outcomes import LIKELY_CAUSE, Failure, Unclaimed, failure_context
 from ortcore_providers import Array, ElementType, Tensor
 
 _EXACT = Tolerance(0, 0)

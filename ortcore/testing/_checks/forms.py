@@ -7,7 +7,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class Form:
         others = {*self.options, *self.attributes}
         return {name: size for name, size in self._keywords.items() if name not in others}
 
-    def sample(self, dtype: str, seed: object = "", /, note: str = "", **choices: Any) -> Sample:
+    def sample(self, dtype: str, seed: object = "", /, **choices: Any) -> Sample:
         """Make a sample, with `choices` in place of some default sizes and options."""
         chosen = {**self.attributes, **choices}
         x = RandomArrays(f"{self.operator} {self.name} {seed}", dtype)
@@ -114,7 +114,7 @@ class Form:
             [each or dtype for each in self.results],
             self.scale,
             0 if self.exact else 2,
-            note,
+            "",
             self.excuse,
             self.sums,
             "a parameter that is narrowed to 32 bits" if is_wide else "",
@@ -137,7 +137,7 @@ class Form:
         for choice in choices:
             note = ", ".join(f"{k} {v}" for k, v in choice.items() if k in self.sizes)
             with contextlib.suppress(ValueError, IndexError):
-                sample = self.sample(dtype, note=note and f"with {note}", **choice)
+                sample = replace(self.sample(dtype, **choice), note=note and f"with {note}")
                 if sample.is_defined():
                     yield sample
 

@@ -53,10 +53,10 @@ def _build(name: str, seed: str = "") -> Graph:
 def _plain(name: str, harness: Harness) -> None:
     graph, other = _build(name), _build(name, "other")
     feeds = [graph.net.feed, other.net.feed]
-    if is_float((first := graph.net.feed["x0"]).dtype):
-        feeds.append(graph.net.feed | {"x0": first * np.float32(30)})
-    if is_float(first.dtype) and name != "casts":  # No integer stands for NaN.
-        feeds.append(graph.net.feed | {"x0": np.where(first == first.max(), np.nan, first)})
+    if is_float((x := graph.net.feed["x0"]).dtype):
+        feeds.append(graph.net.feed | {"x0": x * np.float32(30)})
+    if is_float(x.dtype) and name != "casts":  # No integer stands for NaN.
+        feeds.append(graph.net.feed | {"x0": np.where(x == x.max(), np.nan, x)})
     symbolic = copy.deepcopy(graph)
     for value, array in graph.net.feed.items():
         symbolic.net.input(value, array.dtype, [f"{value}_rows", *array.shape[1:]])

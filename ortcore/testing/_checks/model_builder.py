@@ -49,7 +49,7 @@ class RandomArrays:
         if values.size:
             end = np.moveaxis(values, int(np.argmax(shape)), 0)[-1:]
             end.flat[0], end.flat[-1] = -5, 5
-        return values
+        return np.asarray(values)
 
     def of(self, dtype: Any) -> RandomArrays:
         """Return a source of another type, which draws on the same random numbers."""

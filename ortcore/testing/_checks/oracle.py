@@ -161,7 +161,7 @@ def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str 
 
 
 def _one_hot(indices: Array, depth: Array, values: Array, axis: int = -1) -> Any:
-    hot = np.where(indices < 0, indices + depth, indices)[..., None] == np.arange(depth)
+    hot = np.where(indices < 0, indices + depth, indices)[..., None] == np.arange(depth.item())
     return np.moveaxis(values[hot.astype(int)], -1, axis)
 
 
@@ -221,7 +221,7 @@ ORACLE: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Round": np.rint,
     "IsInf": lambda x, detect_positive=1, detect_negative=1: (
-        np.isinf(x) & np.where(x > 0, detect_positive, detect_negative).astype(bool)
+        np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative))
     ),
     "Erf": _erf,
     "Gelu": _gelu,

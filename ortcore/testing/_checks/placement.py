@@ -97,6 +97,7 @@ def bound(kind: MemoryKind, harness: Harness) -> None:
     memory = harness.state.default if kind is MemoryKind.DEFAULT else harness.memory(kind)
     sample, session = sample_model.load(harness)
     first = sample.run(0)
+    assert first.expected is not None
     pairs = [
         (harness.place(first.feed["x"], memory), harness.place(first.expected[0] * 0, memory))
         for _ in range(2)

@@ -35,6 +35,7 @@ def bound(kind: MemoryKind, place: Placer, harness: Harness) -> None:
     sample, session = sample_model.load(harness)
     for seed in (0, 1):
         run = sample.run(seed)
+        assert run.expected is not None
         arrays = run.feed["x"], np.zeros_like(run.expected[0])
         (x_address, _), (y_address, read) = (
             place(harness, memory, array.ravel().view(np.uint8)) for array in arrays

@@ -74,7 +74,7 @@ def _check(forms: list[Form], dtype: str, maker: _Maker, harness: Harness) -> No
 def _check_form(harness: Harness, form: Form, dtype: str, maker: _Maker) -> None:
     base = form.sample(dtype)
     x = RandomArrays(f"{form.operator} {form.name}", dtype)
-    suspect = {_integers: _NARROWED, _specials: _NAN_LOST, _floats: _RANGE}[maker]
+    suspect = _NARROWED if maker is _integers else _NAN_LOST if maker is _specials else _RANGE
     made = (replace(each, suspect=each.note and suspect) for each in maker(form, base, x))
     if not (samples := [each for each in made if each.is_defined()]):
         raise Unclaimed("the results for such values are left open")

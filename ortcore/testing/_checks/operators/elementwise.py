@@ -91,7 +91,7 @@ for _target in (*NUMBERS, "bool"):
         results=[_target],
         exact=True,
         excuse=_out_of_range,
-        **({} if _target in ("float16", "int32") else {"is_main": False}),
+        is_main=_target in ("float16", "int32"),
     )
 
 # Which axes each operand has, of the result's last three. A 0 is an axis of size 1.
