@@ -144,7 +144,7 @@ class StepLister:
 def _described(step: ProgramStep) -> list[StepDescription]:
     doing = f"describing the steps of {step}"
     with step.backend.device.calling(doing):
-        steps = list(step.program.steps())
+        steps = list(step.program.describe_steps())
     for each in steps:
         if not isinstance(each, StepDescription):
             raise EPFail(

@@ -111,12 +111,12 @@ class PerShapeProgram(Program):
             finally:
                 _wait(context)  # The entry may be evicted as soon as we let go.
 
-    def steps(self) -> Sequence[StepDescription]:
+    def describe_steps(self) -> Sequence[StepDescription]:
         """Return those of the program for the latest shapes."""
         with self._lock:
             for entry in reversed(self._entries.values()):
                 if not isinstance(entry.content, Plan):
-                    return entry.content.program.steps()
+                    return entry.content.program.describe_steps()
         return ()
 
     def refusals(self) -> list[str]:

@@ -240,8 +240,8 @@ class _ShapeChecked(Program):
                 _check_shape(self._node, name, data.shape, sizes)
         return self._program.run(inputs, context)
 
-    def steps(self) -> Sequence[StepDescription]:
-        return self._program.steps()
+    def describe_steps(self) -> Sequence[StepDescription]:
+        return self._program.describe_steps()
 
     def close(self) -> None:
         self._program.close()

@@ -113,7 +113,7 @@ class CpuProgram(Program):
             raise Fail("The program has been closed.")
         return self._plan.run(inputs, context)
 
-    def steps(self) -> Sequence[StepDescription]:
+    def describe_steps(self) -> Sequence[StepDescription]:
         return () if self._describer is None else self._describer.described().steps()
 
     def close(self) -> None:

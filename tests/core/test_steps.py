@@ -94,7 +94,9 @@ def test_a_program_that_only_reports_times_has_them_in_its_steps(tmp_path):
 
 
 def test_a_program_that_describes_nothing_is_one_timed_step(tmp_path, monkeypatch):
-    monkeypatch.delattr(ReferenceProgram, "steps")
+    monkeypatch.delattr(ReferenceProgram, "describe_steps")
+    # Many a provider has an attribute of this name, so the contract must not claim it.
+    monkeypatch.setattr(ReferenceProgram, "steps", ["its own"], raising=False)
     session = profiled(LAYER, tmp_path, [REFERENCE])
     session.run(None, {"x": X})
     (step,) = session.explain().steps
@@ -103,7 +105,7 @@ def test_a_program_that_describes_nothing_is_one_timed_step(tmp_path, monkeypatc
 
 
 def test_a_wrong_description_is_blamed_on_its_provider(monkeypatch):
-    monkeypatch.setattr(ReferenceProgram, "steps", lambda self: ["MatMul"])
+    monkeypatch.setattr(ReferenceProgram, "describe_steps", lambda self: ["MatMul"])
     with pytest.raises(errors.EPFail, match=f"{REFERENCE} broke the contract.*a str"):
         InferenceSession(LAYER, providers=[REFERENCE]).explain()
 

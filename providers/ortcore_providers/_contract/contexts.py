@@ -71,7 +71,7 @@ class Profiler(Protocol):
         input_shapes: Sequence[Sequence[int] | None],
         output_shapes: Sequence[Sequence[int] | None],
     ) -> None:
-        """Record one of `Program.steps`, with the shape of each of its inputs and outputs.
+        """Record one of `Program.describe_steps`, with the shapes of its inputs and outputs.
 
         A value that is not a tensor has None.
         """

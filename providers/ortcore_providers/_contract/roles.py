@@ -279,7 +279,7 @@ class Program(ABC):
         an input or a weight, but must not share memory that a later run writes to.
         """
 
-    def steps(self) -> Sequence[StepDescription]:
+    def describe_steps(self) -> Sequence[StepDescription]:
         """Return its steps in the order of a run, the same objects each time, for `explain`.
 
         With none, it is shown as one step. An ordinary load or run does not call this.

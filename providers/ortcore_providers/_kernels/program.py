@@ -80,7 +80,7 @@ class KernelProgram(Program):
             for index, value in enumerate(schedule.graph.outputs)
         ]
 
-    def steps(self) -> Sequence[StepDescription]:
+    def describe_steps(self) -> Sequence[StepDescription]:
         return [task.describe() for stage in self._schedule.stages for task in stage.tasks]
 
     def close(self) -> None:

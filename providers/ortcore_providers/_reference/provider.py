@@ -57,7 +57,7 @@ class ReferenceProgram(Program):
             for node in partition.nodes
         ]
 
-    def steps(self) -> Sequence[StepDescription]:
+    def describe_steps(self) -> Sequence[StepDescription]:
         return self._steps
 
     def run(self, inputs: Sequence[Data], context: RunContext) -> Sequence[Data]:
