@@ -56,6 +56,9 @@ class OpenVINOProvider(Provider):
     name = "OpenVINOExecutionProvider"
     vendor = "ortcore"
     contract_version = 1
+    expected_failures = dict.fromkeys(
+        ("sizes/AveragePool", "sizes/MaxPool"), "OpenVINO's pools refuse an empty batch"
+    )
     options = OpenVINOOptions
 
     def devices(self) -> list[Device]:

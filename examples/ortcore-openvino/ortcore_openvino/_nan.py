@@ -52,7 +52,11 @@ def _repaired(node: Node) -> list[Node]:
     else:
         is_nan = build.add("IsNaN", node.inputs[0])
     if node.operator == "MaxPool":
-        pooled = build.add("MaxPool", build.cast(is_nan, ElementType.FLOAT), **node.attributes)
-        is_nan = build.add("Greater", pooled, 0)
+        # It also turns -inf into the lowest finite number. So pool marks: 2 for NaN, 0 for -inf.
+        is_above = build.cast(build.add("Less", -math.inf, node.inputs[0]), ElementType.FLOAT)
+        marks = build.add("Where", is_nan, 2, is_above)
+        pooled = build.add("MaxPool", marks, **node.attributes)
+        raw = build.add("Where", build.add("Less", pooled, 1), -math.inf, raw)
+        is_nan = build.add("Greater", pooled, 1)
     build.become("Where", is_nan, math.nan, raw)
     return build.nodes
