@@ -42,12 +42,12 @@ def test_needs_a_provider(ortcore_provider):
 
 
 def test_the_suite_runs_beside_a_users_tests(tmp_path):
-    chosen = "mine or generated/Relu or generated/Conv or verdict"
+    chosen = "mine or generated/Relu or generated/Sqrt or verdict"
     target = "--ortcore-provider=tests.testing.sample_providers:Toy"
     done = run_pytest(tmp_path, USERS_TEST, target, "-k", chosen)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 passed, 1 skipped" in done.stdout
-    assert "declined: no kernel for Conv" in done.stdout
+    assert "declined: no kernel for Sqrt" in done.stdout
 
 
 def test_guards_reach_a_users_own_test(tmp_path):
