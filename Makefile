@@ -108,8 +108,7 @@ test-sanitizers: .venv/tools ## Test the C++ kernels, pool and arena under ASan,
 	$(call build_native,sanitize-thread,-DORTCORE_SANITIZE=thread -DORTCORE_EMULATED512=OFF)
 	$(CTEST) build/sanitize-thread
 
-test-browser: dev ## Test the page of `ortcore explain` in a browser (needs `chromium` on the PATH)
-	@$(INSTALL) '.[browser-test]'
+test-browser: .venv/browser-test ## Test the page of `ortcore explain` in a browser (needs `chromium` on the PATH)
 	$(BIN)/python -m pytest -m browser tests/cli/test_page_in_browser.py $(ARGS)
 
 test-ray: dev ## Test the Ray predictor on a local cluster, over loopback
@@ -299,13 +298,8 @@ clean: ## Remove .venv and all that was built
 	@$(INSTALL) '.[dev]'
 	@touch $@
 
-.venv/docs: pyproject.toml | .venv/dev
-	@echo "Installing the documentation tools."
-	@$(INSTALL) '.[docs]'
-	@touch $@
-
-.venv/cuda .venv/cuda-test: pyproject.toml | .venv/dev
-	@echo "Installing NVIDIA's libraries."
+.venv/browser-test .venv/cuda .venv/cuda-test .venv/docs: pyproject.toml | .venv/dev
+	@echo "Installing the $(@F) extra."
 	@$(INSTALL) '.[$(@F)]'
 	@touch $@
 
