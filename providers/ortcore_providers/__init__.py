@@ -72,6 +72,7 @@ from ortcore_providers._passes import (
 from ortcore_providers._passes.half_precision import widen_halves
 
 if _typing.TYPE_CHECKING:
+    from ortcore_providers._contract.gpu_options import GpuOptions
     from ortcore_providers._kernels.arrays import (
         ArrayBackend,
         ArrayDevice,
@@ -115,6 +116,7 @@ else:
         __name__,
         "_operators.geometry",
         "_passes.quantization",
+        "_contract.gpu_options",
         "_lowerings.index",
         "_kernels",
         "_kernels.arrays",
@@ -165,6 +167,7 @@ __all__ = [
     "ExternalAllocator",
     "Fail",
     "FillValue",
+    "GpuOptions",
     "Graph",
     "HostAllocator",
     "InvalidArgument",
