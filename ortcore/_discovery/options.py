@@ -62,7 +62,8 @@ def option_names(provider: Provider) -> list[str]:
 def options_as_text(options: Any) -> dict[str, str]:
     """Return typed options as strings, in the form that onnxruntime reports."""
     values = dataclasses.asdict(options)
-    if rest := _field_for_the_rest(type(options)):
+    schema: type = type(options)
+    if rest := _field_for_the_rest(schema):
         values |= values.pop(rest)
     return {
         name: str(int(value) if isinstance(value, bool) else value)

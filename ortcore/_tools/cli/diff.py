@@ -153,7 +153,7 @@ def _known(
     for value in graph.inputs:
         data = inputs.feed.get(value.name, known.get(value))
         if value.name in made_up:
-            data = token_ids(graph, value, data, generator)
+            data = token_ids(graph, value, inputs.feed[value.name], generator)
         elif again and value.name in inputs.feed:
             data = other_values(data)
         known[value] = data
