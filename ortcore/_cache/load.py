@@ -8,6 +8,7 @@ weight that a provider reads itself, to inspect it or derive another, is also ca
 from __future__ import annotations
 
 import functools
+import io
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -94,8 +95,11 @@ class CachedLoad:
             ],
             "model": self._document,
         }
-        text = json.dumps(entry, separators=(",", ":"), default=encode_list).encode()
-        self._cache.write(self._key, text)
+        # Piece by piece, since `json.dumps` would hold a forest's lists twice over.
+        text = io.BytesIO()
+        for piece in json.JSONEncoder(separators=(",", ":"), default=encode_list).iterencode(entry):
+            text.write(piece.encode())
+        self._cache.write(self._key, text.getvalue())
 
     def _plugins(self) -> dict[str, str | None]:
         return {name: self._registry.release(name) for name in list(self._registry.registrations)}
