@@ -1,10 +1,13 @@
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
 from tests.support.time_budget import TimeBudget
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A shell's background job starts with Ctrl-C ignored, and many tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
