@@ -31,6 +31,36 @@ _old_pickles.redirect_old_pickles()
 
 if _typing.TYPE_CHECKING:
     from ortcore._api import *  # noqa: F403
+
+    # The API reference's generator does not follow the star to what is imported on first use.
+    from ortcore._api import (  # noqa: F401
+        ArenaExtendStrategy,
+        IOBinding,
+        OrtAllocatorType,
+        OrtArenaCfg,
+        OrtDevice,
+        OrtDeviceMemoryType,
+        OrtDeviceVendorId,
+        OrtEpAssignedNode,
+        OrtEpAssignedSubgraph,
+        OrtEpDevice,
+        OrtExternalAllocation,
+        OrtHardwareDevice,
+        OrtHardwareDeviceType,
+        OrtMemoryInfo,
+        OrtMemoryInfoDeviceType,
+        OrtMemType,
+        OrtSparseFormat,
+        OrtSyncStream,
+        OrtValue,
+        OrtValueVector,
+        SparseCsrView,
+        SparseIndexView,
+        SparseTensor,
+        copy_tensors,
+        create_and_register_allocator,
+        create_and_register_allocator_v2,
+    )
     from ortcore._api.session.model_compiler import ModelCompiler, OrtCompileApiFlags
     from ortcore._explanation.explanation import Explanation
     from ortcore._explanation.records import (
