@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -211,6 +212,14 @@ class LoweringBuilder(NodeBuilder):
     def scaled(self, x: Value, factor: Size | float) -> Value:
         """Multiply by a number or a size, unless that is 1."""
         return x if factor == 1 else self.add("Mul", x, factor)
+
+    def divisor(self, peak: Value) -> Value:
+        """Return what to divide magnitudes up to `peak` by, so that their powers stay in range.
+
+        That is `peak` itself, or 1 where it is zero or not finite.
+        """
+        is_usable = self.add("And", self.add("Less", 0, peak), self.add("Less", peak, math.inf))
+        return self.add("Where", is_usable, peak, 1)
 
     def padded(self, x: Value, axis: int, before: Size, after: Size, fill: Value | float) -> Value:
         """Put a scalar before and after one axis. A negative amount adds nothing."""

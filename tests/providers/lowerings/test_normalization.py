@@ -1,9 +1,12 @@
 """The lowerings of reductions, Softmax, the normalisations and the losses."""
 
+import itertools
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
-from tests.support.cpu import FLOATS, sample
+from tests.support.cpu import FLOATS, run_operator, sample
 from tests.support.lowerings import check_lowered, run_lowered
 
 REDUCTIONS = ["L1", "L2", "LogSumExp", "Mean", "Min", "SumSquare"]
@@ -34,8 +37,25 @@ def test_reductions_neither_overflow_nor_lose_infinities():
     x = np.float32([[1000, 1000], [-inf, -inf], [inf, 1], [np.nan, 1]])
     want = np.float32([1000 + np.log(2), -inf, inf, np.nan])
     check_lowered("ReduceLogSumExp", x, [1], want=want, **settings)
-    x = np.full((1, 4), 2**31 - 1, np.int32)
-    check_lowered("ReduceMean", x, [1], want=x[:, 0], **settings)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_a_vector_is_normalised_even_if_its_norm_overflows(p):
+    x = np.float32([[3e38, -3e38], [3e-30, 4e-30]])
+    want = x / np.linalg.norm(x.astype(np.float64), p, axis=1, keepdims=True)
+    check_lowered("LpNormalization", x, p=p, want=want.astype(np.float32))
+
+
+@pytest.mark.parametrize("constant", [[1], []])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_a_mean_of_integers_is_exact_on_the_cpu_and_lowered(dtype, constant):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    edges = [each for each in (low, low + 1, -4, -1, 0, 1, 5, high - 1, high) if each >= low]
+    rows = list(itertools.product(edges, repeat=3))
+    x, want = np.array(rows, dtype), np.array([[int(Fraction(sum(r), 3))] for r in rows], dtype)
+    (lowered,) = run_lowered("ReduceMean", x, [1], constant=constant)
+    np.testing.assert_array_equal(lowered, want, strict=True)
+    np.testing.assert_array_equal(run_operator("ReduceMean", x, np.array([1])), want, strict=True)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64, np.uint64])

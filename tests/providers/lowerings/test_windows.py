@@ -5,7 +5,13 @@ import pytest
 
 import ortcore
 from tests.support.cpu import sample
-from tests.support.lowerings import check_lowered, one_node, primitives_session, why_not_lowered
+from tests.support.lowerings import (
+    check_lowered,
+    one_node,
+    primitives_session,
+    run_lowered,
+    why_not_lowered,
+)
 from tests.support.providers import REFERENCE
 
 WINDOWS = [
@@ -76,5 +82,9 @@ def test_a_window_that_would_be_costly_declines():
     assert "more than 4096 nodes" in why_not_lowered("Conv", x, w)
 
 
-def test_a_global_norm_does_not_overflow():
-    check_lowered("GlobalLpPool", np.float32([[[3e20, 4e20]]]), want=np.float32([[[5e20]]]))
+@pytest.mark.parametrize("p", [1, 2, 10])
+def test_powers_neither_overflow_nor_vanish(p):
+    x = np.float32([[[3e20, -4e20], [3e-20, 4e-20], [0, 0], [np.inf, 1], [np.nan, 1], [3e4, 1]]])
+    want = np.linalg.norm(x.astype(np.float64), p, axis=2, keepdims=True)
+    for operator, window in ("GlobalLpPool", {}), ("LpPool", {"kernel_shape": [2]}):
+        np.testing.assert_allclose(run_lowered(operator, x, p=p, **window)[0], want, 1e-6)

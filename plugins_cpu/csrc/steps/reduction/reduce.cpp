@@ -1,6 +1,7 @@
 // The Reduce operators. Float sums are kept in float64, and no result depends on the threads.
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 
 #include "engine/arithmetic.h"
 #include "engine/step.h"
@@ -35,13 +36,17 @@ struct Sum {
 
 template <typename T>
 struct Mean : Sum<T> {
-  static T finish(typename Sum<T>::Total total, int64_t count) {
-    if constexpr (std::is_integral_v<T>) {
-      if (count == 0) return 0;
-      return std::is_signed_v<T> ? T(int64_t(total) / count) : T(total / count);
-    }
-    return T(total / double(count));
-  }
+  static T finish(double total, int64_t count) { return T(total / double(count)); }
+};
+
+// A mean of integers always fits their type, so its sum must not wrap around.
+template <std::integral T>
+struct Mean<T> {
+  using Total = __int128;
+  static constexpr Total kEmpty = 0;
+  static Total of(T x) { return x; }
+  static Total merge(Total a, Total b) { return a + b; }
+  static T finish(Total total, int64_t count) { return count ? T(total / count) : 0; }
 };
 
 template <typename T>

@@ -48,7 +48,10 @@ def lp_normalization(node: Node, build: LoweringBuilder) -> Value:
     x, p = build.required(0), node.attributes["p"]
     if p not in (1, 2):
         raise ValueError(f"p is {p}")
-    norm = build.add(f"ReduceL{p}", x, [node.attributes["axis"]])
+    axes = [node.attributes["axis"]]
+    x = build.add("Div", x, build.divisor(build.add("ReduceMax", build.add("Abs", x), axes)))
+    total = build.add("ReduceL1" if p == 1 else "ReduceSumSquare", x, axes)
+    norm = total if p == 1 else build.add("Sqrt", total)
     return build.add("Div", x, build.add("Where", build.add("Equal", norm, 0), 1, norm))
 
 

@@ -37,17 +37,47 @@ def arg_min(node: Node, build: LoweringBuilder) -> Value:
     return build.add("ArgMax", _order_reversed(build, build.required(0)), **node.attributes)
 
 
-@FAMILY.lowers("ReduceMean", widen=True)
-def reduce_mean(node: Node, build: LoweringBuilder) -> Value:
-    x, axes = build.required(0), build.input(1)
-    if x.element_type not in FLOATS:  # The sum may overflow where the mean does not.
-        x = build.cast(x, ElementType.DOUBLE)
-    total = _reduce(build, "ReduceSum", x)
+def _count(build: LoweringBuilder, x: Value, total: Value) -> Value:
+    """Return how many elements of `x` each element of `total` sums, in their type."""
+    axes = build.input(1)
     if axes is not None and axes.constant is not None and axes.constant.size and x.shape:
         chosen = sorted({build.axis(x, axis) for axis in build.integers(axes)})
-        return build.add("Div", total, product(build.size(x, axis) for axis in chosen))
+        return build.scalar(product(build.size(x, axis) for axis in chosen), x.element_type)
     count = build.add("Div", build.add("Size", x), build.add("Max", build.add("Size", total), 1))
-    return build.add("Div", total, build.cast_like(count, x))
+    return build.cast_like(count, x)
+
+
+@FAMILY.lowers("ReduceMean", widen=True)
+def reduce_mean(node: Node, build: LoweringBuilder) -> Value:
+    x = build.required(0)
+    is_long = x.element_type in (ElementType.INT64, ElementType.UINT64)
+    if x.element_type not in FLOATS and not is_long:
+        x = build.cast(x, ElementType.INT64)
+    total = _reduce(build, "ReduceSum", x)
+    count = _count(build, x, total)
+    if x.element_type not in FLOATS:
+        count = build.add("Max", count, 1)
+    return _long_mean(build, x, count) if is_long else build.add("Div", total, count)
+
+
+def _long_mean(build: LoweringBuilder, x: Value, count: Value) -> Value:
+    """Sum the quotients and the remainders apart, since the sum of `x` may need over 64 bits."""
+
+    def divided(y: Value) -> tuple[Value, Value]:
+        quotient = build.add("Div", y, count)
+        return quotient, build.add("Sub", y, build.add("Mul", quotient, count))
+
+    quotients, remainders = (_reduce(build, "ReduceSum", each) for each in divided(x))
+    carried, rest = divided(remainders)
+    mean = build.add("Add", quotients, carried)
+
+    def is_zero_between(low: Value, high: Value) -> Value:
+        between = build.add("And", build.add("Less", low, 0), build.add("Less", 0, high))
+        return build.cast_like(between, mean)
+
+    # The result is truncated, so a rest of the other sign moves it one toward zero.
+    mean = build.add("Sub", mean, is_zero_between(rest, mean))
+    return build.add("Add", mean, is_zero_between(mean, rest))
 
 
 @FAMILY.lowers("ReduceL1", widen=True)
@@ -86,8 +116,7 @@ def reduce_l2(node: Node, build: LoweringBuilder) -> Value:
     x = build.floating(build.required(0))
     if build.element_type() not in FLOATS:
         return build.add("Sqrt", _reduce(build, "ReduceSumSquare", x))
-    peak = _finite_peak(build, build.add("Abs", x))
-    scale = build.add("Where", build.add("Equal", peak, 0), 1, peak)
+    scale = build.divisor(_reduce(build, "ReduceMax", build.add("Abs", x), keepdims=1))
     total = _reduce(build, "ReduceSumSquare", build.add("Div", x, scale), keepdims=1)
     return _reduce(build, "ReduceSum", build.add("Mul", build.add("Sqrt", total), scale))
 
@@ -99,12 +128,13 @@ def global_pool(node: Node, build: LoweringBuilder) -> Value:
     if p is None:
         operator = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
         return build.add(operator, x, axes, noop_with_empty_axes=1)
-    if p == 2 and axes:  # Its squares do not overflow.
-        return build.add("ReduceL2", x, axes)
     if p <= 0:
         raise ValueError(f"p is {p}")
-    powers = build.add("Pow", build.add("Abs", build.widened(x)), p)
-    return build.add("Pow", build.add("ReduceSum", powers, axes, noop_with_empty_axes=1), 1 / p)
+    magnitudes = build.add("Abs", build.widened(x))
+    scale = build.divisor(build.add("ReduceMax", magnitudes, axes, noop_with_empty_axes=1))
+    powers = build.add("Pow", build.add("Div", magnitudes, scale), p)
+    total = build.add("ReduceSum", powers, axes, noop_with_empty_axes=1)
+    return build.add("Mul", build.add("Pow", total, 1 / p), scale)
 
 
 @FAMILY.lowers("CumProd", widen=True)

@@ -285,10 +285,15 @@ def average_pool(node: Node, build: LoweringBuilder) -> Value:
 
 @FAMILY.lowers("LpPool", widen=True)
 def lp_pool(node: Node, build: LoweringBuilder) -> Value:
+    """A norm of norms is the norm of the whole, and each is scaled by its window's largest."""
     x, p = build.required(0), node.attributes["p"]
     if p <= 0:
         raise ValueError(f"p is {p}")
-    y = build.add("Pow", build.add("Abs", x), p)
+    y = build.add("Abs", x)
     for axis in _sliding(build, x, node.attributes["kernel_shape"]):
-        y = _pooled(build, "Add", _surrounded(build, y, axis, 0), axis)
-    return build.add("Pow", y, 1 / p)
+        y = _surrounded(build, y, axis, 0)
+        scale = build.divisor(_pooled(build, "Max", y, axis))
+        taps = (_tap(build, y, [axis], [tap]) for tap in range(axis.kernel))
+        powers = (build.add("Pow", build.add("Div", tap, scale), p) for tap in taps)
+        y = build.add("Mul", build.add("Pow", _combined(build, "Add", powers), 1 / p), scale)
+    return y
