@@ -46,6 +46,16 @@ FOUND_BY = {
     "compiler_wraps_int64_constants": ("attributes/Slice", NARROWED),
     "matmul_skips_zeros": ("values/MatMul", "cause: .* NaN"),
     "scatter_max_drops_nan": ("values/ScatterElements", "cause: .* NaN"),
+    "gated_halves_become_swish": ("fusions/swish", FUSION),
+    "sub_fuses_into_gemm_as_if_it_commuted": ("fusions/dense/operators", FUSION),
+    "expand_is_left_to_any_broadcast": ("fusions/expanded_operand", "has the shape"),
+    "mask_is_published_before_it_is_filled": ("races/Trilu", RACE),
+    "evicted_plans_keep_their_device_tables": ("leaks/Transpose", LEAK),
+    "arg_max_merges_blocks_first_to_last": ("sizes/ArgMax", LIMIT),
+    "slice_has_offsets_for_four_axes": ("attributes/Slice", IGNORED),
+    "wrap_padding_goes_round_once": ("attributes/Pad", IGNORED),
+    "blob_merges_weights_with_equal_bytes": ("saving/patterns", "save_program"),
+    "error_flag_is_never_cleared": ("state/GatherElements", EARLIER),
 }
 MISSED = {"scatter_max_drops_nan": "ONNX's own reference drops that NaN, so the suite allows it"}
 

@@ -74,6 +74,11 @@ def _plain(name: str, harness: Harness) -> None:
             lockstep.race(sessions, [first, second])
 
 
+def plain_variant(harness: Harness, name: str) -> ModelVariant:
+    """Return a pattern as it is written, or raise `Unclaimed`."""
+    return _variant(_build(name), _noise(harness, name), name, _FUSION)
+
+
 def _resized(graph: Graph) -> Iterator[Mapping[str, Array]]:
     """Yield the graph's feed, and then one with more rows, if the graph allows that."""
     yield graph.net.feed

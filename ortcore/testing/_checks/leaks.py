@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from ortcore.errors import OutOfMemory
 from ortcore.testing._cases import Batch
 from ortcore.testing._checks.faults import FailingAllocations
-from ortcore.testing._checks.forms import Form, kernel_support
+from ortcore.testing._checks.forms import Form, Support, kernel_support
 from ortcore.testing._checks.operators import form_batches
+from ortcore.testing._checks.samples import Sample
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, failure_context
-from ortcore.testing._verification import load, verify_runs
+from ortcore.testing._verification import Run, load, verify_runs
 
 _MAX_ALLOCATIONS = 8
+_MANY_SHAPES = 140
 _GROWING_ROUNDS = 12  # More than a ring of buffers in flight holds.
 
 
@@ -37,6 +39,7 @@ def _check(form: Form, harness: Harness) -> None:
             if not injection.triggered:
                 break
 
+    before = harness.under_test.tracker.private_nbytes()
     with failure_context(variant.form), load(harness, variant) as session:
         placed = {name: harness.place(array) for name, array in run.feed.items()}
         fail_each_allocation()
@@ -44,6 +47,17 @@ def _check(form: Form, harness: Harness) -> None:
         _require_flat(harness, "a run in which an allocation fails", fail_each_allocation)
         with failure_context("After runs in which an allocation failed"):
             verify_runs(harness, session, [run])
+        if harness.under_test.tracker.private_nbytes() > before and found.style.symbolic:
+            verify_runs(harness, session, _many_shapes(form, found, sample), quick=True)
+
+
+def _many_shapes(form: Form, found: Support, first: Sample) -> Iterator[Run]:
+    """Overflow a cache of plans, since the blocks of those that it drops may never be freed."""
+    for name in form.sizes:
+        others = form.samples(found.dtype, ({name: size} for size in range(1, _MANY_SHAPES)))
+        if fitting := [each for each in others if found.style.shares_a_model(first, each)][1:]:
+            return map(found.style.run, fitting)
+    return iter(())
 
 
 def _require_flat(harness: Harness, what: str, action: Callable[[], object]) -> None:

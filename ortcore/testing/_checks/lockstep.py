@@ -2,6 +2,9 @@
 
 If both write to something shared on one line and read it on a later one, one of them must then see
 the other's value. Left to chance, two short runs would hardly ever overlap there.
+
+Two first runs in step would each build their own plan. So a first run is instead held at the lines
+that later runs skip, while another run finds what it has published so far.
 """
 
 from __future__ import annotations
@@ -11,8 +14,8 @@ import functools
 import sys
 import sysconfig
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import CodeType, FrameType
 from typing import Any
 
@@ -23,6 +26,7 @@ from ortcore.testing._verification import Run, suspecting, verify_outputs
 _WAIT_S = 0.01
 _MISSES_A_RACE = 4
 _MISSES_A_LINE = 2
+_INTERRUPTIONS = 8
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SHARED = (
     "a race on something that the two runs share, such as a scratch buffer, a plan or a kernel's "
@@ -44,6 +48,7 @@ class Lockstep:
         )
         self._reached: dict[_Line, threading.Event] = {}
         self._patience = 0
+        self._at_line: Callable[[_Line], None] = self._meet
         harness.cleanup.callback(threading.settrace, threading.gettrace())
         threading.settrace(self._enter)
 
@@ -55,7 +60,7 @@ class Lockstep:
             start.wait()
             return session.run(None, run.feed)
 
-        self._reached, self._patience = {}, _MISSES_A_RACE
+        self._reached, self._patience, self._at_line = {}, _MISSES_A_RACE, self._meet
         try:
             with ThreadPoolExecutor(2) as pool:
                 results = list(pool.map(work, sessions, runs))
@@ -65,24 +70,55 @@ class Lockstep:
             for session, result, run in zip(sessions, results, runs, strict=True):
                 verify_outputs(self._harness, session, result, run)
 
+    def interrupt(self, session: InferenceSession, first: Run, other: Run) -> None:
+        """Do `first`, and `other` at each line of it that the last race did not reach."""
+        seen, idle = set(self._reached), threading.Lock()
+        others: list[Future[list[Any]]] = []
+
+        def run_other() -> list[Any]:
+            try:
+                return session.run(None, other.feed)
+            finally:
+                idle.release()
+
+        def at_line(line: _Line) -> None:
+            if line not in seen and idle.acquire(blocking=False):
+                seen.add(line)
+                self._patience -= 1
+                others.append(pool.submit(run_other))
+                wait(others[-1:], _WAIT_S)  # It may be waiting for a lock that this run holds.
+
+        self._patience, self._at_line = _INTERRUPTIONS, at_line
+        with ThreadPoolExecutor(2) as pool:
+            try:
+                results = pool.submit(session.run, None, first.feed).result()
+            finally:
+                self._patience = 0
+        with suspecting(_SHARED):
+            verify_outputs(self._harness, session, results, first)
+            for future in others:
+                verify_outputs(self._harness, session, future.result(), other)
+
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         module = frame.f_globals.get("__name__", "")
         ours = self._patience > 0 and _is_providers(module, frame.f_code.co_filename, self._package)
-        return self._meet if ours else None
+        return self._trace if ours else None
 
-    def _meet(self, frame: FrameType, event: str, argument: Any) -> Any:
-        line = frame.f_code, frame.f_lineno
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" and self._patience > 0:
-            mine = threading.Event()
-            if (first := self._reached.setdefault(line, mine)) is not mine:
-                first.set()
-            elif self._misses[line] < _MISSES_A_LINE:
-                if mine.wait(_WAIT_S):
-                    self._misses[line] = min(self._misses[line] - 1, 0)
-                else:
-                    self._misses[line] += 1
-                    self._patience -= 1
-        return self._meet
+            self._at_line((frame.f_code, frame.f_lineno))
+        return self._trace
+
+    def _meet(self, line: _Line) -> None:
+        mine = threading.Event()
+        if (first := self._reached.setdefault(line, mine)) is not mine:
+            first.set()
+        elif self._misses[line] < _MISSES_A_LINE:
+            if mine.wait(_WAIT_S):
+                self._misses[line] = min(self._misses[line] - 1, 0)
+            else:
+                self._misses[line] += 1
+                self._patience -= 1
 
 
 @functools.cache

@@ -105,6 +105,20 @@ class Mutator:
                     graph, edited = self._edit(index, "reads its first operand twice")
                     edited.inputs[1] = edited.inputs[0]
                     yield graph
+        if reads.count("x0") > 1:
+            yield self._from_a_split("x0")
+
+    def _from_a_split(self, name: str) -> Graph:
+        """The values that take the place of one input differ, but come from the same node."""
+        net, array = copy.deepcopy(self._net), self._values[name]
+        first, second = f"{name}_first", f"{name}_second"
+        readers = [step for step in net.steps if name in step.inputs]
+        for step in readers:
+            half = second if step is readers[-1] else first
+            step.inputs = [half if each == name else each for each in step.inputs]
+        net.fed(np.concatenate([array, self._like(array, *array.shape)], -1), name)
+        net.steps.insert(0, Step("Split", [name], [first, second], {"axis": -1, "num_outputs": 2}))
+        return Graph(net, list(self._original.outputs), f"the halves of {name!r} stand for it")
 
     def operators(self) -> Iterator[Graph]:
         """A similar operator, other attributes, and optional inputs added or left out."""
@@ -113,6 +127,10 @@ class Mutator:
                 graph, edited = self._edit(index, f"is a {sibling}")
                 edited.operator = sibling
                 yield graph
+                if sibling in ("Sub", "Div"):  # The matcher of an Add or a Mul takes either order.
+                    graph, edited = self._edit(index, f"is a {sibling}, with its operands swapped")
+                    edited.operator, edited.inputs = sibling, edited.inputs[::-1]
+                    yield graph
             choices = dict(_ATTRIBUTES.get(step.operator, {}))
             if perm := step.attributes.get("perm"):
                 swaps = [[*perm[:i], *perm[i : i + 2][::-1], *perm[i + 2 :]] for i in range(4)]

@@ -123,7 +123,8 @@ def _slice(x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = 
 def _pad(x: Array, pads: Array, value: Any = None, axes: Any = None, mode: str = "constant") -> Any:
     amounts = np.zeros((x.ndim, 2), int)
     amounts[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
-    if mode != "constant" and (amounts.min() < 0 or any(amounts.max(1) >= x.shape)):
+    reflects_twice = mode == "reflect" and any(amounts.max(1) >= x.shape)
+    if mode != "constant" and (amounts.min() < 0 or reflects_twice):
         raise ValueError("runtimes disagree on these pads")
     y = np.pad(x, amounts.clip(0), mode)  # type: ignore[call-overload]
     if mode == "constant" and value is not None:

@@ -84,6 +84,12 @@ def _shuffle(n: ModelBuilder, x: RandomArrays, a: str) -> str:
     return n("Reshape", n("Transpose", groups, perm=[0, 2, 1, 3, 4]), [4, 4, 4, 4])
 
 
+def _equal_weights(n: ModelBuilder, x: RandomArrays, a: str) -> str:
+    """Two weights with the same bytes and other shapes."""
+    row = x(1, 8)
+    return n("Mul", n("Add", a, row), row.T)
+
+
 _on("gelu", _MATRIX, _gelu)
 _on("tanh_gelu", _MATRIX, _tanh_gelu)
 _on("swish", _MATRIX, lambda n, x, a: n("Mul", a, n("Sigmoid", a)))
@@ -180,6 +186,17 @@ _on(
     lambda n, x, a: n("Concat", *n.several(2, "Split", a, [2, 2], axis=1), axis=1),
 )
 _on("sliced_operand", _MATRIX, lambda n, x, a: n("Relu", n("Slice", a, [3], [6], [0], [1])))
+_on(
+    "expanded_operand",
+    (1, 1, 4),
+    lambda n, x, a: n("Mul", n("Expand", a, [*_CUBE]), n.fed(x(*_CUBE))),
+)
+_on(
+    "tiled_operand",
+    (1, 1, 4),
+    lambda n, x, a: n("Add", n("Tile", a, [4, 4, 1]), n.fed(x(*_CUBE))),
+)
+_on("equal_weights", _MATRIX, _equal_weights)
 _on("twins", _CUBE, lambda n, x, a: n("Add", n("Softmax", a, axis=1), n("Softmax", a, axis=1)))
 _on(
     "casts",

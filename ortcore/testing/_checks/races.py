@@ -47,9 +47,6 @@ def _race(
     first, other = (form.sample(found.dtype, seed, **sizes) for seed in ("", "other"))
     second = first.changed({index: other.operands[index] for index in style.inputs(first)}, "")
     larger = form.sample(found.dtype, "larger", **{k: n + 1 for k, n in sizes.items()})
-    pairs = [(first, second)]
-    if len(list(style.groups([first, larger]))) == 1:
-        pairs.append((first, larger))
     variant = style.variant([first])
 
     def run_alone(session: InferenceSession, sample: Sample) -> None:
@@ -62,8 +59,12 @@ def _race(
             with failure_context(
                 "With two threads in one session, where Backend.concurrent is True"
             ):
-                for pair in pairs:
-                    lockstep.race([one, one], [_run(style, sample) for sample in pair])
+                runs = [_run(style, first), _run(style, second)]
+                lockstep.race([one, one], runs)
+                with failure_context("During its first run"), load(harness, variant) as new:
+                    lockstep.interrupt(new, *runs)
+                if style.shares_a_model(first, larger):
+                    lockstep.race([one, one], [runs[0], _run(style, larger)])
         for rival in [other, *rivals]:
             where = f"With two threads, each in a session of its own, the other of {rival}"
             with (

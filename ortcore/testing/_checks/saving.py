@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,16 +18,18 @@ from ortcore._api.session.options import SessionOptions
 from ortcore._planning.compiling import NO_COMPILING
 from ortcore._planning.saved_programs import TRUST
 from ortcore.errors import Fail
-from ortcore.testing._cases import Batch, single
+from ortcore.testing._cases import Batch, Case, single
 from ortcore.testing._checks import sample_model
 from ortcore.testing._checks.forms import Form, kernel_support
+from ortcore.testing._checks.fusions import plain_variant
 from ortcore.testing._checks.model_builder import RandomArrays
 from ortcore.testing._checks.operators import form_batches
+from ortcore.testing._checks.patterns import PATTERNS
 from ortcore.testing._checks.sample_model import ROWS, SampleModel
 from ortcore.testing._checks.samples import WEIGHTS, Sample
 from ortcore.testing._harness import Harness
 from ortcore.testing._outcomes import Failure, Skipped, Unclaimed, failure_context, require
-from ortcore.testing._verification import Run, load, suspecting, verify_runs
+from ortcore.testing._verification import ModelVariant, Run, load, suspecting, verify_runs
 from ortcore_providers._for_core import CACHE_DIR
 
 _MIXED_UP = (
@@ -40,6 +44,12 @@ def batches() -> Iterator[Batch]:
     for check in (cached, compiled_model, other_weights, other_shapes):
         yield single(f"saving/{check.__name__}", check)
     yield from form_batches("saving", _each_option, pooled=True)
+    yield Batch("saving/patterns", _pattern_cases)
+
+
+def _pattern_cases() -> Iterator[Case]:
+    for name in PATTERNS:
+        yield Case(f"saving/patterns/{name}", functools.partial(_pattern, name), True)
 
 
 def cached(harness: Harness) -> None:
@@ -107,22 +117,13 @@ def _each_option(form: Form, harness: Harness) -> None:
     samples = list(form.samples(found.dtype, [{}, *form.first_choices()]))
     if found.dtype == "float32" and not harness.device.float16_range:
         samples += _with_tiny_attributes(samples[1:])
-    for sample in samples:
-        variant = WEIGHTS.variant([sample])
-        try:
-            with load(harness, variant) as session:
-                verify_runs(harness, session, variant.runs(), quick=True)
-        except (Unclaimed, Failure):
-            continue  # The other groups report what is wrong even before it is saved.
-        with (
-            failure_context(f"{variant.form}, from a compiled model"),
-            suspecting(_LOST),
-            saving.session(saving.compile(variant.model)) as session,
-        ):
-            verify_runs(harness, session, variant.runs(), quick=True)
-        harness.ran.add(form.operator)
-    if not harness.ran:
-        raise Skipped("it is declined with weights, or wrong even before it is saved")
+    saving.verify_saved([WEIGHTS.variant([sample]) for sample in samples])
+    harness.ran.add(form.operator)
+
+
+def _pattern(name: str, harness: Harness) -> None:
+    """What several nodes share, or are fused into, survives too."""
+    _Saving(harness).verify_saved([replace(plain_variant(harness, name), alone=True)])
 
 
 def _with_tiny_attributes(samples: Sequence[Sample]) -> Iterator[Sample]:
@@ -163,6 +164,24 @@ class _Saving:
         for content, run in compiled:
             with failure_context(_MIXED_UP), self.session(content) as session:
                 verify_runs(self._harness, session, [run])
+
+    def verify_saved(self, variants: Iterable[ModelVariant]) -> None:
+        harness, is_tried = self._harness, False
+        for variant in variants:
+            try:
+                with load(harness, variant) as session:
+                    verify_runs(harness, session, variant.runs(), quick=True)
+            except (Unclaimed, Failure):
+                continue  # The other groups report what is wrong even before it is saved.
+            with (
+                failure_context(f"{variant.form}, from a compiled model"),
+                suspecting(_LOST),
+                self.session(self.compile(variant.model)) as session,
+            ):
+                verify_runs(harness, session, variant.runs(), quick=True)
+            is_tried = True
+        if not is_tried:
+            raise Skipped("it is declined with weights, or wrong even before it is saved")
 
     def _options(self) -> SessionOptions:
         harness, options = self._harness, SessionOptions()

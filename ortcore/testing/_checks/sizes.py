@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ortcore.errors import OutOfMemory
 from ortcore.testing._cases import Batch
@@ -29,7 +30,7 @@ def batches() -> Iterator[Batch]:
 def _check(form: Form, harness: Harness) -> None:
     found = kernel_support(harness, form)
 
-    def samples(choices: Iterator[dict[str, int]], slack: int = 4) -> list[Sample]:
+    def samples(choices: Iterator[dict[str, Any]], slack: int = 4) -> list[Sample]:
         return [replace(s, slack=slack * s.slack) for s in form.samples(found.dtype, choices)]
 
     moderate = samples(_moderate(form))
@@ -39,7 +40,9 @@ def _check(form: Form, harness: Harness) -> None:
         packed = moderate if "terms" in form.sizes else moderate[-1:]
         verify_if_claimed(harness, WEIGHTS.variants(packed[-len(form.sizes) - 2 :], _LIMIT))
     # A plain loop may add up the longest axis in float32, and lose three digits.
-    large = samples(_large(form), 32 if "terms" in form.sizes and found.dtype == "float32" else 4)
+    slack = 32 if "terms" in form.sizes and found.dtype == "float32" else 4
+    verify_if_claimed(harness, found.style.variants(samples(_each_option(form), slack), _LIMIT))
+    large = samples(_large(form), slack)
     try:
         verify_if_claimed(harness, found.style.variants(large, _LIMIT))
     except OutOfMemory as error:
@@ -58,6 +61,12 @@ def _moderate(form: Form) -> Iterator[dict[str, int]]:
     tile = max(tile, 16 if len(names) <= 4 or form.volume > 16**5 else 8)
     yield dict.fromkeys(names, tile)
     yield dict.fromkeys(names, tile + 1)
+
+
+def _each_option(form: Form) -> Iterator[dict[str, Any]]:
+    """An option that each block heeds may still be lost where the blocks are joined."""
+    sizes = form.long_sum() if "terms" in form.sizes else {[*form.sizes][-1]: _PAST_A_TILE}
+    return (sizes | choice for choice in form.first_choices())
 
 
 def _large(form: Form) -> Iterator[dict[str, int]]:

@@ -17,8 +17,9 @@ from ortcore.testing._checks.operators import form_batches
 from ortcore.testing._checks.samples import ALL_FED, FIRST_CONSTANT, NAMES, WEIGHTS, Sample, Style
 from ortcore.testing._compare import is_float
 from ortcore.testing._harness import Harness
-from ortcore.testing._outcomes import Unclaimed, failure_context
+from ortcore.testing._outcomes import Failure, Unclaimed, failure_context
 from ortcore.testing._verification import (
+    Run,
     load,
     suspecting,
     verify_held_on_device,
@@ -28,6 +29,7 @@ from ortcore.testing._verification import (
 from ortcore_providers import Tensor
 
 _EARLIER_RUN = "an operand or a result that is kept from an earlier run"
+_EARLIER_ERROR = "an error flag that is kept from an earlier run"
 _PLAN = "a plan whose key leaves out a size, or a parameter that was read at the first run only"
 _OTHER_MODEL = (
     "a compiled program or packed weight that is kept from another model, under a key that "
@@ -49,6 +51,19 @@ def _check(form: Form, harness: Harness) -> None:
     verify_if_claimed(harness, found.style.variants(_other_shapes(form, found.dtype), _PLAN))
     _other_parameters(harness, form, found)
     _other_models(harness, form, found)
+    if form.operator.startswith(("Gather", "Scatter")):
+        _after_bad_indices(harness, found.style, base)
+
+
+def _after_bad_indices(harness: Harness, style: Style, base: Sample) -> None:
+    """The bad run may fail or not, but it must leave nothing behind."""
+    variant, bad = style.variant([base]), base.changed({1: base.operands[1] + 99}, "")
+    where = f"{variant.form}, once a run has had indices out of range"
+    with failure_context(where), suspecting(_EARLIER_ERROR), load(harness, variant) as session:
+        try:
+            verify_runs(harness, session, [Run(style.feed(bad), None), style.run(base)])
+        except InvalidArgument as error:
+            raise Failure(f"valid indices are refused: {error}") from None
 
 
 def _other_values(harness: Harness, style: Style, base: Sample, other: Sample) -> None:

@@ -198,3 +198,88 @@ def _(provider):
     model = """(float[1] x) => (int8[1] y) <float s = {1}, int8 z = {0}>
         { r = Relu(x) y = QuantizeLinear(r, s, z) }"""
     assert run(session(provider, model), floats(-2)) == 0
+
+
+def _either_order(node, context, operator):
+    """Yield each operand's private producer, if it is an `operator`, with the other operand."""
+    for first, second in (node.inputs, node.inputs[::-1]):
+        if producer := context.private_producer(first, operator):
+            yield producer, second
+
+
+def _replaced(node, context, operator, *inputs, **attributes):
+    build = context.builder(node)
+    build.become(operator, *inputs, **attributes)
+    return build.nodes
+
+
+@planted
+def gated_halves_become_swish(bug):
+    """The rule compares nodes and not their outputs, so the halves of a Split pass for one."""
+
+    @rewrite("Mul")
+    def fuse(node, context):
+        for sigmoid, x in _either_order(node, context, "Sigmoid"):
+            gate, source = sigmoid.inputs[0], context.producer(x)
+            if gate is x or (bug and source and source is context.producer(gate)):
+                return _replaced(node, context, "Swish", x, alpha=1.0)
+        return None
+
+    return kernels("Split Sigmoid Mul Swish", rewrites=[fuse])
+
+
+@gated_halves_become_swish.witness
+def _(provider):
+    model = """(float[2] x) => (float[1] y)
+        { a, b = Split<num_outputs = 2>(x) s = Sigmoid(b) y = Mul(a, s) }"""
+    assert_close(run(session(provider, model), floats(4, 0)), 2)
+
+
+@planted
+def sub_fuses_into_gemm_as_if_it_commuted(bug):
+    """The matcher for Add is used again, so `c - x @ w` becomes `x @ w - c`."""
+
+    @rewrite("Sub")
+    def fuse(node, context):
+        for matmul, other in _either_order(node, context, "MatMul"):
+            x, w, c = matmul.inputs[0], _constant(matmul.inputs[1]), _constant(other)
+            if w is None or c is None or w.ndim != 2 or c.shape != w.shape[1:]:
+                continue
+            if len(context.shape(x) or ()) == 2:
+                sign = 1.0 if bug or other is node.inputs[1] else -1.0
+                attributes = {"alpha": sign, "beta": -sign, "transA": 0, "transB": 0}
+                return _replaced(node, context, "Gemm", *matmul.inputs, other, **attributes)
+        return None
+
+    return kernels("MatMul Sub Gemm", rewrites=[fuse])
+
+
+@sub_fuses_into_gemm_as_if_it_commuted.witness
+def _(provider):
+    model = """(float[1,1] x) => (float[1,1] y) <float[1,1] w = {2}, float[1] c = {5}>
+        { p = MatMul(x, w) y = Sub(c, p) }"""
+    assert_close(run(session(provider, model), ones(1, 1)), 3)
+
+
+@planted
+def expand_is_left_to_any_broadcast(bug):
+    """A Mul does an Expand's work only if its other operand has the shape, not just the rank."""
+
+    @rewrite("Mul")
+    def fuse(node, context):
+        for expand, other in _either_order(node, context, "Expand"):
+            wanted, given = context.shape(expand.outputs[0]), context.shape(other)
+            if other is expand.outputs[0] or not wanted or not given:
+                continue
+            if len(wanted) == len(given) if bug else wanted == given:
+                return _replaced(node, context, "Mul", expand.inputs[0], other)
+        return None
+
+    return kernels("Expand Mul ReduceSum", rewrites=[fuse])
+
+
+@expand_is_left_to_any_broadcast.witness
+def _(provider):
+    model = """(float[1,2] a, float[1,2] b) => (float[1,1] y) <int64[2] s = {3, 2}>
+        { e = Expand(a, s) m = Mul(e, b) y = ReduceSum(m) }"""
+    assert_close(run(session(provider, model), ones(1, 2), ones(1, 2)), 6)

@@ -190,3 +190,67 @@ def _(provider):
     allocator = provider.device.allocators[MemoryKind.DEFAULT]
     allocator.free(allocator.allocate(32 << 20))
     assert _live_blocks(provider) == 0
+
+
+@planted
+def mask_is_published_before_it_is_filled(bug):
+    """Trilu builds a mask at the first run of a shape, and another run can find it still blank."""
+
+    def trilu(call, x):
+        mask = call.cache.get("mask")
+        if mask is None:
+            mask = np.zeros(x.shape[-2:], bool)
+            if bug:
+                call.cache["mask"] = mask
+            driver_call()
+            mask[...] = right(call, np.ones_like(mask))
+            call.cache["mask"] = mask
+        return np.where(mask, x, 0)
+
+    return kernels(Trilu=trilu)
+
+
+@mask_is_published_before_it_is_filled.witness
+def _(provider):
+    opened = session(provider, "(float[n,n] x) => (float[n,n] y) { y = Trilu(x) }")
+    with ThreadPoolExecutor(4) as pool:
+        inputs = [ones(size, size) for size in range(1, 100) for _ in range(4)]
+        for y in pool.map(lambda x: run(opened, x), inputs):
+            assert_close(y, np.triu(np.ones_like(y)))
+
+
+@planted
+def evicted_plans_keep_their_device_tables(bug):
+    """A session keeps 16 plans for Transpose, and frees the tables only of those left at close."""
+
+    class Backend(KernelBackend):
+        concurrent = False
+
+        def __init__(self, table):
+            super().__init__(table)
+            self.plans = {}
+
+        def close(self):
+            while self.plans:
+                self.device.allocators[MemoryKind.DEFAULT].free(self.plans.popitem()[1])
+
+    def transpose(call, x):
+        plans, key = call.backend.plans, (x.shape, call.geometry)
+        if key not in plans:
+            plans[key] = _raw(call).allocate(4096)
+        if len(plans) > 16:
+            oldest = plans.pop(next(iter(plans)))
+            if not bug:
+                _raw(call).free(oldest)
+        return right(call, x)
+
+    return kernels(backend=Backend, Transpose=transpose)
+
+
+@evicted_plans_keep_their_device_tables.witness
+def _(provider):
+    opened = session(provider, "(float[n,2] x) => (float[2,n] y) { y = Transpose(x) }")
+    for tokens in range(1, 41):
+        run(opened, ones(tokens, 2))
+    del opened
+    assert _live_blocks(provider) < 10

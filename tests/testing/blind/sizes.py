@@ -137,3 +137,68 @@ def gather_elements_takes_strides_from_the_indices(bug):
 def _(provider):
     model = "(float[2,2] x) => (float[1,1] y) <int64[1,1] i = {1}> { y = GatherElements(x, i) }"
     assert_close(run(session(provider, model), floats([1, 2], [3, 4])), 3)
+
+
+@planted
+def arg_max_merges_blocks_first_to_last(bug):
+    """Each block of 256 heeds `select_last_index`, but the earliest of tied blocks always wins."""
+
+    def arg_max(call, x):
+        if bug and call.attributes["select_last_index"]:
+            rows = np.moveaxis(x, call.geometry, -1)
+            end = (rows.argmax(-1, keepdims=True) // 256 + 1) * 256
+            rows = np.where(np.arange(rows.shape[-1]) < end, rows, -np.inf)
+            x = np.moveaxis(rows, -1, call.geometry)
+        return right(call, x)
+
+    return kernels(ArgMax=arg_max)
+
+
+@arg_max_merges_blocks_first_to_last.witness
+def _(provider):
+    model = "(float[n] x) => (int64[1] y) { y = ArgMax<select_last_index = 1>(x) }"
+    assert run(session(provider, model), ones(300)) == 299
+
+
+@planted
+def slice_has_offsets_for_four_axes(bug):
+    """The descriptor has four axes. A host loop covers any before them, and it counts from 0."""
+
+    def slice_(call, x):
+        if bug:
+            outer = [range(len(taken)) for taken in call.geometry[:-4]]
+            call.geometry = (*outer, *call.geometry[-4:])
+        return right(call, x)
+
+    return kernels(Slice=slice_)
+
+
+@slice_has_offsets_for_four_axes.witness
+def _(provider):
+    model = """(float[3,1,1,1,1] qkv) => (float[1,1,1,1,1] k) <int64[1] s = {1}, int64[1] e = {2}>
+        { k = Slice(qkv, s, e) }"""
+    assert_close(run(session(provider, model), floats(1, 2, 3).reshape(3, 1, 1, 1, 1)), 2)
+
+
+@planted
+def wrap_padding_goes_round_once(bug):
+    """An index is moved by one length and then clamped, which is too little for a wider pad."""
+
+    def pad(call, x, value=None):
+        if not bug or call.attributes["mode"] != "wrap":
+            return right(call, x, value)
+        for axis, (before, after) in enumerate(call.geometry):
+            kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
+            index = np.arange(-max(before, 0), len(kept) + max(after, 0))
+            index += len(kept) * (index < 0) - len(kept) * (index >= len(kept))
+            x = x.take(kept.take(index, mode="clip"), axis)
+        return x
+
+    return kernels(Pad=pad)
+
+
+@wrap_padding_goes_round_once.witness
+def _(provider):
+    model = """(float[2] x) => (float[5] y) <int64[2] p = {0, 3}>
+        { y = Pad<mode = "wrap">(x, p) }"""
+    assert_close(run(session(provider, model), floats(1, 2)), [1, 2, 1, 2, 1])

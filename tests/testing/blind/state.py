@@ -1,5 +1,6 @@
 """State kept from an earlier run or another model."""
 
+import contextlib
 import json
 import math
 import tempfile
@@ -8,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ortcore_providers import KernelBackend
+from ortcore_providers import InvalidArgument, KernelBackend
 from ortcore_providers._simulated import networks
 from ortcore_providers._simulated.launch import Op
 from tests.testing.blind.parts import (
     CardProvider,
+    Compiled,
     Compiler,
     assert_close,
     floats,
@@ -177,3 +179,56 @@ def _(provider):
     opened = session(provider, model)
     run(opened, floats(0, 1), floats(2))
     assert_close(run(opened, floats(0, 1), floats(2.4)), [0, 1 / 2.4, 2 / 2.4, 1])
+
+
+@planted
+def blob_merges_weights_with_equal_bytes(bug):
+    """A saved program has one record for equal weights, and so only the first one's shape."""
+
+    class Saving(Compiler):
+        compiler_version = "merging 1" if bug else "merging 2"
+
+        def save_program(self, program):
+            records = {}
+            weights = [
+                records.setdefault((weight.numpy().tobytes(), bug or weight.shape), weight)
+                for weight in program.weights
+            ]
+            return super().save_program(Compiled(program.code, weights))
+
+    return CardProvider(Saving)
+
+
+@blob_merges_weights_with_equal_bytes.witness
+def _(provider):
+    model = """(float[2,2] x) => (float[2,2] y) <float[1,2] r = {1, 2}, float[2,1] c = {1, 2}>
+        { t = Mul(x, r) y = Mul(t, c) }"""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "compiled.onnx")
+        session(provider, model, **{"ep.context_enable": "1", "ep.context_file_path": str(path)})
+        assert_close(run(session(provider, path), ones(2, 2)), [[1, 2], [2, 4]])
+
+
+@planted
+def error_flag_is_never_cleared(bug):
+    """The device sets a flag for a bad index, and each later run of the session still sees it."""
+
+    def gather_elements(call, x, indices):
+        flags, size = vars(call.backend) if bug else {}, x.shape[call.geometry]
+        if ((indices < -size) | (indices >= size)).any():
+            flags["bad_index"] = True
+        if flags.get("bad_index"):
+            raise IndexError("an index is out of range")
+        return right(call, x, indices)
+
+    return kernels(GatherElements=gather_elements)
+
+
+@error_flag_is_never_cleared.witness
+def _(provider):
+    model = "(float[2] x, int64[1] i) => (float[1] y) { y = GatherElements(x, i) }"
+    opened, results = session(provider, model), []
+    for index in (2, 1):
+        with contextlib.suppress(InvalidArgument):
+            results += run(opened, floats(3, 4), np.array([index])).tolist()
+    assert results == [4]

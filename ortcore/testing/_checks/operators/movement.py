@@ -20,10 +20,16 @@ from ortcore.testing._checks.operators.table import (
 from ortcore_providers import Array
 
 _HIGHEST = 2**63 - 1
+_TAILS = [(2, 3), (2, 1, 2, 2, 2)]
+"""Trailing axes. They take the operand to rank 8, and leave the work on its outermost axes."""
 
 
 def _move(operators: str, operands: Callable[..., Any], **fields: Any) -> None:
     add(operators, MOVED, operands, **{"data": 1, "exact": True} | fields)
+
+
+def _longer(shape: Sequence[int], axis: int, more: int) -> list[int]:
+    return [size + more * (i == axis % len(shape)) for i, size in enumerate(shape)]
 
 
 _move(
@@ -42,8 +48,8 @@ _move(
 )
 _move(
     "Slice",
-    lambda x, batch=7, rows=7, columns=7, cut=([1], [10**9], [1], [1]), kind="int64": [
-        x(batch, rows, columns),
+    lambda x, batch=7, rows=7, columns=7, cut=([1], [10**9], [1], [1]), kind="int64", tail=(): [
+        x(batch, rows, columns, *tail),
         *(None if each is None else np.array(each).astype(kind) for each in cut),
     ],
     options={
@@ -61,45 +67,53 @@ _move(
             ([1, 6, 0], [6, 1, 7], None, [2, -2, 3]),
         ],
         "kind": [],
+        "tail": _TAILS,
     },
 )
 _move(
     "Concat",
-    lambda x, outer=4, length=4, inner=4, axis=1, extra=(0, 1): [
-        x(*[size + more * (i == axis % 3) for i, size in enumerate((outer, length, inner))])
-        for more in extra
+    lambda x, outer=4, length=4, inner=4, axis=1, extra=(0, 1), tail=(): [
+        x(*_longer((outer, length, inner, *tail), axis, more)) for more in extra
     ],
     attributes={"axis": 1},
-    options={"axis": [0, 2, -1, -2], "extra": [(0,), (0, 0), (1, 0), (1, -4, 0), (0, -3, 1) * 7]},
+    options={
+        "axis": [0, 2, -1, -2],
+        "extra": [(0,), (0, 0), (1, 0), (1, -4, 0), (0, -3, 1) * 7],
+        "tail": _TAILS,
+    },
     data=None,
     volume=67**3,
 )
 _move(
     "Split",
-    lambda x, outer=4, length=4, inner=4, axis=1, first=(1, 2): [
-        x(*[size + 3 * (i == axis % 3) for i, size in enumerate((outer, length, inner))]),
-        ints(first and [*first, (outer, length, inner)[axis] + 3 - sum(first)]),
+    lambda x, outer=4, length=4, inner=4, axis=1, first=(1, 2), tail=(): [
+        x(*(shape := _longer((outer, length, inner, *tail), axis, 3))),
+        ints(first and [*first, shape[axis] - sum(first)]),
     ],
     attributes={"axis": 1},
     derived=lambda x, sizes: {"num_outputs": 3} if sizes is None else {},
-    options={"axis": [0, 2, -1], "first": [(2, 1), (4, 2), (0, 3), None]},
+    options={"axis": [0, 2, -1], "first": [(2, 1), (4, 2), (0, 3), None], "tail": _TAILS},
     results=[None] * 3,
 )
 _move(
     "Expand",
-    lambda x, batch=3, rows=4, columns=5, ones=(1,), shape=None: [
-        x(*[1 if i in ones else size for i, size in enumerate((batch, rows, columns))]),
-        ints((batch, rows, columns) if shape is None else shape),
+    lambda x, batch=3, rows=4, columns=5, ones=(1,), shape=None, tail=(): [
+        x(*[1 if i in ones else size for i, size in enumerate((batch, rows, columns))], *tail),
+        ints([*(shape or (batch, rows, columns)), *tail]),
     ],
-    options={"ones": [(0,), (2,), (0, 2), (0, 1, 2), ()], "shape": [[4, 1], [2, 1, 4, 1], [1]]},
+    options={
+        "ones": [(0,), (2,), (0, 2), (0, 1, 2), ()],
+        "shape": [[4, 1], [2, 1, 4, 1], [1]],
+        "tail": _TAILS,
+    },
 )
 _move(
     "Tile",
-    lambda x, batch=3, rows=3, columns=3, repeats=(1, 2, 1): [
-        x(batch, rows, columns),
-        ints(repeats),
+    lambda x, batch=3, rows=3, columns=3, repeats=(1, 2, 1), tail=(): [
+        x(batch, rows, columns, *tail),
+        ints([*repeats, *tail[::-1]]),
     ],
-    options={"repeats": [[2, 1, 1], [1, 1, 2], [2, 3, 2], [1, 1, 1], [1, 0, 2]]},
+    options={"repeats": [[2, 1, 1], [1, 1, 2], [2, 3, 2], [1, 1, 1], [1, 0, 2]], "tail": _TAILS},
 )
 _move(
     "Pad",
@@ -126,9 +140,21 @@ _move(
     is_main=False,
 )
 _move(
+    "Pad",
+    lambda x, rows=2, columns=3, tail=(): [
+        x(rows, columns, *tail),
+        ints([5, 0, 1, 7]),
+        None,
+        ints([0, 1]),
+    ],
+    name="wider_than_the_axis",
+    options={"mode": ["edge", "wrap"], "tail": _TAILS},
+    is_main=False,
+)
+_move(
     "Trilu",
-    lambda x, batch=2, rows=5, columns=6, k=1: [x(batch, rows, columns), ints(k)],
-    options={"upper": [0], "k": [None, 0, -2, 9, -9, 2**32]},
+    lambda x, batch=2, rows=5, columns=6, k=1, lead=(): [x(*lead, batch, rows, columns), ints(k)],
+    options={"upper": [0], "k": [None, 0, -2, 9, -9, 2**32], "lead": RANKS[1:2]},
 )
 _move(
     "Reshape",
@@ -166,12 +192,17 @@ _move(
 _INDEXED: dict[str, Any] = {"data": None, "free": [0]}
 _move(
     "Gather",
-    lambda x, outer=4, rows=4, inner=4, count=6, axis=1, lead=(), kind="int64": [
-        x(outer, rows, inner),
-        x.indices((outer, rows, inner)[axis], *lead, count).astype(kind),
+    lambda x, outer=4, rows=4, inner=4, count=6, axis=1, lead=(), kind="int64", tail=(): [
+        x(*(shape := (outer, rows, inner, *tail))),
+        x.indices(shape[axis], *lead, count).astype(kind),
     ],
     attributes={"axis": 1},
-    options={"axis": [0, 2, -1, -3], "lead": [(2,), (2, 1, 3)], "kind": ["int32"]},
+    options={
+        "axis": [0, 2, -1, -3],
+        "lead": [(2,), (2, 1, 3)],
+        "kind": ["int32"],
+        "tail": _TAILS[:1],
+    },
     **_INDEXED,
 )
 _move(
@@ -182,12 +213,12 @@ _move(
 )
 _move(
     "GatherElements",
-    lambda x, outer=4, rows=4, inner=4, axis=1, less=0, kind="int64": [
-        x(outer, rows, inner),
-        x.indices((outer, rows, inner)[axis], outer - less, rows, inner - less).astype(kind),
+    lambda x, outer=4, rows=4, inner=4, axis=1, less=0, kind="int64", tail=(): [
+        x(*(shape := (outer, rows, inner, *tail))),
+        x.indices(shape[axis], outer - less, rows, inner - less, *tail).astype(kind),
     ],
     attributes={"axis": 1},
-    options={"axis": [0, 2, -1], "less": [1], "kind": ["int32"]},
+    options={"axis": [0, 2, -1], "less": [1], "kind": ["int32"], "tail": _TAILS},
     volume=41**3,
     **_INDEXED,
 )
