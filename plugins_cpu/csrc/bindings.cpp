@@ -109,7 +109,8 @@ const Tensor* as_tensor(py::handle data) {
 
 // Returns a list of a string tensor's elements. Its buffer is owned by an array of them.
 py::list strings_of(const Tensor& tensor) {
-  const auto array = py::array::ensure(held(tensor.buffer->owner), py::array::c_style);
+  py::array array = held(tensor.buffer->owner);
+  if (!(array.flags() & py::array::c_style)) array = py::array::ensure(array, py::array::c_style);
   if (!array || array.dtype().kind() != 'O' || array.size() != tensor.size()) {
     refuse("A string tensor's buffer does not hold its ", tensor.size(), " strings.");
   }

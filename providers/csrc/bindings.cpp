@@ -105,7 +105,7 @@ Tensor make_tensor(BufferRef buffer, int type_number, const py::sequence& sizes)
   Shape shape = read_shape(sizes);
   if (type == ElementType::String) {
     const py::object owner = held(buffer->owner);
-    if (!py::isinstance<py::array>(owner) || !py::array(owner).dtype().is(dtype_of(type)) ||
+    if (!py::isinstance<py::array>(owner) || py::array(owner).dtype().kind() != 'O' ||
         py::array(owner).size() != element_count(shape)) {
       throw Error(ErrorKind::InvalidArgument,
                   "A string tensor cannot be laid over raw bytes. Use Tensor.from_numpy.");

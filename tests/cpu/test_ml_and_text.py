@@ -1,6 +1,7 @@
 """What converters do not exercise, against onnxruntime or by hand."""
 
 import operator
+import pickle
 from statistics import NormalDist
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from ortcore import InferenceSession
 from ortcore.errors import InvalidArgument
 from tests.support.cpu import cpu_session, run_nodes, run_operator, sample
 from tests.support.models import model, node, ramp, tensor
@@ -396,6 +398,23 @@ def test_maps_and_labels_are_the_callers_own_and_bad_text_names_its_input():
         maps[0]["a"], same[0] = 9, "changed"
     with pytest.raises(InvalidArgument, match=r"Input 'words'.*of type int"):
         session.run(None, {**feed, "words": np.array(["p", 1], object)})
+
+
+@pytest.mark.parametrize("provider", ["CPUExecutionProvider", "ReferenceExecutionProvider"])
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+@pytest.mark.parametrize("op_type", ["Identity", "Squeeze", "Transpose"])
+def test_text_results_share_nothing_with_the_feed_or_each_other(op_type, shape, provider):
+    nodes = [node(op_type, ["x"], [name]) for name in "yz"]
+    x, *outputs = (tensor(name, shape, TensorProto.STRING) for name in "xyz")
+    session = InferenceSession(model(nodes, [x], outputs), providers=[provider])
+    words = np.array([*"pqrs"], object).reshape(shape)
+    expected = (words.T if op_type == "Transpose" else words).tolist()
+    for given in (words.copy(), pickle.loads(pickle.dumps(words)), words.astype(str)):
+        for result in (*session.run(None, {"x": given}), *session.run(None, {"x": given})):
+            assert result.tolist() == expected
+            result[...] = "changed"
+        assert given.flags.writeable
+        assert given.tolist() == words.tolist()
 
 
 def test_a_text_pipeline_is_native():

@@ -44,8 +44,9 @@ class FastIoCheck {
       if (declared.element_type == ElementType::String) {
         if (array.dtype().kind() == 'U') array = array.attr("astype")("O", "C");
         if (!holds_only_text(array)) return py::none();
-        tensors[index] = py::cast(string_tensor(copy_of_objects(array, {array.size()}),
-                                                {array.shape(), array.shape() + array.ndim()}));
+        Tensor tensor = string_tensor(array, {array.shape(), array.shape() + array.ndim()});
+        tensor.buffer->read_only = true;
+        tensors[index] = py::cast(std::move(tensor));
         continue;
       }
       // An array that was pickled has a dtype of its own.
@@ -83,9 +84,10 @@ class FastIoCheck {
         arrays[index] = to_numpy(tensor, result);
         continue;
       }
-      const py::array strings = held(tensor.buffer->owner);
+      const auto strings = py::reinterpret_borrow<py::array>(held(tensor.buffer->owner));
       if (!holds_only_text(strings) || strings.size() != tensor.size()) return py::none();
-      arrays[index] = copy_of_objects(strings, tensor.shape);
+      arrays[index] =
+          is_fresh_text(tensor, strings) ? strings : copy_of_objects(strings, tensor.shape);
     }
     return arrays;
   }
@@ -106,6 +108,13 @@ class FastIoCheck {
       Py_XDECREF(std::exchange(item, Py_NewRef(*from++)));
     }
     return copy;
+  }
+
+  // `strings` is the tensor's array, so one reference is its buffer's and one is the caller's.
+  static bool is_fresh_text(const Tensor& tensor, const py::array& strings) {
+    return tensor.buffer.use_count() == 1 && tensor.buffer->owner.use_count() == 1 &&
+           Py_REFCNT(strings.ptr()) == 2 && strings.owndata() && strings.writeable() &&
+           std::ranges::equal(tensor.shape, std::span(strings.shape(), strings.ndim()));
   }
 
   static bool is_list_of_fresh_maps(py::handle result) {
