@@ -88,6 +88,12 @@ class Form:
         others = {*self.options, *self.attributes}
         return {name: size for name, size in self._keywords.items() if name not in others}
 
+    @property
+    def batch_size(self) -> str | None:
+        """The name of the size that counts independent items, if there is one."""
+        name = next(iter(self.sizes), None)
+        return name if name in ("batch", "rows", "outer") else None
+
     def sample(self, dtype: str, seed: object = "", /, **choices: Any) -> Sample:
         """Make a sample, with `choices` in place of some default sizes and options."""
         chosen = {**self.attributes, **choices}

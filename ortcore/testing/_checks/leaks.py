@@ -6,6 +6,7 @@ Blocks that outlive their session are found in every case, by the harness and th
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable, Iterator
 
 from ortcore.errors import OutOfMemory
@@ -19,7 +20,7 @@ from ortcore.testing._outcomes import Failure, failure_context
 from ortcore.testing._verification import Run, load, verify_runs
 
 _MAX_ALLOCATIONS = 8
-_MANY_SHAPES = 140
+_MANY_SHAPES, _MANY_SHAPES_S = 140, 2
 _GROWING_ROUNDS = 12  # More than a ring of buffers in flight holds.
 
 
@@ -47,17 +48,23 @@ def _check(form: Form, harness: Harness) -> None:
         _require_flat(harness, "a run in which an allocation fails", fail_each_allocation)
         with failure_context("After runs in which an allocation failed"):
             verify_runs(harness, session, [run])
-        if harness.under_test.tracker.private_nbytes() > before and found.style.symbolic:
+        keeps_blocks = harness.under_test.tracker.private_nbytes() > before
+        if keeps_blocks and found.style.symbolic and not harness.backend(session).fixed_shapes:
             verify_runs(harness, session, _many_shapes(form, found, sample), quick=True)
 
 
 def _many_shapes(form: Form, found: Support, first: Sample) -> Iterator[Run]:
     """Overflow a cache of plans, since the blocks of those that it drops may never be freed."""
-    for name in form.sizes:
-        others = form.samples(found.dtype, ({name: size} for size in range(1, _MANY_SHAPES)))
-        if fitting := [each for each in others if found.style.shares_a_model(first, each)][1:]:
-            return map(found.style.run, fitting)
-    return iter(())
+    if not form.batch_size:
+        return
+    deadline = time.monotonic() + _MANY_SHAPES_S  # A provider may compile for each shape.
+    for size in range(1, _MANY_SHAPES):
+        operands = form.sample(found.dtype, **{form.batch_size: size}).operands
+        sample = first.changed({index: operands[index] for index in found.style.inputs(first)}, "")
+        if sample.is_defined():
+            yield found.style.run(sample)
+        if time.monotonic() > deadline:
+            return
 
 
 def _require_flat(harness: Harness, what: str, action: Callable[[], object]) -> None:

@@ -10,11 +10,12 @@ that later runs skip, while another run finds what it has published so far.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import CodeType, FrameType
 from typing import Any
@@ -26,7 +27,7 @@ from ortcore.testing._verification import Run, suspecting, verify_outputs
 _WAIT_S = 0.01
 _MISSES_A_RACE = 4
 _MISSES_A_LINE = 2
-_INTERRUPTIONS = 8
+_HOLDS, _HOLD_S = 3, 0.05
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SHARED = (
     "a race on something that the two runs share, such as a scratch buffer, a plan or a kernel's "
@@ -48,7 +49,7 @@ class Lockstep:
         )
         self._reached: dict[_Line, threading.Event] = {}
         self._patience = 0
-        self._at_line: Callable[[_Line], None] = self._meet
+        self._at_line: Callable[[_Line], object] | None = None
         harness.cleanup.callback(threading.settrace, threading.gettrace())
         threading.settrace(self._enter)
 
@@ -60,53 +61,64 @@ class Lockstep:
             start.wait()
             return session.run(None, run.feed)
 
-        self._reached, self._patience, self._at_line = {}, _MISSES_A_RACE, self._meet
-        try:
-            with ThreadPoolExecutor(2) as pool:
-                results = list(pool.map(work, sessions, runs))
-        finally:
-            self._patience = 0
+        self._reached, self._patience = {}, _MISSES_A_RACE
+        with self._tracing(self._meet) as pool:
+            results = list(pool.map(work, sessions, runs))
+        self._verify(sessions, results, runs)
+
+    def interrupt(self, load: Callable[[], InferenceSession], first: Run, other: Run) -> None:
+        """Hold the first run of new sessions at lines that a second run skips, and do `other`."""
+        with load() as session:
+            cold, warm = (self._lines_of(session, first) for _ in range(2))
+        lines = [line for line in cold if line not in warm]
+        for line in lines[:: -(len(lines) // _HOLDS + 1)]:
+            with load() as session:
+                self._hold(session, line, first, other)
+
+    def _lines_of(self, session: InferenceSession, run: Run) -> dict[_Line, None]:
+        lines: dict[_Line, None] = {}
+        with self._tracing(lines.setdefault) as pool:
+            pool.submit(session.run, None, run.feed).result()
+        return lines
+
+    def _hold(self, session: InferenceSession, place: _Line, first: Run, other: Run) -> None:
+        def at_line(line: _Line) -> None:
+            if line == place and once.acquire(blocking=False):
+                others.append(pool.submit(session.run, None, other.feed))
+                wait(others, _HOLD_S)  # It may be waiting for a lock that this run holds.
+
+        once = threading.Lock()
+        others: list[Future[list[Any]]] = []
+        with self._tracing(at_line) as pool:
+            results = [pool.submit(session.run, None, first.feed).result()]
+        results += [future.result() for future in others]
+        self._verify([session, session], results, [first, other])
+
+    def _verify(
+        self, sessions: Sequence[InferenceSession], results: Sequence[Any], runs: Sequence[Run]
+    ) -> None:
         with suspecting(_SHARED):
-            for session, result, run in zip(sessions, results, runs, strict=True):
+            for session, result, run in zip(sessions, results, runs, strict=False):
                 verify_outputs(self._harness, session, result, run)
 
-    def interrupt(self, session: InferenceSession, first: Run, other: Run) -> None:
-        """Do `first`, and `other` at each line of it that the last race did not reach."""
-        seen, idle = set(self._reached), threading.Lock()
-        others: list[Future[list[Any]]] = []
-
-        def run_other() -> list[Any]:
-            try:
-                return session.run(None, other.feed)
-            finally:
-                idle.release()
-
-        def at_line(line: _Line) -> None:
-            if line not in seen and idle.acquire(blocking=False):
-                seen.add(line)
-                self._patience -= 1
-                others.append(pool.submit(run_other))
-                wait(others[-1:], _WAIT_S)  # It may be waiting for a lock that this run holds.
-
-        self._patience, self._at_line = _INTERRUPTIONS, at_line
-        with ThreadPoolExecutor(2) as pool:
-            try:
-                results = pool.submit(session.run, None, first.feed).result()
-            finally:
-                self._patience = 0
-        with suspecting(_SHARED):
-            verify_outputs(self._harness, session, results, first)
-            for future in others:
-                verify_outputs(self._harness, session, future.result(), other)
+    @contextlib.contextmanager
+    def _tracing(self, at_line: Callable[[_Line], object]) -> Iterator[ThreadPoolExecutor]:
+        """Yield two threads. They and the streams call `at_line` at each line of the provider."""
+        self._at_line = at_line
+        try:
+            with ThreadPoolExecutor(2) as pool:
+                yield pool
+        finally:
+            self._at_line = None
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         module = frame.f_globals.get("__name__", "")
-        ours = self._patience > 0 and _is_providers(module, frame.f_code.co_filename, self._package)
+        ours = self._at_line and _is_providers(module, frame.f_code.co_filename, self._package)
         return self._trace if ours else None
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "line" and self._patience > 0:
-            self._at_line((frame.f_code, frame.f_lineno))
+        if event == "line" and (at_line := self._at_line):
+            at_line((frame.f_code, frame.f_lineno))
         return self._trace
 
     def _meet(self, line: _Line) -> None:
@@ -119,6 +131,8 @@ class Lockstep:
             else:
                 self._misses[line] += 1
                 self._patience -= 1
+                if self._patience <= 0:
+                    self._at_line = None
 
 
 @functools.cache

@@ -184,6 +184,8 @@ def _space_to_depth(x: Array, blocksize: int) -> Any:
 def _split(x: Array, sizes: Array | None = None, axis: int = 0, num_outputs: int = 0) -> Any:
     if sizes is None:
         sizes = np.full(num_outputs, -(-x.shape[axis] // num_outputs))
+    elif sizes.min() < 0 or sizes.sum() != x.shape[axis]:
+        raise ValueError("the parts do not make up the axis")
     return np.split(x, np.cumsum(sizes)[:-1], axis)
 
 

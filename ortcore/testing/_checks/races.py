@@ -61,9 +61,9 @@ def _race(
             ):
                 runs = [_run(style, first), _run(style, second)]
                 lockstep.race([one, one], runs)
-                with failure_context("During its first run"), load(harness, variant) as new:
-                    lockstep.interrupt(new, *runs)
-                if style.shares_a_model(first, larger):
+                with failure_context("During its first run"):
+                    lockstep.interrupt(lambda: load(harness, variant), *runs)
+                if len(list(style.groups([first, larger]))) == 1:
                     lockstep.race([one, one], [runs[0], _run(style, larger)])
         for rival in [other, *rivals]:
             where = f"With two threads, each in a session of its own, the other of {rival}"

@@ -145,9 +145,6 @@ class Style:
         """Gather the neighbours that one model can run."""
         return (list(group) for _, group in itertools.groupby(samples, self._key))
 
-    def shares_a_model(self, first: Sample, second: Sample) -> bool:
-        return self._key(first) == self._key(second)
-
     def _key(self, sample: Sample) -> object:
         feed, parts = self.feed(sample), []
         for name, array in zip(NAMES, sample.operands, strict=False):

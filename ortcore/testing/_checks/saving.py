@@ -181,7 +181,9 @@ class _Saving:
                 verify_runs(harness, session, variant.runs(), quick=True)
             is_tried = True
         if not is_tried:
-            raise Skipped("it is declined with weights, or wrong even before it is saved")
+            raise Skipped(
+                "it is declined as a whole or with weights, or wrong even before it is saved"
+            )
 
     def _options(self) -> SessionOptions:
         harness, options = self._harness, SessionOptions()

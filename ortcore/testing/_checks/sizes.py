@@ -51,8 +51,8 @@ def _check(form: Form, harness: Harness) -> None:
 
 def _moderate(form: Form) -> Iterator[dict[str, int]]:
     names = list(form.sizes)
-    if names[0] in ("batch", "rows", "outer") and not form.operator.startswith("com."):
-        yield {names[0]: 0}
+    if form.batch_size and not form.operator.startswith("com."):
+        yield {form.batch_size: 0}
     yield dict.fromkeys(names, 1)
     yield from ({name: 1} for name in names)
     yield from ({name: _PAST_A_TILE} for name in names)

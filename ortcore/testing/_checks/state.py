@@ -29,7 +29,7 @@ from ortcore.testing._verification import (
 from ortcore_providers import Tensor
 
 _EARLIER_RUN = "an operand or a result that is kept from an earlier run"
-_EARLIER_ERROR = "an error flag that is kept from an earlier run"
+_EARLIER_ERROR = "an error flag that is kept from an earlier run, or a write outside the tensor"
 _PLAN = "a plan whose key leaves out a size, or a parameter that was read at the first run only"
 _OTHER_MODEL = (
     "a compiled program or packed weight that is kept from another model, under a key that "
@@ -51,7 +51,7 @@ def _check(form: Form, harness: Harness) -> None:
     verify_if_claimed(harness, found.style.variants(_other_shapes(form, found.dtype), _PLAN))
     _other_parameters(harness, form, found)
     _other_models(harness, form, found)
-    if form.operator.startswith(("Gather", "Scatter")):
+    if form.operator.startswith(("Gather", "Scatter")) and 1 in found.style.inputs(base):
         _after_bad_indices(harness, found.style, base)
 
 
