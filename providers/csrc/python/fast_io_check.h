@@ -110,7 +110,7 @@ class FastIoCheck {
     return copy;
   }
 
-  // `strings` is the tensor's array, so one reference is its buffer's and one is the caller's.
+  // The tensor's array has two references if nothing else holds it: its buffer's, and `strings`.
   static bool is_fresh_text(const Tensor& tensor, const py::array& strings) {
     return tensor.buffer.use_count() == 1 && tensor.buffer->owner.use_count() == 1 &&
            Py_REFCNT(strings.ptr()) == 2 && strings.owndata() && strings.writeable() &&
