@@ -88,6 +88,21 @@ def test_the_kit_has_every_primitive():
     assert set(PRIMITIVES) - set(backend._table.operators) == {"Reshape", "Shape"}
 
 
+@pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin"])
+def test_an_extreme_keeps_a_nan_in_a_long_axis(device, op_type):
+    x = np.ones((2, 4099, 2), np.float32)
+    x[1, -9, 1] = np.nan
+    got = device.apply(op_type, x, [1], constant=[1], keepdims=0)
+    equal(got, np.float32([[1, 1], [1, np.nan]]))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (10, 1)])
+def test_a_quotient_is_rounded_once_when_the_divisor_is_broadcast(device, shape):
+    x = np.random.default_rng(0).random((10, 100), np.float32)
+    divisor = np.full(shape, 5 / 255, np.float32)
+    equal(device.apply("Div", x, divisor), x / divisor)
+
+
 def test_int64_is_computed_whole_or_left_to_the_cpu(device):
     x = np.array([1 << 40, -3])
     equal(device.apply("Add", x, x, fallback=True), 2 * x)

@@ -42,7 +42,7 @@ def _direct(dtypes: Sequence[ElementType], **functions: str | Function) -> None:
 _direct(FLOATS, Sin="sin", Cos="cos", Tan="tan", Asin="asin", Acos="acos", Atan="atan")
 _direct(FLOATS, Sinh="sinh", Cosh="cosh", Tanh="tanh", Asinh="asinh", Acosh="acosh", Atanh="atanh")
 _direct(FLOATS, Exp="exp", Expm1="expm1", Log="log", Log1p="log1p", Sqrt="sqrt", IsNaN="isnan")
-_direct(FLOATS, Floor="floor", Ceil="ceil", Round="round", Div=operator.truediv, Sum=operator.add)
+_direct(FLOATS, Floor="floor", Ceil="ceil", Round="round", Sum=operator.add)
 _direct(NUMBERS, Abs=operator.abs, Neg=operator.neg, Max="maximum", Min="minimum")
 _direct(NUMBERS, Add=operator.add, Sub=operator.sub, Mul=operator.mul, MatMul=operator.matmul)
 _direct(NUMBERS, Less=operator.lt, LessOrEqual=operator.le)
@@ -65,6 +65,15 @@ def widened(op: ArrayOperation, function: Function) -> Function:
 def cast(op: ArrayOperation) -> Function:
     astype, dtype = op.xp.astype, op.dtype
     return lambda x: astype(x, dtype, copy=False)
+
+
+@OPERATORS.operator("Div")
+def divide_floats(op: ArrayOperation) -> Function:
+    if op.shape_of(1) == op.shape:
+        return operator.truediv
+    # JAX multiplies by the reciprocal of a divisor that it broadcasts itself, which rounds twice.
+    broadcast_to, shape = op.xp.broadcast_to, op.shape
+    return lambda a, b: a / broadcast_to(b, shape)
 
 
 @OPERATORS.operator("Mod")

@@ -38,7 +38,16 @@ def extreme(op: ArrayOperation) -> Function:
         identity = xp.broadcast_to(op.constant(np.array(ends[is_max], dtype)), op.shape)
         return lambda x: identity
     reduce = ((xp.min, xp.max), (xp.all, xp.any))[is_bool][is_max]
-    return lambda x: reduce(x, axis=axes, keepdims=keep)
+    if op.element_type not in FLOATS:
+        return lambda x: reduce(x, axis=axes, keepdims=keep)
+    nan = op.constant(np.array(np.nan, op.element_type.dtype))
+
+    def keeping_nan(x: Any) -> Any:
+        """JAX's own maximum and minimum drop a NaN in a long axis."""
+        has_nan = xp.any(xp.isnan(x), axis=axes, keepdims=keep)
+        return xp.where(has_nan, nan, reduce(x, axis=axes, keepdims=keep))
+
+    return keeping_nan
 
 
 @OPERATORS.operator("ArgMax", "ArgMin")
