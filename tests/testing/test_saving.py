@@ -19,7 +19,8 @@ CASES = {"cached", "compiled_model", "other_weights", "other_shapes"}
 def test_only_a_faulty_round_trip_fails(name, failing):
     report = check(Job(f"tests.support.saving:{name}", patterns=["saving"]))
     for status, wanted in [(Status.FAILED, failing), (Status.PASSED, CASES - failing)]:
-        names = {each.name for each in report.having(status) if not each.operator}
+        names = {each.name for each in report.having(status) if each.name.count("/") == 1}
         assert names == {f"saving/{n}" for n in wanted}
-    (add,) = [each for each in report.results if each.name == "saving/Add/plain"]
-    assert add.status is (Status.FAILED if name == "NeverLoads" else Status.PASSED)
+    statuses = {each.name: each.status for each in report.results}
+    for case in ("saving/Add/plain", "saving/patterns/equal_weights"):
+        assert statuses[case] is (Status.FAILED if name == "NeverLoads" else Status.PASSED)
