@@ -59,8 +59,8 @@ def _many_shapes(form: Form, found: Support, first: Sample) -> Iterator[Run]:
         return
     deadline = time.monotonic() + _MANY_SHAPES_S  # A provider may compile for each shape.
     for size in range(1, _MANY_SHAPES):
-        operands = form.sample(found.dtype, **{form.batch_size: size}).operands
-        sample = first.changed({index: operands[index] for index in found.style.inputs(first)}, "")
+        resized = form.sample(found.dtype, **{form.batch_size: size})
+        sample = found.style.with_inputs_of(resized, first)
         if sample.is_defined():
             yield found.style.run(sample)
         if time.monotonic() > deadline:

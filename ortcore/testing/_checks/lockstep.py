@@ -92,13 +92,13 @@ class Lockstep:
         with self._tracing(at_line) as pool:
             results = [pool.submit(session.run, None, first.feed).result()]
         results += [future.result() for future in others]
-        self._verify([session, session], results, [first, other])
+        self._verify([session] * len(results), results, [first] + [other] * len(others))
 
     def _verify(
         self, sessions: Sequence[InferenceSession], results: Sequence[Any], runs: Sequence[Run]
     ) -> None:
         with suspecting(_SHARED):
-            for session, result, run in zip(sessions, results, runs, strict=False):
+            for session, result, run in zip(sessions, results, runs, strict=True):
                 verify_outputs(self._harness, session, result, run)
 
     @contextlib.contextmanager

@@ -45,7 +45,7 @@ def _race(
     """Race a sample with other values and shapes of itself, and then with each of `rivals`."""
     style = found.style
     first, other = (form.sample(found.dtype, seed, **sizes) for seed in ("", "other"))
-    second = first.changed({index: other.operands[index] for index in style.inputs(first)}, "")
+    second = style.with_inputs_of(other, first)
     larger = form.sample(found.dtype, "larger", **{k: n + 1 for k, n in sizes.items()})
     variant = style.variant([first])
 

@@ -94,6 +94,10 @@ class Style:
         fed = ((index, sample.operands[index]) for index in self.inputs(sample))
         return {prefix + NAMES[index]: array for index, array in fed if array is not None}
 
+    def with_inputs_of(self, other: Sample, sample: Sample) -> Sample:
+        """Return `sample` with the inputs of `other`. Its weights stay, so its model does too."""
+        return sample.changed({index: other.operands[index] for index in self.inputs(sample)}, "")
+
     def run(self, sample: Sample) -> Run:
         least = TOLERANCES["float32"] * sample.slack * (sample.operator in _SINGLE_PRECISION)
         scale = sample.scale + (typical(sample.expected[0]) if sample.sums else 0)

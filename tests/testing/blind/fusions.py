@@ -10,6 +10,19 @@ def _constant(value):
     return value.constant.numpy() if value is not None and value.constant else None
 
 
+def _either_order(node, context, operator):
+    """Yield each operand's private producer, if it is an `operator`, with the other operand."""
+    for first, second in (node.inputs, node.inputs[::-1]):
+        if producer := context.private_producer(first, operator):
+            yield producer, second
+
+
+def _replaced(node, context, operator, *inputs, **attributes):
+    build = context.builder(node)
+    build.become(operator, *inputs, **attributes)
+    return build.nodes
+
+
 @planted
 def zero_padding_folds_into_max_pool(bug):
     """That suits a convolution, but a MaxPool pads with -inf."""
@@ -147,9 +160,7 @@ def factor_after_gemm_misses_the_bias(bug):
         attributes = dict(gemm.attributes)
         for name in ("alpha",) if bug else ("alpha", "beta"):
             attributes[name] *= factor
-        build = context.builder(node)
-        build.become("Gemm", *gemm.inputs, **attributes)
-        return build.nodes
+        return _replaced(node, context, "Gemm", *gemm.inputs, **attributes)
 
     return kernels("Gemm Mul", rewrites=[fuse])
 
@@ -198,19 +209,6 @@ def _(provider):
     model = """(float[1] x) => (int8[1] y) <float s = {1}, int8 z = {0}>
         { r = Relu(x) y = QuantizeLinear(r, s, z) }"""
     assert run(session(provider, model), floats(-2)) == 0
-
-
-def _either_order(node, context, operator):
-    """Yield each operand's private producer, if it is an `operator`, with the other operand."""
-    for first, second in (node.inputs, node.inputs[::-1]):
-        if producer := context.private_producer(first, operator):
-            yield producer, second
-
-
-def _replaced(node, context, operator, *inputs, **attributes):
-    build = context.builder(node)
-    build.become(operator, *inputs, **attributes)
-    return build.nodes
 
 
 @planted

@@ -232,10 +232,13 @@ def _surrounded(build: LoweringBuilder, x: Value, axis: _Axis, value: float) -> 
     return build.padded(x, axis.position, axis.before, axis.after + axis.overhang, value)
 
 
+def _taps_along(build: LoweringBuilder, padded: Value, axis: _Axis) -> Iterator[Value]:
+    return (_tap(build, padded, [axis], [tap]) for tap in range(axis.kernel))
+
+
 def _pooled(build: LoweringBuilder, operator: str, padded: Value, axis: _Axis) -> Value:
     """Pool along one axis. Pools are separable, so their axes can be taken in turn."""
-    taps = (_tap(build, padded, [axis], [tap]) for tap in range(axis.kernel))
-    return _combined(build, operator, taps)
+    return _combined(build, operator, _taps_along(build, padded, axis))
 
 
 @FAMILY.lowers("MaxPool")
@@ -293,7 +296,7 @@ def lp_pool(node: Node, build: LoweringBuilder) -> Value:
     for axis in _sliding(build, x, node.attributes["kernel_shape"]):
         y = _surrounded(build, y, axis, 0)
         scale = build.divisor(_pooled(build, "Max", y, axis))
-        taps = (_tap(build, y, [axis], [tap]) for tap in range(axis.kernel))
+        taps = _taps_along(build, y, axis)
         powers = (build.add("Pow", build.add("Div", tap, scale), p) for tap in taps)
         y = build.add("Mul", build.add("Pow", _combined(build, "Add", powers), 1 / p), scale)
     return y
